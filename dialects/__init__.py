@@ -1,0 +1,1 @@
+"""The `fusion`, `sched` and `cuda` dialects, and the index expressions they share."""

@@ -1,0 +1,293 @@
+"""The `cuda` dialect: what a kernel needs beyond xDSL's `gpu`, `scf`, `memref` and `vector`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, fields
+from typing import ClassVar
+
+from xdsl.dialects import gpu
+from xdsl.dialects.builtin import (
+    I1,
+    IndexType,
+    IntegerAttr,
+    MemRefType,
+    ModuleOp,
+    StringAttr,
+    SymbolRefAttr,
+    VectorType,
+    i64,
+)
+from xdsl.ir import Attribute, Dialect, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.irdl import (
+    AnyAttr,
+    IRDLOperation,
+    VarConstraint,
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+)
+
+from fuser.dialects.attributes import ExprAttr, ExprsAttr
+from fuser.dialects.base import ClauseOp, require
+from fuser.dialects.tensor import TensorType
+
+SHARED_SPACE = IntegerAttr(3, i64)
+UNROLL = "cuda.unroll"
+"""On an `scf.for`: unroll it completely."""
+SCHEDULER = "cuda.scheduler"
+"""On a `gpu.func`: the heuristic that it came from."""
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """How a `gpu.func` is compiled and launched. Each field is an attribute `cuda.<field>`."""
+
+    threads: int = 1
+    cluster: int = 1
+    shared_bytes: int = 0
+    index_bits: int = 32
+    min_blocks: int = 0
+
+    def attach(self, func: gpu.FuncOp) -> None:
+        for name, value in asdict(self).items():
+            if value != getattr(KernelConfig, name):
+                func.attributes[f"cuda.{name}"] = IntegerAttr(value, i64)
+
+    @staticmethod
+    def of(func: gpu.FuncOp) -> KernelConfig:
+        found = {f.name: func.attributes.get(f"cuda.{f.name}") for f in fields(KernelConfig)}
+        return KernelConfig(
+            **{k: v.value.data for k, v in found.items() if isinstance(v, IntegerAttr)}
+        )
+
+
+def element_type(value: SSAValue) -> Attribute:
+    """The element type of a memref or a vector."""
+    assert isinstance(value.type, MemRefType | VectorType)
+    element: Attribute = value.type.element_type
+    return element
+
+
+def is_shared(value: SSAValue) -> bool:
+    return isinstance(value.type, MemRefType) and value.type.memory_space == SHARED_SPACE
+
+
+@irdl_attr_definition
+class DivisorType(ParametrizedAttribute, TypeAttribute):
+    """A positive index, prepared on the host as a multiplier and a shift."""
+
+    name = "cuda.divisor"
+
+
+@irdl_op_definition
+class DivideOp(IRDLOperation):
+    """The quotient of a non-negative index."""
+
+    name = "cuda.divide"
+    dividend = operand_def(IndexType)
+    divisor = operand_def(DivisorType)
+    result = result_def(IndexType)
+    assembly_format = "$dividend `,` $divisor attr-dict"
+
+
+@irdl_op_definition
+class CallOp(IRDLOperation):
+    """A pure device function that `math` lacks."""
+
+    name = "cuda.call"
+    callee = prop_def(StringAttr)
+    args = var_operand_def()
+    result = result_def()
+    assembly_format = "$callee `(` $args `)` attr-dict `:` functional-type($args, $result)"
+
+
+@irdl_op_definition
+class ShuffleOp(IRDLOperation):
+    """The value held by the lane whose number is this one's xor `lanes`."""
+
+    name = "cuda.shuffle"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+    value = operand_def(T)
+    lanes = operand_def(IndexType)
+    result = result_def(T)
+    assembly_format = "$value `xor` $lanes attr-dict `:` type($result)"
+
+
+@irdl_op_definition
+class SharedOp(IRDLOperation):
+    """An array in the block's shared memory, at an offset in bytes."""
+
+    name = "cuda.shared"
+    offset = prop_def(IntegerAttr.constr(i64))
+    result = result_def(MemRefType)
+    assembly_format = "$offset attr-dict `:` type($result)"
+
+    def verify_(self) -> None:
+        require(is_shared(self.result), "expected a memref in address space 3")
+        require(self.offset.value.data % 16 == 0, "the offset must be a multiple of 16")
+
+
+@irdl_op_definition
+class ClusterLoadOp(IRDLOperation):
+    """Reads the shared memory of block `rank` of this cluster."""
+
+    name = "cuda.cluster_load"
+    memref = operand_def(MemRefType)
+    index = operand_def(IndexType)
+    rank = operand_def(IndexType)
+    result = result_def()
+    assembly_format = (
+        "$memref `[` $index `]` `of` $rank attr-dict `:` type($memref) `,` type($result)"
+    )
+
+    def verify_(self) -> None:
+        require(is_shared(self.memref), "expected a memref in address space 3")
+        require(element_type(self.memref) == self.result.type, "the element types differ")
+
+
+@irdl_op_definition
+class ClusterBarrierOp(IRDLOperation):
+    """`gpu.barrier` for all the blocks of a cluster."""
+
+    name = "cuda.cluster_barrier"
+    assembly_format = "attr-dict"
+
+
+@irdl_op_definition
+class ClusterArriveOp(IRDLOperation):
+    """Says that this thread has finished reading the shared memory of other blocks."""
+
+    name = "cuda.cluster_arrive"
+    assembly_format = "attr-dict"
+
+
+@irdl_op_definition
+class ClusterWaitOp(IRDLOperation):
+    """Waits until all have arrived. A block must not exit while others may read from it."""
+
+    name = "cuda.cluster_wait"
+    assembly_format = "attr-dict"
+
+
+@irdl_op_definition
+class ShiftedLoadOp(IRDLOperation):
+    """Loads 16 bytes from any index: two aligned loads and a shift, or single elements where
+    those loads would leave `[first, end)`."""
+
+    name = "cuda.shifted_load"
+    memref = operand_def(MemRefType)
+    index = operand_def(IndexType)
+    first = operand_def(IndexType)
+    end = operand_def(IndexType)
+    result = result_def(VectorType)
+    assembly_format = (
+        "$memref `[` $index `]` `within` $first `to` $end attr-dict "
+        "`:` type($memref) `,` type($result)"
+    )
+
+    def verify_(self) -> None:
+        require(element_type(self.memref) == element_type(self.result), "the element types differ")
+
+
+@irdl_op_definition
+class AsyncCopyOp(IRDLOperation):
+    """Starts to copy one vector from global to shared memory, past the registers."""
+
+    name = "cuda.async_copy"
+    source = operand_def(MemRefType)
+    index = operand_def(IndexType)
+    target = operand_def(MemRefType)
+    slot = operand_def(IndexType)
+    assembly_format = (
+        "$source `[` $index `]` `to` $target `[` $slot `]` attr-dict "
+        "`:` type($source) `,` type($target)"
+    )
+
+    def verify_(self) -> None:
+        require(
+            is_shared(self.target) and isinstance(element_type(self.target), VectorType),
+            "the target must hold vectors in address space 3",
+        )
+
+
+@irdl_op_definition
+class AsyncWaitOp(IRDLOperation):
+    """Waits for this thread's copies."""
+
+    name = "cuda.async_wait"
+    assembly_format = "attr-dict"
+
+
+@irdl_op_definition
+class KeepPackedOp(IRDLOperation):
+    """Hides a local array's contents from the CUDA compiler, which would otherwise hold their
+    widened copies from one stage to the next, in three times the registers."""
+
+    name = "cuda.keep_packed"
+    memref = operand_def(MemRefType)
+    assembly_format = "$memref attr-dict `:` type($memref)"
+
+
+@irdl_op_definition
+class CheckIndexOp(IRDLOperation):
+    """Stops the kernel with an index error unless the operand is true."""
+
+    name = "cuda.check_index"
+    is_in_range = operand_def(I1)
+    assembly_format = "$is_in_range attr-dict"
+
+
+@irdl_op_definition
+class LaunchOp(ClauseOp):
+    """Runs a `gpu.func`, whose parameters are the operands, and then the sizes."""
+
+    name = "cuda.launch"
+    LEADING: ClassVar = "callee"
+    callee = prop_def(SymbolRefAttr)
+    args = var_operand_def(TensorType)
+    blocks = prop_def(ExprAttr)
+    sizes = opt_prop_def(ExprsAttr)
+
+    @property
+    def func(self) -> gpu.FuncOp:
+        module = self.get_toplevel_object()
+        assert isinstance(module, ModuleOp)
+        found = [f for f in gpu_funcs_of(module) if f.sym_name == self.callee.root_reference]
+        require(found, f"{self.callee} is no gpu.func")
+        return found[0]
+
+    def verify_(self) -> None:
+        given = len(self.args) + (len(self.sizes.data) if self.sizes else 0)
+        expected = len(self.func.body.block.args)
+        require(given == expected, f"expected {expected} parameters, got {given}")
+
+
+def gpu_funcs_of(module: ModuleOp) -> list[gpu.FuncOp]:
+    holders = (op for op in module.ops if isinstance(op, gpu.ModuleOp))
+    return [op for holder in holders for op in holder.body.ops if isinstance(op, gpu.FuncOp)]
+
+
+Cuda = Dialect(
+    "cuda",
+    [
+        DivideOp,
+        CallOp,
+        ShuffleOp,
+        SharedOp,
+        ClusterLoadOp,
+        ClusterBarrierOp,
+        ClusterArriveOp,
+        ClusterWaitOp,
+        ShiftedLoadOp,
+        AsyncCopyOp,
+        AsyncWaitOp,
+        KeepPackedOp,
+        CheckIndexOp,
+        LaunchOp,
+    ],
+    [DivisorType],
+)

@@ -1,0 +1,262 @@
+"""What surrounds a graph: functions, the host's ops, and facts about the symbols.
+
+A module has one entry function, which comes first. All its functions share one set of symbols,
+which the entry's arguments bind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Self
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import AttrParser, Parser
+from xdsl.printer import Printer
+from xdsl.traits import HasParent, IsolatedFromAbove, IsTerminator, Pure, SymbolOpInterface
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects.attributes import BareAttr, BindingsAttr, ConditionAttr, ExprMap
+from fuser.dialects.base import ClauseOp, exprs_of, require
+from fuser.dialects.expr import Expr
+from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
+
+
+@irdl_attr_definition
+class TensorsAttr(BareAttr[tuple[Tensor, ...]]):
+    name = "fusion.tensors"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> tuple[Tensor, ...]:
+        delimiter = parser.Delimiter.PAREN
+        return tuple(
+            parser.parse_comma_separated_list(delimiter, lambda: TensorType.parse_bare(parser))
+        )
+
+    def bare(self) -> str:
+        return f"({', '.join(map(str, self.data))})"
+
+    def exprs(self) -> Iterable[Expr]:
+        return (expr for item in self.data for expr in item.exprs())
+
+    def map_exprs(self, function: ExprMap) -> Self:
+        return self.new(tuple(item.map_exprs(function) for item in self.data))
+
+
+def parse_arguments(parser: Parser) -> list[Parser.Argument]:
+    def argument() -> Parser.Argument:
+        name = parser.parse_argument(expect_type=False)
+        parser.parse_punctuation(":")
+        return name.resolve(TensorType(TensorType.parse_bare(parser)))
+
+    return parser.parse_comma_separated_list(parser.Delimiter.PAREN, argument)
+
+
+def parse_body(parser: Parser, arguments: Sequence[Parser.Argument]) -> Region:
+    body = parser.parse_region(arguments)
+    if not body.blocks:
+        body.add_block(Block())
+    return body
+
+
+def print_head(printer: Printer, name: StringAttr, arguments: Sequence[SSAValue]) -> None:
+    def argument(value: SSAValue) -> None:
+        printer.print_ssa_value(value)
+        printer.print_string(f": {tensor(value)}")
+
+    printer.print_string(" ")
+    printer.print_symbol_name(name)
+    with printer.in_parens():
+        printer.print_list(arguments, argument)
+
+
+def verify_signature(name: StringAttr, block: Block) -> None:
+    require(name.data.isascii() and name.data.isidentifier(), f"{name} is no plain identifier")
+    require(all(isinstance(t, TensorType) for t in block.arg_types), "arguments must be tensors")
+
+
+def agrees(a: Tensor, b: Tensor) -> bool:
+    """Whether two types can describe the same value."""
+    sizes_may_match = all(not (x - y).constant for x, y in zip(a.shape, b.shape))
+    return a.dtype is b.dtype and a.rank == b.rank and sizes_may_match
+
+
+@irdl_op_definition
+class FuncOp(IRDLOperation):
+    """A graph. A result type without strides leaves the layout to the compiler."""
+
+    name = "fusion.func"
+    sym_name = prop_def(StringAttr)
+    outputs = prop_def(TensorsAttr)
+    body = region_def("single_block")
+    traits = traits_def(IsolatedFromAbove(), SymbolOpInterface(), HasParent(ModuleOp))
+
+    @classmethod
+    def get(cls, name: str, block: Block, outputs: Iterable[Tensor]) -> Self:
+        properties = {"sym_name": StringAttr(name), "outputs": TensorsAttr(tuple(outputs))}
+        return cls.create(properties=properties, regions=[Region(block)])
+
+    @property
+    def block(self) -> Block:
+        return self.body.block
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor(arg) for arg in self.block.args]
+
+    @property
+    def terminator(self) -> Operation:
+        assert self.block.last_op is not None
+        return self.block.last_op
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        name, arguments = parser.parse_symbol_name(), parse_arguments(parser)
+        parser.parse_punctuation("->", " and the result types in parentheses")
+        properties = {"sym_name": name, "outputs": TensorsAttr(TensorsAttr.parse_bare(parser))}
+        return cls.create(properties=properties, regions=[parse_body(parser, arguments)])
+
+    def print(self, printer: Printer) -> None:
+        print_head(printer, self.sym_name, self.block.args)
+        printer.print_string(f" -> {self.outputs.bare()} ")
+        printer.print_region(self.body, print_entry_block_args=False)
+
+    def verify_(self) -> None:
+        verify_signature(self.sym_name, self.block)
+        require(isinstance(self.block.last_op, ReturnOp), "expected a closing fusion.return")
+        for op in self.block.ops:
+            require(isinstance(op, ClauseOp), f"{op.name} cannot be part of a fusion")
+        module = self.parent_op()
+        assert isinstance(module, ModuleOp)
+        if entry_of(module) is self:
+            bound = {expr.name for source in self.inputs for expr in source.exprs()}
+            used = {name for op in self.walk() for expr in exprs_of(op) for name in expr.names}
+            unbound = ", ".join(sorted(used - bound))
+            require(not unbound, f"no size, stride or scalar of an argument binds {unbound}")
+
+
+@irdl_op_definition
+class ReturnOp(ClauseOp):
+    name = "fusion.return"
+    values = var_operand_def(TensorType)
+    traits = traits_def(IsTerminator(), HasParent(FuncOp))
+
+    def verify_(self) -> None:
+        func = self.parent_op()
+        assert isinstance(func, FuncOp)
+        declared, given = func.outputs.data, [tensor(value) for value in self.operands]
+        require(len(declared) == len(given), f"expected {len(declared)} values, got {len(given)}")
+        for position, (want, got) in enumerate(zip(declared, given)):
+            require(agrees(want, got), f"result {position} is declared {want}, got {got}")
+
+
+@irdl_op_definition
+class CallOp(ClauseOp):
+    """Runs one segment. The result types say how the results are laid out."""
+
+    name = "fusion.call"
+    LEADING: ClassVar = "callee"
+    callee = prop_def(SymbolRefAttr)
+    args = var_operand_def(TensorType)
+    outputs = var_result_def(TensorType)
+
+    def verify_(self) -> None:
+        callee = callee_of(self, self.callee)
+        require(isinstance(callee, FuncOp), f"{self.callee} is no fusion.func")
+        assert isinstance(callee, FuncOp)
+        require(callee is not self.parent_op(), "a function cannot call itself")
+        verify_passed(self.operands, callee.inputs, "argument")
+        verify_passed(self.results, callee.outputs.data, "result")
+
+
+def verify_passed(values: Sequence[SSAValue], declared: Sequence[Tensor], what: str) -> None:
+    require(len(values) == len(declared), f"expected {len(declared)} {what}s, got {len(values)}")
+    for position, (got, want) in enumerate(zip(map(tensor, values), declared)):
+        require(got == want, f"{what} {position} is declared {want}, got {got}")
+
+
+@irdl_op_definition
+class AliasOp(ClauseOp):
+    """The operand's memory under another layout, made on the host at no cost."""
+
+    name = "fusion.alias"
+    base = operand_def(TensorType)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        base, result = tensor(self.base), tensor(self.result)
+        require(base.passing is Passing.MEMORY, "the operand is not in memory")
+        require(base.dtype is result.dtype, f"an alias of {base.dtype} cannot be {result.dtype}")
+
+
+@irdl_op_definition
+class AllocOp(ClauseOp):
+    """Memory that nothing has written yet."""
+
+    name = "fusion.alloc"
+    result = result_def(TensorType)
+
+
+@irdl_op_definition
+class HintOp(ClauseOp):
+    """Example values of the symbols. Passes learn from them by adding guards."""
+
+    name = "fusion.hint"
+    LEADING: ClassVar = "values"
+    values = prop_def(BindingsAttr)
+    traits = traits_def(HasParent(ModuleOp))
+
+    def verify_(self) -> None:
+        for name, value in self.values.data:
+            require(value.constant is not None, f"the hint for {name} must be a number")
+
+
+@irdl_op_definition
+class GuardOp(ClauseOp):
+    """A fact that this module was compiled for. Other inputs need another compilation."""
+
+    name = "fusion.guard"
+    LEADING: ClassVar = "condition"
+    condition = prop_def(ConditionAttr)
+    traits = traits_def(HasParent(ModuleOp))
+
+
+@irdl_op_definition
+class CheckOp(ClauseOp):
+    """A fact without which the program has no meaning. Other inputs are an error."""
+
+    name = "fusion.check"
+    LEADING: ClassVar = "condition"
+    condition = prop_def(ConditionAttr)
+    otherwise = prop_def(StringAttr)
+    traits = traits_def(HasParent(ModuleOp))
+
+
+def functions_of(module: ModuleOp) -> list[FuncOp]:
+    return [op for op in module.ops if isinstance(op, FuncOp)]
+
+
+def entry_of(module: ModuleOp) -> FuncOp:
+    entry = next((op for op in module.ops if isinstance(op, FuncOp)), None)
+    if entry is None:
+        raise PassFailedException("the module has no fusion.func")
+    return entry
+
+
+def callee_of(op: Operation, name: SymbolRefAttr) -> Operation | None:
+    module, wanted = op.get_toplevel_object(), name.root_reference
+    assert isinstance(module, ModuleOp)
+    return next((each for each in module.ops if each.properties.get("sym_name") == wanted), None)

@@ -1,0 +1,29 @@
+"""The `sched` dialect: kernels as iteration spaces, and the decisions that map them to a GPU."""
+
+from xdsl.ir import Dialect
+
+from fuser.dialects.sched import body, card, kernel, schedule
+
+Sched = Dialect(
+    "sched",
+    [
+        card.CardOp,
+        kernel.KernelOp,
+        kernel.LaunchOp,
+        body.LoadOp,
+        body.StoreOp,
+        body.IndexOp,
+        body.HoldsOp,
+        body.SubscriptOp,
+        body.ReduceOp,
+        schedule.SplitOp,
+        schedule.PeelOp,
+        schedule.MergeOp,
+        schedule.BoundOp,
+        schedule.LoopsOp,
+        schedule.KeepOp,
+        schedule.ExchangeOp,
+        schedule.OccupancyOp,
+    ],
+    [schedule.LoopsAttr],
+)

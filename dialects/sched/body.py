@@ -1,0 +1,166 @@
+"""What a kernel computes at one point of its iteration space.
+
+Values are of rank 0, and the arithmetic on them is the `fusion` dialect's. The ops here connect it
+to memory and to the axes.
+"""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import BlockArgument, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+    var_result_def,
+)
+
+from fuser.dialects.attributes import ExprAttr, MaskAttr, NameAttr, NamesAttr
+from fuser.dialects.base import ClauseOp, require
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import Condition
+from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
+
+
+class MaskedOp(ClauseOp):
+    """Acts only where its property `mask`, if it has one, holds."""
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        mask = self.properties.get("mask")
+        return mask.data if isinstance(mask, MaskAttr) else ()
+
+
+def _verify_access(buffer: SSAValue, value: SSAValue) -> None:
+    memory = tensor(buffer)
+    require(
+        isinstance(buffer, BlockArgument) and memory.passing is Passing.MEMORY,
+        "the buffer must be a kernel argument in memory",
+    )
+    require(tensor(value).dtype is memory.dtype, f"the buffer holds {memory.dtype}")
+
+
+@irdl_op_definition
+class LoadOp(MaskedOp):
+    """Gives zero where the mask is false."""
+
+    name = "sched.load"
+    buffer = operand_def(TensorType)
+    at = prop_def(ExprAttr)
+    mask = opt_prop_def(MaskAttr)
+    result = result_def(TensorType)
+
+    def verify_(self) -> None:
+        _verify_access(self.buffer, self.result)
+
+
+@irdl_op_definition
+class StoreOp(MaskedOp):
+    """Happens once for each point of the axes that the address names."""
+
+    name = "sched.store"
+    value = operand_def(TensorType)
+    buffer = operand_def(TensorType)
+    at = prop_def(ExprAttr)
+
+    def verify_(self) -> None:
+        _verify_access(self.buffer, self.value)
+
+
+@irdl_op_definition
+class IndexOp(ClauseOp):
+    name = "sched.index"
+    LEADING: ClassVar = "value"
+    value = prop_def(ExprAttr)
+    result = result_def(TensorType)
+
+    def verify_(self) -> None:
+        require(tensor(self.result).dtype is DType.i64, "expected an i64 result")
+
+
+@irdl_op_definition
+class HoldsOp(MaskedOp):
+    name = "sched.holds"
+    LEADING: ClassVar = "mask"
+    mask = prop_def(MaskAttr)
+    result = result_def(TensorType)
+
+    def verify_(self) -> None:
+        require(tensor(self.result).dtype is DType.i1, "expected an i1 result")
+
+
+@irdl_op_definition
+class SubscriptOp(MaskedOp):
+    """Names a value for use in later addresses. It is an error if it is outside `[0, below)`."""
+
+    name = "sched.subscript"
+    value = operand_def(TensorType)
+    named = prop_def(NameAttr)
+    below = prop_def(ExprAttr)
+    mask = opt_prop_def(MaskAttr)
+
+    def verify_(self) -> None:
+        require(tensor(self.value).dtype.is_integer, "a subscript must be an integer")
+
+
+# For each kind of reduction, how many values its running state has and how many it gives.
+_ARITIES = {
+    "sum": (1, 1),
+    "prod": (1, 1),
+    "max": (1, 1),
+    "min": (1, 1),
+    "welford": (3, 2),  # mean, sum of squared deviations, count
+    "softmax": (2, 2),  # maximum, sum of exp(x - maximum)
+}
+
+
+@irdl_op_definition
+class ReduceOp(ClauseOp):
+    """Folds its operand over some axes.
+
+    A kernel's reductions share their axes, except those marked `carried`, which may span others:
+    they accumulate across a block's rows and are known only after the last. A `partial` reduction
+    stops at the edge of a block and gives its running state; one that `resumes` takes such states.
+    """
+
+    name = "sched.reduce"
+    LEADING: ClassVar = "kind"
+    kind = prop_def(NameAttr)
+    values = var_operand_def(TensorType)
+    over = prop_def(NamesAttr)
+    carried = opt_prop_def(UnitAttr)
+    partial = opt_prop_def(UnitAttr)
+    resumes = opt_prop_def(UnitAttr)
+    outputs = var_result_def(TensorType)
+
+    @property
+    def axes(self) -> frozenset[str]:
+        return frozenset(self.over.data)
+
+    @property
+    def dtype(self) -> DType:
+        return tensor(self.operands[0]).dtype
+
+    @property
+    def state_size(self) -> int:
+        return _ARITIES[self.kind.data][0]
+
+    def verify_(self) -> None:
+        kind = self.kind.data
+        require(kind in _ARITIES, f"unknown kind {kind}; the kinds are {', '.join(_ARITIES)}")
+        operands = self.state_size if self.resumes else 1
+        results = _ARITIES[kind][0 if self.partial else 1]
+        require(len(self.operands) == operands, f"expected {operands} operands")
+        require(len(self.results) == results, f"expected {results} results")
+        require(self.over.data, "expected at least one axis")
+        values = (*self.operands, *self.results)
+        require(
+            all(tensor(v).logical() == Tensor(self.dtype.widened) for v in values),
+            f"operands and results must all be {self.dtype.widened}",
+        )
+        require(self.state_size == 1 or self.dtype.is_float, f"{kind} needs a float operand")

@@ -1,0 +1,223 @@
+"""A kernel: an iteration space, what happens at each of its points, and a schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar, Self, TypeVar
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.ir import Attribute, Block, Operation, Region
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import HasParent, IsolatedFromAbove, NoTerminator, SymbolOpInterface
+
+from fuser.dialects.attributes import BindingsAttr, CountAttr, NameAttr
+from fuser.dialects.base import ClauseOp, exprs_of, require
+from fuser.dialects.expr import Expr
+from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
+from fuser.dialects.fusion.program import (
+    callee_of,
+    parse_arguments,
+    parse_body,
+    print_head,
+    verify_passed,
+    verify_signature,
+)
+from fuser.dialects.sched.body import IndexOp, LoadOp, MaskedOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.card import Card, card_of
+from fuser.dialects.sched.dataflow import Dataflow, producer
+from fuser.dialects.sched.nest import LoopNest, count
+from fuser.dialects.sched.schedule import Binding, ExchangeOp, KeepOp, LoopsOp, ScheduleOp
+from fuser.dialects.tensor import Passing, TensorType, tensor
+
+OpT = TypeVar("OpT", bound=Operation)
+_BODY_OPS = (ConstantOp, ElementwiseOp, CastOp, WhereOp, MaskedOp, IndexOp, ReduceOp, ScheduleOp)
+
+
+@irdl_op_definition
+class KernelOp(IRDLOperation):
+    """Without a `sched.loops`, one thread runs all the loops in turn."""
+
+    name = "sched.kernel"
+    sym_name = prop_def(StringAttr)
+    over = prop_def(BindingsAttr)
+    index_bits = prop_def(CountAttr)
+    scheduler = opt_prop_def(NameAttr)
+    body = region_def("single_block")
+    traits = traits_def(
+        IsolatedFromAbove(), SymbolOpInterface(), NoTerminator(), HasParent(ModuleOp)
+    )
+
+    @classmethod
+    def get(cls, name: str, axes: Mapping[str, Expr], block: Block, index_bits: int = 32) -> Self:
+        properties = {
+            "sym_name": StringAttr(name),
+            "over": BindingsAttr(tuple(axes.items())),
+            "index_bits": CountAttr(index_bits),
+        }
+        return cls.create(properties=properties, regions=[Region(block)])
+
+    @property
+    def block(self) -> Block:
+        return self.body.block
+
+    @property
+    def axes(self) -> dict[str, Expr]:
+        """Their extents, from the outermost in memory to the innermost."""
+        return dict(self.over.data)
+
+    @property
+    def is_scheduled(self) -> bool:
+        return bool(self.ops_of(LoopsOp))
+
+    def ops_of(self, kind: type[OpT]) -> list[OpT]:
+        return [op for op in self.block.ops if isinstance(op, kind)]
+
+    def dataflow(self) -> Dataflow:
+        return Dataflow(self.axes, self.block)
+
+    def nest(self, exchange: ExchangeOp | None = None) -> LoopNest:
+        nest = LoopNest(self.axes, self.block.ops)
+        if exchange:
+            outside = nest.bound_to(Binding.GRID, Binding.CLUSTER, Binding.SERIAL)
+            nest.bind([*((loop.name, loop.binding) for loop in outside), *exchange.loops.data])
+        return nest
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        properties: dict[str, Attribute] = {"sym_name": parser.parse_symbol_name()}
+        arguments = parse_arguments(parser)
+        parser.parse_keyword("over")
+        properties["over"] = BindingsAttr(BindingsAttr.parse_bare(parser))
+        bits = parser.parse_integer() if parser.parse_optional_keyword("index_bits") else 32
+        properties["index_bits"] = CountAttr(bits)
+        if parser.parse_optional_keyword("scheduler"):
+            properties["scheduler"] = NameAttr(NameAttr.parse_bare(parser))
+        return cls.create(properties=properties, regions=[parse_body(parser, arguments)])
+
+    def print(self, printer: Printer) -> None:
+        print_head(printer, self.sym_name, self.block.args)
+        printer.print_string(f" over {self.over.bare()} ")
+        if self.index_bits.data != 32:
+            printer.print_string(f"index_bits {self.index_bits.data} ")
+        if self.scheduler:
+            printer.print_string(f"scheduler {self.scheduler.data} ")
+        printer.print_region(self.body, print_entry_block_args=False)
+
+    def verify_(self) -> None:
+        verify_signature(self.sym_name, self.block)
+        require(self.index_bits.data in (32, 64), "index_bits must be 32 or 64")
+        require(len(self.axes) == len(self.over.data), "an axis is declared twice")
+        self._verify_body()
+        module = self.parent_op()
+        assert isinstance(module, ModuleOp)
+        flow, nest = self.dataflow(), self.nest()
+        _verify_launch(nest, card_of(module))
+        if self.is_scheduled:
+            _verify_reductions(flow, nest)
+        for keep in self.ops_of(KeepOp):
+            _verify_keep(keep, flow, nest)
+        for exchange in self.ops_of(ExchangeOp):
+            _verify_exchange(self.nest(exchange), flow, nest)
+            producer(exchange.value)
+
+    def _verify_body(self) -> None:
+        later = {op.named.data for op in self.ops_of(SubscriptOp)}
+        for op in self.block.ops:
+            require(isinstance(op, _BODY_OPS), f"{op.name} cannot be part of a kernel")
+            require(not any(tensor(r).rank for r in op.results), "a kernel's values have rank 0")
+            early = later.intersection(name for expr in exprs_of(op) for name in expr.names)
+            require(not early, f"subscript {', '.join(early)} is used before it is defined")
+            if isinstance(op, SubscriptOp):
+                later.discard(op.named.data)
+            for operand in op.operands[: -1 if isinstance(op, LoadOp | StoreOp) else None]:
+                is_buffer = (
+                    operand.owner is self.block and tensor(operand).passing is Passing.MEMORY
+                )
+                require(not is_buffer, f"{op.name} cannot read a buffer; use sched.load")
+
+
+def _verify_launch(nest: LoopNest, card: Card) -> None:
+    for binding, limit in (
+        (Binding.THREAD, card.block_threads),
+        (Binding.CLUSTER, card.cluster_blocks),
+    ):
+        size = count(nest.bound_to(binding))
+        require(
+            size <= limit, f"the {binding} loops have {size} iterations; the card allows {limit}"
+        )
+
+
+def _verify_reductions(flow: Dataflow, nest: LoopNest) -> None:
+    for op in flow.reductions:
+        for loop in nest.loops:
+            require(
+                loop.axes <= op.axes or not loop.axes & op.axes,
+                f"loop {loop.name} merges a reduced axis with one that is not",
+            )
+            require(
+                not op.carried or loop.binding is not Binding.SERIAL or loop.axes <= op.axes,
+                f"serial loop {loop.name} would need a carried accumulator for each iteration",
+            )
+        require(nest.peeled_axes <= op.axes, "an axis that a reduction keeps cannot be peeled")
+    grid = [loop for loop in nest.bound_to(Binding.GRID) if loop.axes <= flow.reduced]
+    require(
+        not grid or not any(flow.stage[op] for op in (*flow.reductions, *flow.row_sinks)),
+        "a reduction across the grid ends its kernel, so no later stage can walk the row",
+    )
+
+
+def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
+    op = producer(keep.value)
+    require(flow.reduced and flow.axes(op) & flow.reduced, "only a value along a row can be kept")
+    for loop in nest.bound_to(Binding.SERIAL):
+        require(
+            not loop.axes & flow.reduced,
+            f"a value cannot be kept across serial loop {loop.name}; bound and unroll it",
+        )
+
+
+def _verify_exchange(other: LoopNest, flow: Dataflow, nest: LoopNest) -> None:
+    require(not flow.reductions, "a kernel with reductions cannot exchange values")
+    require(
+        not nest.bound_to(Binding.SERIAL) and not nest.peeled_axes,
+        "a kernel with serial or peeled loops cannot exchange values",
+    )
+    for binding in (Binding.GRID, Binding.CLUSTER, Binding.SERIAL):
+        require(
+            other.bound_to(binding) == nest.bound_to(binding),
+            "an exchange binds loops to thread, unroll or vector",
+        )
+    threads = count(nest.bound_to(Binding.THREAD))
+    require(
+        count(other.bound_to(Binding.THREAD)) == threads, f"an exchange needs {threads} threads"
+    )
+
+
+@irdl_op_definition
+class LaunchOp(ClauseOp):
+    """Runs a kernel, which writes to some of its arguments."""
+
+    name = "sched.launch"
+    LEADING: ClassVar = "callee"
+    callee = prop_def(SymbolRefAttr)
+    args = var_operand_def(TensorType)
+
+    def verify_(self) -> None:
+        kernel = callee_of(self, self.callee)
+        require(isinstance(kernel, KernelOp), f"{self.callee} is no sched.kernel")
+        assert isinstance(kernel, KernelOp)
+        verify_passed(self.operands, [tensor(arg) for arg in kernel.block.args], "argument")
+
+
+def kernels_of(module: ModuleOp) -> list[KernelOp]:
+    return [op for op in module.ops if isinstance(op, KernelOp)]

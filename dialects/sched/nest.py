@@ -1,0 +1,246 @@
+"""The loops that a schedule makes of a kernel's axes, and the way back from loops to axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from xdsl.ir import Operation
+
+from fuser.dialects.base import require
+from fuser.dialects.expr import (
+    Condition,
+    Expr,
+    as_expr,
+    at_most,
+    delinearize,
+    equal,
+    less,
+    linearize,
+    maximum,
+    product,
+    symbol,
+)
+from fuser.dialects.sched.schedule import Binding, BoundOp, LoopsOp, MergeOp, PeelOp, SplitOp
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str
+    extent: Expr
+    axes: frozenset[str]
+    """The axes that it moves along."""
+    binding: Binding = Binding.SERIAL
+
+    @property
+    def variable(self) -> Expr:
+        return symbol(self.name)
+
+    @property
+    def count(self) -> int:
+        assert self.extent.constant is not None
+        return self.extent.constant
+
+
+def count(loops: Iterable[Loop]) -> int:
+    return prod(loop.count for loop in loops)
+
+
+def position(loops: Sequence[Loop]) -> Expr:
+    """The number of the current iteration of nested loops."""
+    return linearize((loop.variable for loop in loops), (loop.extent for loop in loops))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of the space with one way to get from loops to axes. A peel makes two."""
+
+    loops: tuple[Loop, ...]
+    index: Mapping[str, Expr]
+    mask: tuple[Condition, ...]
+    """Where the index lies in this piece."""
+
+    def substitute(self, values: Mapping[str, Expr], *conditions: Condition) -> Piece:
+        index = {axis: expr.substitute(values) for axis, expr in self.index.items()}
+        mask = (c.map(lambda e: e.substitute(values)) for c in (*self.mask, *conditions))
+        return Piece(self.loops, index, tuple(mask))
+
+    def bound_to(self, *bindings: Binding) -> list[Loop]:
+        return [loop for loop in self.loops if loop.binding in bindings]
+
+
+@dataclass(frozen=True)
+class _Peel:
+    loop: Loop
+    width: int
+    head: Expr
+    before: Piece
+    needs: frozenset[str]
+    """The axes that the phase depends on."""
+
+
+class LoopNest:
+    """Replays a schedule. Raises `VerifyException` at the first step that makes no sense."""
+
+    def __init__(self, axes: Mapping[str, Expr], steps: Iterable[Operation] = ()) -> None:
+        self._loops = {name: Loop(name, size, frozenset({name})) for name, size in axes.items()}
+        self._used = set(axes)
+        self._body = Piece((), {name: symbol(name) for name in axes}, ())
+        self._peel: _Peel | None = None
+        # Loops for which the mask already excludes iterations past the end.
+        self._masked: set[str] = set()
+        self._is_ordered = False
+        self.limits: list[Condition] = []
+        """What the bounds take for granted."""
+        for step in steps:
+            self.apply(step)
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return tuple(self._loops.values())
+
+    def bound_to(self, *bindings: Binding) -> list[Loop]:
+        return [loop for loop in self.loops if loop.binding in bindings]
+
+    def extent(self, name: str) -> Expr:
+        return self._loops[name].extent
+
+    @property
+    def peeled_axes(self) -> frozenset[str]:
+        return self._peel.loop.axes if self._peel else frozenset()
+
+    def closure(self, axes: frozenset[str]) -> frozenset[str]:
+        """The axes whose loops must run to give `axes` their values."""
+        wider = axes.union(*(loop.axes for loop in self.loops if loop.axes & axes))
+        if self._peel and wider & self.peeled_axes:
+            wider |= self._peel.needs
+        return axes if wider == axes else self.closure(wider)
+
+    def pieces(self) -> list[Piece]:
+        body = replace(self._body, loops=self.loops)
+        return [body, self._ends(self._peel)] if self._peel else [body]
+
+    def apply(self, step: Operation) -> None:
+        if isinstance(step, SplitOp | PeelOp | MergeOp | BoundOp | LoopsOp):
+            require(not self._is_ordered, f"{step.name} must come before sched.loops")
+        match step:
+            case SplitOp():
+                self._split(step)
+            case PeelOp():
+                self._peel_ends(step)
+            case MergeOp():
+                self._merge(step)
+            case BoundOp():
+                self._bound(step)
+            case LoopsOp():
+                self.bind(step.order.data)
+
+    def bind(self, order: Sequence[tuple[str, Binding]]) -> None:
+        names = [name for name, _ in order]
+        for name in names:
+            require(name in self._loops, f"there is no loop {name}")
+            require(names.count(name) == 1, f"loop {name} is bound twice")
+        missing = [name for name in self._loops if name not in names]
+        require(not missing, f"no binding is given for {', '.join(missing)}")
+        self._loops = {name: replace(self._loops[name], binding=binding) for name, binding in order}
+        self._is_ordered = True
+        for loop in self.loops:
+            require(
+                loop.binding in (Binding.GRID, Binding.SERIAL) or loop.extent.constant is not None,
+                f"{loop.binding} loop {loop.name} needs a constant extent, not {loop.extent}; "
+                "split or bound it",
+            )
+        require(len(self.bound_to(Binding.VECTOR)) <= 1, "only one loop can be a vector")
+
+    def _take(self, name: str) -> Loop:
+        require(name in self._loops, f"there is no loop {name}; there are {', '.join(self._loops)}")
+        return self._loops.pop(name)
+
+    def _add(self, name: str, extent: Expr, axes: frozenset[str]) -> Expr:
+        require(name not in self._used, f"the name {name} is taken")
+        self._used.add(name)
+        self._loops[name] = Loop(name, extent, axes)
+        return symbol(name)
+
+    def _substitute(self, values: Mapping[str, Expr], *conditions: Condition) -> None:
+        self._body = self._body.substitute(values, *conditions)
+        if self._peel:
+            peel = self._peel
+            outside = {k: v for k, v in values.items() if self._names_another_axis(v)}
+            others = [c for c in conditions if self._names_another_axis(c.expr.substitute(values))]
+            before = peel.before.substitute(outside, *others)
+            self._peel = replace(peel, head=peel.head.substitute(outside), before=before)
+
+    def _names_another_axis(self, expr: Expr) -> bool:
+        loops = (self._loops[name] for name in expr.names if name in self._loops)
+        return not any(loop.axes & self.peeled_axes for loop in loops)
+
+    def _end_of(self, loop: Loop) -> list[Condition]:
+        return [] if loop.name in self._masked else [less(loop.variable, loop.extent)]
+
+    def _split(self, step: SplitOp) -> None:
+        loop, factor = self._take(step.loop.data), step.by.data
+        require(factor.names.isdisjoint(self._used), "a factor cannot depend on a loop")
+        outer = self._add(step.into.data[0], loop.extent.ceil_div(factor), loop.axes)
+        inner = self._add(step.into.data[1], factor, loop.axes)
+        self._substitute({loop.name: outer * factor + inner}, *self._end_of(loop))
+        self._masked.add(step.into.data[0])
+
+    def _merge(self, step: MergeOp) -> None:
+        loops = [self._take(name) for name in step.loops.data]
+        axes = frozenset[str]().union(*(loop.axes for loop in loops))
+        require(not axes & self.peeled_axes, "a peeled loop cannot be merged")
+        extents = [loop.extent for loop in loops]
+        merged = self._add(step.into.data, product(extents), axes)
+        self._substitute(dict(zip(step.loops.data, delinearize(merged, extents))))
+
+    def _bound(self, step: BoundOp) -> None:
+        loop = self._take(step.loop.data)
+        self._loops[loop.name] = replace(loop, extent=as_expr(step.to.data))
+        self.limits.append(at_most(loop.extent, step.to.data))
+        self._substitute({}, *self._end_of(loop))
+        self._masked.add(loop.name)
+
+    def _peel_ends(self, step: PeelOp) -> None:
+        require(self._peel is None, "only one loop can be peeled")
+        loop, width, phase = self._take(step.loop.data), step.by.data, step.phase.data
+        require(
+            not any(other.axes & loop.axes for other in self.loops),
+            "peel a loop before splitting it",
+        )
+        needs = phase.names & self._body.index.keys()
+        require(not needs & loop.axes, "the phase cannot depend on the peeled loop")
+        head = -phase.substitute(self._body.index) % width
+        before = self._body
+        # Never empty, so that the threads that own the ends are launched.
+        packs = self._add(step.into.data[0], maximum(loop.extent // width, 1), loop.axes)
+        lane = self._add(step.into.data[1], as_expr(width), loop.axes)
+        start = head + packs * width
+        self._substitute({loop.name: start + lane}, at_most(start + width, loop.extent))
+        self._masked.add(step.into.data[0])
+        self._peel = _Peel(loop, width, head, before, frozenset(needs))
+
+    def _ends(self, peel: _Peel) -> Piece:
+        """Slots below `width` take the head of the loop and the next `width` take its tail."""
+        extent, width, head = peel.loop.extent, peel.width, peel.head
+        own = [loop for loop in self.loops if loop.axes & peel.loop.axes]
+        threads = [loop for loop in own if loop.binding is Binding.THREAD]
+        idle = [loop for loop in own if loop.binding in (Binding.GRID, Binding.CLUSTER)]
+        name = f"{peel.loop.name}.end"  # the dot keeps it apart from the schedule's names
+        turns = Loop(
+            name, as_expr(2 * width).ceil_div(count(threads)), peel.loop.axes, Binding.UNROLL
+        )
+        slot = position([turns, *threads])
+        is_tail = slot // width
+        element = symbol(peel.loop.name)
+        piece = peel.before.substitute(
+            {peel.loop.name: slot % width + is_tail * (extent - (extent - head) % width)},
+            less(slot, 2 * width),
+            less(element, extent),
+            less(element, head + is_tail * extent),
+            at_most(is_tail * head, element),
+            *(equal(loop.variable, 0) for loop in idle),
+        )
+        loops = [loop for loop in self.loops if loop not in own or loop.binding.is_parallel]
+        return replace(piece, loops=(*loops, turns))

@@ -1,0 +1,173 @@
+"""The decisions of a schedule. The first four turn axes into loops, in the order written."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import ClassVar, Self
+
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_attr_definition, irdl_op_definition, operand_def, prop_def
+from xdsl.parser import AttrParser
+
+from fuser.dialects.attributes import (
+    BareAttr,
+    CountAttr,
+    ExprAttr,
+    NameAttr,
+    NamesAttr,
+    format_list,
+    parse_list,
+    parse_name,
+)
+from fuser.dialects.base import ClauseOp, require
+from fuser.dialects.tensor import TensorType
+
+
+class Binding(StrEnum):
+    """What runs a loop's iterations."""
+
+    GRID = "grid"
+    CLUSTER = "cluster"
+    THREAD = "thread"
+    SERIAL = "serial"
+    UNROLL = "unroll"
+    VECTOR = "vector"
+
+    @property
+    def is_parallel(self) -> bool:
+        return self in (Binding.GRID, Binding.CLUSTER, Binding.THREAD)
+
+
+class Memory(StrEnum):
+    REGISTERS = "registers"
+    SHARED = "shared"
+
+
+@irdl_attr_definition
+class LoopsAttr(BareAttr[tuple[tuple[str, Binding], ...]]):
+    name = "sched.loops"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> tuple[tuple[str, Binding], ...]:
+        def loop(parser: AttrParser) -> tuple[str, Binding]:
+            name = parse_name(parser)
+            parser.parse_punctuation(":")
+            return name, Binding(parser.parse_keyword_in([b.value for b in Binding]))
+
+        return parse_list(parser, loop)
+
+    def bare(self) -> str:
+        return format_list(f"{name}: {binding}" for name, binding in self.data)
+
+
+class ScheduleOp(ClauseOp):
+    """A decision that changes how a kernel runs and not what it computes."""
+
+
+@irdl_op_definition
+class SplitOp(ScheduleOp):
+    """`loop = outer * by + inner`. Iterations past the end do nothing."""
+
+    name = "sched.split"
+    LEADING: ClassVar = "loop"
+    loop = prop_def(NameAttr)
+    by = prop_def(ExprAttr)
+    into = prop_def(NamesAttr)
+
+    def verify_(self) -> None:
+        require(len(self.into.data) == 2, "expected the names of an outer and an inner loop")
+        factor = self.by.data.constant
+        require(factor is None or factor > 0, f"the factor must be positive, got {factor}")
+
+
+@irdl_op_definition
+class PeelOp(ScheduleOp):
+    """Splits a loop into whole packs that start where `phase + loop` is a multiple of `by`.
+
+    The iterations before the first pack and after the last are dealt out to the loop's threads.
+    """
+
+    name = "sched.peel"
+    LEADING: ClassVar = "loop"
+    loop = prop_def(NameAttr)
+    by = prop_def(CountAttr)
+    phase = prop_def(ExprAttr)
+    into = prop_def(NamesAttr)
+
+    def verify_(self) -> None:
+        require(len(self.into.data) == 2, "expected the names of an outer and an inner loop")
+        require(self.by.data > 0, "the factor must be positive")
+
+
+@irdl_op_definition
+class MergeOp(ScheduleOp):
+    """One loop over all the iterations of several, the first of them outermost."""
+
+    name = "sched.merge"
+    LEADING: ClassVar = "loops"
+    loops = prop_def(NamesAttr)
+    into = prop_def(NameAttr)
+
+    def verify_(self) -> None:
+        require(len(self.loops.data) >= 2, "expected at least two loops")
+
+
+@irdl_op_definition
+class BoundOp(ScheduleOp):
+    """Gives a loop a constant extent, which a guard keeps at or above its real one."""
+
+    name = "sched.bound"
+    LEADING: ClassVar = "loop"
+    loop = prop_def(NameAttr)
+    to = prop_def(CountAttr)
+
+    def verify_(self) -> None:
+        require(self.to.data > 0, "the bound must be positive")
+
+
+@irdl_op_definition
+class LoopsOp(ScheduleOp):
+    """Orders the loops and binds each. Of those with the same binding, the last varies fastest."""
+
+    name = "sched.loops"
+    LEADING: ClassVar = "order"
+    order = prop_def(LoopsAttr)
+
+
+@irdl_op_definition
+class KeepOp(ScheduleOp):
+    """Holds a value for a whole row, where each stage would otherwise load or compute it again."""
+
+    name = "sched.keep"
+    value = operand_def(TensorType)
+    place = prop_def(NameAttr, prop_name="in")
+
+    @classmethod
+    def get(cls, value: SSAValue, memory: Memory) -> Self:
+        return cls.create(operands=[value], properties={"in": NameAttr(memory.value)})
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(self.place.data)
+
+    def verify_(self) -> None:
+        require(self.place.data in list(Memory), f"expected one of {', '.join(Memory)}")
+
+
+@irdl_op_definition
+class ExchangeOp(ScheduleOp):
+    """Computes a value with the block's loops bound another way, and passes it on through shared
+    memory. This is how a transposed operand is read along its own rows."""
+
+    name = "sched.exchange"
+    value = operand_def(TensorType)
+    loops = prop_def(LoopsAttr)
+
+
+@irdl_op_definition
+class OccupancyOp(ScheduleOp):
+    """Limits the registers of a thread so that this many blocks fit on one multiprocessor."""
+
+    name = "sched.occupancy"
+    LEADING: ClassVar = "blocks"
+    blocks = prop_def(CountAttr)
