@@ -1,0 +1,1 @@
+"""Graph rewrites, segmentation, and the heuristics that write schedules."""

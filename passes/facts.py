@@ -1,0 +1,109 @@
+"""What is known about a module's symbols, and the one way to learn more."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from itertools import count
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects.base import exprs_of
+from fuser.dialects.expr import Condition, Expr, ExprLike, as_expr, at_most, equal, less
+from fuser.dialects.fusion.ops import GraphOp
+from fuser.dialects.fusion.program import CheckOp, FuncOp, GuardOp, HintOp, functions_of
+from fuser.dialects.sched.card import card_of
+from fuser.dialects.simplify import Simplifier
+
+
+class Facts:
+    """Answers questions from the module's guards and checks, or else from its hints. An answer
+    from the hints becomes a guard, so that the module is never used where it would be wrong."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self.module = module
+        self.card = card_of(module)
+        self.hints: dict[str, int] = {}
+        known = []
+        for op in module.ops:
+            if isinstance(op, HintOp):
+                self.hints |= {name: value.constant or 0 for name, value in op.values.data}
+            elif isinstance(op, GuardOp | CheckOp):
+                known.append(op.condition.data)
+        inputs = [source for func in functions_of(module)[:1] for source in func.inputs]
+        sizes = {size.name for source in inputs for size in source.shape}
+        scalars = {name for source in inputs if source.binds for name in source.binds.names}
+        self.known = Simplifier(known, signed=frozenset(scalars - sizes))
+        self._symbols = {n for source in inputs for expr in source.exprs() for n in expr.names}
+        # Facts stand before the first function.
+        self._first_function = next((op for op in module.ops if op.regions), None)
+
+    def holds(self, condition: Condition) -> bool:
+        if self.known.proves(condition):
+            return True
+        if self.known.refutes(condition):
+            return False
+        value = self.estimate(condition.expr)
+        if value == 0 or (value > 0 and not condition.is_equality):
+            self.guard(condition)
+            return True
+        self.guard(less(condition.expr, 0) if value < 0 else less(0, condition.expr))
+        return False
+
+    def divides(self, factor: int, expr: Expr) -> bool:
+        """Whether `factor` divides each term of `expr`."""
+        terms = self.known.simplify(expr).terms.items()
+        remainders = [Expr({monomial: coefficient}) % factor for monomial, coefficient in terms]
+        remainders.sort(key=lambda remainder: self.estimate(remainder) == 0)  # one "no" is enough
+        return all(
+            self.holds(equal(Expr({rest.atoms: 1}) if rest.atoms else rest, 0))
+            for rest in remainders
+        )
+
+    def bucket(self, expr: Expr, limits: Sequence[int]) -> int | None:
+        """The first of the ascending `limits` that `expr` does not exceed."""
+        value = self.estimate(expr)
+        position = next((p for p, limit in enumerate(limits) if value <= limit), len(limits))
+        for limit in limits[max(position - 1, 0) : position + 1]:
+            self.holds(at_most(expr, limit))
+        return limits[position] if position < len(limits) else None
+
+    def estimate(self, expr: ExprLike) -> int:
+        """The value under the hints, without a guard: only to rank correct choices."""
+        try:
+            return as_expr(expr).evaluate(self.hints)
+        except KeyError as error:
+            name = error.args[0]
+            raise PassFailedException(
+                f"symbol {name} has no example value; add `fusion.hint [{name} = ...]`"
+            ) from None
+
+    def guard(self, condition: Condition) -> None:
+        self.state(GuardOp.of(condition=condition.map(self.known.compact)))
+
+    def state(self, op: GuardOp | CheckOp) -> None:
+        if self._first_function:
+            self.module.body.block.insert_op_before(op, self._first_function)
+        else:
+            self.module.body.block.add_op(op)
+        self.known.assume(op.condition.data)
+
+    def fresh(self, name: str, taken: Container[str] = ()) -> str:
+        """`name`, numbered if a symbol or one of `taken` already has it."""
+        candidates = (f"{name}{number or ''}" for number in count())
+        return next(c for c in candidates if c not in self._symbols and c not in taken)
+
+
+def state_requirements(func: FuncOp, facts: Facts) -> None:
+    """Turns what the ops require of their sizes into checks, which outlive the ops."""
+    for op in func.block.ops:
+        if isinstance(op, GraphOp):
+            for condition, reason in op.requirements():
+                if not facts.known.proves(condition):
+                    message = f"{op.name.removeprefix('fusion.')}: {reason}"
+                    facts.state(CheckOp.of(condition=condition, otherwise=message))
+
+
+def names_in(op: Operation) -> set[str]:
+    return {name for inner in op.walk() for expr in exprs_of(inner) for name in expr.names}

@@ -1,0 +1,31 @@
+"""Which heuristic takes a kernel."""
+
+from __future__ import annotations
+
+from fuser.passes.heuristics import columns, rows
+from fuser.passes.heuristics.pointwise import pointwise
+from fuser.passes.heuristics.problem import Problem
+from fuser.passes.heuristics.tiling import Tiling
+from fuser.passes.heuristics.transpose import Transpose, transpose
+
+Choice = Tiling | Transpose
+
+
+def choose(problem: Problem) -> Choice:
+    if not problem.reduced:
+        return transpose(problem) or pointwise(problem)
+    if problem.innermost in problem.reduced:
+        return rows.rows(problem)
+    return columns.columns(problem)
+
+
+def objection(problem: Problem) -> str | None:
+    """Why the ops should rather be several kernels, if they should."""
+    flow = problem.flow
+    if not problem.reduced:
+        return None
+    for op in flow.reductions:
+        if flow.domain[op] != flow.space and not op.carried:
+            return "a smaller reduction would be repeated for each row"
+    heuristic = rows if problem.innermost in problem.reduced else columns
+    return None if heuristic.fills_card(problem) else "the rows are too few or too long for a block"

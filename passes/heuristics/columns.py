@@ -1,0 +1,78 @@
+"""Kernels that reduce across the innermost axis.
+
+Neighbouring threads own neighbouring columns, each with an accumulator for every element of its
+pack. The rest of the block, and if need be of a cluster or of the grid, shares the rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuser.dialects.expr import Expr, as_expr, minimum
+from fuser.dialects.sched.card import WARP
+from fuser.dialects.sched.schedule import Binding, Memory
+from fuser.passes.heuristics.problem import Problem, bytes_of
+from fuser.passes.heuristics.tiling import Side, Tiling, power_of_two_below, powers_of_two
+
+_THREADS = 256
+_SPAN_BYTES = 512  # of one row, for a block: long enough for memory to stream it
+_BYTES_IN_FLIGHT = 64
+_HELD_BYTES = 128
+_MAX_UNROLL = 16
+_MIN_TURNS = 4  # of a block's serial loop, below which its partial results cost too much
+
+
+def columns(problem: Problem) -> Tiling:
+    card, facts = problem.card, problem.facts
+    packing = problem.packing(problem.kept)
+    packs = facts.known.simplify(problem.extent(problem.kept) // packing.width)
+    height = problem.extent(problem.reduced)
+    threads = min(_THREADS, card.block_threads)
+    unroll = min(power_of_two_below(_BYTES_IN_FLIGHT // problem.loaded_bytes(packing)), _MAX_UNROLL)
+
+    pack_bytes = packing.width * min(access.itemsize for access in problem.streams)
+    lanes = min(_SPAN_BYTES // pack_bytes, threads)
+    if not problem.may_use_grid:
+        # Only the columns can fill the card, so a block takes fewer of them.
+        lanes = facts.bucket(packs // card.sms, powers_of_two(lanes)[2:]) or lanes
+    lanes = facts.bucket(packs, powers_of_two(lanes)) or lanes
+    depth = facts.bucket(height.ceil_div(unroll), powers_of_two(threads // lanes))
+    if depth and depth < threads // lanes:
+        lanes = threads // depth
+    inner = Side(problem.kept, packing, lanes)
+    outer = Side(problem.reduced, threads=threads // lanes, unroll=unroll, rest=Binding.SERIAL)
+
+    if problem.walks_rows_again:
+        return _persistent(problem, outer, inner, height)
+    spans, wanted = packs.ceil_div(lanes), card.sms * card.sm_threads // threads
+    chunks = height // (outer.threads * unroll * _MIN_TURNS)
+    if (
+        problem.may_use_grid
+        and problem.at_least(chunks, 2)
+        and not problem.at_least(spans, wanted // 2)
+    ):
+        outer = replace(outer, blocks=minimum(chunks, as_expr(wanted) // spans))
+    return Tiling("outer_reduction", outer, inner)
+
+
+def _persistent(problem: Problem, outer: Side, inner: Side, height: Expr) -> Tiling:
+    per_pack = max(bytes_of(problem.row_values) * inner.packing.width, 4)
+    most = min(power_of_two_below(_HELD_BYTES // per_pack), _MAX_UNROLL)
+    clusters = min(problem.card.cluster_blocks, 8)
+    turns = problem.facts.bucket(height.ceil_div(outer.threads), powers_of_two(most * clusters))
+    if turns is None:
+        return Tiling("outer_reread", replace(outer, cluster=clusters), inner)
+    unroll = min(turns, most)
+    outer = replace(outer, unroll=unroll, cluster=turns // unroll, rest=None)
+    return Tiling("outer_persistent", outer, inner, Memory.REGISTERS)
+
+
+def fills_card(problem: Problem) -> bool:
+    if problem.flow.carried:
+        return False
+    if not problem.walks_rows_again:
+        return True
+    card = problem.card
+    is_small = not problem.at_least(problem.extent(list(problem.axes)), card.sm_registers)
+    blocks = problem.extent(problem.kept) * min(card.cluster_blocks, 8)
+    return is_small or problem.at_least(blocks, card.sms * WARP)

@@ -1,0 +1,169 @@
+"""An unscheduled kernel, as the heuristics see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from xdsl.ir import Operation
+
+from fuser.dialects.expr import ZERO, Expr, at_most, product
+from fuser.dialects.sched.body import LoadOp, MaskedOp, ReduceOp, StoreOp
+from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.tensor import ALIGNMENT, tensor
+from fuser.passes.facts import Facts
+
+# A thread that takes more than a 32-byte sector at once spreads each access of its warp too thin.
+_MAX_PACK_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Access:
+    op: LoadOp | StoreOp
+    axes: frozenset[str]
+
+    @property
+    def itemsize(self) -> int:
+        return tensor(self.op.buffer).dtype.itemsize
+
+    @property
+    def address(self) -> Expr:
+        return self.op.at.data
+
+    def runs_along(self, axis: str) -> bool:
+        return self.address.slope(axis) == 1
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How many neighbouring elements a thread takes at once."""
+
+    width: int = 1
+    phase: Expr | None = None
+    """If the ends are peeled, the address at which the anchor access starts."""
+
+
+class Problem:
+    def __init__(self, kernel: KernelOp, facts: Facts) -> None:
+        self.facts, self.card = facts, facts.card
+        self.axes = kernel.axes
+        self.flow = kernel.dataflow()
+        self.reduced = [axis for axis in self.axes if axis in self.flow.reduced]
+        self.kept = [axis for axis in self.axes if axis not in self.flow.reduced]
+        memory_ops = (op for op in self.flow.ops if isinstance(op, LoadOp | StoreOp))
+        self.accesses = [Access(op, self.flow.domain[op]) for op in memory_ops]
+
+    @property
+    def innermost(self) -> str:
+        return next(reversed(self.axes))
+
+    @cached_property
+    def streams(self) -> list[Access]:
+        """The accesses that move the bulk of the bytes: those that span the most of the space."""
+        sizes = [self.facts.estimate(self.extent(list(access.axes))) for access in self.accesses]
+        return [access for access, size in zip(self.accesses, sizes) if size == max(sizes)]
+
+    @property
+    def walks_rows_again(self) -> bool:
+        return len(self.flow.row_stages) > 1
+
+    @property
+    def may_use_grid(self) -> bool:
+        """A reduction across the grid needs a finishing kernel, which must not need another."""
+        flow = self.flow
+        return not self.walks_rows_again and not any(
+            op.resumes or flow.stage[op] for op in flow.reductions
+        )
+
+    def extent(self, axes: Sequence[str]) -> Expr:
+        return self.facts.known.simplify(product(self.axes[axis] for axis in axes))
+
+    def at_least(self, expr: Expr, limit: int) -> bool:
+        return self.facts.holds(at_most(limit, expr))
+
+    def loaded_bytes(self, packing: Packing) -> int:
+        """What a thread reads from the streams for one pack, where parts of a cat count once."""
+        loads = [access for access in self.streams if isinstance(access.op, LoadOp)]
+        plain = sum(access.itemsize for access in loads if not access.op.conditions)
+        masked = max((access.itemsize for access in loads if access.op.conditions), default=0)
+        return max(plain + masked, 1) * packing.width
+
+    def packing(self, axes: Sequence[str], peel_from: int | None = None) -> Packing:
+        """The widest packs along `axes`, merged. With at least `peel_from` packs in them, ends that
+        do not fit are peeled; otherwise the packs get narrower."""
+        along = [a for a in self.streams if axes and a.runs_along(axes[-1])]
+        if not along:
+            return Packing()
+        sizes = [access.itemsize for access in along]
+        width = min(ALIGNMENT // min(sizes), _MAX_PACK_BYTES // max(sizes))
+        # Loads can be shifted into phase and stores cannot, so a store is the anchor.
+        anchor = max(along, key=lambda access: isinstance(access.op, StoreOp))
+        inner, start = axes[-1], anchor.address.substitute({axes[-1]: ZERO})
+        fits = self.facts.divides(width, self.axes[inner]) and self._is_multiple(start, width)
+        phase = anchor.address.substitute(dict.fromkeys(axes, ZERO))
+        is_known = phase.names <= self.axes.keys() | self.facts.hints.keys()  # not read from data
+        can_peel = not fits and is_known and self._is_dense(anchor, axes)
+        if can_peel and peel_from and self.at_least(self.extent(axes), peel_from * width):
+            return Packing(width, phase)
+        while not self.facts.divides(width, self.axes[inner]):
+            width //= 2
+        self._learn_alignments(inner, width)
+        return Packing(width)
+
+    def _is_dense(self, access: Access, axes: Sequence[str]) -> bool:
+        for outer, inner in pairwise(axes):
+            slopes = access.address.slope(outer), access.address.slope(inner)
+            if slopes[0] is None or slopes[1] is None:
+                return False
+            if not self.facts.known.same(slopes[0], slopes[1] * self.axes[inner]):
+                return False
+        return True
+
+    def _learn_alignments(self, axis: str, width: int) -> None:
+        """Asks what the lowering needs to know to give each access its own width."""
+        for access in self.accesses:
+            if access.runs_along(axis):
+                start = access.address.substitute({axis: ZERO})
+                self._is_multiple(start, min(width, ALIGNMENT // access.itemsize))
+        for op in self.flow.ops:
+            for condition in op.conditions if isinstance(op, MaskedOp) else ():
+                if (slope := condition.expr.slope(axis)) in (1, -1):
+                    edge = condition.expr.substitute({axis: ZERO}) + int(slope == -1)
+                    self._is_multiple(edge, width)
+
+    def _is_multiple(self, expr: Expr, factor: int) -> bool:
+        """Whether `factor` divides `expr` at every point of the space."""
+        symbols = self.facts.hints.keys()
+        return all(
+            self.facts.divides(factor, Expr({tuple(a for a in m if a.names <= symbols): c}))
+            for m, c in expr.terms.items()
+        )
+
+    @cached_property
+    def row_values(self) -> list[Operation]:
+        """What to keep so that no stage reads the streams again, in the fewest bytes."""
+        flow = self.flow
+        streams = [a.op for a in self.streams if flow.is_plain_load(a.op) and a.axes & flow.reduced]
+        first = min(flow.row_stages, default=0)
+        later = [op for op in flow.sinks if flow.stage[op] > first and op not in flow.epilogue]
+        early = set(flow.needed_for(op for op in flow.sinks if flow.stage[op] == first))
+
+        def held(candidates: list[Operation]) -> list[Operation]:
+            needed = flow.needed_for(later, known=set(candidates))
+            used = {source for op in needed for source in flow.producers[op]}
+            return [op for op in candidates if op in used]
+
+        best = held(list(streams))
+        for op in flow.needed_for(later):
+            is_candidate = op in early and len(op.results) == 1 and not isinstance(op, ReduceOp)
+            if is_candidate and op not in best and flow.axes(op) == flow.space:
+                trial = held([*best, op])
+                if op in trial and bytes_of(trial) <= bytes_of(best):
+                    best = trial
+        return best
+
+
+def bytes_of(ops: Sequence[Operation]) -> int:
+    return sum(tensor(op.results[0]).dtype.itemsize for op in ops)

@@ -1,0 +1,124 @@
+"""The parameters that most heuristics choose, and the schedule that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from xdsl.ir import Operation
+
+from fuser.dialects.expr import Expr, ExprLike, as_expr
+from fuser.dialects.sched.schedule import (
+    Binding,
+    BoundOp,
+    KeepOp,
+    LoopsOp,
+    Memory,
+    MergeOp,
+    OccupancyOp,
+    PeelOp,
+    SplitOp,
+)
+from fuser.passes.heuristics.problem import Packing, Problem
+
+
+@dataclass(frozen=True)
+class Side:
+    """Some axes, merged and then split into `[rest, blocks, cluster, unroll, threads, pack]`."""
+
+    axes: Sequence[str] = ()
+    packing: Packing = field(default_factory=Packing)
+    threads: int = 1
+    unroll: int = 1
+    cluster: int = 1
+    blocks: Expr | None = None
+    rest: Binding | None = Binding.GRID
+    """What takes the remaining iterations. None if a guard rules them out."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    scheduler: str
+    outer: Side
+    inner: Side
+    """Its threads are neighbours in a warp."""
+    keep: Memory | None = None
+    occupancy: int = 0
+
+    def steps(self, problem: Problem) -> list[Operation]:
+        writer = Writer(problem)
+        loops = [loop for side in (self.outer, self.inner) for loop in writer.tile(side)]
+        order = sorted(loops, key=lambda loop: list(Binding).index(loop[1]))
+        steps = [*writer.steps, LoopsOp.of(order=order)]
+        if self.occupancy:
+            steps.append(OccupancyOp.of(blocks=self.occupancy))
+        if self.keep:
+            steps += [KeepOp.get(op.results[0], self.keep) for op in problem.row_values]
+        return steps
+
+
+class Writer:
+    """Collects splits and merges, and names each loop after its axis and its purpose."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._facts = problem.facts
+        self._names = set(problem.axes)
+        self.steps: list[Operation] = []
+
+    def name(self, wish: str) -> str:
+        name = self._facts.fresh(wish, self._names)
+        self._names.add(name)
+        return name
+
+    def merge(self, axes: Sequence[str]) -> str:
+        if len(axes) == 1:
+            return axes[0]
+        merged = self.name("".join(axes))
+        self.steps.append(MergeOp.of(loops=tuple(axes), into=merged))
+        return merged
+
+    def split(self, loop: str, factor: ExprLike, outer: str, inner: str) -> tuple[str, str]:
+        names = self.name(outer), self.name(inner)
+        by = self._facts.known.compact(as_expr(factor))
+        self.steps.append(SplitOp.of(loop=loop, by=by, into=names))
+        return names
+
+    def tile(self, side: Side) -> list[tuple[str, Binding]]:
+        if not side.axes:
+            return []
+        stem = loop = self.merge(side.axes)
+        loops: list[tuple[str, Binding]] = []
+        width, phase = side.packing.width, side.packing.phase
+        if phase is not None:
+            names = self.name(f"{stem}_packs"), self.name(f"{stem}_vector")
+            self.steps.append(PeelOp.of(loop=loop, by=width, phase=phase, into=names))
+            loop, loops = names[0], [(names[1], Binding.VECTOR)]
+        levels: list[tuple[ExprLike, Binding, str]] = [
+            (width if phase is None else 1, Binding.VECTOR, "packs"),
+            (side.threads, Binding.THREAD, "turns"),
+            (side.unroll, Binding.UNROLL, "tiles"),
+            (side.cluster, Binding.CLUSTER, "spans"),
+            (1 if side.blocks is None else side.blocks, Binding.GRID, "rounds"),
+        ]
+        levels = [level for level in levels if level[0] != 1]
+        last = levels.pop() if side.rest is None and levels else (1, Binding.UNROLL, "")
+        for factor, binding, remainder in levels:
+            loop, inner = self.split(loop, factor, f"{stem}_{remainder}", f"{stem}_{binding}")
+            loops.insert(0, (inner, binding))
+        if side.rest is None:
+            self.steps.append(BoundOp.of(loop=loop, to=last[0]))
+        return [(loop, side.rest or last[1]), *loops]
+
+
+def ladder(limit: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12, ... up to `limit`: no size wastes more than a third of its bucket."""
+    return sorted(n for k in range(limit.bit_length()) for n in (1 << k, 3 << k) if n <= limit)
+
+
+def powers_of_two(limit: int) -> list[int]:
+    return [1 << k for k in range(limit.bit_length())]
+
+
+def power_of_two_below(n: int) -> int:
+    """The largest power of two that is at most `n`, and 1 if there is none."""
+    return 1 << max(n.bit_length() - 1, 0)

@@ -1,0 +1,78 @@
+"""Pointwise kernels whose operands disagree on the innermost axis.
+
+A block takes a square tile. The operands that run along the other axis are read along that axis,
+and reach the threads that need them through shared memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.ir import Operation
+
+from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp
+from fuser.passes.heuristics.problem import Problem
+from fuser.passes.heuristics.tiling import Writer
+
+_TILE = 64  # a row of a tile of 16-bit elements fills a 128-byte line
+_MIN_EXTENT = 16  # below this most of a tile would idle, and the cache serves well enough
+_MAX_EXCHANGES = 3  # each takes 16 KiB or more of shared memory
+
+
+@dataclass(frozen=True)
+class Transpose:
+    across: str
+    """The innermost axis of the operands that are exchanged."""
+    width: int
+    tile: int
+    warps_across: int
+    scheduler: str = "transpose"
+
+    def steps(self, problem: Problem) -> list[Operation]:
+        writer, inner = Writer(problem), problem.innermost
+        parts = {}
+        for axis in (self.across, inner):
+            tiles, within = writer.split(axis, self.tile, f"{axis}_tiles", f"{axis}_within")
+            packs, pack = writer.split(within, self.width, f"{axis}_packs", f"{axis}_pack")
+            high, low = writer.split(packs, self.warps_across, f"{axis}_high", f"{axis}_low")
+            parts[axis] = tiles, high, low, pack
+
+        def along(fast: str, slow: str) -> list[tuple[str, Binding]]:
+            threads = (*parts[slow][2:], *parts[fast][1:3])
+            return [
+                (parts[slow][1], Binding.UNROLL),
+                *((loop, Binding.THREAD) for loop in threads),
+                (parts[fast][3], Binding.VECTOR),
+            ]
+
+        grid = [(parts[a][0] if a in parts else a, Binding.GRID) for a in problem.axes]
+        crossing = _crossing_loads(problem, self.across)[:_MAX_EXCHANGES]
+        return [
+            *writer.steps,
+            LoopsOp.of(order=grid + along(inner, self.across)),
+            *(ExchangeOp.of(op.results, loops=along(self.across, inner)) for op in crossing),
+        ]
+
+
+def transpose(problem: Problem) -> Transpose | None:
+    """None if the kernel has no operand that would gain."""
+    for across in list(problem.axes)[-2::-1]:
+        pair = across, problem.innermost
+        if _crossing_loads(problem, across) and all(
+            problem.at_least(problem.axes[axis], _MIN_EXTENT) for axis in pair
+        ):
+            width = min(problem.packing([axis]).width for axis in pair)
+            low = min(2 if width >= 8 else 4, problem.card.block_threads // _TILE)
+            return Transpose(across, width, _TILE, low) if low else None
+    return None
+
+
+def _crossing_loads(problem: Problem, axis: str) -> list[Operation]:
+    return [
+        access.op
+        for access in problem.accesses
+        if problem.flow.is_plain_load(access.op)
+        and access.runs_along(axis)
+        and problem.innermost in access.axes
+        and not access.runs_along(problem.innermost)
+    ]

@@ -1,0 +1,80 @@
+"""Tidies the axes of a finished body: orders them as memory is, merges them, and names them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import permutations
+
+from xdsl.ir import Block
+
+from fuser.dialects.attributes import ExprMap, NameAttr, NamesAttr
+from fuser.dialects.base import exprs_of, map_exprs
+from fuser.dialects.expr import ZERO, Expr, symbol
+from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.simplify import Simplifier
+from fuser.dialects.tensor import tensor
+from fuser.passes.facts import Facts
+
+
+def coalesce(axes: dict[str, Expr], body: Block, known: Simplifier) -> dict[str, Expr]:
+    """Merges axes `a` and `b` wherever they only ever appear as `a * extent(b) + b`."""
+    axes = dict(axes)
+    reductions = [op for op in body.ops if isinstance(op, ReduceOp)]
+    exprs = dict.fromkeys(expr for op in body.ops for expr in exprs_of(op))
+    for outer, inner in permutations(list(axes), 2):
+        if outer not in axes or inner not in axes:
+            continue
+        if any((outer in op.axes) != (inner in op.axes) for op in reductions):
+            continue
+        merged = {inner: symbol(inner) - symbol(outer) * axes[inner]}
+        if not any(outer in expr.substitute(merged).names for expr in exprs):
+            axes[inner] = known.simplify(axes[inner] * axes.pop(outer))
+            _rewrite(body, lambda expr: expr.substitute({outer: ZERO}))  # noqa: B023
+            for op in reductions:
+                op.over = NamesAttr(tuple(axis for axis in op.over.data if axis != outer))
+            return coalesce(axes, body, known)
+    return axes
+
+
+def order_by_stride(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
+    """Follows the layout that most of the bytes have; in a tie, that of the stores."""
+    votes: Counter[tuple[str, ...]] = Counter()
+    for op in body.ops:
+        if isinstance(op, LoadOp | StoreOp):
+            steps = {axis: step_along(op.at.data, axis, facts) for axis in axes}
+            order = tuple(sorted(axes, key=lambda axis: (steps[axis] != 0, -steps[axis])))
+            weight = 2 * facts.estimate(tensor(op.buffer).stored_bytes) + isinstance(op, StoreOp)
+            votes[order] += weight
+    return {axis: axes[axis] for axis in votes.most_common(1)[0][0]}
+
+
+def step_along(address: Expr, axis: str, facts: Facts) -> int:
+    """An estimate of how many elements apart the first two points along `axis` lie."""
+    origin = dict.fromkeys(address.names, 0) | facts.hints
+    return abs(address.evaluate(origin | {axis: 1}) - address.evaluate(origin))
+
+
+def rename(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
+    """Reduced axes become r, r1, ..., the others i, j, k, ..., and subscripts g, g1, ..."""
+    reductions = [op for op in body.ops if isinstance(op, ReduceOp)]
+    subscripts = [op for op in body.ops if isinstance(op, SubscriptOp)]
+    reduced = {axis for op in reductions if not op.carried for axis in op.axes}
+    letters: Iterator[str] = iter("ijkl")
+    wishes = {axis: "r" if axis in reduced else next(letters, "i") for axis in axes}
+    names: dict[str, str] = {}
+    for old, wish in (wishes | {op.named.data: "g" for op in subscripts}).items():
+        names[old] = facts.fresh(wish, names.values())
+    symbols: Mapping[str, Expr] = {old: symbol(new) for old, new in names.items()}
+    _rewrite(body, lambda expr: facts.known.compact(expr.substitute(symbols)))
+    for reduction in reductions:
+        reduction.over = NamesAttr(tuple(names[axis] for axis in axes if axis in reduction.axes))
+    for subscript in subscripts:
+        subscript.named = NameAttr(names[subscript.named.data])
+    return {names[axis]: facts.known.compact(extent) for axis, extent in axes.items()}
+
+
+def _rewrite(body: Block, function: ExprMap) -> None:
+    for op in body.ops:
+        if op.properties:
+            map_exprs(op, function)

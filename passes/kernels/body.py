@@ -1,0 +1,203 @@
+"""Writes a kernel's body by asking for each output at its home.
+
+A request is a value, an index, and a mask under which the index is in range. Views, pads and cats
+turn a request into requests for their operands; an input turns it into a load. Equal requests are
+answered once, so a value that is wanted at two indices is computed twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Hashable, Iterable
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import ZERO, Condition, Expr, at_most, less, symbol
+from fuser.dialects.fusion.ops import (
+    CastOp,
+    CatOp,
+    ConstantOp,
+    GatherOp,
+    IdentityOp,
+    IotaOp,
+    PadOp,
+    PointwiseOp,
+    ReductionOp,
+    SizeOp,
+    ViewOp,
+    WhereOp,
+)
+from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.simplify import Simplifier
+from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
+from fuser.passes.cse import op_key
+from fuser.passes.index_maps import Index, normal_index, operand_index
+from fuser.passes.kernels.segment import Segment, Unfusable
+from fuser.passes.kernels.space import MAX_INDEX_SIZE, Homes
+
+Mask = tuple[Condition, ...]
+Request = tuple[SSAValue, Index, Mask]
+Answer = Generator[Request, SSAValue, SSAValue]
+
+# Rotary embedding wants its input at three indices. Nested slices and cats double at each level.
+REQUESTS_PER_OP = 4
+SPARE_REQUESTS = 64
+
+
+class BodyBuilder:
+    def __init__(self, segment: Segment, homes: Homes, known: Simplifier) -> None:
+        self._segment, self._homes, self._known = segment, homes, known
+        kinds = [*segment.inputs.values(), *(kind for _, kind in segment.outputs)]
+        self.block = Block(arg_types=[TensorType(kind) for kind in kinds])
+        self._arguments = dict(zip(segment.inputs, self.block.args))
+        self._answers: dict[Request, SSAValue] = {}
+        self._emitted: dict[Hashable, Operation] = {}
+        self._subscripts: dict[Hashable, Expr] = {}
+        self._budget = REQUESTS_PER_OP * len(segment.ops) + len(kinds) + SPARE_REQUESTS
+        self._reductions = {
+            op: homes.of_reduction(op) for op in segment.ops if isinstance(op, ReductionOp)
+        }
+        for source, argument in self._arguments.items():
+            argument.name_hint = source.name_hint
+        for (value, kind), buffer in zip(segment.outputs, self.block.args[len(segment.inputs) :]):
+            buffer.name_hint = "out"
+            index = homes.of_output(value, kind)
+            result = self._request((value, index, ()))
+            self.block.add_op(StoreOp.of([result, buffer], at=known.simplify(kind.address(index))))
+
+    def _request(self, first: Request) -> SSAValue:
+        """Runs `_answer` on a stack of its own, since graphs are deeper than Python's."""
+        stack: list[tuple[Request, Answer]] = []
+        request: Request | None = first
+        while True:
+            result = None
+            if request is not None:
+                request = self._normal(request)
+                if (result := self._answers.get(request)) is None:
+                    stack.append((request, self._answer(*request)))
+            if not stack:
+                return self._answers[self._normal(first)]
+            try:
+                request = next(stack[-1][1]) if result is None else stack[-1][1].send(result)
+            except StopIteration as done:
+                request = stack.pop()[0]
+                self._answers[request] = done.value
+
+    def _normal(self, request: Request) -> Request:
+        value, index, mask = request
+        index = normal_index(index, tensor(value), self._known)
+        return value, index, mask if index else ()
+
+    def _answer(self, value: SSAValue, index: Index, mask: Mask) -> Answer:
+        self._budget -= 1
+        is_too_large = self._budget < 0 or any(i.size > MAX_INDEX_SIZE for i in index)
+        if is_too_large and len(self._segment.ops) > 1:
+            raise Unfusable("too much would be computed more than once")
+        if value in self._arguments:
+            return self._load(self._arguments[value], index, mask)
+        match op := value.owner:
+            case ConstantOp():
+                return self._emit(op.clone())
+            case SizeOp():
+                return self._emit(IndexOp.of((), [Tensor(DType.i64)], value=op.value))
+            case IotaOp():
+                return self._emit(IndexOp.of((), [Tensor(DType.i64)], value=index[0]))
+            case IdentityOp():
+                return (yield op.input, index, mask)
+            case ViewOp():
+                return (yield op.input, operand_index(op, index, self._known), mask)
+            case PointwiseOp():
+                operands = []
+                for operand in op.operands:
+                    operands.append((yield operand, index, mask))
+                return self._emit(op.of(operands, [Tensor(op.type.dtype)], **op.properties))
+            case PadOp():
+                return (yield from self._pad(op, index, mask))
+            case CatOp():
+                return (yield from self._cat(op, index, mask))
+            case GatherOp():
+                return (yield from self._gather(op, index, mask))
+            case ReductionOp():
+                return (yield from self._reduce(op, op.results.index(value), index))
+        raise Unfusable(f"{op} has no kernel")
+
+    def _emit(self, op: Operation, result: int = 0) -> SSAValue:
+        original = self._emitted.setdefault(op_key(op), op)
+        if original is op:
+            self.block.add_op(op)
+        else:
+            op.erase()
+        return original.results[result]
+
+    def _cast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        return value if tensor(value).dtype is dtype else self._emit(CastOp.get(value, dtype))
+
+    def _load(self, buffer: SSAValue, index: Index, mask: Mask) -> SSAValue:
+        kind = tensor(buffer)
+        if kind.passing is not Passing.MEMORY:
+            return buffer
+        at = self._known.simplify(kind.address(index))
+        return self._emit(LoadOp.of([buffer], [Tensor(kind.dtype)], at=at, mask=mask or None))
+
+    def _choose(self, choices: Iterable[tuple[SSAValue, Index, Mask]], mask: Mask) -> Answer:
+        """Each choice is a request with the conditions for taking it; the last is the default."""
+        taken: list[tuple[Mask, SSAValue]] = []
+        for value, index, conditions in choices:
+            own = self._known.simplify_mask(conditions)
+            if own is not None:
+                own = tuple(condition for condition in own if condition not in mask)
+                taken.append((own, (yield value, index, (*mask, *own))))
+                if not own:
+                    break
+        result = taken.pop()[1]
+        for own, chosen in reversed(taken):
+            holds = self._emit(HoldsOp.of((), [Tensor(DType.i1)], mask=own))
+            result = self._emit(WhereOp.get(holds, chosen, result))
+        return result
+
+    def _pad(self, op: PadOp, index: Index, mask: Mask) -> Answer:
+        inner = tuple(i - low for i, low in zip(index, op.low.data))
+        bounds = zip(inner, op.low.data, tensor(op.input).shape, op.type.shape)
+        inside: list[Condition] = []
+        for i, low, size, padded in bounds:
+            if low != 0 or size != padded:
+                inside += at_most(0, i), less(i, size)
+        return self._choose([(op.input, inner, tuple(inside)), (op.fill, (), ())], mask)
+
+    def _cat(self, op: CatOp, index: Index, mask: Mask) -> Answer:
+        dim, start = op.dim.data, ZERO
+        choices: list[Request] = []
+        for part in op.parts:
+            i, size = index[dim] - start, tensor(part).shape[dim]
+            choices.append(
+                (part, (*index[:dim], i, *index[dim + 1 :]), (at_most(0, i), less(i, size)))
+            )
+            start += size
+        # Outside the mask the index may miss every part.
+        if all(self._known.simplify_mask(conditions) is None for _, _, conditions in choices):
+            return self._emit(ConstantOp.get(0, op.type.dtype))
+        return (yield from self._choose(choices, mask))
+
+    def _gather(self, op: GatherOp, index: Index, mask: Mask) -> Answer:
+        position = yield op.index, index, mask
+        dim = op.dim.data
+        size = self._known.simplify(tensor(op.input).shape[dim])
+        key = position, size, mask
+        if key not in self._subscripts:
+            name = f"subscript.{len(self._subscripts)}"
+            self._subscripts[key] = symbol(name)
+            self._known.declare(name, size)
+            self.block.add_op(SubscriptOp.of([position], named=name, below=size, mask=mask or None))
+        return (yield (op.input, (*index[:dim], self._subscripts[key], *index[dim + 1 :]), mask))
+
+    def _reduce(self, op: ReductionOp, result: int, index: Index) -> Answer:
+        domain, axes = self._reductions[op]
+        if index != normal_index((domain[dim] for dim in op.kept_dims), op.type, self._known):
+            raise Unfusable("a reduction's result is used outside its own row")
+        dtype = op.type.dtype
+        element = self._cast((yield op.input, domain, ()), dtype.widened)
+        if not axes:  # only sizes of 1 were left in it
+            raise Unfusable("a reduction has nothing to reduce; run remove-trivial-reductions")
+        results = [Tensor(dtype.widened)] * len(op.results)
+        reduce = ReduceOp.of([element], results, kind=op.KIND, over=sorted(axes))
+        return self._cast(self._emit(reduce, result), dtype)

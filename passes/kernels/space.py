@@ -1,0 +1,188 @@
+"""Places a segment's outputs and reductions in one iteration space.
+
+The space comes from a reference: the largest input of a reduction, or else the largest output.
+From there an index spreads through the graph, backwards and forwards, across every op that maps
+elements one to one. The index that a value gets so is its home. Any home that names each element
+once is right; spreading finds the one at which the value's neighbours are computed anyway.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from xdsl.ir import SSAValue
+
+from fuser.dialects.expr import ZERO, Expr, product, symbol
+from fuser.dialects.fusion.ops import GatherOp, GraphOp, PointwiseOp, ReductionOp, SliceOp, ViewOp
+from fuser.dialects.simplify import Simplifier
+from fuser.dialects.tensor import Shape, Tensor, tensor
+from fuser.passes.facts import Facts
+from fuser.passes.index_maps import Index, normal_index, operand_index, reshape_index, result_index
+from fuser.passes.kernels.segment import Segment, Unfusable
+
+# Reshapes between permutes nest divisions without bound. A cut is cheaper than such an index.
+MAX_INDEX_SIZE = 400
+
+
+class Space:
+    """The axes, and the reference's index in them."""
+
+    def __init__(self, segment: Segment, facts: Facts) -> None:
+        reductions = [op for op in segment.ops if isinstance(op, ReductionOp)]
+        self.reference: ReductionOp | SSAValue
+        if reductions:
+            self.reference = max(reductions, key=lambda op: facts.estimate(op.source.numel))
+            self.shape = self.reference.source.shape
+        else:
+            self.reference, kind = max(
+                segment.outputs, key=lambda output: facts.estimate(product(output[1].stored_shape))
+            )
+            self.shape = kind.stored_shape
+        self.axes = {
+            f"axis.{dim}": facts.known.simplify(size)
+            for dim, size in enumerate(self.shape)
+            if size != 1
+        }
+        names = (f"axis.{dim}" for dim in range(len(self.shape)))
+        self.index: Index = tuple(symbol(name) if name in self.axes else ZERO for name in names)
+
+    def refine(self, exprs: list[Expr], known: Simplifier) -> bool:
+        """Splits the axes that `exprs` divide evenly, after which those divisions vanish."""
+        splits: dict[str, Expr] = {}
+        axes = dict(self.axes)
+        for atom in dict.fromkeys(atom for expr in exprs for atom in expr.nested_atoms()):
+            name = atom.args[0].name if atom.kind in ("div", "mod") else None
+            if name in self.axes and name not in splits:
+                inner = atom.args[1]
+                outer = known.quotient(self.axes[name], inner)
+                if outer is not None and outer != 1:
+                    splits[name] = symbol(f"{name}.0") * inner + symbol(f"{name}.1")
+                    del axes[name]
+                    axes |= {f"{name}.0": outer, f"{name}.1": inner}
+        self.axes = dict(sorted(axes.items()))
+        self.index = tuple(coordinate.substitute(splits) for coordinate in self.index)
+        return bool(splits)
+
+
+class Homes:
+    def __init__(self, segment: Segment, space: Space, known: Simplifier) -> None:
+        self._space, self._known = space, known
+        self._users: dict[SSAValue, list[GraphOp]] = {}
+        for op in segment.ops:
+            for operand in op.operands:
+                self._users.setdefault(operand, []).append(op)
+        self._inputs = segment.inputs
+        self._homes: dict[SSAValue, Index] = {}
+        self._domains: dict[ReductionOp, Index] = {}
+        self._certain: deque[tuple[SSAValue, Index]] = deque()
+        self._incomplete: deque[tuple[SSAValue, Index]] = deque()
+        if isinstance(space.reference, ReductionOp):
+            self._place_reduction(space.reference, space.index)
+        else:
+            self._certain.append((space.reference, space.index))
+        self._spread()
+
+    def of_output(self, value: SSAValue, kind: Tensor) -> Index:
+        """An index that names each element in the memory of `kind` once."""
+        for index in self._candidates(value, kind.stored_shape):
+            index = self._complete(normal_index(index, kind, self._known), kind.stored_shape)
+            if self._is_one_to_one(index, kind.stored_shape):
+                return index
+        raise Unfusable("an output does not fit the iteration space")
+
+    def of_reduction(self, op: ReductionOp) -> tuple[Index, frozenset[str]]:
+        """The index of the reduction's input, and the axes that it folds."""
+        shape = op.source.shape
+        if op not in self._domains:
+            for index in self._candidates(op.input, shape):
+                if self._is_one_to_one(index := self._complete(index, shape), shape):
+                    self._place_reduction(op, index)
+                    self._spread()
+                    break
+            else:
+                raise Unfusable("a reduction's input does not fit the iteration space")
+        index = self._domains[op]
+        kept = [index[dim] for dim in op.kept_dims]
+        if not self._is_one_to_one(tuple(kept), op.type.shape):
+            raise Unfusable("a reduction cuts across an axis of the iteration space")
+        return index, self._axes_in(index) - self._axes_in(tuple(kept))
+
+    def _candidates(self, value: SSAValue, shape: Shape) -> Iterator[Index]:
+        if value in self._homes:
+            yield self._homes[value]
+        if self._known.same(product(shape), product(self._space.shape)):
+            index = reshape_index(self._space.index, self._space.shape, shape, self._known)
+            yield tuple(map(self._known.simplify, index))
+        yield (ZERO,) * len(shape)
+
+    def _place_reduction(self, op: ReductionOp, index: Index) -> None:
+        self._domains[op] = index
+        self._certain.append((op.input, index))
+        kept = tuple(index[dim] for dim in op.kept_dims)
+        self._certain.extend((result, kept) for result in op.results)
+
+    def _spread(self) -> None:
+        while self._certain or self._incomplete:
+            may_guess = not self._certain
+            value, index = (self._certain or self._incomplete).popleft()
+            if value in self._homes:
+                continue
+            kind = tensor(value)
+            index = normal_index(index, kind, self._known)
+            if any(coordinate.size > MAX_INDEX_SIZE for coordinate in index):
+                continue
+            if may_guess:
+                index = self._complete(index, kind.stored_shape)
+            if self._is_one_to_one(index, kind.stored_shape):
+                self._homes[value] = index
+                self._certain.extend(self._neighbours(value, index))
+            elif not may_guess:
+                self._incomplete.append((value, index))
+
+    def _neighbours(self, value: SSAValue, index: Index) -> Iterator[tuple[SSAValue, Index]]:
+        owner = None if value in self._inputs else value.owner
+        is_whole = not tensor(value).expanded
+        if isinstance(owner, PointwiseOp):
+            yield from ((operand, index) for operand in owner.operands if tensor(operand).rank)
+        elif isinstance(owner, ViewOp) and not isinstance(owner, SliceOp):
+            yield owner.input, operand_index(owner, index, self._known)
+        for user in self._users.get(value, ()):
+            if isinstance(user, PointwiseOp) and user.type.rank == len(index):
+                yield user.results[0], index
+            elif isinstance(user, GatherOp) and user.index is value:
+                yield user.result, index
+            elif isinstance(user, ViewOp):
+                if (image := result_index(user, index, self._known)) is not None:
+                    yield user.result, image
+            elif isinstance(user, ReductionOp) and user not in self._domains and is_whole:
+                self._place_reduction(user, index)
+
+    def _complete(self, index: Index, shape: Shape) -> Index:
+        """Fills each open coordinate with an unused dimension of the reference of its size."""
+        used = self._axes_in(index)
+        free = [
+            (coordinate, size)
+            for coordinate, size in zip(self._space.index, self._space.shape)
+            if size != 1 and used.isdisjoint(coordinate.names)
+        ]
+        result = list(index)
+        for dim in reversed(range(len(shape))):
+            if index[dim] == 0 and shape[dim] != 1:
+                fits = [pair for pair in free if self._known.same(pair[1], shape[dim])]
+                if fits:
+                    result[dim] = fits[-1][0]
+                    free.remove(fits[-1])
+        return tuple(result)
+
+    def _axes_in(self, index: Index) -> frozenset[str]:
+        return frozenset(n for coordinate in index for n in coordinate.names if n in self._extents)
+
+    @property
+    def _extents(self) -> Mapping[str, Expr]:
+        return self._space.axes
+
+    def _is_one_to_one(self, index: Index, shape: Shape) -> bool:
+        """Each step of the spreading is injective or surjective, so counting decides."""
+        points = product(self._extents[axis] for axis in self._axes_in(index))
+        return self._known.same(points, product(shape))

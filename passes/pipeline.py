@@ -1,0 +1,45 @@
+"""The passes from a `fusion` graph to scheduled kernels, in the order they run."""
+
+from __future__ import annotations
+
+from xdsl.passes import ModulePass
+
+from fuser.passes.canonicalize import CanonicalizePass
+from fuser.passes.concretize import ConcretizePass
+from fuser.passes.cse import CsePass
+from fuser.passes.finish_grid_reductions import FinishGridReductionsPass
+from fuser.passes.fold_views import FoldViewsPass
+from fuser.passes.form_kernels import FormKernelsPass
+from fuser.passes.layouts import PropagateLayoutsPass
+from fuser.passes.mark_aliases import MarkAliasesPass
+from fuser.passes.remove_empty import RemoveEmptyPass
+from fuser.passes.running_softmax import RunningSoftmaxPass
+from fuser.passes.schedule import SchedulePass
+from fuser.passes.segment import SegmentPass
+from fuser.passes.trivial_reductions import TrivialReductionsPass
+from fuser.passes.welford_to_two_passes import WelfordToTwoPassesPass
+
+
+def graph_passes() -> list[ModulePass]:
+    """They end in a segmented module."""
+    return [
+        ConcretizePass(),  # shows which sizes are 0 or 1
+        RemoveEmptyPass(),
+        TrivialReductionsPass(),  # leaves reshapes to fold
+        CanonicalizePass(),  # drops idle casts, which would hide chains of views
+        FoldViewsPass(),
+        CsePass(),
+        MarkAliasesPass(),  # before layouts, since an alias can have any
+        PropagateLayoutsPass(),
+        SegmentPass(),
+    ]
+
+
+def kernel_passes(index_bits: int | None = None) -> list[ModulePass]:
+    return [
+        FormKernelsPass(index_bits),
+        RunningSoftmaxPass(),  # these two change how often a row is walked
+        WelfordToTwoPassesPass(),
+        SchedulePass(),
+        FinishGridReductionsPass(),
+    ]

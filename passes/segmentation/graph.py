@@ -1,0 +1,98 @@
+"""A function's ops, and what a set of them amounts to as a kernel.
+
+Some ops are roots: their results may go to memory, and each belongs to one group. Any other op is
+computed again by every group that needs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import cast
+
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from fuser.dialects.fusion.ops import BoundaryOp, GraphOp
+from fuser.dialects.fusion.program import FuncOp
+from fuser.passes.facts import Facts
+from fuser.passes.heuristics.choose import objection
+from fuser.passes.heuristics.problem import Problem
+from fuser.passes.kernels.build import build_kernel
+from fuser.passes.kernels.segment import Segment, Unfusable
+from fuser.passes.layouts import Layouts
+
+# Bounds the time that the CUDA compiler takes for a kernel, and that a trial merge takes here.
+MAX_OPS = 384
+# A kernel has 4 KiB of parameters, and each tensor brings a pointer and some sizes.
+MAX_TENSORS = 64
+
+
+class Graph:
+    def __init__(self, func: FuncOp, layouts: Layouts, facts: Facts) -> None:
+        self.facts, self.layouts = facts, layouts
+        self.ops = list(func.block.ops)
+        self.position = {op: position for position, op in enumerate(self.ops)}
+        self.roots: set[Operation] = set()
+        self._readers: dict[SSAValue, set[Operation]] = {}
+
+    def bytes_of(self, value: SSAValue) -> int:
+        return self.facts.estimate(self.layouts.storage(value).stored_bytes)
+
+    def is_inlined(self, value: SSAValue) -> bool:
+        return isinstance(value.owner, GraphOp) and value.owner not in self.roots
+
+    def body(self, roots: Iterable[Operation]) -> list[Operation]:
+        """`roots` and the ops that they compute for themselves, in order."""
+        found = set(roots)
+        pending = list(found)
+        while pending:
+            for operand in pending.pop().operands:
+                if self.is_inlined(operand) and operand.owner not in found:
+                    found.add(cast(Operation, operand.owner))
+                    pending.append(cast(Operation, operand.owner))
+        return sorted(found, key=self.position.__getitem__)
+
+    def inputs(self, body: list[Operation]) -> list[SSAValue]:
+        inside = set(body)
+        operands = (operand for op in body for operand in op.operands)
+        return list(dict.fromkeys(value for value in operands if value.owner not in inside))
+
+    def note_readers(self) -> None:
+        """Notes which of the present roots, and which host ops, read each value."""
+        self._readers.clear()
+        for op in self.ops:
+            if op in self.roots or not isinstance(op, GraphOp):
+                for value in self.inputs(self.body([op])):
+                    self._readers.setdefault(value, set()).add(op)
+
+    def readers(self, value: SSAValue) -> set[Operation]:
+        return self._readers.get(value, set())
+
+    def segment(self, roots: Iterable[Operation]) -> Segment:
+        members = set(roots)
+        body = self.body(members)
+        outputs: list[OpResult] = [
+            result
+            for op in body
+            if op in members
+            for result in op.results
+            if result.uses and (len(members) == 1 or not self.readers(result) <= members)
+        ]
+        storage = self.layouts.storage
+        return Segment(
+            cast(list[GraphOp], body),
+            {value: storage(value) for value in self.inputs(body)},
+            [(value, storage(value)) for value in outputs],
+        )
+
+    def objection(self, roots: Iterable[Operation]) -> str | None:
+        """Why `roots` cannot make one good kernel, if they cannot."""
+        segment = self.segment(roots)
+        if len(segment.ops) > MAX_OPS or len(segment.inputs) + len(segment.outputs) > MAX_TENSORS:
+            return "the kernel would be too large"
+        boundaries = {op for op in segment.ops if isinstance(op, BoundaryOp)}
+        if any(operand.owner in boundaries for op in segment.ops for operand in op.operands):
+            return "a boundary was asked for"
+        try:
+            return objection(Problem(build_kernel("trial", segment, self.facts), self.facts))
+        except Unfusable as reason:
+            return str(reason)
