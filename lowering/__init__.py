@@ -1,0 +1,1 @@
+"""From `sched` IR to GPU-level IR, and from there to CUDA C++."""

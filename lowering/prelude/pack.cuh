@@ -1,0 +1,56 @@
+// needs: narrow
+// N neighbouring elements. They are held as words, so that narrow ones share registers.
+template <int BYTES> struct Unsigned { typedef u32 Type; };
+template <> struct Unsigned<1> { typedef u8 Type; };
+template <> struct Unsigned<2> { typedef u16 Type; };
+template <> struct Unsigned<8> { typedef u64 Type; };
+
+template <class To, class From> DEVICE To bit_cast(From x) {
+  To y;
+  memcpy(&y, &x, sizeof(To));
+  return y;
+}
+
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  typedef typename Unsigned<sizeof(T)>::Type Bits;
+  typedef typename Unsigned<sizeof(T) * N == 2 ? 2 : sizeof(T) == 8 ? 8 : 4>::Type Word;
+  static constexpr int PER_WORD = sizeof(Word) / sizeof(T), WORDS = N / PER_WORD;
+  Word words[WORDS];
+
+  DEVICE T operator[](int i) const {
+    return bit_cast<T>((Bits)(words[i / PER_WORD] >> i % PER_WORD * 8 * sizeof(T)));
+  }
+  static DEVICE Pack of(const T* elements, int step = 1) {
+    Pack pack = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      pack.words[i / PER_WORD] |= (Word)bit_cast<Bits>(elements[i * step]) << i % PER_WORD * 8 * sizeof(T);
+    return pack;
+  }
+  static DEVICE Pack splat(T x) { return of(&x, 0); }
+  static DEVICE Pack narrow(Pack<float, N> wide) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) pack.words[i] = narrow_pair(T(), wide[2 * i], wide[2 * i + 1]);
+    return pack;
+  }
+};
+
+// Built-in vector types make sure that a pack moves in one instruction.
+template <int BYTES> struct Raw { typedef typename Unsigned<BYTES>::Type Type; };
+template <> struct Raw<8> { typedef uint2 Type; };
+template <> struct Raw<16> { typedef uint4 Type; };
+
+template <int N, class T> DEVICE Pack<T, N> load_pack(const T* at) {
+  typename Raw<sizeof(T) * N>::Type raw = *(const typename Raw<sizeof(T) * N>::Type*)at;
+  return bit_cast<Pack<T, N>>(raw);
+}
+template <int N, class T> DEVICE void store_pack(T* at, Pack<T, N> pack) {
+  typedef typename Raw<sizeof(T) * N>::Type Type;
+  *(Type*)at = bit_cast<Type>(pack);
+}
+
+template <class P, int COUNT> DEVICE void keep_packed(P (&packs)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT * P::WORDS; ++i) asm volatile("" : "+r"(packs[i / P::WORDS].words[i % P::WORDS]));
+}

@@ -1,0 +1,321 @@
+"""One walk over some axes, which does a stage's stores and feeds its reductions.
+
+for serial loops:
+    for unrolled loops: load the streams into registers    // all in flight at once
+    for unrolled loops, where in range:
+        compute what the whole pack shares, and load its other operands
+        for the elements of the pack: compute, accumulate
+        store the pack
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from xdsl.dialects import arith, vector
+from xdsl.ir import Operation, SSAValue
+
+from fuser.dialects import cuda
+from fuser.dialects.base import exprs_of
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import Condition, Expr, as_expr, equal, symbol
+from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
+from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.dataflow import Axes
+from fuser.dialects.sched.nest import Piece
+from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
+from fuser.dialects.tensor import ALIGNMENT, tensor
+from fuser.lowering import arithmetic
+from fuser.lowering.accesses import Access
+from fuser.lowering.arithmetic import Arithmetic
+from fuser.lowering.context import Context, Held, loops_along, producers_of, tile_loops
+from fuser.lowering.emitter import INDEX
+from fuser.lowering.tiles import Tile
+from fuser.lowering.types import storage_type
+
+
+class Sweep:
+    """Adds to `held` nothing but what it is asked to keep."""
+
+    def __init__(self, context: Context, piece: Piece, axes: Axes, held: Held) -> None:
+        self._context, self._out, self._flow = context, context.out, context.flow
+        self._piece, self._axes, self._held = piece, axes, held
+        self._values: Held = dict(held)
+        self._lane = next(iter(loops_along(piece, axes, Binding.VECTOR)), None)
+        self._unrolled = loops_along(piece, axes, Binding.UNROLL)
+        outside = {loop.name for loop in piece.loops if not loop.axes <= axes}
+        self._mask = [c for c in piece.mask if outside.isdisjoint(c.expr.names)]
+        self._accesses: dict[Operation, Access] = {}
+
+    def new_tile(self, value: SSAValue, memory: Memory = Memory.REGISTERS) -> Tile:
+        """A tile that this sweep can fill with `value`."""
+        op, dtype = value.owner, tensor(value).dtype
+        loops, width = tile_loops(self._piece, self._axes), 1
+        if isinstance(op, LoadOp):
+            access = self._access(op)
+            width = access.width
+            if self._flow.is_plain_load(op):
+                loops = [
+                    loop for loop in loops if loop is not self._lane or loop.name in access.names
+                ]
+        elif self._lane and (dtype.itemsize < 4 or memory is Memory.SHARED):
+            width = min(self._lane.count & -self._lane.count, ALIGNMENT // dtype.itemsize)
+        if memory is Memory.SHARED:
+            threads = self._piece.bound_to(Binding.THREAD)
+            return Tile.in_shared(self._out, dtype, loops, threads, width)
+        return Tile.in_registers(self._out, dtype, loops, _name_of(value), width)
+
+    def run(self, sinks: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
+        """Does the stores and reductions in `sinks`, and writes `fills` to their tiles."""
+        roots = [*sinks, *producers_of(fills)]
+        ops = self._flow.needed_for(roots, known=producers_of(self._held))
+        serial = loops_along(self._piece, self._axes & self._flow.swept, Binding.SERIAL)
+        with self._out.loops(serial):
+            if self._unrolled:
+                ops = self._load_ahead(ops, fills)
+            with self._out.loops(self._unrolled), self._out.when(self._out.test(self._mask)):
+                self._pack(ops, fills)
+        self._held.update(fills)
+
+    def compute(self, values: Sequence[SSAValue]) -> None:
+        """Makes `values` held: in tiles, unless this sweep has neither loops nor a mask."""
+        if self._lane or self._unrolled or self._mask:
+            self.run((), {value: self.new_tile(value) for value in values})
+            return
+        for op in self._flow.needed_for(producers_of(values), known=producers_of(self._held)):
+            self._emit(op)
+        self._held.update((value, self._values[value]) for value in values)
+
+    def _load_ahead(self, ops: list[Operation], fills: Mapping[SSAValue, Tile]) -> list[Operation]:
+        """Loads the streams, and what all packs share, before any of it is used."""
+        flow, groups = self._flow, dict[Axes, list[SSAValue]]()
+        loads = [op for op in ops if flow.is_plain_load(op)]
+        if len(loads) == len(ops) and all(_is_copied(fills[op.results[0]]) for op in loads):
+            return ops
+        for op in loads:
+            axes = self._context.axes_of(op)
+            if flow.axes(op) == self._axes or not loops_along(self._piece, axes, Binding.UNROLL):
+                groups.setdefault(axes, []).append(op.results[0])
+        for axes, values in groups.items():
+            ahead = Sweep(self._context, self._piece, axes, self._values)
+            tiles = {value: ahead.new_tile(value) for value in values}
+            with self._out.loops(ahead._unrolled), self._out.when(self._out.test(ahead._mask)):
+                ahead._pack([op for op in loads if op.results[0] in tiles], tiles)
+            self._values.update(tiles)
+        return [op for op in ops if not (op.results and op.results[0] in self._values)]
+
+    def _pack(self, ops: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
+        out, lane = self._out, self._lane
+        varying: dict[Operation, None] = {}
+        pending = dict(fills)
+        each_element: list[Callable[[], object]] = []
+        afterwards: list[Callable[[], object]] = []
+        for op in ops:
+            is_access = isinstance(op, LoadOp | StoreOp) and self._access(op).width > 1
+            if not self._varies(op, varying):
+                self._emit(op)
+                continue
+            varying[op] = None
+            if is_access and isinstance(op, LoadOp) and not self._reads_varying(op, varying):
+                tile = pending.get(op.result)
+                direct = tile and tile.width == self._access(op).width
+                self._load_packs(op, pending.pop(op.result) if direct else None)
+            elif is_access and isinstance(op, StoreOp) and not self._idle_axes(op):
+                access = self._access(op)
+                gather, packs = self._staging(op.value, access.width)
+                each_element.append(gather)
+                afterwards.append(partial(self._store_packs, op, packs))
+            else:
+                each_element.append(partial(self._emit, op))
+        for value, tile in pending.items():
+            if not lane or lane.name not in tile.element.names:
+                tile.write(out, self._read(value))
+            elif tile.width == 1:
+                each_element.append(partial(self._write, value, tile))
+            else:
+                gather, packs = self._staging(value, tile.width)
+                each_element.append(gather)
+                afterwards.append(partial(self._write_packs, tile, packs))
+        with out.loops([lane] if lane and each_element else []):
+            for step in each_element:
+                step()
+        for step in afterwards:
+            step()
+
+    def _varies(self, op: Operation, varying: Mapping[Operation, None]) -> bool:
+        """Whether `op` must run for each element of a pack."""
+        if not self._lane:
+            return False
+        if isinstance(op, ReduceOp | StoreOp) or self._reads_varying(op, varying):
+            return True
+        if isinstance(op, LoadOp):
+            return self._lane.name in self._access(op).names
+        return any(self._lane.name in self._in_loops(expr).names for expr in exprs_of(op))
+
+    def _reads_varying(self, op: Operation, varying: Mapping[Operation, None]) -> bool:
+        assert self._lane is not None
+        sources = self._flow.producers[op]
+        tiles = (self._values.get(result) for source in sources for result in source.results)
+        return any(source in varying for source in sources) or any(
+            isinstance(tile, Tile) and self._lane.name in tile.element.names for tile in tiles
+        )
+
+    def _load_packs(self, op: LoadOp, tile: Tile | None) -> None:
+        out, access = self._out, self._access(op)
+        assert self._lane is not None
+        name = _name_of(op.result)
+        tile = tile or Tile.in_registers(out, access.dtype, [self._lane], name, access.width)
+        is_plain = (
+            not (access.mask or access.is_shifted) and access.width * access.dtype.itemsize >= 4
+        )
+        for start in access.packs():
+            slot = tile.slot.substitute(start)
+            if cuda.is_shared(tile.array) and is_plain and self._flow.is_plain_load(op):
+                at = out.index(access.address.substitute(start))
+                out.op(cuda.AsyncCopyOp, (access.memory, at, tile.array, out.index(slot)))
+            else:
+                out.store(access.load(out, start), tile.array, slot)
+        self._values[op.result] = tile
+
+    def _staging(
+        self, value: SSAValue, width: int
+    ) -> tuple[Callable[[], None], Callable[[Mapping[str, Expr]], SSAValue]]:
+        """A step that collects each element of `value`, and one that makes a pack of them."""
+        out, lane, source, dtype = self._out, self._lane, value, tensor(value).dtype
+        assert lane is not None
+        cast = value.owner
+        # The hardware rounds two floats at once.
+        if isinstance(cast, CastOp) and dtype.is_narrow_float and value not in self._held:
+            source = cast.input if tensor(cast.input).dtype is DType.f32 else value
+        staged = Tile.in_registers(out, tensor(source).dtype, [lane], "staged")
+
+        def pack(start: Mapping[str, Expr]) -> SSAValue:
+            operands = staged.array, out.index(start[lane.name])
+            result: SSAValue = out.op(vector.LoadOp, operands, storage_type(staged.dtype, width))
+            if source is not value:
+                result = out.op(arith.TruncFOp, (result,), storage_type(dtype, width))
+            return result
+
+        return partial(self._write, source, staged), pack
+
+    def _write(self, value: SSAValue, tile: Tile) -> None:
+        tile.write(self._out, self._read(value))
+
+    def _write_packs(self, tile: Tile, pack: Callable[[Mapping[str, Expr]], SSAValue]) -> None:
+        assert self._lane is not None
+        for first in range(0, self._lane.count, tile.width):
+            start = {self._lane.name: as_expr(first)}
+            self._out.store(pack(start), tile.array, tile.slot.substitute(start))
+
+    def _store_packs(self, op: StoreOp, pack: Callable[[Mapping[str, Expr]], SSAValue]) -> None:
+        access = self._access(op)
+        with self._out.when(self._out.test(self._ownership(op))):
+            for start in access.packs():
+                access.store_pack(self._out, pack(start), start)
+
+    def _idle_axes(self, op: StoreOp) -> list[str]:
+        return sorted(self._axes - self._flow.domain[op])
+
+    def _ownership(self, op: StoreOp) -> list[Condition]:
+        """Of all the iterations that compute the same element, only the first stores it."""
+        flow, named = self._flow, op.at.data.names
+        is_after_rows = op in flow.epilogue
+        around = [
+            loop
+            for loop in self._piece.loops
+            if loop.binding.is_parallel
+            or (loop.binding is Binding.SERIAL and not loop.axes & flow.swept and not is_after_rows)
+        ]
+        others = [loop for loop in around if not loop.axes <= self._axes and loop.name not in named]
+        return [
+            *(equal(loop.variable, 0) for loop in others),
+            *(equal(self._in_loops(symbol(axis)), 0) for axis in self._idle_axes(op)),
+        ]
+
+    def _access(self, op: LoadOp | StoreOp) -> Access:
+        if op not in self._accesses:
+            memory = self._held[op.buffer]
+            assert isinstance(memory, SSAValue)
+            access = Access.of(op, memory, self._piece.index, self._lane, self._out)
+            axes = frozenset[str]().union(*(self._flow.axes(p) for p in self._flow.producers[op]))
+            if isinstance(op, LoadOp) and self._lane and axes & self._lane.axes:
+                access = replace(access, width=1, is_shifted=False)
+            self._accesses[op] = access
+        return self._accesses[op]
+
+    def _in_loops(self, expr: Expr) -> Expr:
+        return self._out.known.simplify(expr.substitute(self._piece.index))
+
+    def _read(self, value: SSAValue) -> SSAValue:
+        place = self._values[value]
+        return place.read(self._out) if isinstance(place, Tile) else place
+
+    def _emit(self, op: Operation) -> None:
+        """Runs `op` for one element."""
+        out = self._out
+        match op:
+            case StoreOp():
+                with out.when(out.test(self._ownership(op))):
+                    access = self._access(op)
+                    out.store(self._read(op.value), access.memory, access.address)
+            case ReduceOp():
+                tiles, reducer = (self._context.accumulators[op], self._context.reducer(op))
+                state, new = (
+                    [tile.read(out) for tile in tiles],
+                    list(map(self._read, op.operands)),
+                )
+                state = list(
+                    reducer.merge(state, new) if op.resumes else reducer.update(state, new[0])
+                )
+                for tile, value in zip(tiles, state):
+                    tile.write(out, value)
+            case SubscriptOp():
+                self._subscript(op)
+            case _:
+                self._values[op.results[0]] = self._value_of(op)
+
+    def _value_of(self, op: Operation) -> SSAValue:
+        out = self._out
+        match op:
+            case LoadOp():
+                return self._access(op).load(out)
+            case ConstantOp():
+                return arithmetic.constant(out, op.number, op.type.dtype)
+            case IndexOp():
+                return out.wide_integer(self._in_loops(op.value.data))
+            case HoldsOp():
+                return self._test(op.conditions) or arithmetic.constant(out, True, DType.i1)
+        args = [self._read(operand) for operand in op.operands]
+        dtype = tensor(op.operands[-1]).dtype
+        if isinstance(op, CastOp):
+            return arithmetic.cast(out, args[0], dtype, op.type.dtype)
+        if isinstance(op, WhereOp):
+            return arithmetic.select(out, *args)
+        assert isinstance(op, ElementwiseOp)
+        # A product with two uses is rounded for both, or `x*s - max(x*s)` could be far from 0.
+        uses = sum(not isinstance(use.operation, ScheduleOp) for use in op.result.uses)
+        m = Arithmetic(out, dtype, op in self._context.approximable, may_contract=uses == 1)
+        return m.apply(op.ROW.name, *args)
+
+    def _test(self, mask: Sequence[Condition]) -> SSAValue | None:
+        return self._out.test(condition.map(self._in_loops) for condition in mask)
+
+    def _subscript(self, op: SubscriptOp) -> None:
+        out, m = self._out, Arithmetic(self._out, DType.i64)
+        value = arithmetic.cast(out, self._read(op.value), tensor(op.value).dtype, DType.i64)
+        is_in_range = out.compare("ult", value, out.wide_integer(op.below.data))
+        with out.when(self._test(op.conditions)):
+            out.op(cuda.CheckIndexOp, (is_in_range,))
+        out.bind(op.named.data, out.op(arith.IndexCastOp, (m.where(is_in_range, value, 0),), INDEX))
+
+
+def _is_copied(tile: Tile) -> bool:
+    """Whether loads can go straight to `tile` without waiting for each other."""
+    return not cuda.is_shared(tile.array) or tile.width > 1
+
+
+def _name_of(value: SSAValue) -> str:
+    owner = value.owner
+    return (owner.buffer if isinstance(owner, LoadOp) else value).name_hint or "held"
