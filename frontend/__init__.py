@@ -1,0 +1,1 @@
+"""Ways to build `fusion` IR from Python."""

@@ -1,0 +1,1 @@
+"""Compiles plans and runs them, on a GPU or on the simulator."""

@@ -1,0 +1,74 @@
+"""Where a call runs, and the limits of that card."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from fuser.dialects.sched.card import Card
+from fuser.runtime.signature import InputError
+from fuser.runtime.torch_types import Input
+
+DeviceLike = int | str | torch.device | None
+SIMULATOR = torch.device("cpu")
+
+
+def choose_device(inputs: Sequence[Input], wanted: DeviceLike) -> torch.device:
+    """A CUDA device, or the CPU for the simulator. A 0-dim CPU tensor goes along with either."""
+    placed = [
+        (position, value.device)
+        for position, value in enumerate(inputs)
+        if isinstance(value, torch.Tensor) and (value.ndim or not value.is_cpu)
+    ]
+    if wanted is not None:
+        device, reason = _parse(wanted), "as asked for"
+    elif placed:
+        position, device = next((pair for pair in placed if pair[1].type == "cuda"), placed[0])
+        reason = f"like input {position}"
+    else:
+        return torch.device("cuda", 0) if torch.cuda.is_available() else SIMULATOR
+    for position, actual in placed:
+        if actual.type not in ("cuda", "cpu"):
+            raise InputError(
+                f"input {position}: expected a CUDA or CPU tensor, got one on {actual}"
+            )
+        if actual != device:
+            raise InputError(
+                f"input {position}: expected a tensor on {device}, {reason}, got one on {actual}"
+            )
+    return device
+
+
+def _parse(wanted: int | str | torch.device) -> torch.device:
+    device = torch.device("cuda", wanted) if isinstance(wanted, int) else torch.device(wanted)
+    if device.type == "cpu":
+        return SIMULATOR
+    if device.type != "cuda":
+        raise InputError(f"expected a CUDA device or the CPU, got {device}")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"{device} was asked for, but there are {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+@cache
+def card_for(device: torch.device) -> Card:
+    """The simulator stands in for an H100."""
+    if device.type != "cuda":
+        return Card()
+    found: Any = torch.cuda.get_device_properties(device)
+    arch = 10 * found.major + found.minor
+    if arch < 80:
+        raise RuntimeError(f"{found.name} has compute capability {arch / 10}; 8.0 is the least")
+    return Card(
+        arch=arch,
+        sms=found.multi_processor_count,
+        sm_threads=found.max_threads_per_multi_processor,
+        sm_registers=found.regs_per_multiprocessor,
+        block_shared=found.shared_memory_per_block_optin,
+        sm_shared=found.shared_memory_per_multiprocessor,
+        # 8 blocks is what every card with clusters allows; the data-centre cards allow 16.
+        cluster_blocks=1 if arch < 90 else 16 if found.major in (9, 10) else 8,
+    )

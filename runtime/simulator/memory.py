@@ -1,0 +1,123 @@
+"""Memory that checks each access: bounds, alignment, unwritten elements and races."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fuser.runtime.simulator.scalars import Array
+
+
+class SimulationError(RuntimeError):
+    """A kernel did something that is undefined on a GPU."""
+
+
+@dataclass
+class Traffic:
+    """Bytes moved through each kernel argument, keyed by its name and the width of the access."""
+
+    loaded: Counter[tuple[str, int]] = field(default_factory=Counter)
+    stored: Counter[tuple[str, int]] = field(default_factory=Counter)
+
+
+class _Footprint:
+    """For each element, the least and the greatest of the groups of threads that touched it."""
+
+    def __init__(self, size: int) -> None:
+        self._low = np.full(size, np.iinfo(np.int64).max)
+        self._high = np.full(size, -1)
+        self._touched: list[Array] = []
+
+    def add(self, at: Array, groups: Array) -> None:
+        np.minimum.at(self._low, at, groups)
+        np.maximum.at(self._high, at, groups)
+        self._touched.append(at)
+
+    def has_others(self, at: Array, groups: Array) -> Array:
+        return (self._low[at] < groups) | (self._high[at] > groups) if self._touched else False
+
+    def clear(self) -> None:
+        for at in self._touched:
+            self._low[at], self._high[at] = np.iinfo(np.int64).max, -1
+        self._touched.clear()
+
+
+class Races:
+    """Lockstep execution hides races, so each access is compared with the earlier ones.
+
+    Level 0 tells threads apart, and a block's barrier clears it. Level 1 does that for blocks and a
+    cluster's barrier. Level 2 tells clusters apart, and nothing clears it.
+    """
+
+    def __init__(self, size: int, group_sizes: tuple[int, ...]) -> None:
+        self._levels = [(n, _Footprint(size), _Footprint(size)) for n in group_sizes]
+
+    def record(self, at: Array, threads: Array, is_write: bool) -> int | None:
+        """An element that another thread touches too, with a write and no barrier in between."""
+        for group_size, reads, writes in self._levels:
+            groups = threads // group_size
+            (writes if is_write else reads).add(at, groups)
+            clash = writes.has_others(at, groups) | (is_write and reads.has_others(at, groups))
+            if np.any(clash):
+                return int(at[np.argmax(clash)])
+        return None
+
+    def barrier(self, levels: int) -> None:
+        for _, reads, writes in self._levels[:levels]:
+            reads.clear()
+            writes.clear()
+
+
+@dataclass
+class Memory:
+    """An array, of which kernels may touch `[first, first + size)`. There may be several copies of
+    it side by side in `data`: one for each block, or for each thread."""
+
+    name: str
+    data: Array
+    size: int
+    first: int = 0
+    start: int = 0
+    """Where element `first` is in `data`."""
+    written: Array | None = None
+    races: Races | None = None
+    traffic: Traffic | None = None
+
+    def read(self, at: Array, width: int, copies: Array, threads: Array, aligned: bool) -> Array:
+        places = self._places(at, width, copies, threads, aligned, is_write=False)
+        if self.written is not None and not self.written[places].all():
+            raise SimulationError(f"read of unwritten memory in {self.name}")
+        return self.data[places]
+
+    def write(self, at: Array, values: Array, copies: Array, threads: Array, aligned: bool) -> None:
+        places = self._places(at, values.shape[1], copies, threads, aligned, is_write=True)
+        if self.written is not None:
+            self.written[places] = True
+        self.data[places] = values
+
+    def _places(
+        self, at: Array, width: int, copies: Array, threads: Array, aligned: bool, is_write: bool
+    ) -> Array:
+        at, verb = at.astype(np.int64), "write" if is_write else "read"
+        outside = (at < self.first) | (at + width > self.first + self.size)
+        if outside.any():
+            raise SimulationError(
+                f"out-of-bounds {verb} of {self.name}[{at[outside][0]}] by thread "
+                f"{threads[outside][0]}; the bounds are [{self.first}, {self.first + self.size})"
+            )
+        if aligned and width > 1 and (at % width).any():
+            raise SimulationError(
+                f"misaligned {verb} of {width} elements at {self.name}[{at[at % width != 0][0]}]"
+            )
+        places = (at - self.first + self.start + copies * self.size)[:, None] + np.arange(width)
+        if self.races:
+            clash = self.races.record(places.ravel(), threads.repeat(width), is_write)
+            if clash is not None:
+                element = (clash - self.start) % self.size + self.first
+                raise SimulationError(f"race on {self.name}[{element}]: a barrier is missing")
+        if self.traffic:
+            counter = self.traffic.stored if is_write else self.traffic.loaded
+            counter[self.name, width * self.data.itemsize] += places.size * self.data.itemsize
+        return places

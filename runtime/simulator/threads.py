@@ -1,0 +1,295 @@
+"""Runs a batch of blocks in lockstep. Each value is an array with a lane for each thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from xdsl.dialects import arith, gpu, memref, scf, vector
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType, VectorType
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.utils.hints import isa
+
+from fuser.dialects import cuda
+from fuser.dialects.sched.card import WARP
+from fuser.dialects.text import IRError
+from fuser.runtime.simulator.memory import Memory, Races, SimulationError
+from fuser.runtime.simulator.scalars import Array, numpy_type, semantics
+
+_NO_EFFECT = scf.YieldOp, gpu.ReturnOp, cuda.KeepPackedOp
+
+
+def _width(kind: Attribute) -> int:
+    return kind.element_count() if isa(kind, VectorType) else 1
+
+
+class _Local:
+    """A thread's own array. Its index is the same for all threads, or it would not be registers."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self.name = name
+        self.slots: list[Array] = [None] * count
+        self.written: list[Array] = [False] * count
+
+
+class Batch:
+    def __init__(self, func: gpu.FuncOp, blocks: range, args: Sequence[Array | Memory]) -> None:
+        self._config = config = cuda.KernelConfig.of(func)
+        self._body = func.body.block
+        self._values: dict[SSAValue, Array] = dict(zip(self._body.args, args))
+        self._block_count = len(blocks)
+        self._lanes = np.arange(len(blocks) * config.threads)
+        self._threads = self._lanes + blocks.start * config.threads
+        self._active: Array = np.ones(len(self._lanes), bool)
+        self._global = [arg for arg in args if isinstance(arg, Memory)]
+        self._shared: dict[Operation, Memory] = {}
+        self._functions: dict[Operation, Callable[..., Array]] = {}
+        self._copies: list[Callable[[], None]] = []
+        self._remote_reads = "none"
+
+    def run(self) -> None:
+        with np.errstate(all="ignore"):
+            self._block(self._body)
+        if self._remote_reads != "none":
+            raise SimulationError("a block may exit while another reads its shared memory")
+
+    def _block(self, block: Block) -> list[Array]:
+        """Runs the ops, and returns what the block yields."""
+        values = self._values
+        for op in block.ops:
+            args = [values[operand] for operand in op.operands]
+            if function := self._functions.get(op):
+                values[op.results[0]] = function(*args)
+            elif not isinstance(op, _NO_EFFECT):
+                result = self._op(op, args)
+                values.update(zip(op.results, result if isinstance(op, scf.IfOp) else [result]))
+        return args
+
+    def _op(self, op: Operation, args: list[Array]) -> Array:
+        config = self._config
+        match op:
+            case memref.LoadOp() | vector.LoadOp():
+                return self._load(op, args[0], args[1])
+            case memref.StoreOp() | vector.StoreOp():
+                return self._store(
+                    op.operands[1], args[1], args[2], args[0], _width(op.operands[0].type)
+                )
+            case vector.ExtractOp():
+                return args[0][
+                    ..., self._uniform(args[1]) if args[1:] else op.static_position.get_values()[0]
+                ]
+            case vector.BroadcastOp():
+                return np.repeat(args[0][..., None], _width(op.vector.type), -1)
+            case scf.ForOp():
+                return self._for(op, args)
+            case scf.IfOp():
+                return self._if(op, args[0])
+            case arith.ConstantOp():
+                assert isinstance(op.value, IntegerAttr | FloatAttr)
+                return np.asarray(op.value.value.data).astype(self._type(op.result))
+            case gpu.ThreadIdOp():
+                return (self._threads % config.threads).astype(self._type(op.result))
+            case gpu.BlockIdOp():
+                return (self._threads // config.threads).astype(self._type(op.result))
+            case memref.AllocaOp():
+                assert isinstance(op.memref.type, MemRefType)
+                return _Local(
+                    op.memref.name_hint or "a local array", op.memref.type.element_count()
+                )
+            case cuda.SharedOp():
+                return self._shared_array(op)
+            case cuda.ShuffleOp():
+                return self._shuffle(args[0], self._uniform(args[1]))
+            case cuda.ShiftedLoadOp():
+                return self._shifted_load(
+                    args[0], args[1], args[2], args[3], _width(op.result.type)
+                )
+            case cuda.ClusterLoadOp():
+                return self._cluster_load(args[0], args[1], args[2])
+            case cuda.AsyncCopyOp():
+                return self._start_copy(op, args)
+            case cuda.AsyncWaitOp():
+                return self._finish_copies()
+            case cuda.CheckIndexOp():
+                if not self._mine(args[0]).all():
+                    raise IndexError("an index is out of range")
+                return None
+            case gpu.BarrierOp():
+                return self._barrier(config.threads, levels=1)
+            case cuda.ClusterBarrierOp() | cuda.ClusterArriveOp() | cuda.ClusterWaitOp():
+                return self._cluster_barrier(op)
+        self._functions[op] = semantics(op, config.index_bits)
+        return self._functions[op](*args)
+
+    def _type(self, value: SSAValue) -> Array:
+        return numpy_type(value.type, self._config.index_bits)
+
+    def _mine(self, value: Array, *shape: int) -> Array:
+        """The active threads' lanes of a value."""
+        return np.broadcast_to(value, (len(self._lanes), *shape))[self._active]
+
+    def _uniform(self, value: Array) -> int:
+        lanes = self._mine(value) if value.ndim else value.reshape(1)
+        if (lanes != lanes[0]).any():
+            raise SimulationError(
+                "loop bounds, shuffles and local indices must agree across threads"
+            )
+        return int(lanes[0])
+
+    # Control flow
+
+    def _for(self, op: scf.ForOp, args: list[Array]) -> None:
+        if op.results:
+            raise IRError.at(op, "loops cannot carry values; use a memref.alloca")
+        counter = op.body.block.args[0]
+        dtype = self._type(counter)
+        for value in range(*map(self._uniform, args)):
+            self._values[counter] = np.asarray(value, dtype)
+            self._block(op.body.block)
+
+    def _if(self, op: scf.IfOp, condition: Array) -> list[Array]:
+        outer, branches = self._active, []
+        for region, taken in ((op.true_region, condition), (op.false_region, ~condition)):
+            self._active = outer & taken
+            if region.blocks and self._active.any():
+                branches.append(self._block(region.block))
+        self._active = outer
+        if len(branches) < 2:
+            return branches[0] if branches else []
+        chosen = zip(op.results, *branches)
+        return [
+            np.where(condition[..., None] if _width(r.type) > 1 else condition, a, b)
+            for r, a, b in chosen
+        ]
+
+    def _converged(self, group_size: int, what: str) -> None:
+        groups = self._active.reshape(-1, group_size)
+        if (groups.any(1) != groups.all(1)).any():
+            raise SimulationError(f"divergent {what}: only some of its threads reach it")
+
+    def _barrier(self, group_size: int, levels: int) -> None:
+        self._converged(group_size, "barrier")
+        for memory in (*self._global, *self._shared.values()):
+            if memory.races:
+                memory.races.barrier(levels)
+
+    def _cluster_barrier(self, op: Operation) -> None:
+        is_full = isinstance(op, cuda.ClusterBarrierOp)
+        self._barrier(self._config.threads * self._config.cluster, levels=2 if is_full else 0)
+        if isinstance(op, cuda.ClusterArriveOp):
+            self._remote_reads = "finished"
+        elif is_full or self._remote_reads == "finished":
+            self._remote_reads = "none"
+
+    def _shuffle(self, value: Array, distance: int) -> Array:
+        within = self._lanes % self._config.threads
+        partners = self._lanes - within + (within ^ distance)
+        is_present = distance < WARP and ((within ^ distance) < self._config.threads).all()
+        if not is_present or (self._active != self._active[partners]).any():
+            raise SimulationError("divergent shuffle: a lane's partner does not take part")
+        return np.broadcast_to(value, self._lanes.shape)[partners]
+
+    # Memory
+
+    def _shared_array(self, op: cuda.SharedOp) -> Memory:
+        if op not in self._shared:
+            config, kind, dtype = self._config, op.result.type, self._type(op.result)
+            size = kind.element_count() * _width(kind.element_type)
+            if op.offset.value.data + size * dtype.itemsize > config.shared_bytes:
+                raise SimulationError(
+                    f"out-of-bounds array: the block has {config.shared_bytes} shared bytes"
+                )
+            total = size * self._block_count
+            races = Races(total, (1, config.threads) if config.cluster > 1 else (1,))
+            name = op.result.name_hint or "shared memory"
+            self._shared[op] = Memory(
+                name, np.zeros(total, dtype), size, written=np.zeros(total, bool), races=races
+            )
+        return self._shared[op]
+
+    def _copy_of(self, array: SSAValue) -> Array:
+        return self._mine(self._lanes // self._config.threads if cuda.is_shared(array) else 0)
+
+    def _spread(self, rows: Array, width: int) -> Array:
+        """The inverse of `_mine`, for what a read gives."""
+        result = np.zeros((len(self._lanes), rows.shape[1]), rows.dtype)
+        result[self._active] = rows
+        return result if width > 1 else result[:, 0]
+
+    def _load(self, op: Operation, memory: Memory | _Local, at: Array) -> Array:
+        array, width = op.operands[0], _width(op.results[0].type)
+        slot = _width(cuda.element_type(array))
+        if isinstance(memory, _Local):
+            parts = [self._read_local(memory, self._uniform(at) + k) for k in range(width // slot)]
+            return np.stack(np.broadcast_arrays(*parts), -1) if len(parts) > 1 else parts[0]
+        threads = self._mine(self._threads)
+        rows = memory.read(
+            self._mine(at) * slot, width, self._copy_of(array), threads, aligned=True
+        )
+        return self._spread(rows, width)
+
+    def _store(
+        self, array: SSAValue, memory: Memory | _Local, at: Array, value: Array, width: int
+    ) -> None:
+        if isinstance(memory, _Local):
+            self._write_local(memory, self._uniform(at), value, width)
+            return
+        rows = self._mine(value if width > 1 else value[..., None], width)
+        at = self._mine(at) * _width(cuda.element_type(array))
+        memory.write(at, rows, self._copy_of(array), self._mine(self._threads), aligned=True)
+
+    def _read_local(self, local: _Local, slot: int) -> Array:
+        if not 0 <= slot < len(local.slots):
+            raise SimulationError(f"out-of-bounds read of {local.name}[{slot}]")
+        if (
+            local.written[slot] is not True
+            and (self._active & ~np.asarray(local.written[slot])).any()
+        ):
+            raise SimulationError(f"read of unwritten memory in {local.name}[{slot}]")
+        return local.slots[slot]
+
+    def _write_local(self, local: _Local, slot: int, value: Array, width: int) -> None:
+        if not 0 <= slot < len(local.slots):
+            raise SimulationError(f"out-of-bounds write of {local.name}[{slot}]")
+        active, old = self._active, local.slots[slot]
+        is_whole = bool(active.all())
+        if not is_whole and old is not None:
+            value = np.where(active[:, None] if width > 1 else active, value, old)
+        local.slots[slot] = value
+        local.written[slot] = (
+            is_whole or local.written[slot] is True or active | local.written[slot]
+        )
+
+    def _shifted_load(
+        self, memory: Memory, at: Array, first: Array, end: Array, width: int
+    ) -> Array:
+        at, threads = self._mine(at), self._mine(self._threads)
+        start = at - at % width
+        touched = start[(start >= first) & (start + 2 * width <= end)]
+        if (touched < memory.first).any() or (
+            touched + 2 * width > memory.first + memory.size
+        ).any():
+            raise SimulationError(f"out-of-bounds read of {memory.name} by a shifted load")
+        return self._spread(memory.read(at, width, 0, threads, aligned=False), width)
+
+    def _cluster_load(self, memory: Memory, at: Array, rank: Array) -> Array:
+        config, rank = self._config, self._mine(rank)
+        if ((rank < 0) | (rank >= config.cluster)).any():
+            raise SimulationError(f"out-of-bounds rank in a cluster of {config.cluster}")
+        self._remote_reads = "open"
+        block = self._mine(self._lanes // config.threads)
+        copies = block - block % config.cluster + rank
+        return self._spread(
+            memory.read(self._mine(at), 1, copies, self._mine(self._threads), True), 1
+        )
+
+    def _start_copy(self, op: cuda.AsyncCopyOp, args: list[Array]) -> None:
+        width, threads = _width(cuda.element_type(op.target)), self._mine(self._threads)
+        rows = args[0].read(self._mine(args[1]), width, 0, threads, aligned=True)
+        at, copies = self._mine(args[3]) * width, self._copy_of(op.target)
+        self._copies.append(lambda: args[2].write(at, rows, copies, threads, aligned=True))
+
+    def _finish_copies(self) -> None:
+        for copy in self._copies:
+            copy()
+        self._copies.clear()

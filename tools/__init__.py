@@ -1,0 +1,1 @@
+"""The `fuser-opt` and `fuser-run` commands."""

@@ -1,0 +1,107 @@
+"""`fuser-opt`: runs passes on an IR file, and prints IR or CUDA."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from io import StringIO
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass, PassPipeline
+from xdsl.targets.mlir import MLIRTarget
+from xdsl.utils.arg_spec import parse_spec
+from xdsl.utils.exceptions import ArgSpecParseError, PassFailedException
+from xdsl.utils.target import Target
+
+from fuser.dialects.text import IRError, make_context, parse_module, verify
+from fuser.lowering.lower_to_gpu import LowerToGpuPass
+from fuser.lowering.pipeline import FusionToGpuPass
+from fuser.lowering.printer import CudaTarget
+from fuser.passes.pipeline import graph_passes, kernel_passes
+from fuser.tools.command import CommandError, read_text, run_command
+
+PASSES: dict[str, type[ModulePass]] = {
+    each.name: type(each)
+    for each in (*graph_passes(), *kernel_passes(), LowerToGpuPass(), FusionToGpuPass())
+}
+TARGETS: dict[str, type[Target]] = {"mlir": MLIRTarget, "cuda": CudaTarget}
+_SEPARATOR = "// -----"
+
+
+def _arguments() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<27}{cls.__doc__}" for name, cls in PASSES.items())
+    parser = argparse.ArgumentParser(
+        prog="fuser-opt",
+        description="Run passes on an IR file, and print IR or CUDA.",
+        epilog=f"passes, in the order that fusion-to-gpu runs them:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("file", nargs="?", default="-", help="the IR; standard input if absent")
+    add("-p", "--passes", default="", help="for example 'concretize,form-kernels{index-bits=64}'")
+    add("-t", "--target", default="mlir", help="mlir (default), cuda or 'cuda{prelude=false}'")
+    add("-o", "--output-file", help="write here and not to standard output")
+    add("--split-input-file", action="store_true", help=f"treat parts between '{_SEPARATOR}' apart")
+    add("--print-between-passes", action="store_true", help="print the IR after each pass")
+    add("--print-op-generic", action="store_true", help="print MLIR's generic syntax")
+    return parser
+
+
+def _configure(options: argparse.Namespace) -> tuple[Sequence[ModulePass], Target]:
+    try:
+        factories = {name: (lambda cls=cls: cls) for name, cls in PASSES.items()}
+        passes = PassPipeline.parse_spec(factories, options.passes).passes  # type: ignore[arg-type]
+        spec = parse_spec(options.target)
+        if spec.name not in TARGETS:
+            raise ValueError(f"unknown target {spec.name}; the targets are {', '.join(TARGETS)}")
+        if spec.name == "mlir" and options.print_op_generic:
+            return passes, MLIRTarget(print_generic_format=True)
+        return passes, TARGETS[spec.name].from_spec(spec)
+    except (ArgSpecParseError, ValueError) as error:
+        raise CommandError(f"{error}\nSee fuser-opt --help.") from None
+
+
+def _apply(passes: Sequence[ModulePass], module: ModuleOp, trace: StringIO | None) -> None:
+    for each in passes:
+        if isinstance(each, FusionToGpuPass):
+            _apply(each.passes(module), module, trace)
+            continue
+        each.apply(make_context(), module)
+        verify(module)
+        if trace is not None:
+            trace.write(f"// after {each.name}\n{module}\n")
+
+
+def _run(options: argparse.Namespace) -> int:
+    passes, target = _configure(options)
+    name, text = read_text(options.file)
+    parts = re.split(f"^{_SEPARATOR}$", text, flags=re.M) if options.split_input_file else [text]
+    output, line, status = StringIO(), 0, 0
+    for number, part in enumerate(parts):
+        output.write(f"{_SEPARATOR}\n" if number else "")
+        try:
+            module = parse_module("\n" * line + part, name)
+            _apply(passes, module, output if options.print_between_passes else None)
+            target.emit(make_context(), module, output)
+        except (IRError, PassFailedException) as error:
+            has_place = str(error).startswith(f"{name}:")
+            reason = str(error).removeprefix("error: ")
+            print(error if has_place else f"{name}:{line + 1}:1: error: {reason}", file=sys.stderr)
+            status = 1
+        line += part.count("\n")
+    if not options.output_file:
+        sys.stdout.write(output.getvalue() if status == 0 or len(parts) > 1 else "")
+    elif status == 0:  # a failed run leaves the old file as it was
+        Path(options.output_file).write_text(output.getvalue())
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_arguments(), _run, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
