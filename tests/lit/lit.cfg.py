@@ -1,0 +1,18 @@
+"""Configures lit. Each `.mlir` file below this folder is a test."""
+
+import os
+import sys
+from pathlib import Path
+
+import lit.formats
+
+config = globals()["config"]  # lit runs this file with `config` defined
+here = Path(__file__).parent
+
+config.name = "fuser"
+config.suffixes = [".mlir"]
+config.test_format = lit.formats.ShTest()
+config.test_source_root = str(here)
+config.test_exec_root = str(here.parents[1] / "build" / "lit")
+# The commands are installed beside the interpreter, whether or not its environment is active.
+config.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
