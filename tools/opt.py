@@ -72,7 +72,7 @@ def _apply(passes: Sequence[ModulePass], module: ModuleOp, trace: StringIO | Non
         each.apply(make_context(), module)
         verify(module)
         if trace is not None:
-            trace.write(f"// after {each.name}\n{module}\n")
+            trace.write(f"// after {each.name}\n{module!s}\n")
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -13,19 +13,19 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.tensor import Passing, Tensor
 from fuser.runtime.plan import Launch
-from fuser.runtime.simulator.memory import Memory, Races, SimulationError, Traffic
+from fuser.runtime.simulator.memory import TRAFFIC, Memory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, as_array, numpy_type
 from fuser.runtime.simulator.threads import Batch
 from fuser.runtime.torch_types import TORCH_DTYPES
 
 _BATCH_THREADS = 1 << 15  # enough to hide Python, and few enough to stay in the CPU's cache
+_STORES = memref.StoreOp, vector.StoreOp
 
 
 class Simulator:
     def __init__(self, slots: Sequence[Tensor], values: Mapping[str, int]) -> None:
         self._slots, self._values = slots, values
         self._written: WeakKeyDictionary[torch.UntypedStorage, Array] = WeakKeyDictionary()
-        self.traffic = Traffic()
 
     def note_unwritten(self, value: torch.Tensor) -> None:
         storage = value.untyped_storage()
@@ -39,23 +39,18 @@ class Simulator:
                 if not flags.as_strided(value.shape, value.stride(), value.storage_offset()).all():
                     raise SimulationError(f"output {position} has unwritten elements")
 
-    def launch(self, step: Launch, slots: Sequence[Any]) -> None:
+    def launch(self, step: Launch, slots: Mapping[int, Any] | Sequence[Any]) -> None:
         func, config = step.kernel.func, step.kernel.config
         parameters = func.body.block.args
+        groups = tuple(dict.fromkeys((config.threads, config.threads * config.cluster)))
         # Arguments that overlap share one record of who touched what.
         races: dict[int, Races] = {}
-        groups = (1, config.threads, config.threads * config.cluster)[
-            : 3 if config.cluster > 1 else 2
-        ]
         for parameter, slot in zip(parameters, step.args):
-            if (
-                any(
-                    isinstance(u.operation, memref.StoreOp | vector.StoreOp) for u in parameter.uses
-                )
-                and self._slots[slot].passing is Passing.MEMORY
-            ):
+            is_stored = any(isinstance(use.operation, _STORES) for use in parameter.uses)
+            if is_stored and self._slots[slot].passing is Passing.MEMORY:
                 storage = slots[slot].untyped_storage()
-                races[storage.data_ptr()] = Races(storage.nbytes() // slots[slot].itemsize, groups)
+                count = storage.nbytes() // slots[slot].itemsize
+                races[storage.data_ptr()] = Races(count, (1, *groups))
         args = [
             self._argument(p, slot, slots[slot], races) for p, slot in zip(parameters, step.args)
         ]
@@ -90,5 +85,5 @@ class Simulator:
             start=start,
             written=self._written.get(storage),
             races=races.get(storage.data_ptr()),
-            traffic=self.traffic,
+            traffic=TRAFFIC.get(),
         )

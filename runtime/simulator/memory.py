@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +23,19 @@ class Traffic:
 
     loaded: Counter[tuple[str, int]] = field(default_factory=Counter)
     stored: Counter[tuple[str, int]] = field(default_factory=Counter)
+
+
+TRAFFIC: ContextVar[Traffic | None] = ContextVar("traffic", default=None)
+
+
+@contextmanager
+def record_traffic() -> Iterator[Traffic]:
+    """Counts the global memory accesses of the launches that are simulated inside the block."""
+    token = TRAFFIC.set(traffic := Traffic())
+    try:
+        yield traffic
+    finally:
+        TRAFFIC.reset(token)
 
 
 class _Footprint:

@@ -175,7 +175,8 @@ class Batch:
 
     def _cluster_barrier(self, op: Operation) -> None:
         is_full = isinstance(op, cuda.ClusterBarrierOp)
-        self._barrier(self._config.threads * self._config.cluster, levels=2 if is_full else 0)
+        levels = min(self._config.cluster, 2) if is_full else 0
+        self._barrier(self._config.threads * self._config.cluster, levels)
         if isinstance(op, cuda.ClusterArriveOp):
             self._remote_reads = "finished"
         elif is_full or self._remote_reads == "finished":

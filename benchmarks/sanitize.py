@@ -1,0 +1,101 @@
+"""Runs one small kernel of each kind, for compute-sanitizer to watch:
+
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    compute-sanitizer --error-exitcode 1 --tool memcheck python benchmarks/sanitize.py
+    compute-sanitizer --error-exitcode 1 --tool racecheck python benchmarks/sanitize.py
+
+Without the variable, tensors share large allocations and memcheck cannot see their ends.
+Without a GPU, the kernels run on the simulator.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from workloads import WORKLOADS, Workload, check, exact_outputs
+
+import fuser
+from fuser.dialects.sched.card import Card
+
+# Schedules for this card reach clusters, grids and second reads with small tensors.
+SMALL_CARD = Card(sms=2, block_threads=64, sm_threads=256, sm_registers=8192, cluster_blocks=4)
+
+
+@dataclass(frozen=True)
+class Kind:
+    workload: Workload
+    shape: tuple[int, ...]
+    scheduler: str
+    has: tuple[str, ...] = ()
+    """What the first kernel's source must mention."""
+    lacks: tuple[str, ...] = ()
+    launches: int = 1
+
+
+GATHER = Workload(
+    (),
+    lambda random, m, n: (random(m, n), (random(m, 5).abs() * n).long() % n),
+    lambda b, x, index: b.narrow(b.gather(x, index, 1)),
+    lambda x, index: x.gather(1, index),
+)
+CAT = Workload(
+    (),
+    lambda random, m, n: (random(m, n), random(m, 3)),
+    lambda b, x, y: b.narrow(b.cat([x, y], 1)),
+    lambda x, y: torch.cat([x, y], 1),
+)
+_SHUFFLE, _BARRIER, _CLUSTER = "__shfl_xor_sync", "__syncthreads", "cluster_load"
+_SOFTMAX, _SUM_ROWS = WORKLOADS["softmax"], WORKLOADS["sum_rows"]
+
+KINDS = {
+    "pointwise": Kind(WORKLOADS["silu_mul"], (20, 264), "pointwise", ("load_pack<8>",)),
+    "peeled, shifted loads": Kind(
+        WORKLOADS["bias_gelu"], (5, 2051), "pointwise", ("shifted_load",)
+    ),
+    "gather": Kind(GATHER, (33, 50), "pointwise", ("check_index",)),
+    "cat": Kind(CAT, (33, 50), "pointwise"),
+    "transpose": Kind(WORKLOADS["transpose_add"], (72, 136), "transpose", (_BARRIER,)),
+    "warp reduction": Kind(_SUM_ROWS, (67, 64), "inner_reduction", (_SHUFFLE,), (_BARRIER,)),
+    "block reduction": Kind(_SUM_ROWS, (35, 4099), "inner_reduction", (_BARRIER,)),
+    "inner grid reduction": Kind(WORKLOADS["sum_all"], (100, 1001), "inner_reduction", launches=2),
+    "outer grid reduction": Kind(
+        WORKLOADS["sum_columns"], (1500, 40), "outer_reduction", launches=2
+    ),
+    "inner persistent": Kind(_SOFTMAX, (5, 500), "inner_persistent", (_BARRIER,), (_CLUSTER,)),
+    "peeled persistent": Kind(
+        WORKLOADS["layernorm"], (9, 1031), "inner_persistent", ("shifted_load",)
+    ),
+    "cluster": Kind(_SOFTMAX, (9, 8192), "inner_persistent", (_CLUSTER,)),
+    "reread": Kind(_SOFTMAX, (3, 100_000), "inner_reread"),
+    "outer persistent": Kind(WORKLOADS["batchnorm_nhwc"], (3, 64, 4, 8), "outer_persistent"),
+    "inner-outer": Kind(WORKLOADS["layernorm_bwd"], (37, 512), "inner_outer", launches=2),
+}
+
+
+def run(kind, device):
+    """Checks that the kernel is of its kind, and that its results are right."""
+    inputs = kind.workload.make_inputs(device, kind.shape)
+    fd = kind.workload.define(fuser, inputs)
+    fd._options = replace(fd._options, card=SMALL_CARD)
+    kernels = fd.explain(inputs).kernels
+    body = kernels[0].source.partition('extern "C"')[2]
+    assert kernels[0].scheduler == kind.scheduler, f"the scheduler is {kernels[0].scheduler}"
+    assert len(kernels) == kind.launches, f"there are {len(kernels)} launches"
+    for word in (*kind.has, *kind.lacks):
+        assert (word in body) == (word in kind.has), f"{word} appears {body.count(word)} times"
+    # The reference runs on the CPU, so that the sanitizer has little else to watch.
+    exact = exact_outputs(kind.workload, [value.cpu() for value in inputs])
+    check([output.cpu() for output in fd.execute(inputs)], exact)
+
+
+def main():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    for name, kind in KINDS.items():
+        print(f"{name:<24}{kind.scheduler:<20}", end="", flush=True)
+        run(kind, device)
+        print("ok")
+    print(f"{len(KINDS)} kinds ran on {'the GPU' if device == 'cuda' else 'the simulator'}")
+
+
+if __name__ == "__main__":
+    main()
