@@ -4,6 +4,9 @@ An expression is a polynomial in one canonical form, so `==` decides equality of
 Its factors are atoms: names, floor quotients, remainders, minima and maxima. The operators here
 apply only the rules that hold for all values; `simplify.py` has those that need ranges.
 
+Equal expressions are one object, so hashing and comparing take no time, and the operators remember
+their results: a compilation asks the same few questions over and over.
+
 Divisors are taken to be positive. Only an empty tensor makes one zero; then `a / 0` is 0 and
 `a mod 0` is `a`.
 """
@@ -13,11 +16,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd
-from typing import Literal, NamedTuple
+from threading import RLock
+from typing import Literal, NamedTuple, TypeVar, cast
+from weakref import WeakValueDictionary
 
 AtomKind = Literal["name", "div", "mod", "min", "max"]
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def _remembered(function: _Function) -> _Function:
+    return cast(_Function, lru_cache(maxsize=1 << 15)(function))
 
 
 class Atom(NamedTuple):
@@ -31,7 +41,7 @@ class Atom(NamedTuple):
 
     @property
     def expr(self) -> Expr:
-        return Expr({(self,): 1})
+        return _atom_expr(self)
 
 
 Monomial = tuple[Atom, ...]
@@ -40,33 +50,39 @@ Monomial = tuple[Atom, ...]
 class Expr:
     """A sum of `coefficient * monomial` terms. Immutable."""
 
-    def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = {monomial: c for monomial, c in sorted(terms.items()) if c}
-        self._hash = hash(tuple(self.terms.items()))
+    terms: dict[Monomial, int]
+    atoms: tuple[Atom, ...]
+    constant: int | None
+    """The value, if this is a plain number."""
 
-    def __hash__(self) -> int:
-        return self._hash
+    def __new__(cls, terms: Mapping[Monomial, int]) -> Expr:
+        key = tuple(sorted([term for term in terms.items() if term[1]]))
+        if (known := _INSTANCES.get(key)) is not None:
+            return known
+        self = super().__new__(cls)
+        self.terms = {monomial: int(coefficient) for monomial, coefficient in key}
+        self.atoms = tuple({atom: None for monomial in self.terms for atom in monomial})
+        self.constant = None if self.atoms else self.terms.get((), 0)
+        with _INSTANCES_LOCK:
+            return _INSTANCES.setdefault(key, self)
+
+    def __reduce__(self) -> tuple[type[Expr], tuple[dict[Monomial, int]]]:
+        return Expr, (self.terms,)
+
+    __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Expr):
-            return self._hash == other._hash and self.terms == other.terms
-        return isinstance(other, int) and self.constant == other
+        return self is other or (isinstance(other, int) and self.constant == other)
 
-    @cached_property
-    def constant(self) -> int | None:
-        """The value, if this is a plain number."""
-        return None if any(self.terms) else self.terms.get((), 0)
-
-    @cached_property
-    def atoms(self) -> tuple[Atom, ...]:
-        return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+    def __ne__(self, other: object) -> bool:
+        return self is not other and not (isinstance(other, int) and self.constant == other)
 
     @cached_property
     def atom(self) -> Atom | None:
         """The atom, if this is nothing more."""
         return self.atoms[0] if self.atoms and self.terms == {self.atoms[:1]: 1} else None
 
-    @property
+    @cached_property
     def name(self) -> str | None:
         """The name, if this is nothing more."""
         return self.atom.text if self.atom and self.atom.kind == "name" else None
@@ -95,18 +111,22 @@ class Expr:
                 yield from arg.nested_atoms()
             yield atom
 
+    @_remembered
     def __add__(self, other: ExprLike) -> Expr:
         return total((self, other))
 
+    @_remembered
     def __neg__(self) -> Expr:
         return self * -1
 
+    @_remembered
     def __sub__(self, other: ExprLike) -> Expr:
         return self + -other
 
     def __rsub__(self, other: int) -> Expr:
         return -self + other
 
+    @_remembered
     def __mul__(self, other: ExprLike) -> Expr:
         if other == 1:
             return self
@@ -120,6 +140,7 @@ class Expr:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    @_remembered
     def __floordiv__(self, other: ExprLike) -> Expr:
         divisor = as_expr(other)
         if divisor == 0:
@@ -134,6 +155,7 @@ class Expr:
             return quotient + (a + b * rest.terms.get((), 0)) // (b * divisor)
         return quotient + _binary("div", rest, divisor)
 
+    @_remembered
     def __mod__(self, other: ExprLike) -> Expr:
         divisor = as_expr(other)
         if divisor == 0:
@@ -150,6 +172,7 @@ class Expr:
     def ceil_div(self, other: ExprLike) -> Expr:
         return (self + other - 1) // other
 
+    @_remembered
     def split(self, divisor: Expr) -> tuple[Expr, Expr]:
         """`(q, r)` with `self == q * divisor + r`, where `q` takes the evident multiples."""
         lead = max(divisor.terms, key=len)
@@ -171,11 +194,13 @@ class Expr:
                 quotient, rest = quotient + term, smaller
         return quotient, rest
 
+    @_remembered
     def linear_in(self, atom: Atom) -> tuple[Expr, Expr] | None:
         """`(a, b)` with `self == a * atom + b`, unless the atom is squared."""
         a, b = self.split(atom.expr)
         return None if atom in a.atoms else (a, b)
 
+    @_remembered
     def slope(self, name: str) -> Expr | None:
         """How much this grows when `name` grows by one; None if that depends on `name`."""
         a, b = self.split(symbol(name))
@@ -184,8 +209,11 @@ class Expr:
     def map_atoms(self, function: Callable[[Atom], Expr | None]) -> Expr:
         """Replaces each top-level atom for which `function` gives an expression."""
         images = {atom: image for atom in self.atoms if (image := function(atom)) is not None}
-        if not images:
-            return self
+        return self._with_atoms(tuple(images.items())) if images else self
+
+    @_remembered
+    def _with_atoms(self, pairs: tuple[tuple[Atom, Expr], ...]) -> Expr:
+        images = dict(pairs)
         parts = []
         for monomial, coefficient in self.terms.items():
             part = Expr({tuple(atom for atom in monomial if atom not in images): coefficient})
@@ -195,6 +223,7 @@ class Expr:
             parts.append(part)
         return total(parts)
 
+    @_remembered
     def replace(self, old: Atom, new: Expr) -> Expr:
         return self.map_atoms(lambda atom: new if atom == old else None)
 
@@ -206,7 +235,7 @@ class Expr:
                 return None
             return apply(atom.kind, *(arg.substitute(values) for arg in atom.args))
 
-        return self.map_atoms(image)
+        return self.map_atoms(image) if any(name in values for name in self.names) else self
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         result = 0
@@ -237,6 +266,9 @@ class Expr:
         return self._text
 
 
+_INSTANCES: WeakValueDictionary[tuple[tuple[Monomial, int], ...], Expr] = WeakValueDictionary()
+_INSTANCES_LOCK = RLock()
+
 ExprLike = Expr | int
 ZERO = Expr({})
 ONE = Expr({(): 1})
@@ -249,12 +281,19 @@ _ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
 }
 
 
+@_remembered
 def as_expr(value: ExprLike) -> Expr:
     return value if isinstance(value, Expr) else Expr({(): value})
 
 
+@_remembered
 def symbol(name: str) -> Expr:
     return Atom(name, "name").expr
+
+
+@_remembered
+def _atom_expr(atom: Atom) -> Expr:
+    return Expr({(atom,): 1})
 
 
 def total(parts: Iterable[ExprLike]) -> Expr:
@@ -313,6 +352,7 @@ def without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@_remembered
 def common_factor(*exprs: Expr) -> Expr:
     """The largest single term that divides every term of `exprs`."""
     monomials = [monomial for expr in exprs for monomial in expr.terms]
@@ -327,6 +367,7 @@ def _cancel(a: Expr, b: Expr) -> tuple[Expr, Expr, Expr]:
     return (ONE, a, b) if factor == 1 else (factor, a.split(factor)[0], b.split(factor)[0])
 
 
+@_remembered
 def _extreme(kind: AtomKind, a: Expr, b: Expr) -> Expr:
     if (difference := (a - b).constant) is not None:
         return a if (difference <= 0) == (kind == "min") else b
