@@ -1,0 +1,25 @@
+"""Takes one segment out of a module, as a module of its own."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import ModuleOp
+
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import symbol
+from fuser.dialects.fusion.program import FuncOp, entry_of
+from fuser.dialects.tensor import Passing, Tensor, TensorType
+from fuser.passes.facts import names_in
+
+
+def standalone(module: ModuleOp, segment: FuncOp) -> ModuleOp:
+    """A copy of `segment` under the module's facts.
+
+    The symbols that the segment's arguments do not bind follow them, as integer scalars.
+    """
+    facts = [op.clone() for op in module.ops if not op.regions]
+    func = segment.clone()
+    bound = {expr.name for kind in func.inputs for expr in kind.exprs()}
+    for name in sorted(names_in(entry_of(module)) - bound):
+        scalar = Tensor(DType.i64, passing=Passing.SCALAR, binds=symbol(name))
+        func.block.insert_arg(TensorType(scalar), len(func.block.args)).name_hint = name
+    return ModuleOp([*facts, func])
