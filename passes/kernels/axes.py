@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import permutations
+from math import prod
 
 from xdsl.ir import Block
 
@@ -38,20 +39,24 @@ def coalesce(axes: dict[str, Expr], body: Block, known: Simplifier) -> dict[str,
 
 
 def order_by_stride(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
-    """Follows the layout that most of the bytes have; in a tie, that of the stores."""
+    """Follows the accesses that span the most points: most of their bytes, or else the stores."""
+    spans = {
+        op: prod(facts.estimate(size) for axis, size in axes.items() if axis in op.at.data.names)
+        for op in body.ops
+        if isinstance(op, LoadOp | StoreOp)
+    }
+    widest = max(spans.values())
     votes: Counter[tuple[str, ...]] = Counter()
-    for op in body.ops:
-        if isinstance(op, LoadOp | StoreOp):
-            steps = {axis: step_along(op.at.data, axis, facts) for axis in axes}
-            order = tuple(sorted(axes, key=lambda axis: (steps[axis] != 0, -steps[axis])))
-            weight = 2 * facts.estimate(tensor(op.buffer).stored_bytes) + isinstance(op, StoreOp)
-            votes[order] += weight
+    for op in (op for op, span in spans.items() if span == widest):
+        steps = {axis: step_along(op.at.data, axis, facts) for axis in axes}
+        order = tuple(sorted(axes, key=lambda axis: (steps[axis] != 0, -steps[axis])))
+        votes[order] += 16 * tensor(op.buffer).dtype.itemsize + isinstance(op, StoreOp)
     return {axis: axes[axis] for axis in votes.most_common(1)[0][0]}
 
 
 def step_along(address: Expr, axis: str, facts: Facts) -> int:
     """An estimate of how many elements apart the first two points along `axis` lie."""
-    origin = dict.fromkeys(address.names, 0) | facts.hints
+    origin = {name: facts.hints.get(name, 0) for name in address.names}
     return abs(address.evaluate(origin | {axis: 1}) - address.evaluate(origin))
 
 
