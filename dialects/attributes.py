@@ -254,12 +254,15 @@ class MaskAttr(BareAttr[tuple[Condition, ...]]):
 
 @irdl_attr_definition
 class NumberAttr(BareAttr[str]):
-    """A Python number. It is held as text, so that -0.0 differs from 0.0 and NaN equals NaN."""
+    """A Python number. It is held as text, so that -0.0 differs from 0.0 and NaN equals NaN.
+    A complex number is `(real, imaginary)`."""
 
     name = "fusion.number"
 
     @classmethod
     def of(cls, value: Number) -> Self:
+        if isinstance(value, complex):
+            return cls(f"({cls.of(value.real).data}, {cls.of(value.imag).data})")
         text = repr(value).lower()
         if isinstance(value, float) and math.isfinite(value) and "." not in text:
             text = text.replace("e", ".0e")  # MLIR's floats need a point
@@ -267,6 +270,8 @@ class NumberAttr(BareAttr[str]):
 
     @property
     def value(self) -> Number:
+        if self.data.startswith("("):
+            return complex(*map(float, self.data[1:-1].split(",")))
         if self.data in ("true", "false"):
             return self.data == "true"
         return int(self.data) if self.data.lstrip("-").isdigit() else float(self.data)
@@ -275,7 +280,17 @@ class NumberAttr(BareAttr[str]):
     def parse_bare(cls, parser: AttrParser) -> str:
         if (truth := parser.parse_optional_boolean()) is not None:
             return cls.of(truth).data
-        is_negative = parser.parse_optional_punctuation("-")
-        word = parser.parse_optional_keyword_in(("inf", "nan"))
-        value = float(word) if word else parser.parse_number()
-        return cls.of(-value if is_negative else value).data
+        if not parser.parse_optional_punctuation("("):
+            return cls.of(_parse_real(parser)).data
+        real = _parse_real(parser)
+        parser.parse_punctuation(",", " between the real and the imaginary part")
+        imaginary = _parse_real(parser)
+        parser.parse_punctuation(")")
+        return cls.of(complex(real, imaginary)).data
+
+
+def _parse_real(parser: AttrParser) -> int | float:
+    is_negative = parser.parse_optional_punctuation("-")
+    word = parser.parse_optional_keyword_in(("inf", "nan"))
+    value = float(word) if word else parser.parse_number()
+    return -value if is_negative else value

@@ -25,10 +25,15 @@ class DType(Enum):
     i16 = "int16", 2, Category.INTEGER
     i32 = "int32", 4, Category.INTEGER
     i64 = "int64", 8, Category.INTEGER
+    u64 = "uint64", 8, Category.INTEGER
+    f8e4m3 = "float8_e4m3fn", 1, Category.FLOAT
+    f8e5m2 = "float8_e5m2", 1, Category.FLOAT
     f16 = "float16", 2, Category.FLOAT
     bf16 = "bfloat16", 2, Category.FLOAT
     f32 = "float32", 4, Category.FLOAT
     f64 = "float64", 8, Category.FLOAT
+    c64 = "complex64", 8, Category.COMPLEX
+    c128 = "complex128", 16, Category.COMPLEX
 
     def __init__(self, torch_name: str, itemsize: int, category: Category) -> None:
         self.torch_name = torch_name
@@ -47,6 +52,24 @@ class DType(Enum):
         return self.category is Category.INTEGER
 
     @property
+    def is_unsigned(self) -> bool:
+        return self in (DType.i1, DType.u8, DType.u64)
+
+    @property
+    def is_complex(self) -> bool:
+        return self.category is Category.COMPLEX
+
+    @property
+    def component(self) -> DType:
+        """The type of a complex number's two parts. Any other type is its own."""
+        return {DType.c64: DType.f32, DType.c128: DType.f64}.get(self, self)
+
+    @property
+    def as_complex(self) -> DType:
+        """The complex type that is as precise as this float."""
+        return DType.c128 if self.component is DType.f64 else DType.c64
+
+    @property
     def is_narrow_float(self) -> bool:
         return self.is_float and self.itemsize < 4
 
@@ -60,12 +83,12 @@ class DType(Enum):
     @property
     def limits(self) -> tuple[Number, Number]:
         """The least and the greatest value."""
-        if self.is_float:
+        if self.category >= Category.FLOAT:
             return float("-inf"), float("inf")
         if self is DType.i1:
             return False, True
         count = 1 << 8 * self.itemsize
-        return (0, count - 1) if self.name.startswith("u") else (-count // 2, count // 2 - 1)
+        return (0, count - 1) if self.is_unsigned else (-count // 2, count // 2 - 1)
 
     def coerce(self, value: Number) -> Number:
         """`value` as the Python type that holds this dtype. Integers wrap; floats stay exact."""
@@ -73,5 +96,7 @@ class DType(Enum):
             return bool(value)
         if self.is_float:
             return float(value.real)
+        if self.is_complex:
+            return complex(value)
         low, high = (int(limit.real) for limit in self.limits)
         return (int(value.real) - low) % (high - low + 1) + low

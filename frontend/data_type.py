@@ -19,10 +19,19 @@ class DataType(Enum):
     Int32 = "i32"
     Int = "i64"
     Index = "index"
+    UInt64 = "u64"
+    Float8_e4m3fn = "f8e4m3"
+    Float8_e5m2 = "f8e5m2"
     Half = "f16"
     BFloat16 = "bf16"
     Float = "f32"
     Double = "f64"
+    ComplexFloat = "c64"
+    ComplexDouble = "c128"
+    # These exist only by name. Their values are torch's names for them.
+    Float8_e8m0fnu = "float8_e8m0fnu"
+    Float4_e2m1fn = "float4_e2m1fn"
+    Float4_e2m1fn_x2 = "float4_e2m1fn_x2"
 
     def __repr__(self) -> str:
         return f"DataType.{self.name}"
@@ -33,10 +42,16 @@ def to_dtype(value: DataType) -> DType:
         raise TypeError(f"expected a DataType, got {value!r}")
     if value is DataType.Null:
         raise RuntimeError("DataType.Null cannot be the type of a value")
-    return DType.i64 if value is DataType.Index else DType[value.value]
+    if value is DataType.Index:
+        return DType.i64
+    if value.value not in DType.__members__:
+        raise NotImplementedError(f"{value!r} is not supported; convert the data in torch first")
+    return DType[value.value]
 
 
 def from_torch(dtype: torch.dtype) -> DataType:
-    if dtype not in DTYPES:
-        raise KeyError(f"{dtype} is not supported")
-    return DataType(DTYPES[dtype].name)
+    name = DTYPES[dtype].name if dtype in DTYPES else str(dtype).removeprefix("torch.")
+    try:
+        return DataType(name)
+    except ValueError:
+        raise KeyError(f"{dtype} is not supported") from None

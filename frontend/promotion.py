@@ -32,12 +32,18 @@ def _common_type(operands: Sequence[Val]) -> DType:
 
 
 def _across_tiers(lower: DType, higher: DType) -> DType:
+    if lower.is_complex and higher.is_float:
+        return higher.as_complex
     return lower if lower.category > higher.category else higher
 
 
 def _within_tier(a: DType, b: DType) -> DType:
+    if a.is_complex or b.is_complex:
+        return DType.c128 if DType.f64 in (a.component, b.component) else DType.c64
     if a is b or a.category is not b.category:
         return max(a, b, key=lambda dtype: dtype.category)
     if a.is_float:
         return DType.f64 if DType.f64 in (a, b) else DType.f32
-    return DType.i16 if a.itemsize == b.itemsize else max(a, b, key=lambda dtype: dtype.itemsize)
+    if {a, b} == {DType.u8, DType.i8}:
+        return DType.i16
+    return max(a, b, key=lambda dtype: (dtype.itemsize, dtype.is_unsigned))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+import json
+from typing import ClassVar, NamedTuple
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import BlockArgument
@@ -23,6 +24,35 @@ from fuser.dialects.base import ClauseOp, require
 from fuser.dialects.fusion.program import ReturnOp, agrees
 from fuser.dialects.tensor import Passing, TensorType, tensor
 
+KEYWORDS = "keywords"
+"""The option that names the trailing operands."""
+
+
+class Signature(NamedTuple):
+    operands: int
+    results: int = 1
+    required: str = ""
+    optional: str = ""
+    """Each of these and of `required` is an option, or a named operand."""
+    sizes: int = 0
+
+
+_ATTENTION = "dropout_p is_causal scale"
+LIBRARY = {
+    "matmul": Signature(2),
+    "linear": Signature(2, optional="bias"),
+    "grouped_mm": Signature(3),
+    "sdpfa_fwd": Signature(3, results=4, optional=f"bias mask {_ATTENTION} draw"),
+    "sdpfa_bwd": Signature(8, results=3, optional=_ATTENTION),
+    "argsort": Signature(1, required="dim descending stable"),
+    "topk": Signature(1, results=2, required="dim largest sorted", sizes=1),
+    **dict.fromkeys(("cumsum", "cumprod", "cummin", "cummax"), Signature(1, required="dim")),
+    "scatter": Signature(3, required="dim"),
+    "index_put_accumulate": Signature(3),
+    "philox_state": Signature(0, optional="draws"),
+    "refuse": Signature(0, required="message"),
+}
+
 
 @irdl_op_definition
 class LibraryOp(ClauseOp):
@@ -39,6 +69,34 @@ class LibraryOp(ClauseOp):
     options = opt_prop_def(StringAttr)
     outputs = var_result_def(TensorType)
     traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        name = self.function.data
+        require(
+            name in LIBRARY, f"there is no function {name}; expected one of {', '.join(LIBRARY)}"
+        )
+        signature, (constants, named) = LIBRARY[name], self._keywords()
+        given, required = {*constants, *named}, set(signature.required.split())
+        unknown = given - required - set(signature.optional.split())
+        require(not unknown, f"{name} has no option {', '.join(sorted(unknown))}")
+        require(required <= given, f"{name} needs the option {', '.join(sorted(required - given))}")
+        for what, count, wanted in (
+            ("operands", len(self.operands), signature.operands + len(named)),
+            ("results", len(self.results), signature.results),
+            ("sizes", len(self.sizes.data) if self.sizes else 0, signature.sizes),
+        ):
+            require(count == wanted, f"expected {wanted} {what} for {name}, got {count}")
+
+    def _keywords(self) -> tuple[list[str], list[str]]:
+        """The names of the constant options, and those of the trailing operands."""
+        try:
+            options = json.loads(self.options.data) if self.options else {}
+        except ValueError:
+            options = None
+        require(isinstance(options, dict), "the options must be a JSON object")
+        named = options.pop(KEYWORDS, [])
+        require(isinstance(named, list), f"the option {KEYWORDS} must be a list of names")
+        return list(options), [str(name) for name in named]
 
 
 @irdl_op_definition

@@ -23,7 +23,7 @@ from xdsl.traits import Pure
 
 from fuser.dialects.attributes import CountAttr, CountsAttr, ExprAttr, ExprsAttr, NumberAttr
 from fuser.dialects.base import ClauseOp, require
-from fuser.dialects.dtypes import DType, Number
+from fuser.dialects.dtypes import Category, DType, Number
 from fuser.dialects.expr import Condition, Expr, at_most, equal, less, minimum, total
 from fuser.dialects.fusion.elementwise import ELEMENTWISE, Elementwise
 from fuser.dialects.tensor import Shape, Tensor, TensorType, tensor
@@ -102,10 +102,11 @@ class ConstantOp(GraphOp):
     def verify_types(self) -> None:
         dtype, value = self.type.dtype, self.value.value
         self._expect(dtype, 0)
-        require(
-            dtype.is_float or (not isinstance(value, float) and dtype.coerce(value) == value),
-            f"{self.value.data} is not a value of {dtype}",
-        )
+        if isinstance(value, int) and dtype.category < Category.FLOAT:
+            fits = dtype.coerce(value) == value
+        else:
+            fits = dtype.is_complex or (dtype.is_float and not isinstance(value, complex))
+        require(fits, f"{self.value.data} is not a value of {dtype}")
 
 
 @irdl_op_definition
@@ -169,7 +170,7 @@ class ElementwiseOp(PointwiseOp):
 
     @classmethod
     def get(cls, *args: SSAValue) -> Self:
-        dtype = DType.i1 if cls.ROW.is_predicate else tensor(args[0]).dtype
+        dtype = cls.ROW.result_for(tensor(args[0]).dtype)
         return cls.of(args, [cls.result_for(args, dtype)])
 
     def verify_types(self) -> None:
@@ -179,7 +180,7 @@ class ElementwiseOp(PointwiseOp):
             len(set(dtypes)) == 1, f"operands are {dtypes[0]} and {dtypes[-1]}; cast them first"
         )
         require(row.takes(dtypes[0]), f"{dtypes[0]} operands are not supported")
-        self._expect_pointwise(DType.i1 if row.is_predicate else dtypes[0])
+        self._expect_pointwise(row.result_for(dtypes[0]))
 
 
 def _define(row: Elementwise) -> type[ElementwiseOp]:
@@ -507,6 +508,8 @@ class ReductionOp(GraphOp):
         _verify_dims(self.dims.data, self.source.rank)
         self._expect(self.source.dtype, len(self.kept_dims))
         require(self.RESULTS == 1 or self.source.dtype.is_float, "expected a float operand")
+        is_unordered = self.KIND in ("max", "min") and self.source.dtype.is_complex
+        require(not is_unordered, "complex numbers have no order; take abs or real first")
 
     def requirements(self) -> Iterator[Requirement]:
         kept = [self.source.shape[dim] for dim in self.kept_dims]

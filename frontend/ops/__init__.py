@@ -1,8 +1,9 @@
 """`fd.ops`, with nvFuser's names and signatures."""
 
-from fuser.frontend.ops.indexing import IndexingOps
-from fuser.frontend.ops.reductions import ReductionOps
+from fuser.frontend.ops.attention import AttentionOps
+from fuser.frontend.ops.normalization import NormalizationOps
+from fuser.frontend.ops.random import RandomOps
 
 
-class Operators(ReductionOps, IndexingOps):
+class Operators(RandomOps, NormalizationOps, AttentionOps):
     pass

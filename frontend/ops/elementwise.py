@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-
-from xdsl.ir import SSAValue
+from functools import partial
 
 from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import ONE, Expr, at_most, maximum, minimum
 from fuser.dialects.fusion.elementwise import ELEMENTWISE, Promotion
-from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, BoundaryOp, BroadcastOp, CopyOp, WhereOp
-from fuser.dialects.tensor import tensor
+from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, BoundaryOp, CopyOp, WhereOp
+from fuser.dialects.tensor import Tensor
 from fuser.frontend.data_type import DataType, to_dtype
-from fuser.frontend.graph import Graph
-from fuser.frontend.handles import Operand, TensorView, Val
+from fuser.frontend.handles import Operand, Val
+from fuser.frontend.ops.base import OpsBase
+from fuser.frontend.ops.sizes import size_of
+from fuser.frontend.ops.unsupported import UNSUPPORTED, refuse
 from fuser.frontend.promotion import promote
 
+_FROM_TABLE = ELEMENTWISE.keys() - {"philox"}
 
-class ElementwiseOps:
-    """Each row of `ELEMENTWISE` is a function here, beside those written out below."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+class ElementwiseOps(OpsBase):
+    """The rows of `ELEMENTWISE` are functions here, beside those written out below."""
 
     def __getattr__(self, name: str) -> Callable[..., Val]:
-        if name not in ELEMENTWISE:
+        if name in UNSUPPORTED:
+            return partial(refuse, name)
+        if name not in _FROM_TABLE:
             raise AttributeError(f"fd.ops has no op {name!r}")
-        return partial(self._apply, name)
+        return lambda *operands: self._apply(name, *operands)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *ELEMENTWISE})
+        return sorted({*super().__dir__(), *_FROM_TABLE, *UNSUPPORTED})
 
     def _apply(self, name: str, /, *operands: Operand, promotion: Promotion | None = None) -> Val:
         graph, row = self._graph, ELEMENTWISE[name]
@@ -38,86 +39,45 @@ class ElementwiseOps:
             raise TypeError(f"{name}: expected {row.arity} operands, got {len(operands)}")
         handles = [graph.handle(operand, name) for operand in operands]
         dtype = promote(handles, promotion or row.promotion)
-        if name.endswith(("shift", "gcd")) and any(h._type.dtype is DType.i1 for h in handles):
-            raise RuntimeError(f"{name}: expected integers, got a Bool operand; cast it first")
+        if not row.takes(dtype):
+            return self._without_meaning(name, handles, dtype)
         values = self._broadcast([graph.cast(handle, dtype) for handle in handles], name)
         result = self._like(handles, graph.add(ELEMENTWISE_OPS[name].get(*values)))
         sizes = [handle._size for handle in handles if handle._size is not None]
-        if len(sizes) == len(handles) and dtype.is_integer:
-            result._size = self._size_of(name, sizes)
+        if len(sizes) == len(handles) and dtype in (DType.i1, DType.i32, DType.i64):
+            result._size = size_of(name, sizes, dtype is DType.i1, graph.known)
         return result
 
-    def _like(self, handles: Sequence[Val], value: SSAValue) -> Val:
-        """A tensor if any operand is one, and else a scalar."""
-        kind = TensorView if any(handle.is_tensor() for handle in handles) else Val
-        return kind(self._graph, value)
-
-    def _broadcast(self, values: Sequence[SSAValue], op: str) -> list[SSAValue]:
-        """Gives all operands with dimensions one shape, as NumPy would."""
-        graph, rank = self._graph, max(tensor(value).rank for value in values)
-        shapes = [(ONE,) * (rank - tensor(v).rank) + tensor(v).shape for v in values]
-        common = [reduce(self._common_size, sizes) for sizes in zip(*shapes)]
-        result = []
-        for value, shape in zip(values, shapes):
-            own = tensor(value)
-            target = tuple(c if graph.may_stretch(s) else s for s, c in zip(shape, common))
-            if own.rank and own.shape != target:
-                value = graph.add(BroadcastOp.get(value, target, range(rank - own.rank, rank)), op)
-            result.append(value)
-        return result
-
-    def _common_size(self, a: Expr, b: Expr) -> Expr:
-        stretches = self._graph.may_stretch
-        if a == b or b == 1 or not stretches(a):
-            return a
-        if a == 1 or not stretches(b):
-            return b
-        return maximum(a, b) * minimum(minimum(a, b), 1)  # 1 stretches to 0 too
-
-    def _size_of(self, name: str, sizes: list[Expr]) -> Expr | None:
-        """Integer arithmetic on sizes gives sizes."""
-        known, a, b = self._graph.known, sizes[0], sizes[-1]
-
-        def magnitude(x: Expr) -> Expr:
-            return known.simplify(maximum(x, -x))
-
-        def sign(x: Expr) -> Expr:
-            return ONE if known.proves(at_most(0, x)) else maximum(minimum(x, 1), -1)
-
-        formulas: dict[str, Callable[[], Expr]] = {
-            "add": lambda: a + b,
-            "sub": lambda: a - b,
-            "mul": lambda: a * b,
-            "neg": lambda: -a,
-            "abs": lambda: magnitude(a),
-            "minimum": lambda: minimum(a, b),
-            "maximum": lambda: maximum(a, b),
-            "div": lambda: magnitude(a) // magnitude(b) * sign(a) * sign(b),
-            "fmod": lambda: magnitude(a) % magnitude(b) * sign(a),
-            "remainder": lambda: a * sign(b) % magnitude(b) * sign(b),
-        }
-        return formulas[name]() if name in formulas else None
+    def _without_meaning(self, name: str, handles: Sequence[Val], dtype: DType) -> Val:
+        """As in nvFuser, a real function of complex numbers has a type, and fails only if run."""
+        row, message = ELEMENTWISE[name], f"{name}: {DataType(dtype.name)!r} is not supported"
+        if not (dtype.is_complex and row.takes(DType.f16)):
+            raise RuntimeError(f"{message}; cast the operands first")
+        shape = self._common_shape([handle._type.shape for handle in handles])
+        kind = Tensor(row.result_for(dtype), tuple(shape))
+        (result,) = self._call("refuse", [], [kind], message=f"{message}; take abs or real first")
+        return self._like(handles, result._value)
 
     def cast(self, arg: Operand, dtype: DataType) -> Val:
         handle, target = self._graph.handle(arg, "cast"), to_dtype(dtype)
-        result = self._like([handle], self._graph.cast(handle, target))
-        result._size = handle._size if target.is_integer and target.itemsize >= 4 else None
-        return result
+        if handle._type.dtype.is_complex and not target.is_complex and target is not DType.i1:
+            warnings.warn(f"cast: {dtype!r} drops the imaginary part", stacklevel=2)
+        return self._cast(handle, target)
 
     def where(self, condition: Operand, a: Operand, b: Operand, /) -> Val:
         graph = self._graph
         handles = [graph.handle(operand, "where") for operand in (condition, a, b)]
         dtype = promote(handles[1:], Promotion.KEEP)
         values = [handles[0]._value, *(graph.cast(handle, dtype) for handle in handles[1:])]
-        return self._like(handles, graph.add(WhereOp.get(*self._broadcast(values, "where"))))
+        result = self._like(handles, graph.add(WhereOp.get(*self._broadcast(values, "where"))))
+        flag, if_true, if_false = (handle._size for handle in handles)
+        if flag is not None and if_true is not None and if_false is not None:
+            result._size = if_false + flag * (if_true - if_false)
+        return result
 
     def set(self, x: Operand, /) -> Val:
-        handle = self._graph.handle(x, "set")
-        return (
-            self._graph.tensor(self._graph.add(CopyOp.get(handle._value)))
-            if handle.is_tensor()
-            else handle
-        )
+        graph, handle = self._graph, self._graph.handle(x, "set")
+        return graph.tensor(graph.add(CopyOp.get(handle._value))) if handle.is_tensor() else handle
 
     def segment_set(self, x: Operand, /) -> Val:
         handle = self._graph.handle(x, "segment_set")
@@ -130,30 +90,43 @@ class ElementwiseOps:
         return self._apply("fmod", a, b)
 
     def logical_not(self, x: Operand, /) -> Val:
-        return self._apply("bitwise_not", self.cast(x, DataType.Bool))
+        return self._logical("not", x)
 
     def logical_and(self, a: Operand, b: Operand, /) -> Val:
-        return self._apply("bitwise_and", self.cast(a, DataType.Bool), self.cast(b, DataType.Bool))
+        return self._logical("and", a, b)
 
     def logical_or(self, a: Operand, b: Operand, /) -> Val:
-        return self._apply("bitwise_or", self.cast(a, DataType.Bool), self.cast(b, DataType.Bool))
+        return self._logical("or", a, b)
+
+    def _logical(self, name: str, *operands: Operand) -> Val:
+        handles = [self._graph.handle(operand, f"logical_{name}") for operand in operands]
+        return self._apply(f"bitwise_{name}", *(self._cast(each, DType.i1) for each in handles))
 
     def isreal(self, x: Operand, /) -> Val:
+        if self._graph.handle(x, "isreal")._type.dtype.is_complex:
+            return self._apply("eq", self._apply("imag", x), 0)
         return self.logical_or(x, True)
 
     def real(self, x: Operand, /) -> Val:
-        return self.set(x)
+        is_complex = self._graph.handle(x, "real")._type.dtype.is_complex
+        return self._apply("real", x) if is_complex else self.set(x)
+
+    def complex(self, re: Operand, im: Operand, /) -> Val:
+        a, b = (self._graph.handle(part, "complex") for part in (re, im))
+        if a.dtype() is not b.dtype():
+            raise RuntimeError(f"complex: the parts are {a.dtype()!r} and {b.dtype()!r}; cast them")
+        return self._apply("complex", a, b)
 
     def _promoted(self, operands: Sequence[Operand], op: str) -> list[Val]:
         handles = [self._graph.handle(operand, op) for operand in operands]
         dtype = promote(handles, Promotion.ARITH)
-        return [self._like([handle], self._graph.cast(handle, dtype)) for handle in handles]
+        return [self._cast(handle, dtype) for handle in handles]
 
     def _scalar_like(self, operand: Operand, other: Val, op: str) -> Val:
         handle = self._graph.handle(operand, op)
         if handle.is_tensor():
             raise TypeError(f"{op}: expected a scalar or a number, got a tensor")
-        return self.cast(handle, other.dtype())
+        return self._cast(handle, other._type.dtype)
 
     def lerp(self, start: Operand, end: Operand, weight: Operand, /) -> Val:
         """Measures from the nearer end, so that weights of 0 and 1 are exact."""
@@ -165,6 +138,18 @@ class ElementwiseOps:
     def addcmul(self, a: Operand, b: Operand, c: Operand, alpha: Operand, /) -> Val:
         op, (x, y, z) = self._apply, self._promoted((a, b, c), "addcmul")
         return op("add", x, op("mul", y, op("mul", z, self._scalar_like(alpha, z, "addcmul"))))
+
+    def add_alpha(self, a: Operand, b: Operand, alpha: Operand, /) -> Val:
+        x, y = self._promoted((a, b), "add_alpha")
+        return self._apply(
+            "add", x, self._apply("mul", y, self._scalar_like(alpha, y, "add_alpha"))
+        )
+
+    def sub_alpha(self, a: Operand, b: Operand, alpha: Operand, /) -> Val:
+        x, y = self._promoted((a, b), "sub_alpha")
+        return self._apply(
+            "sub", x, self._apply("mul", y, self._scalar_like(alpha, y, "sub_alpha"))
+        )
 
     def clamp(self, x: Operand, lo: Operand | None = None, hi: Operand | None = None, /) -> Val:
         result = self._graph.handle(x, "clamp")

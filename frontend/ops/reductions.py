@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import maximum, product
+from fuser.dialects.expr import Expr, maximum, product
 from fuser.dialects.fusion.ops import CopyOp, MaxOp, MinOp, ProdOp, ReductionOp, SumOp, WelfordOp
 from fuser.frontend.data_type import DataType, to_dtype
-from fuser.frontend.handles import TensorView, Val, wrap_dim
-from fuser.frontend.ops.views import ViewOps
+from fuser.frontend.handles import TensorView, wrap_dim
+from fuser.frontend.ops.factories import FactoryOps
 
 Dims = int | Sequence[int] | DataType | None
 """A `DataType` here is the form `sum(arg, dtype)`."""
@@ -48,7 +48,14 @@ class _Reduction:
         return self._ops._reduce(self._kind, arg, element, dims, keepdim, name)[0]
 
 
-class ReductionOps(ViewOps):
+def _check_correction(correction: int, op: str) -> None:
+    if not isinstance(correction, int):
+        raise TypeError(f"{op}: correction must be an int, got {correction!r}")
+    if correction < 0:
+        raise RuntimeError(f"{op}: correction cannot be negative, got {correction}")
+
+
+class ReductionOps(FactoryOps):
     @property
     def sum(self) -> _Reduction:
         return _Reduction(self, SumOp)
@@ -65,20 +72,46 @@ class ReductionOps(ViewOps):
     def min(self) -> _Reduction:
         return _Reduction(self, MinOp)
 
+    def var(
+        self, arg: TensorView, dims: Sequence[int], correction: int = 1, keepdim: bool = False
+    ) -> TensorView:
+        _check_correction(correction, "var")
+        mean, squares, count = self._moments(arg, dims, keepdim, "var")
+        variance = self._variance(squares, count, correction)
+        return self._as_tensor(self._cast(variance, mean._type.dtype))  # nvFuser's may be complex
+
     def var_mean(
         self, arg: TensorView, dims: Sequence[int], correction: int = 1, keepdim: bool = False
-    ) -> tuple[Val, TensorView]:
-        graph = self._graph
-        source = graph.tensor_operand(arg, "var_mean")._type
-        if not isinstance(correction, int):
-            raise TypeError(f"var_mean: correction must be an int, got {correction!r}")
-        if correction < 0:
-            raise RuntimeError(f"var_mean: correction cannot be negative, got {correction}")
+    ) -> tuple[TensorView, TensorView]:
+        _check_correction(correction, "var_mean")
+        if self._graph.tensor_operand(arg, "var_mean")._type.dtype.is_narrow_float:
+            raise RuntimeError(f"var_mean: cast {arg.dtype()!r} to DataType.Float first")
+        mean, squares, count = self._moments(arg, dims, keepdim, "var_mean")
+        return self._variance(squares, count, correction), mean
+
+    def welford(
+        self, arg: TensorView, dims: Sequence[int]
+    ) -> tuple[TensorView, TensorView, TensorView]:
+        """The mean, the sum of squared deviations from it, and the count."""
+        mean, squares, count = self._moments(arg, dims, False, "welford")
+        return mean, squares, self._full(mean._type.shape, self._graph.size(count))
+
+    def _moments(
+        self, arg: TensorView, dims: Sequence[int], keepdim: bool, op: str
+    ) -> tuple[TensorView, TensorView, Expr]:
+        source = self._graph.tensor_operand(arg, op)._type
+        if source.dtype.is_complex:
+            parts = (self._as_tensor(self._apply(part, arg)) for part in ("real", "imag"))
+            re, im = (self._moments(part, dims, keepdim, op) for part in parts)
+            both = self._apply("complex", re[0], im[0]), self._apply("add", re[1], im[1])
+            return self._as_tensor(both[0]), self._as_tensor(both[1]), re[2]
         dtype = source.dtype.widened if source.dtype.is_float else DType.f64
-        mean, m2 = self._reduce(WelfordOp, arg, dtype, dims, keepdim, "var_mean")
-        count = product(source.shape[dim] for dim in self._dims(arg, dims, "var_mean"))
-        divisor = graph.size(graph.known.simplify(maximum(count - correction, 0)))
-        return self._apply("div", m2, divisor), mean
+        mean, squares = self._reduce(WelfordOp, arg, dtype, dims, keepdim, op)
+        return mean, squares, product(source.shape[dim] for dim in self._dims(arg, dims, op))
+
+    def _variance(self, squares: TensorView, count: Expr, correction: int) -> TensorView:
+        divisor = self._graph.size(self._graph.known.simplify(maximum(count - correction, 0)))
+        return self._as_tensor(self._apply("div", squares, divisor))
 
     def _dims(self, arg: TensorView, dims: int | Sequence[int] | None, op: str) -> list[int]:
         if dims is None:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.dialects.expr import ONE, ZERO, Expr, at_most, equal, maximum, minimum, product, total
-from fuser.dialects.fusion.ops import BroadcastOp, PermuteOp, ReshapeOp, SliceOp
+from fuser.dialects.fusion.ops import BroadcastOp, CopyOp, PermuteOp, ReshapeOp, SliceOp
+from fuser.dialects.tensor import Tensor
 from fuser.frontend.handles import Operand, TensorView, Val, wrap_dim
+from fuser.frontend.layouts import memory_order
 from fuser.frontend.ops.elementwise import ElementwiseOps
 
 ShapeLike = Sequence[Operand]
+_SMALL_EXPR = 32  # nodes
 
 
 class ViewOps(ElementwiseOps):
@@ -18,6 +21,28 @@ class ViewOps(ElementwiseOps):
 
     def size(self, arg: TensorView, dim: int) -> Val:
         return self._graph.tensor_operand(arg, "size").size(dim)
+
+    def tensor_sizes(self, arg: TensorView) -> list[Val]:
+        return self._graph.tensor_operand(arg, "tensor_sizes").shape()
+
+    def at(self, arg: Sequence[Val], index: int) -> Val:
+        """One element of a vector."""
+        if not isinstance(arg, Sequence) or not isinstance(index, int):
+            raise TypeError(f"at: expected a vector and an int, got {arg!r} and {index!r}")
+        if not -len(arg) <= index < len(arg):
+            raise RuntimeError(f"at: index {index} is out of range for a vector of {len(arg)}")
+        return arg[index]
+
+    def stride_order(self, arg: TensorView, stride_order: Sequence[int]) -> TensorView:
+        """A copy that is laid out densely in this order, if it is returned."""
+        graph = self._graph
+        source = graph.tensor_operand(arg, "stride_order")._type
+        if not memory_order(stride_order, source.rank, "stride_order") or not stride_order:
+            return self._as_tensor(self.set(arg))
+        copy = CopyOp.of([arg._value], [Tensor(source.dtype, source.shape)])
+        result = graph.tensor(graph.add(copy))
+        result._stride_order = tuple(stride_order)
+        return result
 
     def broadcast(self, arg: TensorView, is_broadcast_dim: Sequence[bool]) -> TensorView:
         dims = [dim for dim, is_new in enumerate(is_broadcast_dim) if not is_new]
@@ -58,23 +83,24 @@ class ViewOps(ElementwiseOps):
         """`default` where `size` is -1, be that now or at run time."""
         graph = self._graph
         graph.require(at_most(-1, size), f"{op}: a size must be -1 or more, got {size}")
-        is_open = graph.known.simplify(maximum(-size, 0))
-        return size + is_open * (default + 1)
+        if graph.known.proves(at_most(0, size)):
+            return size
+        return default if size == -1 else maximum(size, -size * default)
 
     def reshape(self, arg: TensorView, new_shape: ShapeLike) -> TensorView:
-        graph = self._graph
+        graph, known = self._graph, self._graph.known
         numel = graph.tensor_operand(arg, "reshape")._type.numel
         sizes = graph.sizes(new_shape, "reshape")
-        open_count = total(graph.known.simplify(maximum(-size, 0)) for size in sizes)
-        shape = [
-            self._size_or(size, numel // product(sizes[:dim] + sizes[dim + 1 :]), "reshape")
-            if sizes.count(-ONE) == (size == -1)
-            else size
-            for dim, size in enumerate(sizes)
-        ]
         for size in sizes:
             graph.require(at_most(-1, size), f"reshape: a size must be -1 or more, got {size}")
+        open_count = total(known.simplify(maximum(-size, 0)) for size in sizes)
         graph.require(at_most(open_count, 1), "reshape: only one size can be -1")
+        if -ONE in sizes:  # then no other is
+            given = [ONE if size == -1 else size for size in sizes]
+            shape = [numel // product(given) if size == -1 else size for size in sizes]
+        else:
+            given = [s if known.proves(at_most(0, s)) else maximum(s, 1) for s in sizes]
+            shape = [self._size_or(size, numel // product(given), "reshape") for size in sizes]
         return graph.tensor(graph.add(ReshapeOp.get(arg._value, shape)))
 
     def permute(self, arg: TensorView, dims: Sequence[int]) -> TensorView:
@@ -119,29 +145,41 @@ class ViewOps(ElementwiseOps):
         strides: Sequence[int] | None = None,
         manual_normalization: bool = False,
     ) -> TensorView:
-        graph, known = self._graph, self._graph.known
-        source = graph.tensor_operand(arg, "slice")._type
-        starts, ends = (graph.sizes(start_indices, "slice"), graph.sizes(end_indices, "slice"))
-        steps = [s.constant or 0 for s in graph.sizes(strides or [1] * source.rank, "slice")]
+        """Bounds that are normalised already need no other treatment, so the last flag has none."""
+        graph, op = self._graph, "slice"
+        source = graph.tensor_operand(arg, op)._type
+        starts, ends = graph.sizes(start_indices, op), graph.sizes(end_indices, op)
+        steps = [step.constant or 0 for step in graph.sizes(strides or [1] * source.rank, op)]
         if not len(starts) == len(ends) == len(steps) == source.rank:
-            raise RuntimeError(f"slice: expected {source.rank} starts, ends and strides")
+            raise RuntimeError(
+                f"{op}: expected {source.rank} starts, ends and strides, "
+                f"got {len(starts)}, {len(ends)} and {len(steps)}"
+            )
         if min(steps, default=1) < 1:
-            raise RuntimeError(f"slice: strides must be positive constants, got {strides}")
-
-        def clamp(bound: Expr, size: Expr) -> Expr:
-            wraps = minimum(maximum(-bound, 0), 1)
-            return known.simplify(minimum(maximum(bound + wraps * size, 0), size))
-
+            raise RuntimeError(f"{op}: strides must be positive constants, got {strides}")
         shape = []
         for dim, (start, end, size) in enumerate(zip(starts, ends, source.shape)):
-            if (start.constant or 0) < 0 or (
-                ((end - start).constant or 0) < 0 and end.constant is not None
-            ):
+            first, last = start.constant, end.constant
+            if first is not None and (first < 0 or (last is not None and last < first)):
                 raise RuntimeError(
-                    f"slice: expected 0 <= start <= end in dimension {dim}, got {start} and {end}"
+                    f"{op}: expected 0 <= start <= end in dimension {dim}, got {start} and {end}"
                 )
-            starts[dim] = clamp(start, size)
-            shape.append(
-                known.simplify(maximum(clamp(end, size) - starts[dim], 0).ceil_div(steps[dim]))
-            )
+            starts[dim], length = self._span(start, end, size)
+            shape.append(graph.known.simplify(length.ceil_div(steps[dim])))
         return graph.tensor(graph.add(SliceOp.get(arg._value, starts, shape, steps)))
+
+    def _span(self, start: Expr, end: Expr, size: Expr) -> tuple[Expr, Expr]:
+        """The first index and the length of a range that is clamped to `size`."""
+        known = self._graph.known
+        start, end = (known.simplify(maximum(self._from_end(x, size), 0)) for x in (start, end))
+        first, last = (known.simplify(minimum(bound, size)) for bound in (start, end))
+        # The lengths of neighbouring slices cancel in the first form, as a cat adds them. The
+        # second names `size` only once, so that slices of slices do not double the expression.
+        if size.size <= _SMALL_EXPR:
+            is_ordered = last == size or known.proves(at_most(start, end))
+            return first, last - first if is_ordered else maximum(last - first, 0)
+        return first, maximum(last - start, 0)
+
+    def _from_end(self, index: Expr, size: Expr) -> Expr:
+        """`index`, plus `size` if it is negative."""
+        return index + self._graph.known.simplify(minimum(maximum(-index, 0), 1)) * size
