@@ -51,6 +51,8 @@ class KernelConfig:
     shared_bytes: int = 0
     index_bits: int = 32
     min_blocks: int = 0
+    starts_early: int = 0
+    """1 if it may be launched before the previous kernel ends; see `cuda.await_previous`."""
 
     def attach(self, func: gpu.FuncOp) -> None:
         for name, value in asdict(self).items():
@@ -132,44 +134,81 @@ class SharedOp(IRDLOperation):
 
 
 @irdl_op_definition
-class ClusterLoadOp(IRDLOperation):
-    """Reads the shared memory of block `rank` of this cluster."""
+class OpenMailboxesOp(IRDLOperation):
+    """Makes each i64 of a shared array a mailbox, which counts the bytes that are sent to it."""
 
-    name = "cuda.cluster_load"
-    memref = operand_def(MemRefType)
-    index = operand_def(IndexType)
+    name = "cuda.open_mailboxes"
+    mailboxes = operand_def(MemRefType)
+    assembly_format = "$mailboxes attr-dict `:` type($mailboxes)"
+
+    def verify_(self) -> None:
+        _verify_mailboxes(self.mailboxes)
+
+
+@irdl_op_definition
+class AwaitClusterOp(IRDLOperation):
+    """Waits until every block of the cluster has opened its mailboxes."""
+
+    name = "cuda.await_cluster"
+    assembly_format = "attr-dict"
+
+
+@irdl_op_definition
+class SendOp(IRDLOperation):
+    """Writes to the shared memory of block `rank` of this cluster, by way of a mailbox there."""
+
+    name = "cuda.send"
+    value = operand_def()
+    array = operand_def(MemRefType)
+    slot = operand_def(IndexType)
     rank = operand_def(IndexType)
-    result = result_def()
+    mailboxes = operand_def(MemRefType)
+    mailbox = operand_def(IndexType)
     assembly_format = (
-        "$memref `[` $index `]` `of` $rank attr-dict `:` type($memref) `,` type($result)"
+        "$value `to` $array `[` $slot `]` `of` $rank `via` $mailboxes `[` $mailbox `]` attr-dict "
+        "`:` type($value) `,` type($array) `,` type($mailboxes)"
     )
 
     def verify_(self) -> None:
-        require(is_shared(self.memref), "expected a memref in address space 3")
-        require(element_type(self.memref) == self.result.type, "the element types differ")
+        require(is_shared(self.array), "expected a memref in address space 3")
+        require(element_type(self.array) == self.value.type, "the element types differ")
+        _verify_mailboxes(self.mailboxes)
 
 
 @irdl_op_definition
-class ClusterBarrierOp(IRDLOperation):
-    """`gpu.barrier` for all the blocks of a cluster."""
+class ReceiveOp(IRDLOperation):
+    """Waits until `bytes` have landed. A mailbox's phase starts at 0 and flips with each use."""
 
-    name = "cuda.cluster_barrier"
+    name = "cuda.receive"
+    mailboxes = operand_def(MemRefType)
+    mailbox = operand_def(IndexType)
+    bytes = operand_def(IndexType)
+    phase = operand_def(IndexType)
+    assembly_format = (
+        "$mailboxes `[` $mailbox `]` `bytes` $bytes `phase` $phase attr-dict `:` type($mailboxes)"
+    )
+
+    def verify_(self) -> None:
+        _verify_mailboxes(self.mailboxes)
+
+
+def _verify_mailboxes(value: SSAValue) -> None:
+    require(is_shared(value) and element_type(value) == i64, "mailboxes are i64 in address space 3")
+
+
+@irdl_op_definition
+class ReleaseNextOp(IRDLOperation):
+    """Lets the next kernel onto the card, if it is one that starts early."""
+
+    name = "cuda.release_next"
     assembly_format = "attr-dict"
 
 
 @irdl_op_definition
-class ClusterArriveOp(IRDLOperation):
-    """Says that this thread has finished reading the shared memory of other blocks."""
+class AwaitPreviousOp(IRDLOperation):
+    """In a kernel that starts early: waits until the one before has ended."""
 
-    name = "cuda.cluster_arrive"
-    assembly_format = "attr-dict"
-
-
-@irdl_op_definition
-class ClusterWaitOp(IRDLOperation):
-    """Waits until all have arrived. A block must not exit while others may read from it."""
-
-    name = "cuda.cluster_wait"
+    name = "cuda.await_previous"
     assembly_format = "attr-dict"
 
 
@@ -278,10 +317,12 @@ Cuda = Dialect(
         CallOp,
         ShuffleOp,
         SharedOp,
-        ClusterLoadOp,
-        ClusterBarrierOp,
-        ClusterArriveOp,
-        ClusterWaitOp,
+        OpenMailboxesOp,
+        AwaitClusterOp,
+        SendOp,
+        ReceiveOp,
+        ReleaseNextOp,
+        AwaitPreviousOp,
         ShiftedLoadOp,
         AsyncCopyOp,
         AsyncWaitOp,

@@ -14,7 +14,17 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from fuser.dialects import cuda
 from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import ONE, Atom, Condition, Expr, ExprLike, Monomial, as_expr, at_most
+from fuser.dialects.expr import (
+    ONE,
+    Atom,
+    Condition,
+    Expr,
+    ExprLike,
+    Monomial,
+    as_expr,
+    at_most,
+    symbol,
+)
 from fuser.dialects.sched.nest import Loop
 from fuser.dialects.sched.schedule import Binding
 from fuser.dialects.simplify import Simplifier
@@ -102,6 +112,14 @@ class Emitter:
         self._block.add_op(op)
         with self._inside(body):
             yield body.args[0]
+
+    @contextmanager
+    def counted(self, extent: int, name: str) -> Iterator[Expr]:
+        """An unrolled loop whose counter can be part of an index."""
+        variable = self.new_variable(name, extent)
+        with self.loop(extent, name) as value:
+            self.bind(variable, value)
+            yield symbol(variable)
 
     @contextmanager
     def loops(self, loops: Iterable[Loop]) -> Iterator[None]:

@@ -30,7 +30,7 @@ from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Loop, Piece, count
 from fuser.dialects.sched.schedule import Binding, ExchangeOp, KeepOp, Memory, OccupancyOp
 from fuser.dialects.tensor import Passing, Tensor, tensor
-from fuser.lowering.combine import Combine
+from fuser.lowering.combine import Combine, Mail
 from fuser.lowering.context import Context, Held, producers_of, tile_loops
 from fuser.lowering.emitter import INDEX, Emitter
 from fuser.lowering.precision import approximable_ops
@@ -75,26 +75,30 @@ class KernelLowering:
         self._pieces = [self._plain(piece) for piece in pieces]
         self._body = self._pieces[0]
         self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
-        self._reads_other_blocks = False
+        is_finish = any(op.resumes for op in self._flow.reductions)
+        self._starts_early = is_finish and self._card.can_overlap_kernels
 
     def run(self) -> LoweredKernel:
         out, flow, body = self._out, self._flow, self._body
         blocks = [*body.bound_to(Binding.GRID), *body.bound_to(Binding.CLUSTER)]
         self._bind(gpu.BlockIdOp, blocks)
         self._bind(gpu.ThreadIdOp, body.bound_to(Binding.THREAD))
+        if self._starts_early:
+            out.op(cuda.AwaitPreviousOp)
+        if any(op.partial for op in flow.reductions) and self._card.can_overlap_kernels:
+            out.op(cuda.ReleaseNextOp)
+        mail = Mail.open(self._context, body)
         carried = [op for op in flow.reductions if op.carried]
         self._start(carried)
         rows = [loop for loop in body.bound_to(Binding.SERIAL) if not loop.axes & flow.swept]
+        if rows and mail:
+            mail.await_cluster()
         with out.loops(rows):
-            self._row(is_repeated=bool(rows))
+            self._row(Combine(self._context, body, mail, rows))
         if carried:
             held = dict(self._arguments)
-            self._combine(carried, [held], is_for_all=False, is_repeated=False)
+            self._combine(Combine(self._context, body, mail, ()), carried, [held], is_for_all=False)
             self._sweep(body, [op for op in flow.sinks if op in flow.epilogue], held)
-        if self._reads_other_blocks:
-            if carried or rows:
-                out.op(cuda.ClusterArriveOp)
-            out.op(cuda.ClusterWaitOp)
         out.op(gpu.ReturnOp)
         return self._finish(product(loop.extent for loop in blocks))
 
@@ -127,7 +131,7 @@ class KernelLowering:
                 value.name_hint = loop.name
                 out.bind(loop.name, value)
 
-    def _row(self, is_repeated: bool) -> None:
+    def _row(self, combine: Combine) -> None:
         flow = self._flow
         helds = [dict(self._arguments) for _ in self._pieces]
         self._exchange(helds[0])
@@ -149,10 +153,7 @@ class KernelLowering:
                     flow.stage[op] > stage for op in (*flow.row_sinks, *flow.reductions)
                 )
                 self._pin(helds[0])
-                self._combine(reductions, helds, is_for_all, is_repeated)
-                is_last = not any(flow.stage[op] > stage for op in combined)
-                if self._reads_other_blocks and is_last and not (is_repeated or flow.carried):
-                    self._out.op(cuda.ClusterArriveOp)
+                self._combine(combine, reductions, helds, is_for_all)
 
     def _sweep(self, piece: Piece, sinks: Sequence[Operation], held: Held) -> None:
         context = self._context
@@ -191,9 +192,7 @@ class KernelLowering:
 
     def _pin(self, held: Held) -> None:
         for value, tile in held.items():
-            if (
-                value in self._keeps and isinstance(tile, Tile) and not cuda.is_shared(tile.array)
-            ) and tile.dtype.itemsize < 4 <= tile.dtype.itemsize * tile.width:
+            if value in self._keeps and isinstance(tile, Tile) and tile.packs_registers:
                 self._out.op(cuda.KeepPackedOp, (tile.array,))
 
     def _hoist(self, sinks: Sequence[Operation], helds: list[Held]) -> None:
@@ -244,7 +243,7 @@ class KernelLowering:
                     tile.write(out, value)
 
     def _combine(
-        self, reductions: Sequence[ReduceOp], helds: list[Held], is_for_all: bool, is_repeated: bool
+        self, combine: Combine, reductions: Sequence[ReduceOp], helds: list[Held], is_for_all: bool
     ) -> None:
         out, context = self._out, self._context
         for op in reductions:
@@ -252,9 +251,7 @@ class KernelLowering:
                 raise PassFailedException(
                     f"@{self._name} reduces across the grid; run finish-grid-reductions first"
                 )
-        combine = Combine(context, self._body, reductions)
-        combine.run(is_for_all, is_repeated)
-        self._reads_other_blocks |= combine.reads_other_blocks
+        combine.run(reductions, is_for_all)
         for op in reductions:
             tiles = context.accumulators[op]
             if not op.partial and op.state_size > 1:
@@ -283,6 +280,7 @@ class KernelLowering:
             shared_bytes=out.shared_bytes,
             index_bits=self._kernel.index_bits.data,
             min_blocks=max((op.blocks.data for op in self._kernel.ops_of(OccupancyOp)), default=0),
+            starts_early=int(self._starts_early),
         ).attach(func)
         return LoweredKernel(func, out.known.compact(blocks), [e for e, _ in out.parameters])
 

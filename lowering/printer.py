@@ -10,7 +10,6 @@ from xdsl.context import Context
 from xdsl.dialects import arith, gpu, memref, scf, vector
 from xdsl.dialects.builtin import MemRefType, ModuleOp, VectorType
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
-from xdsl.utils.hints import isa
 from xdsl.utils.target import Target
 
 from fuser.dialects import cuda
@@ -20,11 +19,15 @@ from fuser.dialects.text import IRError
 from fuser.lowering.device_library import prelude_for
 from fuser.lowering.spelling import expression, literal, type_name
 
+# {N} is the number of elements in the result or, without one, in the first operand.
 _STATEMENTS = {
     "gpu.barrier": "__syncthreads();",
-    "cuda.cluster_barrier": "cluster_barrier();",
-    "cuda.cluster_arrive": "cluster_arrive();",
-    "cuda.cluster_wait": "cluster_wait();",
+    "cuda.open_mailboxes": "open_mailboxes({0}, {N});",
+    "cuda.await_cluster": "await_cluster();",
+    "cuda.send": "send({0}, {1} + {2}, {3}, {4} + {5});",
+    "cuda.receive": "receive({0} + {1}, {2}, {3});",
+    "cuda.release_next": "release_next_kernel();",
+    "cuda.await_previous": "await_previous_kernel();",
     "cuda.async_copy": "async_copy({2} + {3}, {0} + {1});",
     "cuda.async_wait": "async_wait();",
     "cuda.keep_packed": "keep_packed({0});",
@@ -32,12 +35,11 @@ _STATEMENTS = {
     "memref.store": "{1}[{2}] = {0};",
     "vector.store": "store_pack({1} + {2}, {0});",
 }
-# These depend on when and where they run, so each gets a line of its own. {N} is a pack's width.
+# These depend on when and where they run, so each gets a line of its own.
 _READS = {
     "memref.load": "{0}[{1}]",
     "vector.load": "load_pack<{N}>({0} + {1})",
     "cuda.shifted_load": "shifted_load<{N}>({0}, {1}, {2}, {3})",
-    "cuda.cluster_load": "cluster_load({0} + {1}, {2})",
     "cuda.shuffle": "__shfl_xor_sync(~0u, {0}, {1})",
 }
 _MAX_INLINED_LENGTH = 60
@@ -103,6 +105,9 @@ class _Printer:
             isinstance(u.operation, memref.StoreOp | vector.StoreOp) for u in value.uses
         )
         element = type_name(cuda.element_type(value))
+        if cuda.KernelConfig.of(self._func).starts_early:
+            # Loads through a const __restrict__ pointer may be moved ahead of the wait.
+            return f"{element}* {self._declare(value)}"
         return f"{'' if is_written else 'const '}{element}* __restrict__ {self._declare(value)}"
 
     def _declare(self, value: SSAValue) -> str:
@@ -139,7 +144,6 @@ class _Printer:
         self._depth -= 1
 
     def _op(self, op: Operation) -> None:
-        kind = op.results[0].type if op.results else None
         if isinstance(op, arith.ConstantOp):
             self._text[op.result] = literal(op)
         elif isinstance(op, scf.ForOp):
@@ -152,7 +156,8 @@ class _Printer:
             at = " + ".join(map(self._operand, op.operands))
             self._define(op.result, f"{type_name(op.result.type)}::of({at})")
         elif template := _STATEMENTS.get(op.name) or _READS.get(op.name):
-            width = kind.element_count() if isa(kind, VectorType) else 1
+            kind = next((value.type for value in (*op.results, *op.operands)), None)
+            width = kind.element_count() if isinstance(kind, VectorType | MemRefType) else 1
             spell = self._operand if " + " in template else self._text.__getitem__
             text = template.format(*map(spell, op.operands), N=width)
             self._define(op.results[0], text) if op.results else self._line(text)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from xdsl.dialects import vector
 from xdsl.ir import SSAValue
 
+from fuser.dialects import cuda
 from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import Expr, total
 from fuser.dialects.sched.card import WARP
@@ -64,6 +65,12 @@ class Tile:
     @property
     def slot(self) -> Expr:
         return self.element // self.width
+
+    @property
+    def packs_registers(self) -> bool:
+        """Whether it holds several elements in each register."""
+        size = self.dtype.itemsize
+        return size < 4 <= size * self.width and not cuda.is_shared(self.array)
 
     def read(self, out: Emitter) -> SSAValue:
         value = out.load(self.array, self.slot)

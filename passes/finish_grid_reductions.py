@@ -18,13 +18,13 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fuser.dialects.expr import Expr, linearize, product, symbol
+from fuser.dialects.expr import ONE, Expr, linearize, product, symbol
 from fuser.dialects.fusion.program import AllocOp, entry_of
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.dialects.sched.nest import Loop, position
-from fuser.dialects.sched.schedule import Binding
+from fuser.dialects.sched.schedule import Binding, LoopsAttr, LoopsOp, SplitOp
 from fuser.dialects.tensor import Tensor, TensorType, tensor
 from fuser.passes.facts import Facts
 from fuser.passes.schedule import schedule
@@ -39,6 +39,7 @@ class FinishGridReductionsPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         facts = Facts(op)
         for kernel in kernels_of(op):
+            _split_whole_axes(kernel, facts)
             for is_carried in (True, False):
                 flow = kernel.dataflow()
                 axes = flow.carried if is_carried else flow.reduced
@@ -46,6 +47,22 @@ class FinishGridReductionsPass(ModulePass):
                 reductions = [r for r in flow.reductions if r.axes == axes and not r.partial]
                 if grid and reductions:
                     _Split(kernel, flow, reductions, grid, facts).apply()
+
+
+def _split_whole_axes(kernel: KernelOp, facts: Facts) -> None:
+    """A workspace is indexed by block; by a reduced axis, it would be written all along it."""
+    reduced = {axis for op in kernel.ops_of(ReduceOp) for axis in op.axes}
+    for loops in kernel.ops_of(LoopsOp):
+        taken = kernel.nest().names
+        order: list[tuple[str, Binding]] = []
+        for name, binding in loops.order.data:
+            if binding is Binding.GRID and name in reduced:
+                parts = facts.fresh(f"{name}_grid", taken), facts.fresh(f"{name}_once", taken)
+                kernel.block.insert_op_before(SplitOp.of(loop=name, by=ONE, into=parts), loops)
+                order += (parts[0], binding), (parts[1], Binding.UNROLL)
+            else:
+                order.append((name, binding))
+        loops.order = LoopsAttr(tuple(order))
 
 
 class _Split:
@@ -87,7 +104,8 @@ class _Split:
 
         spanned = frozenset[str]().union(*(flow.axes(op) for op in (*self._reductions, *stores)))
         axes = {axis: extent for axis, extent in kernel.axes.items() if axis in spanned}
-        name = f"{kernel.sym_name.data}_{'finish_columns' if self._reductions[0].carried else 'finish'}"
+        suffix = "finish_columns" if self._reductions[0].carried else "finish"
+        name = f"{kernel.sym_name.data}_{suffix}"
         finish = KernelOp.get(
             name, {self._block_axis: self._blocks, **axes}, body, kernel.index_bits.data
         )

@@ -4,7 +4,7 @@
     %sum = sched.reduce sum (exp(%x - %top)) over [r]   ->   %top, %sum = sched.reduce softmax %x
 
 The running sum is rescaled whenever the maximum grows. That costs more arithmetic, so it is used
-only where it saves a read of the row.
+only where it saves a read of the row or an exchange between blocks.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from fuser.dialects.sched.kernel import KernelOp, kernels_of
 from fuser.dialects.tensor import Tensor
 from fuser.passes.facts import Facts
 from fuser.passes.heuristics.problem import Problem
-from fuser.passes.heuristics.rows import holds_rows
+from fuser.passes.heuristics.rows import is_held_by_one_block
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,10 @@ def _saves_a_read(kernel: KernelOp, total: ReduceOp, facts: Facts) -> bool:
         return False
     last_stage = problem.flow.row_stages[-1]
     on_last_walk = [op for op in problem.flow.row_sinks if problem.flow.stage[op] == last_stage]
-    is_long = problem.at_least(problem.extent(problem.reduced), 4 * problem.card.block_threads)
-    return (on_last_walk == [total] and is_long) or not holds_rows(problem)
+    row, long = problem.extent(problem.reduced), 8 * problem.card.block_threads
+    if on_last_walk == [total] and problem.at_least(row, long):  # then nothing needs holding
+        return True
+    return not is_held_by_one_block(problem)
 
 
 def _merge(top: ReduceOp, total: ReduceOp) -> None:

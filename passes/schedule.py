@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
-from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.attributes import NameAttr
 from fuser.dialects.sched.kernel import KernelOp, kernels_of
 from fuser.passes.facts import Facts
-from fuser.passes.heuristics.choose import choose, objection
+from fuser.passes.heuristics.choose import choose
 from fuser.passes.heuristics.problem import Problem
 
 
@@ -31,8 +30,6 @@ class SchedulePass(ModulePass):
 
 def schedule(kernel: KernelOp, facts: Facts) -> None:
     problem = Problem(kernel, facts)
-    if problem.flow.carried and (reason := objection(problem)):
-        raise PassFailedException(f"no heuristic takes @{kernel.sym_name.data}: {reason}")
     choice = choose(problem)
     kernel.block.add_ops(choice.steps(problem))
     kernel.scheduler = NameAttr(choice.scheduler)

@@ -29,6 +29,10 @@ class Card:
     sm_shared: int = 233472
     cluster_blocks: int = 16
 
+    @property
+    def can_overlap_kernels(self) -> bool:
+        return self.arch >= 90
+
 
 @irdl_op_definition
 class CardOp(ClauseOp):

@@ -85,7 +85,8 @@ class LoopNest:
 
     def __init__(self, axes: Mapping[str, Expr], steps: Iterable[Operation] = ()) -> None:
         self._loops = {name: Loop(name, size, frozenset({name})) for name, size in axes.items()}
-        self._used = set(axes)
+        self.names = set(axes)
+        """Those of all axes and loops, past and present."""
         self._body = Piece((), {name: symbol(name) for name in axes}, ())
         self._peel: _Peel | None = None
         # Loops for which the mask already excludes iterations past the end.
@@ -158,8 +159,8 @@ class LoopNest:
         return self._loops.pop(name)
 
     def _add(self, name: str, extent: Expr, axes: frozenset[str]) -> Expr:
-        require(name not in self._used, f"the name {name} is taken")
-        self._used.add(name)
+        require(name not in self.names, f"the name {name} is taken")
+        self.names.add(name)
         self._loops[name] = Loop(name, extent, axes)
         return symbol(name)
 
@@ -181,7 +182,7 @@ class LoopNest:
 
     def _split(self, step: SplitOp) -> None:
         loop, factor = self._take(step.loop.data), step.by.data
-        require(factor.names.isdisjoint(self._used), "a factor cannot depend on a loop")
+        require(factor.names.isdisjoint(self.names), "a factor cannot depend on a loop")
         outer = self._add(step.into.data[0], loop.extent.ceil_div(factor), loop.axes)
         inner = self._add(step.into.data[1], factor, loop.axes)
         self._substitute({loop.name: outer * factor + inner}, *self._end_of(loop))

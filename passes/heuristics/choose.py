@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from xdsl.utils.exceptions import PassFailedException
+
 from fuser.passes.heuristics import columns, rows
+from fuser.passes.heuristics.inner_outer import inner_outer
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.heuristics.tiling import Tiling
@@ -14,6 +17,10 @@ Choice = Tiling | Transpose
 def choose(problem: Problem) -> Choice:
     if not problem.reduced:
         return transpose(problem) or pointwise(problem)
+    if problem.flow.carried:
+        if tiling := inner_outer(problem):
+            return tiling
+        raise PassFailedException("no heuristic can carry these reductions across the rows")
     if problem.innermost in problem.reduced:
         return rows.rows(problem)
     return columns.columns(problem)
@@ -27,5 +34,7 @@ def objection(problem: Problem) -> str | None:
     for op in flow.reductions:
         if flow.domain[op] != flow.space and not op.carried:
             return "a smaller reduction would be repeated for each row"
+    if flow.carried:
+        return None if inner_outer(problem) else "the columns' partial results do not fit"
     heuristic = rows if problem.innermost in problem.reduced else columns
     return None if heuristic.fills_card(problem) else "the rows are too few or too long for a block"

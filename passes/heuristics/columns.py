@@ -18,6 +18,7 @@ _THREADS = 256
 _SPAN_BYTES = 512  # of one row, for a block: long enough for memory to stream it
 _BYTES_IN_FLIGHT = 64
 _HELD_BYTES = 128
+_BLOCKS, _WRITING_BLOCKS = 4, 20  # for each SM
 _MAX_UNROLL = 16
 _MIN_TURNS = 4  # of a block's serial loop, below which its partial results cost too much
 
@@ -25,7 +26,7 @@ _MIN_TURNS = 4  # of a block's serial loop, below which its partial results cost
 def columns(problem: Problem) -> Tiling:
     card, facts = problem.card, problem.facts
     packing = problem.packing(problem.kept)
-    packs = facts.known.simplify(problem.extent(problem.kept) // packing.width)
+    packs = problem.packs(problem.kept, packing)
     height = problem.extent(problem.reduced)
     threads = min(_THREADS, card.block_threads)
     unroll = min(power_of_two_below(_BYTES_IN_FLIGHT // problem.loaded_bytes(packing)), _MAX_UNROLL)
@@ -44,7 +45,9 @@ def columns(problem: Problem) -> Tiling:
 
     if problem.walks_rows_again:
         return _persistent(problem, outer, inner, height)
-    spans, wanted = packs.ceil_div(lanes), card.sms * card.sm_threads // threads
+    # Blocks that also write drift apart, so those come in several waves, each short.
+    writes = len(problem.streams) > len(problem.streamed_loads)
+    spans, wanted = packs.ceil_div(lanes), card.sms * (_WRITING_BLOCKS if writes else _BLOCKS)
     chunks = height // (outer.threads * unroll * _MIN_TURNS)
     if (
         problem.may_use_grid
@@ -68,11 +71,11 @@ def _persistent(problem: Problem, outer: Side, inner: Side, height: Expr) -> Til
 
 
 def fills_card(problem: Problem) -> bool:
-    if problem.flow.carried:
-        return False
+    """A kernel that walks its columns again needs many of them, or little work, to beat a cut."""
     if not problem.walks_rows_again:
         return True
     card = problem.card
-    is_small = not problem.at_least(problem.extent(list(problem.axes)), card.sm_registers)
+    if not problem.at_least(problem.extent(list(problem.axes)), card.sm_registers):
+        return True
     blocks = problem.extent(problem.kept) * min(card.cluster_blocks, 8)
-    return is_small or problem.at_least(blocks, card.sms * WARP)
+    return problem.at_least(blocks, card.sms * WARP) and columns(problem).keep is not None

@@ -6,7 +6,7 @@ from fuser.dialects.sched.card import WARP
 from fuser.passes.heuristics.problem import Packing, Problem
 from fuser.passes.heuristics.tiling import Side, Tiling, power_of_two_below, powers_of_two
 
-_THREADS = 128
+_THREADS = 256
 # With every thread resident, this much in flight for each covers the latency of memory.
 _BYTES_IN_FLIGHT = 32
 _MAX_UNROLL = 8

@@ -66,6 +66,10 @@ class Problem:
         return [access for access, size in zip(self.accesses, sizes) if size == max(sizes)]
 
     @property
+    def streamed_loads(self) -> list[Access]:
+        return [access for access in self.streams if isinstance(access.op, LoadOp)]
+
+    @property
     def walks_rows_again(self) -> bool:
         return len(self.flow.row_stages) > 1
 
@@ -80,12 +84,19 @@ class Problem:
     def extent(self, axes: Sequence[str]) -> Expr:
         return self.facts.known.simplify(product(self.axes[axis] for axis in axes))
 
+    def packs(self, axes: Sequence[str], packing: Packing) -> Expr:
+        return self.facts.known.simplify(self.extent(axes) // packing.width)
+
+    def has_few_rows(self) -> bool:
+        """Then latency counts for more than throughput."""
+        return not self.at_least(self.extent(self.kept), 4 * self.card.sms)
+
     def at_least(self, expr: Expr, limit: int) -> bool:
         return self.facts.holds(at_most(limit, expr))
 
     def loaded_bytes(self, packing: Packing) -> int:
         """What a thread reads from the streams for one pack, where parts of a cat count once."""
-        loads = [access for access in self.streams if isinstance(access.op, LoadOp)]
+        loads = self.streamed_loads
         plain = sum(access.itemsize for access in loads if not access.op.conditions)
         masked = max((access.itemsize for access in loads if access.op.conditions), default=0)
         return max(plain + masked, 1) * packing.width
@@ -142,27 +153,35 @@ class Problem:
         )
 
     @cached_property
-    def row_values(self) -> list[Operation]:
-        """What to keep so that no stage reads the streams again, in the fewest bytes."""
+    def row_loads(self) -> list[Operation]:
+        """The streams that a later stage needs."""
         flow = self.flow
-        streams = [a.op for a in self.streams if flow.is_plain_load(a.op) and a.axes & flow.reduced]
+        along = (access for access in self.streams if access.axes & flow.reduced)
+        return self._needed_later([access.op for access in along if flow.is_plain_load(access.op)])
+
+    @cached_property
+    def row_values(self) -> list[Operation]:
+        """What later stages need of the streams, computed as far as takes no more bytes."""
+        flow, best = self.flow, self.row_loads
         first = min(flow.row_stages, default=0)
-        later = [op for op in flow.sinks if flow.stage[op] > first and op not in flow.epilogue]
         early = set(flow.needed_for(op for op in flow.sinks if flow.stage[op] == first))
-
-        def held(candidates: list[Operation]) -> list[Operation]:
-            needed = flow.needed_for(later, known=set(candidates))
-            used = {source for op in needed for source in flow.producers[op]}
-            return [op for op in candidates if op in used]
-
-        best = held(list(streams))
-        for op in flow.needed_for(later):
+        for op in flow.needed_for(self._later_sinks):
             is_candidate = op in early and len(op.results) == 1 and not isinstance(op, ReduceOp)
             if is_candidate and op not in best and flow.axes(op) == flow.space:
-                trial = held([*best, op])
+                trial = self._needed_later([*best, op])
                 if op in trial and bytes_of(trial) <= bytes_of(best):
                     best = trial
         return best
+
+    @cached_property
+    def _later_sinks(self) -> list[Operation]:
+        flow, first = self.flow, min(self.flow.row_stages, default=0)
+        return [op for op in flow.row_sinks if flow.stage[op] > first]
+
+    def _needed_later(self, held: list[Operation]) -> list[Operation]:
+        needed = self.flow.needed_for(self._later_sinks, known=set(held))
+        used = {source for op in needed for source in self.flow.producers[op]}
+        return [op for op in held if op in used]
 
 
 def bytes_of(ops: Sequence[Operation]) -> int:

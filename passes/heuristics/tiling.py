@@ -53,7 +53,9 @@ class Tiling:
         if self.occupancy:
             steps.append(OccupancyOp.of(blocks=self.occupancy))
         if self.keep:
-            steps += [KeepOp.get(op.results[0], self.keep) for op in problem.row_values]
+            # Loads reach shared memory without passing through registers; other values would.
+            held = problem.row_loads if self.keep is Memory.SHARED else problem.row_values
+            steps += [KeepOp.get(op.results[0], self.keep) for op in held]
         return steps
 
 
@@ -113,6 +115,12 @@ class Writer:
 def ladder(limit: int) -> list[int]:
     """1, 2, 3, 4, 6, 8, 12, ... up to `limit`: no size wastes more than a third of its bucket."""
     return sorted(n for k in range(limit.bit_length()) for n in (1 << k, 3 << k) if n <= limit)
+
+
+def fine_ladder(limit: int) -> list[int]:
+    """4, 5, 6, 7, 8, 10, 12, ... up to `limit`, for where an empty slot takes scarce room."""
+    sizes = (steps << k for k in range(limit.bit_length()) for steps in (4, 5, 6, 7))
+    return [size for size in sizes if size <= limit]
 
 
 def powers_of_two(limit: int) -> list[int]:

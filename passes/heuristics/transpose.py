@@ -62,8 +62,12 @@ def transpose(problem: Problem) -> Transpose | None:
             problem.at_least(problem.axes[axis], _MIN_EXTENT) for axis in pair
         ):
             width = min(problem.packing([axis]).width for axis in pair)
-            low = min(2 if width >= 8 else 4, problem.card.block_threads // _TILE)
-            return Transpose(across, width, _TILE, low) if low else None
+            is_large = width >= 8 and all(
+                problem.at_least(problem.axes[a], 16 * _TILE) for a in pair
+            )
+            tile = 2 * _TILE if is_large and len(_crossing_loads(problem, across)) == 1 else _TILE
+            low = min(2 if width >= 8 and tile == _TILE else 4, problem.card.block_threads // tile)
+            return Transpose(across, width, tile, low) if low else None
     return None
 
 

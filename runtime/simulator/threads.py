@@ -13,10 +13,11 @@ from xdsl.utils.hints import isa
 from fuser.dialects import cuda
 from fuser.dialects.sched.card import WARP
 from fuser.dialects.text import IRError
+from fuser.runtime.simulator.mailboxes import MAILBOX_OPS, Mailboxes
 from fuser.runtime.simulator.memory import Memory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, numpy_type, semantics
 
-_NO_EFFECT = scf.YieldOp, gpu.ReturnOp, cuda.KeepPackedOp
+_NO_EFFECT = scf.YieldOp, gpu.ReturnOp, cuda.KeepPackedOp, cuda.ReleaseNextOp, cuda.AwaitPreviousOp
 
 
 def _width(kind: Attribute) -> int:
@@ -45,13 +46,12 @@ class Batch:
         self._shared: dict[Operation, Memory] = {}
         self._functions: dict[Operation, Callable[..., Array]] = {}
         self._copies: list[Callable[[], None]] = []
-        self._remote_reads = "none"
+        self._mailboxes = Mailboxes(config, len(blocks))
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
             self._block(self._body)
-        if self._remote_reads != "none":
-            raise SimulationError("a block may exit while another reads its shared memory")
+        self._mailboxes.finish()
 
     def _block(self, block: Block) -> list[Array]:
         """Runs the ops, and returns what the block yields."""
@@ -104,8 +104,6 @@ class Batch:
                 return self._shifted_load(
                     args[0], args[1], args[2], args[3], _width(op.result.type)
                 )
-            case cuda.ClusterLoadOp():
-                return self._cluster_load(args[0], args[1], args[2])
             case cuda.AsyncCopyOp():
                 return self._start_copy(op, args)
             case cuda.AsyncWaitOp():
@@ -115,9 +113,9 @@ class Batch:
                     raise IndexError("an index is out of range")
                 return None
             case gpu.BarrierOp():
-                return self._barrier(config.threads, levels=1)
-            case cuda.ClusterBarrierOp() | cuda.ClusterArriveOp() | cuda.ClusterWaitOp():
-                return self._cluster_barrier(op)
+                return self._barrier()
+        if isinstance(op, MAILBOX_OPS):
+            return self._mailboxes.run(op, args, self._active)
         self._functions[op] = semantics(op, config.index_bits)
         return self._functions[op](*args)
 
@@ -162,25 +160,13 @@ class Batch:
             for r, a, b in chosen
         ]
 
-    def _converged(self, group_size: int, what: str) -> None:
-        groups = self._active.reshape(-1, group_size)
-        if (groups.any(1) != groups.all(1)).any():
-            raise SimulationError(f"divergent {what}: only some of its threads reach it")
-
-    def _barrier(self, group_size: int, levels: int) -> None:
-        self._converged(group_size, "barrier")
+    def _barrier(self) -> None:
+        blocks = self._active.reshape(-1, self._config.threads)
+        if (blocks.any(1) != blocks.all(1)).any():
+            raise SimulationError("divergent barrier: only some threads of a block reach it")
         for memory in (*self._global, *self._shared.values()):
             if memory.races:
-                memory.races.barrier(levels)
-
-    def _cluster_barrier(self, op: Operation) -> None:
-        is_full = isinstance(op, cuda.ClusterBarrierOp)
-        levels = min(self._config.cluster, 2) if is_full else 0
-        self._barrier(self._config.threads * self._config.cluster, levels)
-        if isinstance(op, cuda.ClusterArriveOp):
-            self._remote_reads = "finished"
-        elif is_full or self._remote_reads == "finished":
-            self._remote_reads = "none"
+                memory.races.barrier()
 
     def _shuffle(self, value: Array, distance: int) -> Array:
         within = self._lanes % self._config.threads
@@ -201,7 +187,7 @@ class Batch:
                     f"out-of-bounds array: the block has {config.shared_bytes} shared bytes"
                 )
             total = size * self._block_count
-            races = Races(total, (1, config.threads) if config.cluster > 1 else (1,))
+            races = Races(total, None)
             name = op.result.name_hint or "shared memory"
             self._shared[op] = Memory(
                 name, np.zeros(total, dtype), size, written=np.zeros(total, bool), races=races
@@ -272,17 +258,6 @@ class Batch:
         ).any():
             raise SimulationError(f"out-of-bounds read of {memory.name} by a shifted load")
         return self._spread(memory.read(at, width, 0, threads, aligned=False), width)
-
-    def _cluster_load(self, memory: Memory, at: Array, rank: Array) -> Array:
-        config, rank = self._config, self._mine(rank)
-        if ((rank < 0) | (rank >= config.cluster)).any():
-            raise SimulationError(f"out-of-bounds rank in a cluster of {config.cluster}")
-        self._remote_reads = "open"
-        block = self._mine(self._lanes // config.threads)
-        copies = block - block % config.cluster + rank
-        return self._spread(
-            memory.read(self._mine(at), 1, copies, self._mine(self._threads), True), 1
-        )
 
     def _start_copy(self, op: cuda.AsyncCopyOp, args: list[Array]) -> None:
         width, threads = _width(cuda.element_type(op.target)), self._mine(self._threads)

@@ -1,0 +1,53 @@
+"""Seeded shapes for the workloads, other than those that they are known by."""
+
+import math
+import random
+
+import torch
+from workloads import WORKLOADS
+
+DTYPES = torch.bfloat16, torch.float16, torch.float32
+SHORTEST_ROW, LONGEST_ROW = 7, 262144
+# These differ from another workload only in their shape.
+_REPEATS = "layernorm_odd", "softmax_short", "softmax_wide"
+
+
+def _log_uniform(rng, low, high):
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+
+def _length(rng, low, high):
+    """A third are odd, a third are multiples of 8, and a third are as they come."""
+    length = _log_uniform(rng, low, high)
+    return rng.choice([min(length | 1, high - 1), -(-length // 8) * 8, length])
+
+
+def _shape(rng, name, elements, band):
+    if name == "rope":
+        heads, size = rng.choice([8, 12, 32, 40]), rng.choice([64, 80, 96, 128, 256])
+        positions = _length(rng, 100, 8192)
+        return -(-elements // (heads * positions * size)), heads, positions, size
+    if len(WORKLOADS[name].shape) == 4:
+        channels, side = 32 * _log_uniform(rng, 1, 32), rng.choice([7, 14, 16, 28, 32, 55, 56, 112])
+        return -(-elements // (channels * side * side)), channels, side, side
+    low, high = (SHORTEST_ROW * (LONGEST_ROW / SHORTEST_ROW) ** edge for edge in band)
+    length = _length(rng, low, round(high))
+    return -(-elements // length), length
+
+
+def sweep_points(seed, each):
+    """`each` points for each workload, with row lengths spread over the whole range. The first
+    input alone has 100 to 300 MB."""
+    rng = random.Random(seed)
+    for name in (name for name in WORKLOADS if name not in _REPEATS):
+        for part in range(each):
+            dtype = rng.choice(DTYPES)
+            elements = _log_uniform(rng, 100e6, 300e6) // dtype.itemsize
+            yield name, _shape(rng, name, elements, (part / each, (part + 1) / each)), dtype
+
+
+def decoding_points():
+    """A few rows of a hidden size, as when a language model makes one token at a time."""
+    names = "bias_gelu", "silu_mul", "rmsnorm", "add_rmsnorm", "layernorm", "softmax"
+    shapes = (1, 768), (1, 4096), (8, 8192), (32, 2048), (128, 5120), (512, 768), (512, 8192)
+    return [(name, shape, torch.bfloat16) for name in names for shape in shapes]

@@ -1,0 +1,76 @@
+"""Kernels that reduce along the rows and along the columns, as the backward of a norm does.
+
+Just enough blocks to fill the card loop over the rows. Each thread owns the same columns in every
+row, and carries their partial results in registers.
+"""
+
+from __future__ import annotations
+
+from fuser.dialects.expr import minimum
+from fuser.dialects.sched.card import WARP
+from fuser.dialects.sched.schedule import Binding, Memory
+from fuser.passes.heuristics.problem import Packing, Problem
+from fuser.passes.heuristics.tiling import Side, Tiling, fine_ladder, ladder, power_of_two_below
+
+_COLUMN_REGISTERS = 96  # for a thread's operands and accumulators
+_BASE_REGISTERS, _ROW_REGISTERS = 10, 8  # what NVRTC takes besides, once and for each row in hand
+_MAX_COLUMNS = 16
+_BLOCK = 128
+_ROW_THREADS = 384  # above this, an SM holds only one block, which cannot overlap with another
+_MAX_ROW_THREADS = 512
+
+
+def inner_outer(problem: Problem) -> Tiling | None:
+    """None if the rows are too long for a cluster's registers."""
+    card, packing = problem.card, problem.packing(problem.reduced)
+    side = _row(problem, packing)
+    if side is None or problem.flow.carried != set(problem.kept):
+        return None
+    per_block = max(min(_BLOCK, card.block_threads) // side.threads, 1)
+    unroll = min(power_of_two_below(_packs_per_thread(problem, packing) // side.unroll), 4)
+    loads, fixed = _registers(problem, packing)
+    registers = _BASE_REGISTERS + unroll * _ROW_REGISTERS + side.unroll * (unroll * loads + fixed)
+    threads = per_block * side.threads
+    resident = max(min(card.sm_registers // registers, card.sm_threads) // threads, 1)
+    clusters = card.sms * resident // side.cluster
+    if side.cluster > 2:  # a cluster must fit one group of SMs, so some places stay empty
+        clusters = clusters * 7 // 8
+    turns = problem.extent(problem.kept).ceil_div(per_block * unroll)
+    blocks = minimum(turns, max(clusters, 1))
+    outer = Side(problem.kept, Packing(), per_block, unroll, blocks=blocks, rest=Binding.SERIAL)
+    keep = Memory.REGISTERS if problem.walks_rows_again else None
+    return Tiling("inner_outer", outer, side, keep, resident)
+
+
+def _registers(problem: Problem, packing: Packing) -> tuple[int, int]:
+    """For one pack: those that each row needs, and those that all rows share."""
+    flow, width = problem.flow, packing.width
+    streams = sum(max(access.itemsize * width, 4) for access in problem.streamed_loads)
+    weights = (a for a in problem.accesses if flow.is_plain_load(a.op) and a.axes == flow.reduced)
+    shared = sum(max(access.itemsize * width, 4) for access in weights)
+    states = sum(op.state_size * op.dtype.itemsize for op in flow.reductions if op.carried)
+    return streams // 4 + 2, (shared + states * width) // 4 + 1  # with an address and a predicate
+
+
+def _packs_per_thread(problem: Problem, packing: Packing) -> int:
+    fit = _COLUMN_REGISTERS // sum(_registers(problem, packing))
+    return power_of_two_below(min(fit, _MAX_COLUMNS // packing.width))
+
+
+def _row(problem: Problem, packing: Packing) -> Side | None:
+    card, unroll = problem.card, _packs_per_thread(problem, packing)
+    limit = min(_MAX_ROW_THREADS, card.block_threads) * card.cluster_blocks * unroll
+    one_warp = [packs for packs in ladder(limit) if packs < 4 * WARP * unroll]
+    buckets = one_warp + [packs for packs in fine_ladder(limit) if packs >= 4 * WARP * unroll]
+    packs = problem.facts.bucket(problem.packs(problem.reduced, packing), buckets)
+    if packs is None:
+        return None
+    threads, cluster = -(-packs // unroll), 1
+    while threads > min(_ROW_THREADS, card.block_threads) and cluster < card.cluster_blocks:
+        threads, cluster = -(-threads // 2), 2 * cluster
+    if threads > WARP:
+        threads = -(-threads // WARP) * WARP
+    else:  # a power of two, and wide enough for a warp to read whole sectors
+        threads = max(1 << (threads - 1).bit_length(), min(packs & -packs, 8))
+    unroll = -(-packs // (threads * cluster))
+    return Side(problem.reduced, packing, threads, unroll, cluster, rest=None)
