@@ -43,7 +43,7 @@ CAT = Workload(
     lambda b, x, y: b.narrow(b.cat([x, y], 1)),
     lambda x, y: torch.cat([x, y], 1),
 )
-_SHUFFLE, _BARRIER, _CLUSTER = "__shfl_xor_sync", "__syncthreads", "cluster_load"
+_SHUFFLE, _BARRIER, _CLUSTER = "__shfl_xor_sync", "__syncthreads", "__cluster_dims__"
 _SOFTMAX, _SUM_ROWS = WORKLOADS["softmax"], WORKLOADS["sum_rows"]
 
 KINDS = {
@@ -71,17 +71,30 @@ KINDS = {
 }
 
 
-def run(kind, device):
-    """Checks that the kernel is of its kind, and that its results are right."""
-    inputs = kind.workload.make_inputs(device, kind.shape)
-    fd = kind.workload.define(fuser, inputs)
-    fd._options = replace(fd._options, card=SMALL_CARD)
-    kernels = fd.explain(inputs).kernels
+def is_reached(kind, kernels):
     body = kernels[0].source.partition('extern "C"')[2]
-    assert kernels[0].scheduler == kind.scheduler, f"the scheduler is {kernels[0].scheduler}"
-    assert len(kernels) == kind.launches, f"there are {len(kernels)} launches"
-    for word in (*kind.has, *kind.lacks):
-        assert (word in body) == (word in kind.has), f"{word} appears {body.count(word)} times"
+    return (
+        (kernels[0].scheduler, len(kernels)) == (kind.scheduler, kind.launches)
+        and all(word in body for word in kind.has)
+        and not any(word in body for word in kind.lacks)
+    )
+
+
+def reach(kind, device):
+    """Lengthens the rows until the heuristics choose this kind. An odd length stays odd."""
+    *outer, length = kind.shape
+    for factor in (1, 2, 4, 8, 16):
+        shape = (*outer, length // 8 * 8 * factor + length % 8)
+        inputs = kind.workload.make_inputs(device, shape)
+        fd = kind.workload.define(fuser, inputs)
+        fd._options = replace(fd._options, card=SMALL_CARD)
+        if is_reached(kind, fd.explain(inputs).kernels):
+            return fd, inputs
+    raise AssertionError(f"no shape up to {shape} gets this kind of kernel")
+
+
+def run(kind, device):
+    fd, inputs = reach(kind, device)
     # The reference runs on the CPU, so that the sanitizer has little else to watch.
     exact = exact_outputs(kind.workload, [value.cpu() for value in inputs])
     check([output.cpu() for output in fd.execute(inputs)], exact)

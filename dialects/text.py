@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, gpu, math, memref, scf, vector
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
@@ -9,11 +11,18 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.traits import IsolatedFromAbove
 from xdsl.utils.exceptions import ParseError, VerifyException
+from xdsl.utils.lexer import Input, Span
 
 from fuser.dialects.cuda import Cuda
 from fuser.dialects.fusion import Fusion
 from fuser.dialects.sched import Sched
 
+MAX_TEXT_BYTES = 256 << 20
+MAX_NESTING = 64
+"""Of braces, brackets and parentheses. xDSL parses, verifies and prints by recursion."""
+
+_BRACKETS = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|(?P<open>[(\[{])|(?P<close>[)\]}])')
+_MAX_EXCERPT = 400
 _UPSTREAM = (
     builtin.Builtin,
     arith.Arith,
@@ -30,12 +39,16 @@ class IRError(ValueError):
 
     @classmethod
     def at(cls, op: Operation, reason: str) -> IRError:
-        where = op.location
-        if isinstance(where, FileLineColLoc):
-            place = f"{where.filename.data}:{where.line.data}:{where.column.data}: "
-        else:
-            place = ""
-        return cls(f"{place}error: {op.name}: {reason}")
+        return cls(f"{place_of(op)}error: {op.name}: {reason}")
+
+
+def place_of(op: Operation | None) -> str:
+    """`file:line:col: ` of the op or, if a pass made it, of the nearest one around it."""
+    while op is not None:
+        if isinstance(where := op.location, FileLineColLoc):
+            return f"{where.filename.data}:{where.line.data}:{where.column.data}: "
+        op = op.parent_op()
+    return ""
 
 
 def make_context() -> Context:
@@ -57,15 +70,26 @@ class _LocatingParser(Parser):
         line, column = self._line, start - source.get_start_of_line(start) + 1
         try:
             op = super().parse_operation()
-        except (VerifyException, ValueError, OverflowError) as error:  # from attribute verifiers
-            self.raise_error(str(error), start)
+        except (ParseError, RecursionError):
+            raise
+        except Exception as error:
+            self.raise_error(_reason(error), start)
         if not isinstance(op.location, FileLineColLoc):
             op.location = FileLineColLoc(StringAttr(source.name), IntAttr(line), IntAttr(column))
         return op
 
 
+def _reason(error: Exception) -> str:
+    """xDSL's parsers and verifiers meet some bad IR with a failed assertion or look-up."""
+    if isinstance(error, VerifyException | ValueError):
+        return str(error).removeprefix("Operation does not verify: ")
+    return f"the op is malformed ({error!r})"
+
+
 def decode(data: bytes, name: str) -> str:
     """The text of an IR file, whatever its byte order mark and line ends."""
+    if len(data) > MAX_TEXT_BYTES:
+        raise _too_large(name)
     is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -76,16 +100,36 @@ def decode(data: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _too_large(name: str) -> IRError:
+    return IRError(f"{name}:1:1: error: the IR is larger than {MAX_TEXT_BYTES >> 20} MiB")
+
+
+def _check_nesting(source: Input[str]) -> None:
+    depth = 0
+    for match in _BRACKETS.finditer(source.content):
+        depth += bool(match["open"]) - bool(match["close"])
+        if depth > MAX_NESTING:
+            raise ParseError(Span(*match.span(), source), f"nested more than {MAX_NESTING} deep")
+
+
 def parse_module(text: str, name: str = "<text>") -> ModuleOp:
     """Parses and verifies. Raises `IRError`."""
+    if len(text) > MAX_TEXT_BYTES:
+        raise _too_large(name)
     try:
+        _check_nesting(Input(text, name))
         module = _LocatingParser(make_context(), text, name).parse_module()
     except ParseError as error:
         _, line, column = error.span.get_location()
         excerpt = error.span.print_with_context().partition("\n")[2].rstrip()
-        raise IRError(f"{name}:{line}:{column}: error: {error.msg}\n{excerpt}") from None
+        reason = error.msg.replace("Could not parse entire input!", "expected an operation")
+        if len(excerpt) <= _MAX_EXCERPT and excerpt.replace("\n", "").expandtabs().isprintable():
+            reason += f"\n{excerpt}"
+        raise IRError(f"{name}:{line}:{column}: error: {reason}") from None
     except RecursionError:
         raise IRError(f"{name}:1:1: error: the IR is nested too deeply") from None
+    if not place_of(module):
+        module.location = FileLineColLoc(StringAttr(name), IntAttr(1), IntAttr(1))
     verify(module)
     return module
 
@@ -103,8 +147,8 @@ def _verify_op(op: Operation, visible: set[SSAValue]) -> None:
             _verify_block(block, set() if op.has_trait(IsolatedFromAbove) else visible)
     try:
         op.verify(verify_nested_ops=False)
-    except VerifyException as error:
-        raise IRError.at(op, str(error).removeprefix("Operation does not verify: ")) from None
+    except Exception as error:
+        raise IRError.at(op, _reason(error)) from error
 
 
 def _verify_block(block: Block, visible: set[SSAValue]) -> None:

@@ -8,12 +8,13 @@ import sys
 from collections.abc import Sequence
 from io import StringIO
 from pathlib import Path
+from textwrap import fill
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.targets.mlir import MLIRTarget
 from xdsl.utils.arg_spec import parse_spec
-from xdsl.utils.exceptions import ArgSpecParseError, PassFailedException
+from xdsl.utils.exceptions import ArgSpecParseError
 from xdsl.utils.target import Target
 
 from fuser.dialects.text import IRError, make_context, parse_module, verify
@@ -21,7 +22,7 @@ from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.lowering.pipeline import FusionToGpuPass
 from fuser.lowering.printer import CudaTarget
 from fuser.passes.pipeline import graph_passes, kernel_passes
-from fuser.tools.command import CommandError, read_text, run_command
+from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: type(each)
@@ -29,10 +30,19 @@ PASSES: dict[str, type[ModulePass]] = {
 }
 TARGETS: dict[str, type[Target]] = {"mlir": MLIRTarget, "cuda": CudaTarget}
 _SEPARATOR = "// -----"
+_SEPARATOR_LINE = re.compile(rf"^{_SEPARATOR}[ \t]*$", re.MULTILINE)
 
 
 def _arguments() -> argparse.ArgumentParser:
-    listing = "\n".join(f"  {name:<27}{cls.__doc__}" for name, cls in PASSES.items())
+    listing = "\n".join(
+        fill(
+            " ".join((cls.__doc__ or "").split()),
+            100,
+            initial_indent=f"  {name:<27}",
+            subsequent_indent=" " * 29,
+        )
+        for name, cls in PASSES.items()
+    )
     parser = argparse.ArgumentParser(
         prog="fuser-opt",
         description="Run passes on an IR file, and print IR or CUDA.",
@@ -72,30 +82,29 @@ def _apply(passes: Sequence[ModulePass], module: ModuleOp, trace: StringIO | Non
         each.apply(make_context(), module)
         verify(module)
         if trace is not None:
-            trace.write(f"// after {each.name}\n{module!s}\n")
+            trace.write(f"// after {each.name}\n{module!s}\n{_SEPARATOR}\n")
 
 
 def _run(options: argparse.Namespace) -> int:
     passes, target = _configure(options)
     name, text = read_text(options.file)
-    parts = re.split(f"^{_SEPARATOR}$", text, flags=re.M) if options.split_input_file else [text]
+    parts = _SEPARATOR_LINE.split(text) if options.split_input_file else [text]
     output, line, status = StringIO(), 0, 0
     for number, part in enumerate(parts):
         output.write(f"{_SEPARATOR}\n" if number else "")
         try:
             module = parse_module("\n" * line + part, name)
-            _apply(passes, module, output if options.print_between_passes else None)
-            target.emit(make_context(), module, output)
-        except (IRError, PassFailedException) as error:
-            has_place = str(error).startswith(f"{name}:")
-            reason = str(error).removeprefix("error: ")
-            print(error if has_place else f"{name}:{line + 1}:1: error: {reason}", file=sys.stderr)
+            with locating_errors(module):
+                _apply(passes, module, output if options.print_between_passes else None)
+                target.emit(make_context(), module, output)
+        except IRError as error:
+            report(error, options)
             status = 1
         line += part.count("\n")
     if not options.output_file:
-        sys.stdout.write(output.getvalue() if status == 0 or len(parts) > 1 else "")
+        sys.stdout.write(output.getvalue())
     elif status == 0:  # a failed run leaves the old file as it was
-        Path(options.output_file).write_text(output.getvalue())
+        Path(options.output_file).write_text(output.getvalue(), encoding="utf-8")
     return status
 
 

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.fusion.program import entry_of
-from fuser.dialects.tensor import Passing, Tensor
-from fuser.dialects.text import IRError, parse_module
-from fuser.passes.facts import Facts
+from fuser.dialects.text import parse_module
 from fuser.runtime import reference
 from fuser.runtime.comparison import compare
 from fuser.runtime.devices import choose_device
 from fuser.runtime.program import Options, Program
 from fuser.runtime.signature import InputError
 from fuser.runtime.simulator import SimulationError
-from fuser.runtime.torch_types import TORCH_DTYPES, Input
-from fuser.tools.command import CommandError, read_text, run_command
+from fuser.runtime.torch_types import Input
+from fuser.tools.command import CommandError, locating_errors, read_text, run_command
+from fuser.tools.inputs import file_dtype, loaded_inputs, random_inputs
+
+_SLOW_TO_SIMULATE = 1 << 24  # elements
 
 
 def _arguments() -> argparse.ArgumentParser:
@@ -43,101 +41,68 @@ def _arguments() -> argparse.ArgumentParser:
     return parser
 
 
-def _sizes(module: ModuleOp, overrides: Sequence[str]) -> dict[str, int]:
-    names = {name for kind in entry_of(module).inputs for e in kind.exprs() for name in e.names}
-    sizes = Facts(module).hints
-    for text in overrides:
-        name, _, number = text.partition("=")
-        if name not in names or not number.removeprefix("-").isdecimal():
-            raise CommandError(f"--size {text}: expected NAME=N, with NAME among {sorted(names)}")
-        sizes[name] = int(number)
-    if missing := sorted(names - sizes.keys()):
-        raise CommandError(f"symbol {missing[0]} has no fusion.hint; pass --size {missing[0]}=N")
-    return sizes
-
-
-def _random(kind: Tensor, sizes: Mapping[str, int], device: torch.device) -> Input:
-    if kind.binds is not None:
-        return kind.binds.evaluate(sizes)
-    shape, strides = ([e.evaluate(sizes) for e in exprs] for exprs in (kind.shape, kind.layout))
-    if min((*shape, *strides), default=0) < 0:
-        raise CommandError(f"the sizes give {kind} a negative size or stride")
-    count, dtype = max(kind.end.evaluate(sizes), 0), TORCH_DTYPES[kind.dtype]
-    # Integers are 0 or 1, since they might be indices.
-    memory = torch.randn(count) if kind.dtype.is_float else torch.randint(0, 2, (count,))
-    if kind.passing is not Passing.MEMORY:
-        return memory.to(dtype)[0] if kind.passing is Passing.HOST else memory.to(dtype).item()
-    return memory.to(device, dtype).as_strided(shape, strides, kind.offset.evaluate(sizes))
-
-
-def _load(path: str, kind: Tensor, device: torch.device) -> Input:
-    try:
-        array = np.load(path, allow_pickle=False)
-        value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-    except (ValueError, TypeError, AttributeError, EOFError):
-        raise CommandError(f"{path} is no .npy file of numbers") from None
-    if kind.dtype is DType.bf16 and value.dtype is torch.float32:  # NumPy has no bfloat16
-        value = value.bfloat16()
-    if kind.passing is Passing.SCALAR and value.ndim == 0:
-        return value.item()
-    if kind.passing is Passing.MEMORY and value.ndim == kind.rank:
-        # The file holds values; the layout is the one that the function declares, where it can be.
-        sizes = {e.name: n for e, n in zip(kind.shape, value.shape) if e.name}
-        if all(stride.names <= sizes.keys() for stride in kind.layout):
-            order = sorted(range(kind.rank), key=lambda dim: -kind.layout[dim].evaluate(sizes))
-            inverse = [order.index(dim) for dim in range(kind.rank)]
-            value = value.permute(order).contiguous().permute(inverse)
-        return value.to(device)
-    return value
-
-
-def _inputs(module: ModuleOp, options: argparse.Namespace, device: torch.device) -> list[Input]:
-    declared = entry_of(module).inputs
-    if not options.inputs:
-        torch.manual_seed(options.seed)
-        sizes = _sizes(module, options.size) if declared else {}
-        return [_random(kind, sizes, device) for kind in declared]
-    if len(options.inputs) != len(declared):
-        raise CommandError(f"expected {len(declared)} .npy files, got {len(options.inputs)}")
-    return [_load(path, kind, device) for path, kind in zip(options.inputs, declared)]
-
-
 def _read(path: str) -> ModuleOp:
     name, text = read_text(path)
     return parse_module(text, name)
 
 
-def _execute(module: ModuleOp, options: argparse.Namespace) -> None:
+def _inputs(module: ModuleOp, options: argparse.Namespace, device: torch.device) -> list[Input]:
+    if options.inputs:
+        if options.size:
+            raise CommandError("--size is for random inputs; the files have their own sizes")
+        return loaded_inputs(module, options.inputs, device)
+    torch.manual_seed(options.seed % 2**64)
+    inputs = random_inputs(module, options.size, device)
+    count = sum(value.numel() for value in inputs if isinstance(value, torch.Tensor))
+    if device.type == "cpu" and count > _SLOW_TO_SIMULATE:
+        print(f"note: simulating {count} elements is slow; see --size", file=sys.stderr)
+    return inputs
+
+
+def _show(outputs: Sequence[torch.Tensor], folder: str | None) -> None:
+    for position, output in enumerate(outputs):
+        values = output.to("cpu", file_dtype(output.dtype)).numpy()
+        preview = np.array2string(values.flatten(), threshold=8, precision=4)
+        print(f"output {position}: {output.dtype} {list(output.shape)} {preview}")
+        if folder:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            np.save(Path(folder) / f"output{position}.npy", values)
+
+
+def _execute(module: ModuleOp, graph: ModuleOp | None, options: argparse.Namespace) -> None:
     try:
         device = choose_device([], options.device)
     except RuntimeError as error:
         raise CommandError(f"--device: {error}") from None
-    inputs = _inputs(module, options, device)
-    outputs = Program(module, Options(verify_each=True))(inputs, device)
-    for position, output in enumerate(outputs):
-        values = output.cpu().float() if output.dtype is torch.bfloat16 else output.cpu()
-        preview = np.array2string(values.flatten().numpy(), threshold=8, precision=4)
-        print(f"output {position}: {output.dtype} {list(output.shape)} {preview}")
-        if options.save:
-            Path(options.save).mkdir(parents=True, exist_ok=True)
-            np.save(Path(options.save) / f"output{position}.npy", values.numpy())
-    if options.check or options.reference:
-        oracle = Program(_read(options.reference) if options.reference else module)
-        if any(op.name.endswith(".launch") for op in oracle.module.walk()):
-            raise CommandError("this file holds kernels; name its fusion IR with --reference FILE")
-        symbols = oracle.bind(inputs)
-        compare(oracle.module, symbols, outputs, reference.evaluate(oracle.module, inputs, device))
-        print(f"matches the reference, on {'the simulator' if device.type == 'cpu' else device}")
+    program, inputs = Program(module, Options(verify_each=True)), _inputs(module, options, device)
+    if graph is None:
+        _show(program(inputs, device), options.save)
+        return
+    oracle = Program(graph)
+    symbols = oracle.bind(inputs)
+    expected = reference.evaluate(oracle.module, inputs, device)  # before an input is updated
+    outputs = program(inputs, device)
+    _show(outputs, options.save)
+    try:
+        compare(oracle.module, symbols, outputs, expected)
+    except AssertionError as error:
+        raise CommandError(str(error)) from None
+    print(f"matches the reference, on {'the simulator' if device.type == 'cpu' else device}")
 
 
 def _run(options: argparse.Namespace) -> int:
     module = _read(options.file)
-    try:
-        _execute(module, options)
-    except PassFailedException as error:
-        raise IRError(f"{options.file}:1:1: error: {error}") from None
-    except (InputError, SimulationError, IndexError, AssertionError) as error:
-        raise CommandError(str(error)) from None
+    graph = _read(options.reference) if options.reference else module if options.check else None
+    if graph is not None and any(op.name.endswith(".launch") for op in graph.walk()):
+        raise CommandError(
+            f"{options.reference or options.file} holds kernels, which the reference evaluator "
+            "cannot run; name the fusion IR with --reference FILE"
+        )
+    with locating_errors(module):
+        try:
+            _execute(module, graph, options)
+        except (InputError, SimulationError, IndexError) as error:
+            raise CommandError(str(error)) from None
     return 0
 
 

@@ -39,10 +39,9 @@ class Simulator:
                 if not flags.as_strided(value.shape, value.stride(), value.storage_offset()).all():
                     raise SimulationError(f"output {position} has unwritten elements")
 
-    def launch(self, step: Launch, slots: Mapping[int, Any] | Sequence[Any]) -> None:
+    def launch(self, step: Launch, slots: Mapping[int, Any]) -> None:
         func, config = step.kernel.func, step.kernel.config
         parameters = func.body.block.args
-        groups = tuple(dict.fromkeys((config.threads, config.threads * config.cluster)))
         # Arguments that overlap share one record of who touched what.
         races: dict[int, Races] = {}
         for parameter, slot in zip(parameters, step.args):
@@ -50,7 +49,7 @@ class Simulator:
             if is_stored and self._slots[slot].passing is Passing.MEMORY:
                 storage = slots[slot].untyped_storage()
                 count = storage.nbytes() // slots[slot].itemsize
-                races[storage.data_ptr()] = Races(count, (1, *groups))
+                races[storage.data_ptr()] = Races(count, config.threads, is_global=True)
         args = [
             self._argument(p, slot, slots[slot], races) for p, slot in zip(parameters, step.args)
         ]

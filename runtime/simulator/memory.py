@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -59,15 +59,22 @@ class _Footprint:
             self._low[at], self._high[at] = np.iinfo(np.int64).max, -1
         self._touched.clear()
 
+    def clear_where(self, is_done: Callable[[Array], Array]) -> None:
+        for at in self._touched:
+            done = at[is_done(self._high[at])]
+            self._low[done], self._high[done] = np.iinfo(np.int64).max, -1
+
 
 class Races:
     """Lockstep execution hides races, so each access is compared with the earlier ones.
 
-    Level 0 tells threads apart, and a block's barrier clears it. Level 1 does that for blocks and a
-    cluster's barrier. Level 2 tells clusters apart, and nothing clears it.
+    The first level tells threads apart, and a barrier clears it. The second tells blocks apart, and
+    nothing clears it; memory that each block has to itself needs none.
     """
 
-    def __init__(self, size: int, group_sizes: tuple[int, ...]) -> None:
+    def __init__(self, size: int, block_threads: int, is_global: bool) -> None:
+        self._block_threads = block_threads
+        group_sizes = (1, block_threads) if is_global else (1,)
         self._levels = [(n, _Footprint(size), _Footprint(size)) for n in group_sizes]
 
     def record(self, at: Array, threads: Array, is_write: bool) -> int | None:
@@ -80,10 +87,13 @@ class Races:
                 return int(at[np.argmax(clash)])
         return None
 
-    def barrier(self, levels: int) -> None:
-        for _, reads, writes in self._levels[:levels]:
-            reads.clear()
-            writes.clear()
+    def barrier(self, blocks: Array | None) -> None:
+        """`blocks` have passed a barrier; None stands for all."""
+        for footprint in self._levels[0][1:]:
+            if blocks is None:
+                footprint.clear()
+            else:
+                footprint.clear_where(lambda thread: np.isin(thread // self._block_threads, blocks))
 
 
 @dataclass
@@ -132,7 +142,10 @@ class Memory:
             clash = self.races.record(places.ravel(), threads.repeat(width), is_write)
             if clash is not None:
                 element = (clash - self.start) % self.size + self.first
-                raise SimulationError(f"race on {self.name}[{element}]: a barrier is missing")
+                raise SimulationError(
+                    f"race on {self.name}[{element}]: two threads touch it, one of them writes, "
+                    "and no barrier lies between"
+                )
         if self.traffic:
             counter = self.traffic.stored if is_write else self.traffic.loaded
             counter[self.name, width * self.data.itemsize] += places.size * self.data.itemsize

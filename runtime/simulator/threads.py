@@ -44,6 +44,7 @@ class Batch:
         self._active: Array = np.ones(len(self._lanes), bool)
         self._global = [arg for arg in args if isinstance(arg, Memory)]
         self._shared: dict[Operation, Memory] = {}
+        self._shared_spans: list[tuple[int, int, str]] = []
         self._functions: dict[Operation, Callable[..., Array]] = {}
         self._copies: list[Callable[[], None]] = []
         self._mailboxes = Mailboxes(config, len(blocks))
@@ -164,9 +165,10 @@ class Batch:
         blocks = self._active.reshape(-1, self._config.threads)
         if (blocks.any(1) != blocks.all(1)).any():
             raise SimulationError("divergent barrier: only some threads of a block reach it")
+        passed = self._threads[:: self._config.threads][blocks[:, 0]] // self._config.threads
         for memory in (*self._global, *self._shared.values()):
             if memory.races:
-                memory.races.barrier()
+                memory.races.barrier(None if blocks.all() else passed)
 
     def _shuffle(self, value: Array, distance: int) -> Array:
         within = self._lanes % self._config.threads
@@ -182,17 +184,24 @@ class Batch:
         if op not in self._shared:
             config, kind, dtype = self._config, op.result.type, self._type(op.result)
             size = kind.element_count() * _width(kind.element_type)
-            if op.offset.value.data + size * dtype.itemsize > config.shared_bytes:
-                raise SimulationError(
-                    f"out-of-bounds array: the block has {config.shared_bytes} shared bytes"
-                )
-            total = size * self._block_count
-            races = Races(total, None)
             name = op.result.name_hint or "shared memory"
+            self._claim(op.offset.value.data, size * dtype.itemsize, name)
+            total = size * self._block_count
+            races = Races(total, config.threads, is_global=False)
             self._shared[op] = Memory(
                 name, np.zeros(total, dtype), size, written=np.zeros(total, bool), races=races
             )
         return self._shared[op]
+
+    def _claim(self, start: int, length: int, name: str) -> None:
+        """Each shared array is simulated apart, which is right only if they do not overlap."""
+        end, limit = start + length, self._config.shared_bytes
+        if start < 0 or end > limit:
+            raise SimulationError(f"out-of-bounds array {name}: the block has {limit} shared bytes")
+        for other_start, other_end, other in self._shared_spans:
+            if start < other_end and other_start < end:
+                raise SimulationError(f"{name} overlaps {other} in shared memory")
+        self._shared_spans.append((start, end, name))
 
     def _copy_of(self, array: SSAValue) -> Array:
         return self._mine(self._lanes // self._config.threads if cuda.is_shared(array) else 0)

@@ -1,0 +1,108 @@
+"""The inputs of `fuser-run`: random ones, or those in `.npy` files."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from fuser.dialects.fusion.program import entry_of
+from fuser.dialects.tensor import Passing, Tensor
+from fuser.passes.facts import Facts
+from fuser.runtime.torch_types import TORCH_DTYPES, Input
+from fuser.tools.command import CommandError
+
+_NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
+
+
+def file_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The floats that NumPy lacks, such as bfloat16, are stored as float32."""
+    return torch.float32 if dtype.is_floating_point and dtype not in _NUMPY_FLOATS else dtype
+
+
+def random_inputs(module: ModuleOp, overrides: Sequence[str], device: torch.device) -> list[Input]:
+    sizes = _sizes(module, overrides)
+    return [_random(kind, sizes, device) for kind in entry_of(module).inputs]
+
+
+def loaded_inputs(module: ModuleOp, paths: Sequence[str], device: torch.device) -> list[Input]:
+    declared = entry_of(module).inputs
+    if len(paths) != len(declared):
+        raise CommandError(f"expected {len(declared)} .npy files, got {len(paths)}")
+    return [_load(path, kind, device) for path, kind in zip(paths, declared)]
+
+
+def _sizes(module: ModuleOp, overrides: Sequence[str]) -> dict[str, int]:
+    names = {name for kind in entry_of(module).inputs for e in kind.exprs() for name in e.names}
+    sizes = Facts(module).hints
+    for text in overrides:
+        name, _, number = text.partition("=")
+        if name not in names or not number.removeprefix("-").isdecimal():
+            raise CommandError(f"--size {text}: expected NAME=N, with NAME among {sorted(names)}")
+        sizes[name] = int(number)
+    if missing := sorted(names - sizes.keys()):
+        raise CommandError(f"symbol {missing[0]} has no fusion.hint; pass --size {missing[0]}=N")
+    return sizes
+
+
+def _random(kind: Tensor, sizes: Mapping[str, int], device: torch.device) -> Input:
+    if kind.binds is not None:
+        return kind.binds.evaluate(sizes)
+    dtype = TORCH_DTYPES[kind.dtype]
+    count = _element_count(kind, sizes)
+    try:
+        if dtype.is_floating_point or dtype.is_complex:
+            memory = torch.randn(count, dtype=file_dtype(dtype)).to(dtype)
+        else:  # 0 or 1, since they might be indices
+            memory = torch.randint(0, 2, (count,)).to(dtype)
+    except (RuntimeError, TypeError):
+        raise CommandError(f"no memory for {count} elements of {kind}; pass --size") from None
+    if kind.passing is not Passing.MEMORY:
+        return memory[0] if kind.passing is Passing.HOST else memory.item()
+    return _view(memory.to(device), kind, sizes)
+
+
+def _element_count(kind: Tensor, sizes: Mapping[str, int]) -> int:
+    if any(expr.evaluate(sizes) < 0 for expr in (*kind.shape, *kind.layout, kind.offset)):
+        raise CommandError(f"the sizes give {kind} a negative size, stride or offset")
+    return kind.end.evaluate(sizes) if kind.numel.evaluate(sizes) else 0
+
+
+def _view(memory: torch.Tensor, kind: Tensor, sizes: Mapping[str, int]) -> torch.Tensor:
+    shape, strides = ([e.evaluate(sizes) for e in exprs] for exprs in (kind.shape, kind.layout))
+    return memory.as_strided(shape, strides, kind.offset.evaluate(sizes))
+
+
+def _load(path: str, kind: Tensor, device: torch.device) -> Input:
+    try:
+        array = np.load(path, allow_pickle=False)
+        value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except OSError:
+        raise
+    except Exception:  # NumPy has many kinds of error for a file that is something else
+        raise CommandError(f"{path} is no .npy file of numbers") from None
+    if kind.passing is Passing.SCALAR and value.ndim == 0:
+        return value.item()
+    dtype = TORCH_DTYPES[kind.dtype]
+    if kind.passing is Passing.MEMORY:
+        value = value.to(device)
+    if value.dtype is not file_dtype(dtype) or value.ndim != kind.rank:
+        return value  # the program says what is wrong with it
+    return _laid_out(value.to(dtype), kind, path)
+
+
+def _laid_out(value: torch.Tensor, kind: Tensor, path: str) -> torch.Tensor:
+    """A file holds only values. They get the declared strides, where the sizes decide those."""
+    sizes = defaultdict(int, {e.name: n for e, n in zip(kind.shape, value.shape) if e.name})
+    is_decided = all(expr.names <= sizes.keys() for expr in (*kind.shape, *kind.layout))
+    if not is_decided or [e.evaluate(sizes) for e in kind.shape] != list(value.shape):
+        return value
+    memory = value.new_zeros(_element_count(kind, sizes))
+    memory[_view(torch.arange(len(memory), device=value.device), kind, sizes)] = value
+    result = _view(memory, kind, sizes)
+    if not ((result == value) | (value != value)).all():
+        raise CommandError(f"{path}: elements that share an address in {kind} differ")
+    return result
