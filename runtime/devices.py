@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -14,17 +15,20 @@ from fuser.runtime.torch_types import Input
 
 DeviceLike = int | str | torch.device | None
 SIMULATOR = torch.device("cpu")
+_H100 = Card()
 
 
 def choose_device(inputs: Sequence[Input], wanted: DeviceLike) -> torch.device:
-    """A CUDA device, or the CPU for the simulator. A 0-dim CPU tensor goes along with either."""
+    """A CUDA device, the CPU for the simulator, or meta. A 0-dim CPU tensor goes along with any."""
     placed = [
         (position, value.device)
         for position, value in enumerate(inputs)
         if isinstance(value, torch.Tensor) and (value.ndim or not value.is_cpu)
     ]
+    if placed and all(device.type == "meta" for _, device in placed):
+        return placed[0][1]
     if wanted is not None:
-        device, reason = _parse(wanted), "as asked for"
+        device, reason = parse_device(wanted), "as asked for"
     elif placed:
         position, device = next((pair for pair in placed if pair[1].type == "cuda"), placed[0])
         reason = f"like input {position}"
@@ -42,6 +46,14 @@ def choose_device(inputs: Sequence[Input], wanted: DeviceLike) -> torch.device:
     return device
 
 
+def parse_device(wanted: int | str | torch.device) -> torch.device:
+    device = _parse(wanted)
+    if device.index is None and device is not SIMULATOR:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+@lru_cache(maxsize=256)
 def _parse(wanted: int | str | torch.device) -> torch.device:
     device = torch.device("cuda", wanted) if isinstance(wanted, int) else torch.device(wanted)
     if device.type == "cpu":
@@ -50,14 +62,18 @@ def _parse(wanted: int | str | torch.device) -> torch.device:
         raise InputError(f"expected a CUDA device or the CPU, got {device}")
     if (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"{device} was asked for, but there are {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    return device
+
+
+def card_for(device: torch.device, limits: Card | None = None) -> Card:
+    """The simulator stands in for an H100. `limits` replace all but a GPU's architecture."""
+    if device.type != "cuda":
+        return limits or _H100
+    return replace(limits, arch=_query(device).arch) if limits else _query(device)
 
 
 @cache
-def card_for(device: torch.device) -> Card:
-    """The simulator stands in for an H100."""
-    if device.type != "cuda":
-        return Card()
+def _query(device: torch.device) -> Card:
     found: Any = torch.cuda.get_device_properties(device)
     arch = 10 * found.major + found.minor
     if arch < 80:

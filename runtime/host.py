@@ -1,4 +1,16 @@
-"""Runs the steps of a plan for one set of sizes."""
+"""Generates a plan's launcher: straight-line Python, with the sizes worked out ahead.
+
+def bind(values, target):            # once for each set of sizes
+    s0 = values[name_0]
+    e0 = (s0, 1024, )
+    ...
+    def run(inputs):                 # at each call
+        (t0, t1, ) = inputs
+        t2 = target.allocate(e0, e1, dtype_1)
+        target.launch(step_2, {0: t0, 1: t1, 2: t2})
+        return [t2]
+    return run
+"""
 
 from __future__ import annotations
 
@@ -7,114 +19,145 @@ from typing import Any
 
 import torch
 
-from fuser.dialects.tensor import Tensor
 from fuser.runtime.library import call_library
 from fuser.runtime.plan import Alias, Allocate, Launch, LibraryCall, Plan, Release, Step, Update
+from fuser.runtime.python_source import Arithmetic, Source, integer, listed
 from fuser.runtime.signature import misalignment
 from fuser.runtime.simulator import Simulator
 from fuser.runtime.torch_types import TORCH_DTYPES, Input
 
-Action = Callable[[list[Any]], None]
+Run = Callable[[Sequence[Input]], list[torch.Tensor]]
+Binder = Callable[[Mapping[str, int], Any], Run]
+Sizes = tuple[int, ...]
 
 
-class BoundPlan:
-    def __init__(self, plan: Plan, values: Mapping[str, int], device: torch.device) -> None:
-        self._plan, self._values, self._device = plan, values, device
-        self.simulator = None if device.type == "cuda" else Simulator(plan.slots, values)
-        self._actions = [self._action(step) for step in plan.steps]
+class LauncherWriter:
+    """If `is_timed`, the launcher calls `target.mark()` around each kernel and library call."""
 
-    def __call__(self, inputs: Sequence[Input]) -> list[torch.Tensor]:
-        plan = self._plan
-        slots: list[Any] = [*inputs, *[None] * (len(plan.slots) - plan.input_count)]
-        for action in self._actions:
-            action(slots)
-        if self.simulator:
-            self.simulator.check_written([slots[slot] for slot in plan.outputs])
-        return [slots[slot] for slot in plan.outputs]
+    def __init__(self, plan: Plan, device: torch.device, is_timed: bool = False) -> None:
+        self.plan, self._device, self.is_timed = plan, device, is_timed
+        self.source = Source()
+        self._ahead: list[str] = []
+        self.sizes = Arithmetic(self._ahead.append)
 
-    def _action(self, step: Step) -> Action:
+    def compile(self) -> Binder:
+        source, inputs = self.source, self.plan.inputs
+        names = dict.fromkeys(expr.name for kind in inputs for expr in kind.exprs() if expr.name)
+        with source.block("def bind(values, target)"):
+            for name in names:
+                source.line(f"{self.sizes.declare(name)} = values[{source.constant('name', name)}]")
+            start = len(source.lines)
+            with source.block("def run(inputs)"):
+                source.line(f"{listed(map(variable, range(len(inputs))))} = inputs")
+                self.body()
+            source.line("return run")
+        source.lines[start:start] = [f"    {line}" for line in self._ahead]
+        return source.compile("bind")
+
+    def body(self) -> None:
+        for step in self.plan.steps:
+            is_timed = self.is_timed and isinstance(step, Launch | LibraryCall)
+            for write in (self._mark, self._step, self._mark) if is_timed else (self._step,):
+                write(step)
+        self.source.line(f"return {self.outputs()}")
+
+    def outputs(self) -> str:
+        return f"[{', '.join(map(variable, self.plan.outputs))}]"
+
+    def allocator(self) -> str:
+        return "target.allocate"
+
+    def launch(self, step: Launch) -> None:
+        args = ", ".join(f"{integer(slot)}: {variable(slot)}" for slot in step.args)
+        self.source.line(f"target.launch({self.source.constant('step', step)}, {{{args}}})")
+
+    def _mark(self, step: Step) -> None:
+        self.source.line("target.mark()")
+
+    def _step(self, step: Step) -> None:
+        line, constant, slots = self.source.line, self.source.constant, self.plan.slots
         match step:
-            case Allocate():
-                return self._allocate(step)
-            case Alias():
-                return self._alias(step)
-            case Release():
-                return _release(step)
-            case LibraryCall():
-                return self._library_call(step)
-            case Update():
-                return _update(step)
+            case Allocate(slot):
+                dtype = constant("dtype", TORCH_DTYPES[slots[slot].dtype])
+                line(f"{variable(slot)} = {self.allocator()}({self._layout(slot)}, {dtype})")
+            case Alias(slot, base):
+                shift = self.sizes.value(slots[slot].offset - slots[base].offset)
+                args = f"{variable(base)}, {self._layout(slot)}, {shift}"
+                line(f"{variable(slot)} = {constant('alias', _alias)}({args})")
             case Launch():
-                return self._launch(step)
+                self.launch(step)
+                for slot in self.plan.overwritten_inputs(step):
+                    bump = constant("bump", torch.autograd.graph.increment_version)
+                    line(f"{bump}({variable(slot)})")
+            case LibraryCall():
+                call = constant("library", _library_function(step, self._device))
+                layouts = self.sizes.local(listed(f"({self._layout(r)})" for r in step.results))
+                args = f"{listed(map(variable, step.args))}, {self.sizes.values(step.sizes)}"
+                line(f"{listed(map(variable, step.results))} = {call}({args}, {layouts})")
+            case Update(slot, target, value):
+                # A detached tensor shares the version counter, so autograd sees the change.
+                line(f"{variable(target)}.detach().copy_({variable(value)}.detach())")
+                line(f"{variable(slot)} = {variable(target)}")
+            case Release(released):
+                line(f"del {listed(map(variable, released))}")
 
-    def _layout(self, kind: Tensor) -> tuple[list[int], list[int]]:
-        sizes, strides = (
-            [e.evaluate(self._values) for e in es] for es in (kind.shape, kind.layout)
-        )
-        return sizes, strides
-
-    def _allocate(self, step: Allocate) -> Action:
-        kind = self._plan.slots[step.slot]
-        (sizes, strides), dtype = self._layout(kind), TORCH_DTYPES[kind.dtype]
-
-        def allocate(slots: list[Any]) -> None:
-            slots[step.slot] = torch.empty_strided(sizes, strides, dtype=dtype, device=self._device)
-            if self.simulator:
-                self.simulator.note_unwritten(slots[step.slot])
-
-        return allocate
-
-    def _alias(self, step: Alias) -> Action:
-        kind, base = self._plan.slots[step.slot], self._plan.slots[step.base]
-        sizes, strides = self._layout(kind)
-        shift = (kind.offset - base.offset).evaluate(self._values)
-
-        def alias(slots: list[Any]) -> None:
-            source = slots[step.base].detach()
-            slots[step.slot] = source.as_strided(sizes, strides, source.storage_offset() + shift)
-
-        return alias
-
-    def _library_call(self, step: LibraryCall) -> Action:
-        sizes = [size.evaluate(self._values) for size in step.sizes]
-        layouts = [self._layout(self._plan.slots[slot]) for slot in step.results]
-
-        def call(slots: list[Any]) -> None:
-            args = [slots[slot] for slot in step.args]
-            results = call_library(step.function, args, sizes, step.options, self._device)
-            for slot, result, layout in zip(step.results, results, layouts):
-                slots[slot] = _conform(result, *layout)
-
-        return call
-
-    def _launch(self, step: Launch) -> Action:
-        if simulator := self.simulator:
-            return lambda slots: simulator.launch(step, slots)
-        from fuser.runtime.gpu import GpuLaunch  # only a GPU needs the driver
-
-        plan = self._plan
-        return GpuLaunch(step, plan.slots, self._values, plan.card.arch, self._device.index)
+    def _layout(self, slot: int) -> str:
+        kind = self.plan.slots[slot]
+        return f"{self.sizes.values(kind.shape)}, {self.sizes.values(kind.layout)}"
 
 
-def _conform(result: torch.Tensor, sizes: list[int], strides: list[int]) -> torch.Tensor:
+def variable(slot: int) -> str:
+    return f"t{integer(slot)}"
+
+
+class Target:
+    """What a launcher runs on. This one only allocates, which is all that meta tensors need."""
+
+    mark: Callable[[], None]
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def allocate(self, sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=self._device)
+
+
+class SimulatorTarget(Target):
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__(torch.device("cpu"))
+        self._simulator = simulator
+        self.launch = simulator.launch
+
+    def allocate(self, sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
+        value = super().allocate(sizes, strides, dtype)
+        self._simulator.note_unwritten(value)
+        return value
+
+    def finish(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        self._simulator.check_written(outputs)
+        return outputs
+
+
+class SimulatorWriter(LauncherWriter):
+    def outputs(self) -> str:
+        return f"target.finish({super().outputs()})"
+
+
+def _alias(base: torch.Tensor, sizes: Sizes, strides: Sizes, shift: int) -> torch.Tensor:
+    return base.detach().as_strided(sizes, strides, base.storage_offset() + shift)
+
+
+def _library_function(step: LibraryCall, device: torch.device) -> Callable[..., object]:
+    def call(args: Sequence[Any], sizes: Sizes, layouts: Sequence[tuple[Sizes, Sizes]]) -> object:
+        results = call_library(step.function, list(args), list(sizes), step.options, device)
+        return [_conform(result, *layout) for result, layout in zip(results, layouts)]
+
+    return call
+
+
+def _conform(result: torch.Tensor, sizes: Sizes, strides: Sizes) -> torch.Tensor:
     """`result`, copied if need be into the layout that later kernels were compiled for."""
     steps = zip(sizes, strides, result.stride())
     if all(size < 2 or a == b for size, a, b in steps) and not misalignment(result):
         return result
     return result.new_empty_strided(sizes, strides).copy_(result)
-
-
-def _update(step: Update) -> Action:
-    def update(slots: list[Any]) -> None:
-        slots[step.slot] = slots[step.target]
-        slots[step.target].detach().copy_(slots[step.value])
-
-    return update
-
-
-def _release(step: Release) -> Action:
-    def release(slots: list[Any]) -> None:
-        for slot in step.slots:
-            slots[slot] = None
-
-    return release

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+# NVRTC's own cache would leave the resource report out of the log.
+_OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--minimal", "--no-cache")
 
 
 class CompileError(RuntimeError):
@@ -19,29 +25,25 @@ class Binary:
     registers: int
     local_bytes: int
     """The stack frame of a thread: spilled registers, and arrays that could not be registers."""
+    seconds: float = 0.0
 
 
 def compile_source(source: str, arch: int) -> Binary:
+    start = time.perf_counter()
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
-        # NVRTC's own cache would leave the resource report out of the log.
-        options = [
-            f"-arch=sm_{arch}",
-            "-std=c++17",
-            "--ptxas-options=-v",
-            "--minimal",
-            "--no-cache",
-        ]
+        options = [f"-arch=sm_{arch}", *_OPTIONS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY:
+            raise MemoryError("NVRTC ran out of memory")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC failed for sm_{arch}:\n{log.rstrip(chr(0))}\n{source}")
         cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    return Binary(
-        cubin, _largest(r"Used (\d+) registers", log), _largest(r"(\d+) bytes stack", log)
-    )
+    registers, stack = _largest(r"Used (\d+) registers", log), _largest(r"(\d+) bytes stack", log)
+    return Binary(cubin, registers, stack, time.perf_counter() - start)
 
 
 def _largest(pattern: str, log: str) -> int:
@@ -58,3 +60,13 @@ def _checked(result: tuple[Any, ...]) -> Any:
     if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise CompileError(f"NVRTC failed: {result[0].name}")
     return result[-1]
+
+
+def _identify() -> str:
+    # The library reports no patch level, but each build has a size of its own.
+    path = load_nvidia_dynamic_lib("nvrtc").abs_path
+    return repr((nvrtc.nvrtcVersion()[1:], path and os.path.getsize(path), _OPTIONS))
+
+
+NVRTC_ID = _identify()
+"""All that a binary depends on, besides its source and its architecture."""

@@ -5,10 +5,12 @@ Steps name their values by slot. The inputs fill the first slots.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from xdsl.dialects import gpu
+from xdsl.dialects import gpu, memref, vector
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation, SSAValue
 
@@ -18,11 +20,40 @@ from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, CheckOp, GuardOp, entry_of
 from fuser.dialects.sched.card import Card, card_of
 from fuser.dialects.tensor import Tensor, tensor
-from fuser.dialects.text import IRError
+from fuser.dialects.text import IRError, parse_module
 from fuser.lowering.printer import print_source
 from fuser.lowering.spelling import type_name
+from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.signature import Binding, InputError
 from fuser.runtime.torch_types import Input
+
+_STORES = memref.StoreOp, vector.StoreOp
+
+
+class LoweredModule:
+    """A plan's IR at the GPU level. Files hold its text, and only the simulator needs its ops."""
+
+    def __init__(self, module: ModuleOp | str = "") -> None:
+        self._text = module if isinstance(module, str) else None
+        self._module = None if isinstance(module, str) else module
+
+    @property
+    def text(self) -> str:
+        with working_on_ir():
+            if self._text is None:
+                self._text = str(self._module)
+            return self._text
+
+    @property
+    def module(self) -> ModuleOp:
+        with working_on_ir():
+            if self._module is None:
+                self._module = parse_module(self.text, "<stored plan>")
+            return self._module
+
+    def keep_only_text(self) -> None:
+        with working_on_ir():
+            self._text, self._module = self.text, None
 
 
 @dataclass(frozen=True)
@@ -33,7 +64,22 @@ class Kernel:
     config: cuda.KernelConfig
     size_types: tuple[str, ...]
     """The C++ types of the parameters that follow the tensors."""
-    func: gpu.FuncOp = field(repr=False, compare=False)
+    ir: LoweredModule = field(default_factory=LoweredModule, repr=False, compare=False)
+
+    @cached_property
+    def func(self) -> gpu.FuncOp:
+        return next(f for f in cuda.gpu_funcs_of(self.ir.module) if f.sym_name.data == self.name)
+
+    @property
+    def symbol(self) -> str:
+        """Its name in the binary, which equal kernels share."""
+        return "fuser_" + re.sub(r"\W", "_", self.scheduler, flags=re.ASCII)
+
+    @property
+    def unit(self) -> str:
+        """What NVRTC is given."""
+        head = re.compile(rf'^(extern "C" __global__ .* ){re.escape(self.name)}\(', re.MULTILINE)
+        return head.sub(rf"\g<1>{self.symbol}(", self.source)
 
 
 @dataclass(frozen=True)
@@ -53,6 +99,7 @@ class Launch:
     args: tuple[int, ...]
     blocks: Expr
     sizes: tuple[Expr, ...]
+    written: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -80,6 +127,23 @@ Step = Allocate | Alias | Launch | LibraryCall | Update | Release
 
 
 @dataclass(frozen=True)
+class Hint:
+    name: str
+    value: int
+
+
+@dataclass(frozen=True)
+class Guards:
+    """The inputs that a plan is right for."""
+
+    inputs: tuple[Tensor, ...]
+    conditions: tuple[Condition, ...]
+
+    def __post_init__(self) -> None:
+        _require_bound(self.inputs, self.inputs, (each.expr for each in self.conditions))
+
+
+@dataclass(frozen=True)
 class Plan:
     card: Card
     input_count: int
@@ -87,22 +151,115 @@ class Plan:
     conditions: tuple[Condition, ...]
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
+    hints: tuple[Hint, ...] = ()
+    """The sizes of the call that it was compiled for."""
+    is_abstract: bool = False
+    """If so, it computes nothing: it is for meta and fake tensors."""
+    ir: LoweredModule = field(default_factory=LoweredModule, repr=False, compare=False)
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.slots[: self.input_count]
+
+    @cached_property
+    def guards(self) -> Guards:
+        return Guards(self.inputs, self.conditions)
 
     @property
     def kernels(self) -> list[Kernel]:
         return [step.kernel for step in self.steps if isinstance(step, Launch)]
 
-    def match(self, inputs: Sequence[Input]) -> dict[str, int] | None:
-        """The symbols' values, if this plan is right for `inputs`."""
+    def overwritten_inputs(self, step: Launch) -> list[int]:
+        roots = (self._roots.get(slot, slot) for slot in step.written)
+        return [root for root in dict.fromkeys(roots) if root < self.input_count]
+
+    @cached_property
+    def _roots(self) -> dict[int, int]:
+        roots: dict[int, int] = {}
+        for step in self.steps:
+            if isinstance(step, Alias):
+                roots[step.slot] = roots.get(step.base, step.base)
+        return roots
+
+    def objection(self, inputs: Sequence[Input]) -> str | None:
+        """Why this plan is not right for `inputs`."""
         try:
-            values = Binding(self.slots[: self.input_count], inputs).values
-        except InputError:
-            return None
-        return values if all(condition.evaluate(values) for condition in self.conditions) else None
+            binding = Binding(self.inputs, inputs)
+            for condition in self.conditions:
+                binding.check(condition, "a guard fails")
+        except InputError as error:
+            return str(error)
+        return None
+
+    def with_ir(self, ir: LoweredModule) -> Plan:
+        steps = tuple(
+            replace(step, kernel=replace(step.kernel, ir=ir)) if isinstance(step, Launch) else step
+            for step in self.steps
+        )
+        return replace(self, steps=steps, ir=ir)
+
+    def verify(self) -> None:
+        """Raises `ValueError` unless each slot and symbol has a value where it is used."""
+        live, exprs = set(range(self.input_count)), list[Expr]()
+        for step in self.steps:
+            used, defined = _slots_of(step)
+            if not live.issuperset(used) or not all(0 <= s < len(self.slots) for s in defined):
+                raise ValueError(f"a step of the kind {type(step).__name__} names a wrong slot")
+            live.update(defined)
+            if isinstance(step, Release):
+                live.difference_update(used)
+            exprs += step.sizes if isinstance(step, Launch | LibraryCall) else ()
+            exprs += [step.blocks] if isinstance(step, Launch) else ()
+        if not live.issuperset(self.outputs) or not 0 <= self.input_count <= len(self.slots):
+            raise ValueError("an input or an output names a wrong slot")
+        _require_bound(self.guards.inputs, self.slots, exprs)
+
+
+def _slots_of(step: Step) -> tuple[Sequence[int], Sequence[int]]:
+    """Those that a step uses, and those that it defines."""
+    match step:
+        case Allocate():
+            return (), (step.slot,)
+        case Alias():
+            return (step.base,), (step.slot,)
+        case Launch():
+            return (*step.args, *step.written), ()
+        case LibraryCall():
+            return step.args, step.results
+        case Update():
+            return (step.target, step.value), (step.slot,)
+        case Release():
+            return step.slots, ()
+
+
+def _require_bound(
+    inputs: Sequence[Tensor], kinds: Sequence[Tensor], exprs: Iterable[Expr]
+) -> None:
+    bound = {expr.name for kind in inputs for expr in kind.exprs()}
+    for expr in (*exprs, *(expr for kind in kinds for expr in kind.exprs())):
+        if not expr.names <= bound:
+            raise ValueError(f"no input binds all the symbols of {expr}")
 
 
 def plan_of(module: ModuleOp) -> Plan:
     """Reads the plan off a module at the GPU level."""
+    return _read(module, lambda op, slots: [_step(op, slots)]).with_ir(LoweredModule(module))
+
+
+def abstract_plan_of(module: ModuleOp) -> Plan:
+    """Reads the allocations and the views off a module that is segmented, or lower."""
+
+    def steps(op: Operation, slots: Mapping[SSAValue, int]) -> list[Step]:
+        if isinstance(op, AliasOp | UpdateOp):
+            return [_step(op, slots)]
+        return [Allocate(slots[result]) for result in op.results]
+
+    return replace(_read(module, steps), is_abstract=True)
+
+
+def _read(
+    module: ModuleOp, steps_of: Callable[[Operation, Mapping[SSAValue, int]], list[Step]]
+) -> Plan:
     entry = entry_of(module)
     *ops, end = entry.block.ops
     values = [*entry.block.args, *(result for op in ops for result in op.results)]
@@ -110,7 +267,7 @@ def plan_of(module: ModuleOp) -> Plan:
     last_use = {operand: op for op in (*ops, end) for operand in op.operands}
     steps: list[Step] = []
     for op in ops:
-        steps.append(_step(op, slots))
+        steps += steps_of(op, slots)
         done = (
             v
             for v in dict.fromkeys(op.operands)
@@ -130,7 +287,7 @@ def plan_of(module: ModuleOp) -> Plan:
     )
 
 
-def _step(op: Operation, slots: dict[SSAValue, int]) -> Step:
+def _step(op: Operation, slots: Mapping[SSAValue, int]) -> Step:
     match op:
         case AllocOp():
             return Allocate(slots[op.result])
@@ -148,8 +305,15 @@ def _step(op: Operation, slots: dict[SSAValue, int]) -> Step:
         case cuda.LaunchOp():
             args = tuple(slots[arg] for arg in op.args)
             sizes = op.sizes.data if op.sizes else ()
-            return Launch(_kernel(op.func, len(args)), args, op.blocks.data, sizes)
+            func = op.func
+            written = tuple(s for s, arg in zip(args, func.body.block.args) if _is_written(arg))
+            return Launch(_kernel(func, len(args)), args, op.blocks.data, sizes, written)
     raise IRError.at(op, "the host cannot run this op")
+
+
+def _is_written(parameter: SSAValue) -> bool:
+    stores = (use for use in parameter.uses if isinstance(use.operation, _STORES))
+    return any(use.index == 1 for use in stores)  # a scalar parameter can be what is stored
 
 
 def _kernel(func: gpu.FuncOp, tensor_count: int) -> Kernel:
@@ -160,5 +324,4 @@ def _kernel(func: gpu.FuncOp, tensor_count: int) -> Kernel:
         source=print_source(func),
         config=cuda.KernelConfig.of(func),
         size_types=tuple(map(type_name, func.body.block.arg_types[tensor_count:])),
-        func=func,
     )

@@ -1,85 +1,137 @@
-"""A module that can be called: it compiles a plan whenever none that it has fits the inputs."""
+"""A module that can be called. A call takes the first of three ways that is open:
+
+1. Its signature was seen before: a dictionary holds the launcher.
+2. A plan's guards hold: the plan's launcher is bound to the new sizes.
+3. A plan is read from the disk, or compiled.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from weakref import WeakSet
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.dialects.base import retype
-from fuser.dialects.expr import ZERO, as_expr
-from fuser.dialects.fusion.program import CheckOp, GuardOp, HintOp, entry_of, functions_of
+from fuser.dialects.fusion.program import CheckOp, GuardOp, entry_of, functions_of
 from fuser.dialects.sched.card import Card, CardOp, card_of
-from fuser.dialects.tensor import ALIGNMENT, Passing, tensor
-from fuser.dialects.text import make_context, verify
-from fuser.lowering.pipeline import FusionToGpuPass
+from fuser.dialects.tensor import Passing
 from fuser.passes.facts import Facts, state_requirements
-from fuser.runtime.devices import DeviceLike, card_for, choose_device
-from fuser.runtime.host import BoundPlan
-from fuser.runtime.plan import Plan, plan_of
-from fuser.runtime.signature import Binding
+from fuser.runtime import binaries, compiler, plan_cache, profiler
+from fuser.runtime.compiler import Options
+from fuser.runtime.counters import COUNTERS
+from fuser.runtime.devices import SIMULATOR, DeviceLike, card_for, choose_device, parse_device
+from fuser.runtime.diagnostics import InternalError, dump_root, is_tracing, trace, traced
+from fuser.runtime.dispatch import signature_function
+from fuser.runtime.executable import BoundPlan, Executable
+from fuser.runtime.identity import digest
+from fuser.runtime.ir_lock import working_on_ir
+from fuser.runtime.limits import check_limits
+from fuser.runtime.plan import Plan
+from fuser.runtime.plan_cache import Match, Variant
+from fuser.runtime.signature import Binding, Measures, fake_mode_of, is_abstract, measure
 from fuser.runtime.torch_types import Input
 
-_MAX_SIGNATURES = 1024
+__all__ = ["MAX_SIGNATURES", "Options", "Program", "clear_caches"]
 
-
-@dataclass(frozen=True)
-class Options:
-    exact: bool = False
-    index_bits: int | None = None
-    card: Card | None = None
-    """Schedules for these limits and not the device's. Tests use a small card."""
-    verify_each: bool = False
+MAX_SIGNATURES = 1024
+_DEFAULTS = Options()
+_recording = profiler.RECORDS.get
+_lock = threading.Lock()
+_programs: WeakSet[Program] = WeakSet()
 
 
 class Program:
-    def __init__(self, module: ModuleOp, options: Options = Options()) -> None:
-        self.module, self.options = module, options
-        facts = Facts(module)
-        for func in functions_of(module):
-            state_requirements(func, facts)
-        self.inputs = entry_of(module).inputs
-        self._plans: dict[tuple[Card, tuple[int, ...]], list[Plan]] = {}
+    """Takes the module over: the caller must not change it afterwards."""
+
+    def __init__(self, module: ModuleOp, options: Options = _DEFAULTS) -> None:
+        self.options = options
+        with working_on_ir():
+            check_limits(module)
+            self.inputs = entry_of(module).inputs
+            self.text = str(module)
+        self.key = digest(self.text, repr(options))
+        """Equal for programs that are structurally equal."""
+        self.cache = plan_cache.cache_for(self.key)
+        self._module, self._has_checks = module, False
+        has_card = any(isinstance(op, CardOp) for op in module.ops)
+        self._card = options.card or (card_of(module) if has_card else None)
+        self._signature = signature_function(self.inputs)
         self._calls: dict[Hashable, BoundPlan] = {}
+        self._last: BoundPlan | None = None
+        with _lock:
+            _programs.add(self)
 
     def __call__(self, inputs: Sequence[Input], device: DeviceLike = None) -> list[torch.Tensor]:
-        return self.prepare(inputs, device)(inputs)
+        if device is not None:
+            device = parse_device(device)
+        bound = self._calls.get(self._signature(inputs, device))
+        if bound is None or _recording() is not None:
+            return self._call_slowly(inputs, device)
+        COUNTERS.signature_hits += 1
+        self._last = bound
+        return bound.run(inputs)
+
+    def _call_slowly(self, inputs: Sequence[Input], device: DeviceLike) -> list[torch.Tensor]:
+        def prepare() -> BoundPlan:
+            bound = self._last = self.prepare(inputs, device)
+            return bound
+
+        if (records := _recording()) is not None and not is_abstract(inputs):
+            return profiler.measure(self.key, prepare, inputs, records)
+        bound = prepare()
+        with fake_mode_of(inputs) or nullcontext():
+            return bound.run(inputs)
 
     def prepare(self, inputs: Sequence[Input], device: DeviceLike = None) -> BoundPlan:
+        """All of a call but the running."""
+        device = None if device is None else parse_device(device)
         key = self._signature(inputs, device)
-        if (bound := self._calls.get(key)) is None:
-            self.bind(inputs)
-            place = choose_device(inputs, device)
-            bound = BoundPlan(*self.plan(inputs, place), place)
-            if len(self._calls) >= _MAX_SIGNATURES:
-                self._calls.clear()
-            self._calls[key] = bound
+        if bound := self._calls.get(key):
+            COUNTERS.signature_hits += 1
+            return bound
+        measures, place = measure(self.inputs, inputs), choose_device(inputs, device)
+        variant = self._variant(inputs, place, is_abstract(inputs))
+        bound = BoundPlan(*self._match(inputs, measures, variant, place.type == "cuda"), place)
+        if key is not None:
+            with _lock:
+                if len(self._calls) >= MAX_SIGNATURES:
+                    del self._calls[next(iter(self._calls))]
+                self._calls[key] = bound
         return bound
 
-    def _signature(self, inputs: Sequence[Input], device: DeviceLike) -> Hashable:
-        """Equal for calls that differ only in their data."""
-        key: list[object] = [device, len(inputs)]
-        for value, kind in zip(inputs, self.inputs):
-            if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-                address = value.data_ptr() % ALIGNMENT
-                key += (
-                    value.shape,
-                    value.stride(),
-                    value.dtype,
-                    value.device,
-                    address,
-                    value.is_neg(),
-                )
-            elif type(value) is int and kind.binds is None:
-                key.append(kind.dtype.coerce(value) == value)
-            else:
-                key += (
-                    type(value),
-                    value if kind.binds is not None and isinstance(value, int) else None,
-                )
-        return tuple(key)
+    def plan(self, inputs: Sequence[Input], device: torch.device) -> tuple[Plan, dict[str, int]]:
+        """The plan that `device` would run, and the symbols' values. Meta tensors will do."""
+        measures = measure(self.inputs, inputs)
+        executable, values = self._match(inputs, measures, self._variant(inputs, device))
+        return executable.plan, values
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [each.plan for variant, each in self.cache.items() if not variant.is_abstract]
+
+    @property
+    def last_plan(self) -> Plan | None:
+        """That of the latest call, unless it was made with meta or fake tensors."""
+        return self._last.plan if self._last and not self._last.plan.is_abstract else None
+
+    def is_compiled(self, inputs: Sequence[Input], device: DeviceLike = None) -> bool:
+        measures = measure(self.inputs, inputs)
+        variant = self._variant(inputs, choose_device(inputs, device))
+        return self.cache.find(variant, measures) is not None
+
+    @property
+    def module(self) -> ModuleOp:
+        """With its ops' requirements as checks. Plans have them too, so a hit never needs this."""
+        if not self._has_checks:
+            with working_on_ir():
+                facts = Facts(self._module)
+                for func in functions_of(self._module):
+                    state_requirements(func, facts)
+                self._has_checks = True
+        return self._module
 
     def bind(self, inputs: Sequence[Input]) -> dict[str, int]:
         """The symbols' values. Raises `InputError` for inputs that the module does not take."""
@@ -91,49 +143,89 @@ class Program:
                 binding.check(op.condition.data, "the module was compiled for other inputs")
         return binding.values
 
-    def plan(self, inputs: Sequence[Input], device: torch.device) -> tuple[Plan, dict[str, int]]:
-        by_value = tuple(
-            position
-            for position, (value, kind) in enumerate(zip(inputs, self.inputs))
-            if kind.passing is Passing.MEMORY and isinstance(value, torch.Tensor)
-            if device.type == "cuda" and value.is_cpu
-        )
-        card = self._card(device)
-        plans = self._plans.setdefault((card, by_value), [])
-        for plan in plans:
-            if (values := plan.match(inputs)) is not None:
-                return plan, values
-        plan = plan_of(self.lower(self.specialize(inputs, card, by_value)))
-        values = plan.match(inputs)
-        assert values is not None, "a plan must fit the inputs that it was compiled for"
-        plans.append(plan)
-        return plan, values
-
-    def _card(self, device: torch.device) -> Card:
-        has_card = any(isinstance(op, CardOp) for op in self.module.ops)
-        card = self.options.card or (card_of(self.module) if has_card else card_for(device))
-        return replace(card, arch=card_for(device).arch) if device.type == "cuda" else card
-
     def specialize(
         self, inputs: Sequence[Input], card: Card, by_value: Sequence[int] = ()
     ) -> ModuleOp:
         """A copy of the module with the hints and the card that a pipeline needs."""
-        hints = [(name, as_expr(value)) for name, value in self.bind(inputs).items()]
-        module = self.module.clone()
-        block = module.body.block
-        for op in [op for op in module.ops if isinstance(op, HintOp | CardOp)]:
-            block.erase_op(op)
-        assert block.first_op is not None
-        block.insert_ops_before([CardOp.get(card), HintOp.of(values=hints)], block.first_op)
-        for position in by_value:
-            argument = entry_of(module).block.args[position]
-            retype(argument, replace(tensor(argument), passing=Passing.HOST, offset=ZERO))
-        return module
+        return compiler.specialize(self.module, self.bind(inputs), card, by_value)
+
+    def specialize_for(self, plan: Plan) -> ModuleOp:
+        """The module that `plan` was compiled from."""
+        pairs = enumerate(zip(self.inputs, plan.inputs))
+        by_value = [position for position, (a, b) in pairs if a.passing is not b.passing]
+        values = {hint.name: hint.value for hint in plan.hints}
+        return compiler.specialize(self.module, values, plan.card, by_value)
 
     def lower(self, module: ModuleOp) -> ModuleOp:
-        context = make_context()
-        for each in FusionToGpuPass(self.options.index_bits, self.options.exact).passes(module):
-            each.apply(context, module)
-            if self.options.verify_each:
-                verify(module)
-        return module
+        return compiler.run_passes(module, self.options.pipeline.passes(module), self.options)
+
+    def _variant(
+        self, inputs: Sequence[Input], device: torch.device, is_abstract: bool = False
+    ) -> Variant:
+        # The outputs' layouts are the same on every card, and fake tensors may name an absent one.
+        card = card_for(SIMULATOR if is_abstract else device, self._card)
+        if device.type == "cpu":
+            return Variant(card, (), is_abstract)
+        by_value = tuple(
+            position
+            for position, (value, kind) in enumerate(zip(inputs, self.inputs))
+            if kind.passing is Passing.MEMORY and isinstance(value, torch.Tensor) and value.is_cpu
+        )
+        return Variant(card, by_value, is_abstract)
+
+    def _match(
+        self, inputs: Sequence[Input], measures: Measures, variant: Variant, for_gpu: bool = False
+    ) -> Match:
+        if found := self.cache.find(variant, measures):
+            COUNTERS.plan_hits += 1
+            return found
+        with self.cache.compiling:
+            if found := self.cache.find(variant, measures):  # another thread was first
+                COUNTERS.plan_hits += 1
+                return found
+            if is_tracing():
+                trace(f"definition {self.key[:12]} needs a plan: {self._reason(inputs, variant)}")
+            executable = self._read(variant, measures) or self._compile(inputs, variant, for_gpu)
+            if (values := executable.match(measures)) is None:
+                reason = executable.plan.objection(inputs)
+                raise InternalError(f"internal error: a new plan does not fit its inputs: {reason}")
+            self.cache.add(variant, executable)
+            return executable, values
+
+    def _read(self, variant: Variant, measures: Measures) -> Executable | None:
+        if variant.is_abstract or dump_root():  # a dump needs the passes to run
+            return None
+        with traced("looking in the disk cache"):
+            executable = self.cache.read(variant, measures)
+        COUNTERS.disk_hits += executable is not None
+        return executable
+
+    def _compile(self, inputs: Sequence[Input], variant: Variant, for_gpu: bool) -> Executable:
+        def specialized() -> ModuleOp:
+            return self.specialize(inputs, variant.card, variant.by_value)
+
+        if variant.is_abstract:
+            with traced("inferring the outputs"):
+                return Executable(compiler.infer_outputs(specialized, self.options))
+        with traced("compiling"):
+            plan = compiler.compile_plan(specialized, self.options)
+        if for_gpu:
+            binaries.request(plan.kernels, plan.card.arch)  # NVRTC runs beside what follows
+            plan.ir.keep_only_text()
+        self.cache.write(variant, plan)
+        return Executable(plan)
+
+    def _reason(self, inputs: Sequence[Input], variant: Variant) -> str:
+        others = self.cache.items()
+        if last := next((each for other, each in others if other == variant), None):
+            return f"the last one does not fit: {last.plan.objection(inputs)}"
+        return "its plans are for another card or kind of input" if others else "it has none yet"
+
+
+def clear_caches() -> None:
+    """Forgets what is in memory. The disk cache stays."""
+    with _lock:
+        for program in _programs:
+            program._calls.clear()
+    plan_cache.forget()
+    binaries.forget()

@@ -6,17 +6,32 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fuser.dialects.dtypes import Category, DType
 from fuser.dialects.expr import Condition, Expr
 from fuser.dialects.tensor import ALIGNMENT, Passing, Tensor
 from fuser.runtime.torch_types import TORCH_DTYPES, Input
 
-_CATEGORIES = {bool: Category.BOOL, int: Category.INTEGER, float: Category.FLOAT}
+_CATEGORIES = {
+    bool: Category.BOOL,
+    int: Category.INTEGER,
+    float: Category.FLOAT,
+    complex: Category.COMPLEX,
+}
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 class InputError(RuntimeError):
     """The inputs do not fit the definition."""
+
+
+class Measures(NamedTuple):
+    """The numbers that a call supplies, in the order of `expectations`."""
+
+    numbers: list[int]
+    matters: list[bool]
+    """False where no address depends on the number, as for the stride of a size of 1."""
 
 
 class _Slot(NamedTuple):
@@ -26,17 +41,19 @@ class _Slot(NamedTuple):
     value: int
     position: int
     what: str
-    matters: bool = True
+    matters: bool
 
 
 class Binding:
     """Raises `InputError`, naming the input, if the inputs do not fit `declared`."""
 
     def __init__(self, declared: Sequence[Tensor], inputs: Sequence[Input]) -> None:
-        if len(inputs) != len(declared):
-            missing = f": input {len(inputs)} is missing" if len(inputs) < len(declared) else ""
-            raise InputError(f"expected {len(declared)} inputs, got {len(inputs)}{missing}")
-        slots = [slot for p, pair in enumerate(zip(declared, inputs)) for slot in _slots(p, *pair)]
+        wanted = ((p, *pair) for p, kind in enumerate(declared) for pair in expectations(kind))
+        slots = [
+            _Slot(expr, number, position, what, matters)
+            for (position, expr, what), number, matters in zip(wanted, *measure(declared, inputs))
+            if expr is not None
+        ]
         self._origins: dict[str, _Slot] = {}
         for slot in sorted(slots, key=lambda slot: not slot.matters):
             if slot.expr.name:
@@ -61,29 +78,56 @@ class Binding:
 
 def misalignment(value: torch.Tensor) -> int:
     """The elements between the last aligned address and the tensor's first element."""
-    if value.is_meta or type(value).__name__ == "FakeTensor":
+    if value.is_meta or isinstance(value, FakeTensor):
         return int(value.storage_offset()) * value.itemsize % ALIGNMENT // value.itemsize
     return value.data_ptr() % ALIGNMENT // value.itemsize
 
 
-def _slots(position: int, kind: Tensor, value: Input) -> Iterator[_Slot]:
+def is_abstract(inputs: Sequence[Input]) -> bool:
+    """Whether the call has tensors without data, and so only asks what the outputs are like."""
+    return any(
+        isinstance(value, torch.Tensor) and (value.is_meta or isinstance(value, FakeTensor))
+        for value in inputs
+    )
+
+
+def fake_mode_of(inputs: Sequence[Input]) -> FakeTensorMode | None:
+    return next((value.fake_mode for value in inputs if isinstance(value, FakeTensor)), None)
+
+
+def expectations(kind: Tensor) -> Iterator[tuple[Expr | None, str]]:
+    """What each of an input's numbers must equal, if anything, and what the number is."""
     if kind.passing is Passing.SCALAR:
-        _check_scalar(position, kind.dtype, value)
-        if kind.binds is not None:
-            yield _Slot(kind.binds, int(value.real), position, "the value")
+        yield kind.binds, "the value"
         return
-    _check_tensor(position, kind, value)
-    assert isinstance(value, torch.Tensor)
-    has_elements = value.numel() > 0
-    for dim, (size, stride) in enumerate(zip(value.shape, value.stride())):
-        yield _Slot(kind.shape[dim], size, position, f"the size of dimension {dim}")
-        what = f"the stride of dimension {dim}"
-        yield _Slot(kind.layout[dim], stride, position, what, has_elements and size > 1)
-    if kind.passing is Passing.MEMORY:
-        what = f"the offset from a {ALIGNMENT}-byte boundary"
-        yield _Slot(
-            kind.offset, misalignment(value) if has_elements else 0, position, what, has_elements
-        )
+    for what, exprs in (("size", kind.shape), ("stride", kind.layout)):
+        yield from ((expr, f"the {what} of dimension {dim}") for dim, expr in enumerate(exprs))
+    offset = kind.offset if kind.passing is Passing.MEMORY else None
+    yield offset, f"the offset from a {ALIGNMENT}-byte boundary"
+
+
+def measure(declared: Sequence[Tensor], inputs: Sequence[Input]) -> Measures:
+    """Raises `InputError` unless the inputs have the declared kinds, dtypes and ranks."""
+    if len(inputs) != len(declared):
+        missing = f": input {len(inputs)} is missing" if len(inputs) < len(declared) else ""
+        raise InputError(f"expected {len(declared)} inputs, got {len(inputs)}{missing}")
+    numbers: list[int] = []
+    matters: list[bool] = []
+    for position, (kind, value) in enumerate(zip(declared, inputs)):
+        if kind.passing is Passing.SCALAR:
+            _check_scalar(position, kind.dtype, value)
+            numbers.append(0 if kind.binds is None else int(value.real))
+            matters.append(True)
+            continue
+        _check_tensor(position, kind, value)
+        assert isinstance(value, torch.Tensor)
+        # `int` is for the symbolic sizes of fake tensors.
+        sizes = [*map(int, value.shape)]
+        has_elements = 0 not in sizes
+        numbers += *sizes, *map(int, value.stride()), misalignment(value) if has_elements else 0
+        matters += [True] * len(sizes)
+        matters += *(has_elements and size > 1 for size in sizes), has_elements
+    return Measures(numbers, matters)
 
 
 def _check_scalar(position: int, dtype: DType, value: object) -> None:
@@ -105,6 +149,8 @@ def _check_tensor(position: int, kind: Tensor, value: object) -> None:
         raise refuse("a tensor", _describe(value))
     if value.layout is not torch.strided or value.is_nested:
         raise refuse("a dense tensor", "a nested one" if value.is_nested else value.layout)
+    if type(value).__torch_dispatch__ is not _PLAIN_DISPATCH and not isinstance(value, FakeTensor):
+        raise refuse("a tensor with memory of its own", f"a {type(value).__name__}")
     if value.dtype is not TORCH_DTYPES[kind.dtype]:
         raise refuse(f"dtype {TORCH_DTYPES[kind.dtype]}", value.dtype)
     if value.ndim != kind.rank:

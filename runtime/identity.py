@@ -1,0 +1,63 @@
+"""A name for this very compiler, so that nothing which another one made is taken for its work."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import xdsl
+
+import fuser
+from fuser.runtime.nvrtc import NVRTC_ID
+
+# The front end is left out: all that it decides is in the definition's IR.
+_FOLDERS = ("dialects", "passes", "lowering", "runtime")
+_ROOT = Path(fuser.__file__).parent
+_IMPORTED_AT = getattr(fuser, "_IMPORTED_AT", time.time())
+
+
+def digest(*parts: str | bytes) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="backslashreplace") if isinstance(part, str) else part
+        hasher.update(b"%d:" % len(data))
+        hasher.update(data)
+    return hasher.hexdigest()
+
+
+def _files(folder: str) -> Iterator[os.DirEntry[str]]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith((".py", ".pyc", ".cuh")):
+            yield entry
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _files(entry.path)
+
+
+def _sources() -> list[os.DirEntry[str]]:
+    return [entry for name in _FOLDERS for entry in _files(str(_ROOT / name))]
+
+
+def sources_are_unchanged() -> bool:
+    """If not, some of the running code is older than the files, and some perhaps newer."""
+    try:
+        return all(entry.stat().st_ctime < _IMPORTED_AT for entry in _sources())
+    except OSError:
+        return False
+
+
+def _identify() -> str:
+    parts: list[str | bytes] = [str(xdsl.__version__), NVRTC_ID]
+    try:
+        for entry in _sources():
+            parts += entry.name, Path(entry.path).read_bytes()
+    except OSError:
+        return secrets.token_hex(32)
+    return digest(*parts) if sources_are_unchanged() else secrets.token_hex(32)
+
+
+COMPILER_ID = _identify()
+"""Unique to the process if the sources cannot be read, or changed while they were imported."""

@@ -1,0 +1,25 @@
+"""The runtime works on IR in one thread at a time."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Threads gain nothing by running passes side by side, and xDSL's lazy tables have no locks.
+_lock = threading.RLock()
+
+
+@contextmanager
+def working_on_ir() -> Iterator[None]:
+    """Holds the lock, and holds off the garbage collector: building IR would set off full
+    collections, each of which walks all of torch's objects too."""
+    with _lock:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()

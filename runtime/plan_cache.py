@@ -1,0 +1,135 @@
+"""The plans of a definition, in memory and on the disk. Equal definitions share them."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import OrderedDict
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from fuser.dialects.sched.card import Card
+from fuser.runtime import disk_cache
+from fuser.runtime.diagnostics import trace
+from fuser.runtime.dispatch import match_function
+from fuser.runtime.encoding import DecodeError, decode, encode
+from fuser.runtime.executable import Executable
+from fuser.runtime.identity import COMPILER_ID, digest, sources_are_unchanged
+from fuser.runtime.plan import Guards, LoweredModule, Plan
+from fuser.runtime.signature import Measures
+
+MAX_PLANS = 128
+"""For one definition."""
+MAX_DEFINITIONS = 256
+"""Besides those that are still in use."""
+
+Match = tuple[Executable, dict[str, int]]
+
+
+class Variant(NamedTuple):
+    """What a plan depends on, besides the definition and its own guards."""
+
+    card: Card
+    by_value: tuple[int, ...] = ()
+    """The positions of 0-dim CPU tensors that go along with a call on a GPU."""
+    is_abstract: bool = False
+
+
+class PlanCache:
+    def __init__(self, key: str) -> None:
+        self.compiling = threading.RLock()
+        """Held from a miss until the plan is added, so that two threads do not both compile it."""
+        self._key = key
+        # Replaced and never changed, so that a look-up needs no lock.
+        self._plans: dict[Variant, tuple[Executable, ...]] = {}
+
+    def find(self, variant: Variant, measures: Measures) -> Match | None:
+        for executable in self._plans.get(variant, ()):
+            if (values := executable.match(measures)) is not None:
+                executable.last_used = next(_clock)
+                return executable, values
+        return None
+
+    def items(self) -> list[tuple[Variant, Executable]]:
+        """The last used first."""
+        pairs = [(variant, each) for variant, plans in self._plans.items() for each in plans]
+        return sorted(pairs, key=lambda pair: -pair[1].last_used)
+
+    def add(self, variant: Variant, executable: Executable) -> None:
+        with self.compiling:
+            executable.last_used = next(_clock)
+            plans = {variant: (executable,)}
+            for other, each in self.items()[: MAX_PLANS - 1]:
+                if other != variant or each.plan.guards != executable.plan.guards:
+                    plans[other] = (*plans.get(other, ()), each)
+            self._plans = plans
+
+    def clear(self) -> None:
+        with self.compiling:
+            self._plans = {}
+
+    def read(self, variant: Variant, measures: Measures) -> Executable | None:
+        """An entry starts with its guards, so only the one that fits is decoded in full."""
+        for path, data in disk_cache.entries(self._disk_key(variant)):
+            head, _, body = data.partition(b"\n")
+            try:
+                guards = decode(json.loads(head), Guards)
+                if match_function(guards.inputs, guards.conditions)(measures) is not None:
+                    plan = plan_from_json(json.loads(body))
+                    if plan.guards != guards:
+                        raise DecodeError("its plan has other guards")
+                    disk_cache.mark_used(path)
+                    return Executable(plan)
+            except ValueError as error:
+                disk_cache.discard(path, str(error))
+        return None
+
+    def write(self, variant: Variant, plan: Plan) -> None:
+        if not disk_cache.capacity():
+            return
+        if not sources_are_unchanged():
+            trace("the plan is not stored: the compiler's files changed after it was imported")
+            return
+        head = json.dumps(encode(plan.guards, Guards))
+        data = f"{head}\n{json.dumps(plan_to_json(plan))}"
+        disk_cache.store(self._disk_key(variant), data.encode(), variant=head)
+
+    def _disk_key(self, variant: Variant) -> str:
+        return digest("plan", COMPILER_ID, self._key, repr(variant))
+
+
+def plan_to_json(plan: Plan) -> dict[str, Any]:
+    return {"plan": encode(plan, Plan), "ir": plan.ir.text}
+
+
+def plan_from_json(data: Any) -> Plan:
+    """Raises `ValueError`."""
+    if not isinstance(data, dict) or not isinstance(data.get("ir"), str):
+        raise DecodeError("no valid Plan")
+    plan = decode(data.get("plan"), Plan)
+    plan.verify()
+    return plan.with_ir(LoweredModule(data["ir"]))
+
+
+_clock = count(1)
+_lock = threading.Lock()
+_alive: WeakValueDictionary[str, PlanCache] = WeakValueDictionary()
+_recent: OrderedDict[str, PlanCache] = OrderedDict()
+
+
+def cache_for(key: str) -> PlanCache:
+    with _lock:
+        cache = _recent[key] = _alive.setdefault(key, PlanCache(key))
+        _recent.move_to_end(key)
+        if len(_recent) > MAX_DEFINITIONS:
+            _recent.popitem(last=False)
+    return cache
+
+
+def forget() -> None:
+    with _lock:
+        caches = list(_alive.values())
+        _recent.clear()
+    for cache in caches:
+        cache.clear()
