@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xdsl.dialects import vector
+from xdsl.dialects.builtin import BFloat16Type, Float16Type, FloatAttr, VectorType
 from xdsl.ir import SSAValue
 
 from fuser.dialects import cuda
@@ -15,6 +16,7 @@ from fuser.dialects.sched.body import LoadOp, StoreOp
 from fuser.dialects.sched.nest import Loop
 from fuser.dialects.tensor import ALIGNMENT, Tensor, tensor
 from fuser.lowering.arithmetic import constant
+from fuser.lowering.context import Context
 from fuser.lowering.emitter import Emitter
 from fuser.lowering.types import storage_type
 
@@ -37,10 +39,13 @@ class Access:
         memory: SSAValue,
         index: Mapping[str, Expr],
         lane: Loop | None,
-        out: Emitter,
+        context: Context,
     ) -> Access:
-        known, kind = out.known, tensor(op.buffer)
+        known, kind = context.out.known, tensor(op.buffer)
         address = known.simplify(op.at.data.substitute(index))
+        buffer = context.buffers.get(op.buffer)
+        if buffer and op.at.data == buffer.address and not op.conditions:
+            memory, address = buffer.array, known.simplify(address - buffer.first)
         mask = known.simplify_mask(c.map(lambda e: e.substitute(index)) for c in op.conditions)
         mask = (Condition(as_expr(-1)),) if mask is None else mask
         if (
@@ -53,7 +58,8 @@ class Access:
         widest = min(full, lane.count & -lane.count)
         width = known.alignment(address - lane.variable, widest)
         # Two wide loads and a shift beat four or more narrow ones.
-        if isinstance(op, LoadOp) and widest == full and width * 4 <= full:
+        can_shift = isinstance(op, LoadOp) and not cuda.is_shared(memory)
+        if can_shift and widest == full and width * 4 <= full:
             return Access(memory, kind, address, mask, lane, full, is_shifted=True)
         return Access(memory, kind, address, mask, lane, width)
 
@@ -63,7 +69,11 @@ class Access:
 
     @property
     def names(self) -> frozenset[str]:
-        return self.address.names.union(*(condition.expr.names for condition in self.mask))
+        return self.address.names | self.mask_names
+
+    @property
+    def mask_names(self) -> frozenset[str]:
+        return frozenset[str]().union(*(condition.expr.names for condition in self.mask))
 
     def packs(self) -> list[dict[str, Expr]]:
         """The value of the vector loop's variable at the start of each access."""
@@ -87,11 +97,17 @@ class Access:
                 cuda.ShiftedLoadOp.create(operands=[self.memory, at, *bounds], result_types=[kind])
             )
 
-        def zero() -> SSAValue:
-            value = constant(out, 0, self.dtype)
-            return out.op(vector.BroadcastOp, (value,), kind) if start else value
-
-        return out.either(out.test(self.mask), read, zero)
+        width = self.width if start else 1
+        return out.either(out.test(self.mask), read, lambda: zero(out, self.dtype, width))
 
     def store_pack(self, out: Emitter, pack: SSAValue, start: Mapping[str, Expr]) -> None:
         out.op(vector.StoreOp, (pack, self.memory, out.index(self.address.substitute(start))))
+
+
+def zero(out: Emitter, dtype: DType, width: int) -> SSAValue:
+    kind = storage_type(dtype)
+    if isinstance(kind, Float16Type | BFloat16Type):  # these zeros need no conversion
+        value = out.constant(FloatAttr(0.0, kind))
+    else:
+        value = constant(out, 0, dtype)
+    return out.add(vector.BroadcastOp(value, VectorType(kind, [width]))) if width > 1 else value

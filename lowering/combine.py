@@ -37,11 +37,11 @@ class Mail:
         out.op(cuda.OpenMailboxesOp, (self.array,))
 
     @staticmethod
-    def open(context: Context, piece: Piece) -> Mail | None:
-        cluster, flow = piece.bound_to(Binding.CLUSTER), context.flow
+    def open(context: Context, pieces: Sequence[Piece]) -> Mail | None:
+        cluster, flow = pieces[0].bound_to(Binding.CLUSTER), context.flow
         spanning = [op for op in flow.reductions if any(k.axes <= op.axes for k in cluster)]
         exchanges = {None if op.carried else flow.stage[op] for op in spanning}
-        return Mail(context.out, len(exchanges)) if exchanges else None
+        return Mail(context.out, len(exchanges) * len(pieces)) if exchanges else None
 
     def await_cluster(self) -> None:
         if not self._is_ready:
@@ -129,6 +129,10 @@ class Combine:
             self._across_warps(ops, team, is_for_all or bool(blocks))
         if blocks:
             self._across_blocks(ops, team, team.warps if is_direct else (), blocks)
+        for op in ops:
+            if not op.partial and op.state_size > 1:
+                with self._out.loops(self._tile_loops(op)):
+                    self._set(op, self._context.reducer(op).finish(self._state(op)))
 
     def _across_warps(self, ops: Sequence[ReduceOp], team: _Team, is_for_all: bool) -> None:
         out, partials = self._out, _count(team.warps)
@@ -207,10 +211,10 @@ class Combine:
         return tile_loops(self._piece, self._context.axes_of(op))
 
     def _state(self, op: ReduceOp) -> State:
-        return [tile.read(self._out) for tile in self._context.accumulators[op]]
+        return [tile.read(self._out) for tile in self._context.accumulators[op, self._piece]]
 
     def _set(self, op: ReduceOp, state: State) -> None:
-        for tile, value in zip(self._context.accumulators[op], state):
+        for tile, value in zip(self._context.accumulators[op, self._piece], state):
             tile.write(self._out, value)
 
     def _size(self, op: ReduceOp, team: _Team, partials: int) -> int:

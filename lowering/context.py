@@ -12,6 +12,7 @@ from fuser.dialects.sched.dataflow import Axes, Dataflow
 from fuser.dialects.sched.nest import Loop, LoopNest, Piece
 from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.arithmetic import Arithmetic
+from fuser.lowering.buffers import Buffer
 from fuser.lowering.emitter import Emitter
 from fuser.lowering.reducers import Reducer, reducer_for
 from fuser.lowering.tiles import Tile
@@ -26,7 +27,8 @@ class Context:
     flow: Dataflow
     nest: LoopNest
     approximable: set[Operation]
-    accumulators: dict[ReduceOp, list[Tile]] = field(default_factory=dict)
+    accumulators: dict[tuple[ReduceOp, Piece], list[Tile]] = field(default_factory=dict)
+    buffers: dict[SSAValue, Buffer] = field(default_factory=dict)
 
     def reducer(self, op: ReduceOp) -> Reducer:
         return reducer_for(op.kind.data, Arithmetic(self.out, op.dtype, op in self.approximable))

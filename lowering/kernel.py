@@ -24,12 +24,13 @@ from xdsl.utils.exceptions import PassFailedException
 from fuser.dialects import cuda
 from fuser.dialects.expr import ZERO, Expr, delinearize, product, symbol
 from fuser.dialects.fusion.ops import ConstantOp
-from fuser.dialects.sched.body import ReduceOp, SubscriptOp
+from fuser.dialects.sched.body import ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.sched.nest import Loop, Piece, count
-from fuser.dialects.sched.schedule import Binding, ExchangeOp, KeepOp, Memory, OccupancyOp
+from fuser.dialects.sched.nest import Limit, Loop, Piece, count
+from fuser.dialects.sched.schedule import Binding, BufferOp, ExchangeOp, KeepOp, Memory, OccupancyOp
 from fuser.dialects.tensor import Passing, Tensor, tensor
+from fuser.lowering.buffers import Buffer, drain_all, fill_all
 from fuser.lowering.combine import Combine, Mail
 from fuser.lowering.context import Context, Held, producers_of, tile_loops
 from fuser.lowering.emitter import INDEX, Emitter
@@ -39,6 +40,7 @@ from fuser.lowering.tiles import Tile
 from fuser.lowering.types import storage_type
 from fuser.passes.facts import Facts
 
+Helds = dict[Piece, Held]
 _X = gpu.DimensionAttr(gpu.DimensionEnum.X)
 
 
@@ -58,7 +60,7 @@ class KernelLowering:
             raise PassFailedException(
                 f"@{self._name} has a carried reduction, so it needs a schedule"
             )
-        if not all(facts.holds(limit) for limit in nest.limits):
+        if not all(facts.holds(limit) for limit in nest.assumptions):
             raise PassFailedException(f"in @{self._name}, the hints exceed a sched.bound")
         pieces = nest.pieces()
         extents = {loop.name: loop.extent for piece in pieces for loop in piece.loops}
@@ -76,6 +78,7 @@ class KernelLowering:
         self._body = self._pieces[0]
         self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
         is_finish = any(op.resumes for op in self._flow.reductions)
+        self._mail: Mail | None = None
         self._starts_early = is_finish and self._card.can_overlap_kernels
 
     def run(self) -> LoweredKernel:
@@ -87,18 +90,21 @@ class KernelLowering:
             out.op(cuda.AwaitPreviousOp)
         if any(op.partial for op in flow.reductions) and self._card.can_overlap_kernels:
             out.op(cuda.ReleaseNextOp)
-        mail = Mail.open(self._context, body)
+        self._mail = Mail.open(self._context, self._pieces)
+        inputs, outputs = self._open_buffers()
+        fill_all(out, inputs)
         carried = [op for op in flow.reductions if op.carried]
         self._start(carried)
         rows = [loop for loop in body.bound_to(Binding.SERIAL) if not loop.axes & flow.swept]
-        if rows and mail:
-            mail.await_cluster()
+        if rows and self._mail:
+            self._mail.await_cluster()
         with out.loops(rows):
-            self._row(Combine(self._context, body, mail, rows))
+            self._row(rows)
         if carried:
-            held = dict(self._arguments)
-            self._combine(Combine(self._context, body, mail, ()), carried, [held], is_for_all=False)
-            self._sweep(body, [op for op in flow.sinks if op in flow.epilogue], held)
+            helds = {piece: dict(self._arguments) for piece in self._pieces}
+            self._combine(carried, helds, (), is_for_all=False)
+            self._sweep([op for op in flow.sinks if op in flow.epilogue], helds)
+        drain_all(out, outputs)
         out.op(gpu.ReturnOp)
         return self._finish(product(loop.extent for loop in blocks))
 
@@ -107,9 +113,11 @@ class KernelLowering:
         known = self._out.known
         loops = [replace(loop, extent=known.simplify(loop.extent)) for loop in piece.loops]
         piece = piece.substitute({loop.name: ZERO for loop in loops if loop.extent == 1})
-        mask = known.simplify_mask(piece.mask)
-        mask = piece.mask if mask is None else mask
-        masked = {name for condition in mask for name in condition.expr.names}
+        limits: list[Limit] = []
+        for axes, condition in piece.limits:
+            plain = known.simplify_mask([condition])
+            limits += (Limit(axes, each) for each in ((condition,) if plain is None else plain))
+        masked = {name for limit in limits for name in limit.condition.expr.names}
         # A pack that may be cut short is no pack.
         loops = [
             replace(loop, binding=Binding.UNROLL)
@@ -119,7 +127,11 @@ class KernelLowering:
             if loop.extent != 1
         ]
         index = {axis: known.simplify(expr) for axis, expr in piece.index.items()}
-        return Piece(tuple(loops), index, mask)
+        return Piece(tuple(loops), index, tuple(limits))
+
+    def _pieces_along(self, axes: Axes) -> list[Piece]:
+        """What does not vary along the peeled axis is done once, with the body."""
+        return self._pieces if axes & self._context.nest.peeled_axes else self._pieces[:1]
 
     def _bind(self, source: type[Operation], loops: Sequence[Loop]) -> None:
         if loops:
@@ -131,43 +143,55 @@ class KernelLowering:
                 value.name_hint = loop.name
                 out.bind(loop.name, value)
 
-    def _row(self, combine: Combine) -> None:
+    def _open_buffers(self) -> tuple[list[Buffer], list[Buffer]]:
+        """Those that are read, and those that are written."""
+        kernel, buffers = self._kernel, self._context.buffers
+        for argument in dict.fromkeys(op.argument for op in kernel.ops_of(BufferOp)):
+            kind, memory = tensor(argument), self._entry.args[kernel.block.args.index(argument)]
+            end, address = (
+                kind.offset + product(kernel.axes.values()),
+                kernel.dense_address(argument),
+            )
+            buffers[argument] = Buffer(self._out, self._body, memory, kind, address, end)
+        written = {op.buffer for op in kernel.ops_of(StoreOp)}
+        inputs = [buffer for argument, buffer in buffers.items() if argument not in written]
+        return inputs, [buffer for buffer in buffers.values() if buffer not in inputs]
+
+    def _row(self, rows: Sequence[Loop]) -> None:
         flow = self._flow
-        helds = [dict(self._arguments) for _ in self._pieces]
-        self._exchange(helds[0])
+        helds = {piece: dict(self._arguments) for piece in self._pieces}
+        self._exchange(helds[self._body])
         self._load_kept(helds)
         sinks = [op for op in flow.sinks if op not in flow.epilogue]
-        stages = sorted({flow.stage[op] for op in sinks})
-        combined = [op for op in flow.reductions if not op.carried]
-        for stage in stages:
+        for stage in sorted({flow.stage[op] for op in sinks}):
             now = [op for op in sinks if flow.stage[op] == stage]
             along = [op for op in now if op in flow.row_sinks]
-            reductions = [op for op in combined if op in now]
+            reductions = [op for op in flow.reductions if op in now and not op.carried]
             self._hoist(along, helds)
-            self._sweep(self._body, [op for op in now if op not in along], helds[0])
+            self._sweep([op for op in now if op not in along], helds)
             self._start(reductions)
-            for piece, held in zip(self._pieces, helds):
-                self._sweep(piece, along, held)
+            self._sweep(along, helds)
             if reductions:
+                self._pin(helds[self._body])
                 is_for_all = any(
                     flow.stage[op] > stage for op in (*flow.row_sinks, *flow.reductions)
                 )
-                self._pin(helds[0])
-                self._combine(combine, reductions, helds, is_for_all)
+                self._combine(reductions, helds, rows, is_for_all)
 
-    def _sweep(self, piece: Piece, sinks: Sequence[Operation], held: Held) -> None:
+    def _sweep(self, sinks: Sequence[Operation], helds: Helds) -> None:
         context = self._context
         groups: dict[Axes, list[Operation]] = {}
         for op in sinks:
             groups.setdefault(context.nest.closure(self._flow.domain[op]), []).append(op)
         for axes, group in groups.items():
-            if piece is self._body or axes & context.nest.peeled_axes:
+            for piece in self._pieces_along(axes):
+                held = helds[piece]
                 sweep = Sweep(context, piece, axes, held)
                 needed = self._flow.needed_for(group, known=producers_of(held))
-                fills = [
+                kept = (
                     r for op in needed for r in op.results if r in self._keeps and r not in held
-                ]
-                fills = [value for value in fills if context.axes_of(producer(value)) == axes]
+                )
+                fills = [value for value in kept if context.axes_of(producer(value)) == axes]
                 sweep.run(group, {value: self._kept_tile(sweep, piece, value) for value in fills})
 
     def _kept_tile(self, sweep: Sweep, piece: Piece, value: SSAValue) -> Tile:
@@ -181,9 +205,9 @@ class KernelLowering:
             groups.setdefault(self._context.axes_of(producer(value)), []).append(value)
         return dict(sorted(groups.items(), key=lambda group: len(group[0])))
 
-    def _load_kept(self, helds: list[Held]) -> None:
+    def _load_kept(self, helds: Helds) -> None:
         loads = [value for value in self._keeps if self._flow.is_plain_load(producer(value))]
-        for piece, held in zip(self._pieces, helds):
+        for piece, held in helds.items():
             for axes, values in self._by_axes(loads).items():
                 sweep = Sweep(self._context, piece, axes, held)
                 sweep.run((), {value: self._kept_tile(sweep, piece, value) for value in values})
@@ -195,10 +219,10 @@ class KernelLowering:
             if value in self._keeps and isinstance(tile, Tile) and tile.packs_registers:
                 self._out.op(cuda.KeepPackedOp, (tile.array,))
 
-    def _hoist(self, sinks: Sequence[Operation], helds: list[Held]) -> None:
+    def _hoist(self, sinks: Sequence[Operation], helds: Helds) -> None:
         """Computes once what `sinks` need that is constant along the row."""
         flow = self._flow
-        needed = flow.needed_for(sinks, known=producers_of(helds[0]))
+        needed = flow.needed_for(sinks, known=producers_of(helds[self._body]))
         fixed = {
             op for op in needed if op not in sinks and not self._context.axes_of(op) & flow.swept
         }
@@ -210,9 +234,10 @@ class KernelLowering:
             if operand.owner in fixed and not isinstance(operand.owner, ConstantOp)
         )
         for axes, group in self._by_axes(values).items():
-            Sweep(self._context, self._body, axes, helds[0]).compute(group)
-        for held in helds[1:]:
-            held.update((value, helds[0][value]) for value in values)
+            for piece in self._pieces_along(axes):
+                Sweep(self._context, piece, axes, helds[piece]).compute(group)
+            for held in helds.values():
+                held.update((v, helds[self._body][v]) for v in group if v not in held)
 
     def _exchange(self, held: Held) -> None:
         out, exchanges = self._out, self._kernel.ops_of(ExchangeOp)
@@ -234,33 +259,31 @@ class KernelLowering:
     def _start(self, reductions: Sequence[ReduceOp]) -> None:
         out, context = self._out, self._context
         for op in reductions:
-            loops = tile_loops(self._body, context.axes_of(op))
-            identity = context.reducer(op).identity()
-            tiles = [Tile.in_registers(out, op.dtype, loops, op.kind.data) for _ in identity]
-            context.accumulators[op] = tiles
-            with out.loops(loops):
-                for tile, value in zip(tiles, identity):
-                    tile.write(out, value)
+            axes, identity = context.axes_of(op), context.reducer(op).identity()
+            for piece in self._pieces_along(axes):
+                loops = tile_loops(piece, axes)
+                tiles = [Tile.in_registers(out, op.dtype, loops, op.kind.data) for _ in identity]
+                context.accumulators[op, piece] = tiles
+                with out.loops(loops):
+                    for tile, value in zip(tiles, identity):
+                        tile.write(out, value)
+            for piece in self._pieces:
+                context.accumulators.setdefault((op, piece), context.accumulators[op, self._body])
 
     def _combine(
-        self, combine: Combine, reductions: Sequence[ReduceOp], helds: list[Held], is_for_all: bool
+        self, reductions: Sequence[ReduceOp], helds: Helds, rows: Sequence[Loop], is_for_all: bool
     ) -> None:
-        out, context = self._out, self._context
+        context = self._context
         for op in reductions:
             if not op.partial and any(k.axes <= op.axes for k in self._body.bound_to(Binding.GRID)):
                 raise PassFailedException(
                     f"@{self._name} reduces across the grid; run finish-grid-reductions first"
                 )
-        combine.run(reductions, is_for_all)
-        for op in reductions:
-            tiles = context.accumulators[op]
-            if not op.partial and op.state_size > 1:
-                with out.loops(tile_loops(self._body, context.axes_of(op))):
-                    results = context.reducer(op).finish([tile.read(out) for tile in tiles])
-                    for tile, value in zip(tiles, results):
-                        tile.write(out, value)
-            for held in helds:
-                held.update(zip(op.results, tiles))
+        for piece, held in helds.items():
+            if own := [op for op in reductions if piece in self._pieces_along(context.axes_of(op))]:
+                Combine(context, piece, self._mail, rows).run(own, is_for_all)
+            for op in reductions:
+                held.update(zip(op.results, context.accumulators[op, piece]))
 
     def _finish(self, blocks: Expr) -> LoweredKernel:
         out, body = self._out, self._body

@@ -8,7 +8,7 @@ from typing import IO
 
 from xdsl.context import Context
 from xdsl.dialects import arith, gpu, memref, scf, vector
-from xdsl.dialects.builtin import MemRefType, ModuleOp, VectorType
+from xdsl.dialects.builtin import FloatAttr, MemRefType, ModuleOp, VectorType, bf16, f16
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.utils.target import Target
 
@@ -42,6 +42,7 @@ _READS = {
     "cuda.shifted_load": "shifted_load<{N}>({0}, {1}, {2}, {3})",
     "cuda.shuffle": "__shfl_xor_sync(~0u, {0}, {1})",
 }
+_HALF_ZEROS = FloatAttr(0.0, f16), FloatAttr(0.0, bf16)
 _MAX_INLINED_LENGTH = 60
 
 
@@ -145,14 +146,17 @@ class _Printer:
 
     def _op(self, op: Operation) -> None:
         if isinstance(op, arith.ConstantOp):
-            self._text[op.result] = literal(op)
+            is_half_zero = op.value in _HALF_ZEROS
+            self._text[op.result] = (
+                f"{type_name(op.result.type)}{{}}" if is_half_zero else literal(op)
+            )
         elif isinstance(op, scf.ForOp):
             self._for(op)
         elif isinstance(op, scf.IfOp):
             self._if(op)
         elif isinstance(op, memref.AllocaOp | cuda.SharedOp):
             self._array(op)
-        elif isinstance(op, vector.LoadOp) and not isinstance(op.base, BlockArgument):
+        elif isinstance(op, vector.LoadOp) and isinstance(op.base.owner, memref.AllocaOp):
             at = " + ".join(map(self._operand, op.operands))
             self._define(op.result, f"{type_name(op.result.type)}::of({at})")
         elif template := _STATEMENTS.get(op.name) or _READS.get(op.name):

@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import partial
 
 from xdsl.dialects import arith, vector
+from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
@@ -28,7 +29,7 @@ from fuser.dialects.sched.nest import Piece
 from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
 from fuser.dialects.tensor import ALIGNMENT, tensor
 from fuser.lowering import arithmetic
-from fuser.lowering.accesses import Access
+from fuser.lowering.accesses import Access, zero
 from fuser.lowering.arithmetic import Arithmetic
 from fuser.lowering.context import Context, Held, loops_along, producers_of, tile_loops
 from fuser.lowering.emitter import INDEX
@@ -45,8 +46,7 @@ class Sweep:
         self._values: Held = dict(held)
         self._lane = next(iter(loops_along(piece, axes, Binding.VECTOR)), None)
         self._unrolled = loops_along(piece, axes, Binding.UNROLL)
-        outside = {loop.name for loop in piece.loops if not loop.axes <= axes}
-        self._mask = [c for c in piece.mask if outside.isdisjoint(c.expr.names)]
+        self._mask = piece.mask(axes)
         self._accesses: dict[Operation, Access] = {}
 
     def new_tile(self, value: SSAValue, memory: Memory = Memory.REGISTERS) -> Tile:
@@ -101,10 +101,36 @@ class Sweep:
         for axes, values in groups.items():
             ahead = Sweep(self._context, self._piece, axes, self._values)
             tiles = {value: ahead.new_tile(value) for value in values}
+            self._values.update(tiles)
+            for op in loads:
+                if isinstance(op, LoadOp) and op.result in tiles and ahead._is_mask_steady(op):
+                    ahead._load_if_masked_in(op, tiles.pop(op.result))
             with self._out.loops(ahead._unrolled), self._out.when(self._out.test(ahead._mask)):
                 ahead._pack([op for op in loads if op.results[0] in tiles], tiles)
-            self._values.update(tiles)
         return [op for op in ops if not (op.results and op.results[0] in self._values)]
+
+    def _is_mask_steady(self, op: LoadOp) -> bool:
+        """Whether `op` has a mask that stays the same along a pack and along an unrolled loop."""
+        names = self._access(op).mask_names
+        is_packwise = not self._lane or self._lane.name not in names
+        return bool(names) and is_packwise and any(k.name not in names for k in self._unrolled)
+
+    def _load_if_masked_in(self, op: LoadOp, tile: Tile) -> None:
+        """Tests the mask outside the loops that it can, so a warp skips a cat's other parts."""
+        out, access = self._out, self._access(op)
+        assert isinstance(tile.array.type, MemRefType)
+        with out.counted(tile.array.type.element_count(), "slot") as slot:
+            out.store(zero(out, tile.dtype, tile.width), tile.array, slot)
+        outer = [loop for loop in self._unrolled if loop.name in access.mask_names]
+        inner = [loop for loop in self._unrolled if loop not in outer]
+        self._accesses[op] = replace(access, mask=())
+        with (
+            out.loops(outer),
+            out.when(out.test(access.mask)),
+            out.loops(inner),
+            out.when(out.test(self._mask)),
+        ):
+            self._pack([op], {op.result: tile})
 
     def _pack(self, ops: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
         out, lane = self._out, self._lane
@@ -168,7 +194,8 @@ class Sweep:
         name = _name_of(op.result)
         tile = tile or Tile.in_registers(out, access.dtype, [self._lane], name, access.width)
         is_plain = (
-            not (access.mask or access.is_shifted) and access.width * access.dtype.itemsize >= 4
+            not (access.mask or access.is_shifted or cuda.is_shared(access.memory))
+            and access.width * access.dtype.itemsize >= 4
         )
         for start in access.packs():
             slot = tile.slot.substitute(start)
@@ -238,7 +265,7 @@ class Sweep:
         if op not in self._accesses:
             memory = self._held[op.buffer]
             assert isinstance(memory, SSAValue)
-            access = Access.of(op, memory, self._piece.index, self._lane, self._out)
+            access = Access.of(op, memory, self._piece.index, self._lane, self._context)
             axes = frozenset[str]().union(*(self._flow.axes(p) for p in self._flow.producers[op]))
             if isinstance(op, LoadOp) and self._lane and axes & self._lane.axes:
                 access = replace(access, width=1, is_shifted=False)
@@ -261,7 +288,10 @@ class Sweep:
                     access = self._access(op)
                     out.store(self._read(op.value), access.memory, access.address)
             case ReduceOp():
-                tiles, reducer = (self._context.accumulators[op], self._context.reducer(op))
+                tiles, reducer = (
+                    self._context.accumulators[op, self._piece],
+                    self._context.reducer(op),
+                )
                 state, new = (
                     [tile.read(out) for tile in tiles],
                     list(map(self._read, op.operands)),

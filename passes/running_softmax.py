@@ -4,7 +4,7 @@
     %sum = sched.reduce sum (exp(%x - %top)) over [r]   ->   %top, %sum = sched.reduce softmax %x
 
 The running sum is rescaled whenever the maximum grows. That costs more arithmetic, so it is used
-only where it saves a read of the row or an exchange between blocks.
+only where it saves a read of the row.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from fuser.dialects.sched.kernel import KernelOp, kernels_of
 from fuser.dialects.tensor import Tensor
 from fuser.passes.facts import Facts
 from fuser.passes.heuristics.problem import Problem
-from fuser.passes.heuristics.rows import is_held_by_one_block
+from fuser.passes.heuristics.rows import holds_rows
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _saves_a_read(kernel: KernelOp, total: ReduceOp, facts: Facts) -> bool:
     row, long = problem.extent(problem.reduced), 8 * problem.card.block_threads
     if on_last_walk == [total] and problem.at_least(row, long):  # then nothing needs holding
         return True
-    return not is_held_by_one_block(problem)
+    return not holds_rows(problem)
 
 
 def _merge(top: ReduceOp, total: ReduceOp) -> None:

@@ -1,4 +1,4 @@
-"""Where one block holds a row, walking it twice is cheaper than Welford's update.
+"""Where a row is held on the chip, walking it twice is cheaper than Welford's update.
 
 %mean, %m2 = sched.reduce welford %x over [r]   ->   %mean = sum(%x) / n
                                                      %m2 = sum((%x - %mean)^2)
@@ -22,7 +22,7 @@ from fuser.dialects.sched.kernel import kernels_of
 from fuser.dialects.tensor import Tensor
 from fuser.passes.facts import Facts
 from fuser.passes.heuristics.problem import Problem
-from fuser.passes.heuristics.rows import is_held_by_one_block
+from fuser.passes.heuristics.rows import holds_rows
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class WelfordToTwoPassesPass(ModulePass):
             if welfords and not kernel.is_scheduled:
                 problem = Problem(kernel, facts)
                 is_inner = problem.innermost in problem.reduced
-                if is_inner and problem.walks_rows_again and is_held_by_one_block(problem):
+                if is_inner and problem.walks_rows_again and holds_rows(problem):
                     count = facts.known.compact(problem.extent(problem.reduced))
                     for welford in welfords:
                         _two_passes(welford, count)

@@ -23,6 +23,7 @@ Sched = Dialect(
         schedule.LoopsOp,
         schedule.KeepOp,
         schedule.ExchangeOp,
+        schedule.BufferOp,
         schedule.OccupancyOp,
     ],
     [schedule.LoopsAttr],

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
-from xdsl.ir import Attribute, Block, Operation, Region
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -22,7 +22,7 @@ from xdsl.traits import HasParent, IsolatedFromAbove, NoTerminator, SymbolOpInte
 
 from fuser.dialects.attributes import BindingsAttr, CountAttr, NameAttr
 from fuser.dialects.base import ClauseOp, exprs_of, require
-from fuser.dialects.expr import Expr
+from fuser.dialects.expr import Expr, linearize, symbol
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
 from fuser.dialects.fusion.program import (
     callee_of,
@@ -36,7 +36,7 @@ from fuser.dialects.sched.body import IndexOp, LoadOp, MaskedOp, ReduceOp, Store
 from fuser.dialects.sched.card import Card, card_of
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.nest import LoopNest, count
-from fuser.dialects.sched.schedule import Binding, ExchangeOp, KeepOp, LoopsOp, ScheduleOp
+from fuser.dialects.sched.schedule import Binding, BufferOp, ExchangeOp, KeepOp, LoopsOp, ScheduleOp
 from fuser.dialects.tensor import Passing, TensorType, tensor
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -82,6 +82,10 @@ class KernelOp(IRDLOperation):
     def ops_of(self, kind: type[OpT]) -> list[OpT]:
         return [op for op in self.block.ops if isinstance(op, kind)]
 
+    def dense_address(self, argument: SSAValue) -> Expr:
+        """The address that visits an argument's elements in the order of the space."""
+        return tensor(argument).offset + linearize(map(symbol, self.axes), self.axes.values())
+
     def dataflow(self) -> Dataflow:
         return Dataflow(self.axes, self.block)
 
@@ -126,6 +130,8 @@ class KernelOp(IRDLOperation):
             _verify_reductions(flow, nest)
         for keep in self.ops_of(KeepOp):
             _verify_keep(keep, flow, nest)
+        for buffer in self.ops_of(BufferOp):
+            _verify_buffer(self, buffer, nest)
         for exchange in self.ops_of(ExchangeOp):
             _verify_exchange(self.nest(exchange), flow, nest)
             producer(exchange.value)
@@ -139,7 +145,9 @@ class KernelOp(IRDLOperation):
             require(not early, f"subscript {', '.join(early)} is used before it is defined")
             if isinstance(op, SubscriptOp):
                 later.discard(op.named.data)
-            for operand in op.operands[: -1 if isinstance(op, LoadOp | StoreOp) else None]:
+            for operand in op.operands[
+                : -1 if isinstance(op, LoadOp | StoreOp | BufferOp) else None
+            ]:
                 is_buffer = (
                     operand.owner is self.block and tensor(operand).passing is Passing.MEMORY
                 )
@@ -168,7 +176,16 @@ def _verify_reductions(flow: Dataflow, nest: LoopNest) -> None:
                 not op.carried or loop.binding is not Binding.SERIAL or loop.axes <= op.axes,
                 f"serial loop {loop.name} would need a carried accumulator for each iteration",
             )
-        require(nest.peeled_axes <= op.axes, "an axis that a reduction keeps cannot be peeled")
+        if not nest.peeled_axes <= op.axes:
+            for loop in nest.phase_loops:
+                require(
+                    loop.binding is Binding.GRID or not loop.axes & op.axes,
+                    f"the peel's phase changes along {loop.name}, so a thread's columns would too",
+                )
+            require(
+                not any(k.axes & nest.peeled_axes for k in nest.bound_to(Binding.SERIAL)),
+                "a peeled axis that a reduction keeps cannot have a serial loop",
+            )
     grid = [loop for loop in nest.bound_to(Binding.GRID) if loop.axes <= flow.reduced]
     require(
         not grid or not any(flow.stage[op] for op in (*flow.reductions, *flow.row_sinks)),
@@ -183,6 +200,31 @@ def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
         require(
             not loop.axes & flow.reduced,
             f"a value cannot be kept across serial loop {loop.name}; bound and unroll it",
+        )
+
+
+def _verify_buffer(kernel: KernelOp, buffer: BufferOp, nest: LoopNest) -> None:
+    users = [use.operation for use in buffer.argument.uses]
+    accesses = [op for op in users if isinstance(op, LoadOp | StoreOp)]
+    address = kernel.dense_address(buffer.argument)
+    dense = [op for op in accesses if op.at.data == address and not op.conditions]
+    require(dense, f"only an argument that is accessed at {address} can be buffered")
+    require(
+        len(accesses) == 1 or all(isinstance(op, LoadOp) for op in accesses),
+        "a buffered argument is either only read, or written once",
+    )
+    require(
+        not nest.bound_to(Binding.SERIAL, Binding.CLUSTER) and not nest.peeled_axes,
+        "a kernel with serial, cluster or peeled loops cannot buffer",
+    )
+    require(not kernel.ops_of(ExchangeOp), "a kernel that exchanges values cannot buffer")
+    grid, outermost = nest.bound_to(Binding.GRID), next(iter(kernel.axes), "")
+    for loop in grid:
+        index = nest.pieces()[0].index[outermost]
+        inside = count(k for k in nest.loops if k.axes == loop.axes and k not in grid)
+        require(
+            len(grid) == 1 and loop.axes == {outermost} and index.slope(loop.name) == inside,
+            f"to buffer, each block must take one run of axis {outermost}",
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import NamedTuple
 
 from xdsl.ir import Operation
 
@@ -52,19 +53,31 @@ def position(loops: Sequence[Loop]) -> Expr:
     return linearize((loop.variable for loop in loops), (loop.extent for loop in loops))
 
 
-@dataclass(frozen=True)
+class Limit(NamedTuple):
+    """What must hold for the loops along some axes to be at a point of a piece."""
+
+    axes: frozenset[str]
+    condition: Condition
+
+
+@dataclass(frozen=True, eq=False)
 class Piece:
     """A part of the space with one way to get from loops to axes. A peel makes two."""
 
     loops: tuple[Loop, ...]
     index: Mapping[str, Expr]
-    mask: tuple[Condition, ...]
-    """Where the index lies in this piece."""
+    limits: tuple[Limit, ...]
 
-    def substitute(self, values: Mapping[str, Expr], *conditions: Condition) -> Piece:
+    def mask(self, axes: frozenset[str]) -> list[Condition]:
+        return [limit.condition for limit in self.limits if limit.axes <= axes]
+
+    def substitute(self, values: Mapping[str, Expr], *added: Limit) -> Piece:
         index = {axis: expr.substitute(values) for axis, expr in self.index.items()}
-        mask = (c.map(lambda e: e.substitute(values)) for c in (*self.mask, *conditions))
-        return Piece(self.loops, index, tuple(mask))
+        limits = (
+            Limit(axes, condition.map(lambda expr: expr.substitute(values)))
+            for axes, condition in (*self.limits, *added)
+        )
+        return Piece(self.loops, index, tuple(limits))
 
     def bound_to(self, *bindings: Binding) -> list[Loop]:
         return [loop for loop in self.loops if loop.binding in bindings]
@@ -76,8 +89,6 @@ class _Peel:
     width: int
     head: Expr
     before: Piece
-    needs: frozenset[str]
-    """The axes that the phase depends on."""
 
 
 class LoopNest:
@@ -92,7 +103,7 @@ class LoopNest:
         # Loops for which the mask already excludes iterations past the end.
         self._masked: set[str] = set()
         self._is_ordered = False
-        self.limits: list[Condition] = []
+        self.assumptions: list[Condition] = []
         """What the bounds take for granted."""
         for step in steps:
             self.apply(step)
@@ -111,11 +122,16 @@ class LoopNest:
     def peeled_axes(self) -> frozenset[str]:
         return self._peel.loop.axes if self._peel else frozenset()
 
+    @property
+    def phase_loops(self) -> list[Loop]:
+        """The loops along which the start of the peeled packs moves."""
+        return [k for k in self.loops if self._peel and k.name in self._peel.head.names]
+
     def closure(self, axes: frozenset[str]) -> frozenset[str]:
         """The axes whose loops must run to give `axes` their values."""
         wider = axes.union(*(loop.axes for loop in self.loops if loop.axes & axes))
-        if self._peel and wider & self.peeled_axes:
-            wider |= self._peel.needs
+        if wider & self.peeled_axes:
+            wider = wider.union(*(k.axes for k in self.phase_loops if not k.binding.is_parallel))
         return axes if wider == axes else self.closure(wider)
 
     def pieces(self) -> list[Piece]:
@@ -164,12 +180,11 @@ class LoopNest:
         self._loops[name] = Loop(name, extent, axes)
         return symbol(name)
 
-    def _substitute(self, values: Mapping[str, Expr], *conditions: Condition) -> None:
-        self._body = self._body.substitute(values, *conditions)
-        if self._peel:
-            peel = self._peel
+    def _substitute(self, values: Mapping[str, Expr], *added: Limit) -> None:
+        self._body = self._body.substitute(values, *added)
+        if peel := self._peel:
             outside = {k: v for k, v in values.items() if self._names_another_axis(v)}
-            others = [c for c in conditions if self._names_another_axis(c.expr.substitute(values))]
+            others = [limit for limit in added if not limit.axes & self.peeled_axes]
             before = peel.before.substitute(outside, *others)
             self._peel = replace(peel, head=peel.head.substitute(outside), before=before)
 
@@ -177,8 +192,9 @@ class LoopNest:
         loops = (self._loops[name] for name in expr.names if name in self._loops)
         return not any(loop.axes & self.peeled_axes for loop in loops)
 
-    def _end_of(self, loop: Loop) -> list[Condition]:
-        return [] if loop.name in self._masked else [less(loop.variable, loop.extent)]
+    def _end_of(self, loop: Loop) -> list[Limit]:
+        is_masked = loop.name in self._masked
+        return [] if is_masked else [Limit(loop.axes, less(loop.variable, loop.extent))]
 
     def _split(self, step: SplitOp) -> None:
         loop, factor = self._take(step.loop.data), step.by.data
@@ -199,7 +215,7 @@ class LoopNest:
     def _bound(self, step: BoundOp) -> None:
         loop = self._take(step.loop.data)
         self._loops[loop.name] = replace(loop, extent=as_expr(step.to.data))
-        self.limits.append(at_most(loop.extent, step.to.data))
+        self.assumptions.append(at_most(loop.extent, step.to.data))
         self._substitute({}, *self._end_of(loop))
         self._masked.add(loop.name)
 
@@ -218,9 +234,10 @@ class LoopNest:
         packs = self._add(step.into.data[0], maximum(loop.extent // width, 1), loop.axes)
         lane = self._add(step.into.data[1], as_expr(width), loop.axes)
         start = head + packs * width
-        self._substitute({loop.name: start + lane}, at_most(start + width, loop.extent))
+        is_whole = Limit(loop.axes, at_most(start + width, loop.extent))
+        self._substitute({loop.name: start + lane}, is_whole)
         self._masked.add(step.into.data[0])
-        self._peel = _Peel(loop, width, head, before, frozenset(needs))
+        self._peel = _Peel(loop, width, head, before)
 
     def _ends(self, peel: _Peel) -> Piece:
         """Slots below `width` take the head of the loop and the next `width` take its tail."""
@@ -235,13 +252,16 @@ class LoopNest:
         slot = position([turns, *threads])
         is_tail = slot // width
         element = symbol(peel.loop.name)
-        piece = peel.before.substitute(
-            {peel.loop.name: slot % width + is_tail * (extent - (extent - head) % width)},
+        conditions = (
             less(slot, 2 * width),
             less(element, extent),
             less(element, head + is_tail * extent),
             at_most(is_tail * head, element),
             *(equal(loop.variable, 0) for loop in idle),
+        )
+        piece = peel.before.substitute(
+            {peel.loop.name: slot % width + is_tail * (extent - (extent - head) % width)},
+            *(Limit(peel.loop.axes, condition) for condition in conditions),
         )
         loops = [loop for loop in self.loops if loop not in own or loop.binding.is_parallel]
         return replace(piece, loops=(*loops, turns))

@@ -165,6 +165,15 @@ class ExchangeOp(ScheduleOp):
 
 
 @irdl_op_definition
+class BufferOp(ScheduleOp):
+    """Takes an argument that is as dense as the space through shared memory. Each block moves its
+    run of it in whole packs, however short the rows."""
+
+    name = "sched.buffer"
+    argument = operand_def(TensorType)
+
+
+@irdl_op_definition
 class OccupancyOp(ScheduleOp):
     """Limits the registers of a thread so that this many blocks fit on one multiprocessor."""
 

@@ -11,48 +11,55 @@ from dataclasses import replace
 from fuser.dialects.expr import Expr, as_expr, minimum
 from fuser.dialects.sched.card import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.passes.heuristics.problem import Problem, bytes_of
+from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
 from fuser.passes.heuristics.tiling import Side, Tiling, power_of_two_below, powers_of_two
 
 _THREADS = 256
 _SPAN_BYTES = 512  # of one row, for a block: long enough for memory to stream it
 _BYTES_IN_FLIGHT = 64
 _HELD_BYTES = 128
-_BLOCKS, _WRITING_BLOCKS = 4, 20  # for each SM
+_BLOCKS, _WRITING_BLOCKS = 4, 32  # for each SM
 _MAX_UNROLL = 16
 _MIN_TURNS = 4  # of a block's serial loop, below which its partial results cost too much
 
 
 def columns(problem: Problem) -> Tiling:
     card, facts = problem.card, problem.facts
-    packing = problem.packing(problem.kept)
-    packs = problem.packs(problem.kept, packing)
-    height = problem.extent(problem.reduced)
+    writes = len(problem.streams) > len(problem.streamed_loads)
+    if writes and problem.may_use_grid:  # narrow loads cost little; narrow stores do
+        packing = problem.column_packing(problem.kept, problem.reduced)
+    else:
+        packing = problem.packing(problem.kept)
+    phases = packing.phases_along(problem.reduced)
+    packs, height = problem.packs(problem.kept, packing), problem.extent(problem.reduced)
     threads = min(_THREADS, card.block_threads)
     unroll = min(power_of_two_below(_BYTES_IN_FLIGHT // problem.loaded_bytes(packing)), _MAX_UNROLL)
 
     pack_bytes = packing.width * min(access.itemsize for access in problem.streams)
-    lanes = min(_SPAN_BYTES // pack_bytes, threads)
-    if not problem.may_use_grid:
-        # Only the columns can fill the card, so a block takes fewer of them.
-        lanes = facts.bucket(packs // card.sms, powers_of_two(lanes)[2:]) or lanes
-    lanes = facts.bucket(packs, powers_of_two(lanes)) or lanes
-    depth = facts.bucket(height.ceil_div(unroll), powers_of_two(threads // lanes))
-    if depth and depth < threads // lanes:
-        lanes = threads // depth
-    inner = Side(problem.kept, packing, lanes)
-    outer = Side(problem.reduced, threads=threads // lanes, unroll=unroll, rest=Binding.SERIAL)
-
+    span = min(_SPAN_BYTES // pack_bytes, threads)
+    if not problem.may_use_grid:  # only the columns can fill the card, so a block takes fewer
+        span = facts.bucket(packs // card.sms, powers_of_two(span)[2:]) or span
+    span = facts.bucket(packs, powers_of_two(span)) or span
+    # Several narrow packs of one row share its address and its test for the last row.
+    across = 1 if problem.walks_rows_again else min(max(span // WARP, 1), max(unroll // 4, 1))
+    lanes, unroll = span // across, unroll // across
+    depth = facts.bucket(height.ceil_div(unroll * phases), powers_of_two(threads // lanes))
+    lanes = threads // depth if depth else lanes
+    inner = Side(problem.kept, packing, lanes, across)
+    outer = Side(
+        problem.reduced, Packing(), threads // lanes, unroll, 1, None, Binding.SERIAL, phases
+    )
     if problem.walks_rows_again:
         return _persistent(problem, outer, inner, height)
+
     # Blocks that also write drift apart, so those come in several waves, each short.
-    writes = len(problem.streams) > len(problem.streamed_loads)
-    spans, wanted = packs.ceil_div(lanes), card.sms * (_WRITING_BLOCKS if writes else _BLOCKS)
-    chunks = height // (outer.threads * unroll * _MIN_TURNS)
+    wanted = -(-card.sms * (_WRITING_BLOCKS if writes else _BLOCKS) // phases)
+    spans = packs.ceil_div(lanes * across)
+    chunks = height // (phases * outer.threads * unroll * _MIN_TURNS)
     if (
         problem.may_use_grid
         and problem.at_least(chunks, 2)
-        and not problem.at_least(spans, wanted // 2)
+        and not problem.at_least(spans, wanted // 2 + 1)
     ):
         outer = replace(outer, blocks=minimum(chunks, as_expr(wanted) // spans))
     return Tiling("outer_reduction", outer, inner)

@@ -14,6 +14,7 @@ from fuser.passes.heuristics.tiling import Side, Tiling, fine_ladder, ladder, po
 
 _COLUMN_REGISTERS = 96  # for a thread's operands and accumulators
 _BASE_REGISTERS, _ROW_REGISTERS = 10, 8  # what NVRTC takes besides, once and for each row in hand
+_END_REGISTERS = 16  # for the peeled ends
 _MAX_COLUMNS = 16
 _BLOCK = 128
 _ROW_THREADS = 384  # above this, an SM holds only one block, which cannot overlap with another
@@ -22,7 +23,7 @@ _MAX_ROW_THREADS = 512
 
 def inner_outer(problem: Problem) -> Tiling | None:
     """None if the rows are too long for a cluster's registers."""
-    card, packing = problem.card, problem.packing(problem.reduced)
+    card, packing = problem.card, problem.column_packing(problem.reduced, problem.kept)
     side = _row(problem, packing)
     if side is None or problem.flow.carried != set(problem.kept):
         return None
@@ -30,14 +31,16 @@ def inner_outer(problem: Problem) -> Tiling | None:
     unroll = min(power_of_two_below(_packs_per_thread(problem, packing) // side.unroll), 4)
     loads, fixed = _registers(problem, packing)
     registers = _BASE_REGISTERS + unroll * _ROW_REGISTERS + side.unroll * (unroll * loads + fixed)
+    registers += _END_REGISTERS if packing.phase else 0
     threads = per_block * side.threads
     resident = max(min(card.sm_registers // registers, card.sm_threads) // threads, 1)
     clusters = card.sms * resident // side.cluster
     if side.cluster > 2:  # a cluster must fit one group of SMs, so some places stay empty
         clusters = clusters * 7 // 8
-    turns = problem.extent(problem.kept).ceil_div(per_block * unroll)
-    blocks = minimum(turns, max(clusters, 1))
-    outer = Side(problem.kept, Packing(), per_block, unroll, blocks=blocks, rest=Binding.SERIAL)
+    phases = packing.phases_along(problem.kept)
+    turns = problem.extent(problem.kept).ceil_div(phases * per_block * unroll)
+    blocks = minimum(turns, max(clusters // phases, 1))
+    outer = Side(problem.kept, Packing(), per_block, unroll, 1, blocks, Binding.SERIAL, phases)
     keep = Memory.REGISTERS if problem.walks_rows_again else None
     return Tiling("inner_outer", outer, side, keep, resident)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.expr import ZERO, Expr, at_most, product
 from fuser.dialects.sched.body import LoadOp, MaskedOp, ReduceOp, StoreOp
@@ -17,6 +17,7 @@ from fuser.passes.facts import Facts
 
 # A thread that takes more than a 32-byte sector at once spreads each access of its warp too thin.
 _MAX_PACK_BYTES = 32
+_PEELED_ROWS, _PEELED_PACKS = 128, 32
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,15 @@ class Packing:
     phase: Expr | None = None
     """If the ends are peeled, the address at which the anchor access starts."""
 
+    def phases_along(self, axes: Sequence[str]) -> int:
+        """After how many steps along `axes` the phase repeats."""
+        return self.width if self.phase and not self.phase.names.isdisjoint(axes) else 1
+
 
 class Problem:
     def __init__(self, kernel: KernelOp, facts: Facts) -> None:
         self.facts, self.card = facts, facts.card
-        self.axes = kernel.axes
+        self._kernel, self.axes = kernel, kernel.axes
         self.flow = kernel.dataflow()
         self.reduced = [axis for axis in self.axes if axis in self.flow.reduced]
         self.kept = [axis for axis in self.axes if axis not in self.flow.reduced]
@@ -68,6 +73,13 @@ class Problem:
     @property
     def streamed_loads(self) -> list[Access]:
         return [access for access in self.streams if isinstance(access.op, LoadOp)]
+
+    @cached_property
+    def dense_arguments(self) -> list[SSAValue]:
+        """Those that the streams visit in the order of the space."""
+        plain = (access.op for access in self.streams if not access.op.conditions)
+        dense = (op for op in plain if op.at.data == self._kernel.dense_address(op.buffer))
+        return list(dict.fromkeys(op.buffer for op in dense))
 
     @property
     def walks_rows_again(self) -> bool:
@@ -122,6 +134,16 @@ class Problem:
             width //= 2
         self._learn_alignments(inner, width)
         return Packing(width)
+
+    def column_packing(self, columns: Sequence[str], rows: Sequence[str]) -> Packing:
+        """For threads that own columns. Peeling those takes a block for each phase of the rows, so
+        it pays only for many long rows whose narrow elements would else come one at a time."""
+        packing = self.packing(columns)
+        is_narrow = all(access.itemsize * packing.width < 4 for access in self.streams)
+        is_plain = len(rows) == 1 and not any(access.op.conditions for access in self.streams)
+        if is_narrow and is_plain and self.at_least(self.extent(rows), _PEELED_ROWS):
+            return self.packing(columns, _PEELED_PACKS)
+        return packing
 
     def _is_dense(self, access: Access, axes: Sequence[str]) -> bool:
         for outer, inner in pairwise(axes):

@@ -29,6 +29,8 @@ _PEEL_FROM = 8  # packs; shorter rows have as many elements in their ends as in 
 
 def rows(problem: Problem) -> Tiling:
     packing = problem.packing(problem.reduced, _PEEL_FROM)
+    if tiling := _buffered(problem, packing):
+        return tiling
     if side := _in_registers(problem, packing):
         per_block = max(min(_BLOCK, problem.card.block_threads) // side.threads, 1)
         outer = Side(problem.kept, threads=per_block, unroll=_rows_per_thread(problem, side))
@@ -57,12 +59,37 @@ def fills_card(problem: Problem) -> bool:
     row_bytes = problem.extent(problem.reduced) * problem.loaded_bytes(Packing())
     if not problem.at_least(row_bytes, quick + 1):
         return True
+    if len(problem.reduced) > 1 and problem.packing(problem.reduced, _PEEL_FROM).width == 1:
+        return False  # after a cut, at least the second walk can take whole packs
     return problem.at_least(problem.extent(problem.kept) * card.cluster_blocks, card.sms // 2)
 
 
-def is_held_by_one_block(problem: Problem) -> bool:
-    """Then walking the row once more costs neither a read nor an exchange between blocks."""
-    return _in_registers(problem, problem.packing(problem.reduced, _PEEL_FROM)) is not None
+def holds_rows(problem: Problem) -> bool:
+    """Whether a row would stay on the chip, so that walking it once more costs no read."""
+    packing = problem.packing(problem.reduced, _PEEL_FROM)
+    is_short = _in_registers(problem, packing) is not None
+    return is_short or (problem.walks_rows_again and _in_shared(problem, packing) is not None)
+
+
+def _buffered(problem: Problem, packing: Packing) -> Tiling | None:
+    """Short rows of narrow elements go through shared memory, and each gets few threads."""
+    sizes = [access.itemsize for access in problem.streams]
+    is_narrow = packing.width * max(sizes) < 4
+    is_dense = len(problem.axes) == 2 and len(problem.dense_arguments) == len(sizes)
+    if not (is_narrow and is_dense and problem.kept) or problem.has_few_rows():
+        return None
+    length = problem.facts.bucket(problem.packs(problem.reduced, packing), ladder(64)[3:])
+    if length is None:
+        return None
+    block, threads = min(_BLOCK, problem.card.block_threads), power_of_two_below((length - 1) // 8)
+    inner = Side(problem.reduced, packing, threads, length // threads, rest=None)
+    unroll = power_of_two_below(
+        _BYTES_IN_FLIGHT // 2 // (inner.unroll * problem.loaded_bytes(packing))
+    )
+    outer = Side(problem.kept, threads=block // threads, unroll=unroll)
+    if problem.walks_rows_again:
+        return Tiling("inner_persistent", outer, inner, Memory.REGISTERS, is_buffered=True)
+    return Tiling("inner_reduction", outer, inner, is_buffered=True)
 
 
 def _in_registers(problem: Problem, packing: Packing) -> Side | None:
@@ -77,7 +104,8 @@ def _in_registers(problem: Problem, packing: Packing) -> Side | None:
     wanted, block = min(power_of_two_below(_BYTES_IN_FLIGHT // loaded), most), _ROW_THREADS
     if problem.has_few_rows():
         wanted, block = 1, _MAX_ROW_THREADS
-    threads = packs & -packs  # the most that divide the bucket
+    # The most that divide the bucket, but enough for a warp to read whole lines.
+    threads = max(packs & -packs, min(1 << (packs - 1).bit_length(), _LINE_THREADS))
     while threads > _LINE_THREADS and packs // threads * 2 <= wanted:
         threads //= 2
     while threads > block and packs // threads * 2 <= most:

@@ -11,6 +11,7 @@ from fuser.dialects.expr import Expr, ExprLike, as_expr
 from fuser.dialects.sched.schedule import (
     Binding,
     BoundOp,
+    BufferOp,
     KeepOp,
     LoopsOp,
     Memory,
@@ -24,7 +25,11 @@ from fuser.passes.heuristics.problem import Packing, Problem
 
 @dataclass(frozen=True)
 class Side:
-    """Some axes, merged and then split into `[rest, blocks, cluster, unroll, threads, pack]`."""
+    """Some axes, merged and then split into `[rest, blocks, cluster, unroll, threads, pack]`.
+
+    Or, in place of the pack, `phases`: rows that far apart start at the same place in a pack, so a
+    block that takes only those can peel them all alike.
+    """
 
     axes: Sequence[str] = ()
     packing: Packing = field(default_factory=Packing)
@@ -34,6 +39,7 @@ class Side:
     blocks: Expr | None = None
     rest: Binding | None = Binding.GRID
     """What takes the remaining iterations. None if a guard rules them out."""
+    phases: int = 1
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Tiling:
     """Its threads are neighbours in a warp."""
     keep: Memory | None = None
     occupancy: int = 0
+    is_buffered: bool = False
 
     def steps(self, problem: Problem) -> list[Operation]:
         writer = Writer(problem)
@@ -56,6 +63,8 @@ class Tiling:
             # Loads reach shared memory without passing through registers; other values would.
             held = problem.row_loads if self.keep is Memory.SHARED else problem.row_values
             steps += [KeepOp.get(op.results[0], self.keep) for op in held]
+        if self.is_buffered:
+            steps += [BufferOp.of([argument]) for argument in problem.dense_arguments]
         return steps
 
 
@@ -95,6 +104,9 @@ class Writer:
             names = self.name(f"{stem}_packs"), self.name(f"{stem}_vector")
             self.steps.append(PeelOp.of(loop=loop, by=width, phase=phase, into=names))
             loop, loops = names[0], [(names[1], Binding.VECTOR)]
+        if side.phases > 1:
+            loop, inner = self.split(loop, side.phases, f"{stem}_alike", f"{stem}_phase")
+            loops = [(inner, Binding.GRID)]
         levels: list[tuple[ExprLike, Binding, str]] = [
             (width if phase is None else 1, Binding.VECTOR, "packs"),
             (side.threads, Binding.THREAD, "turns"),

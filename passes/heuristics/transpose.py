@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
+from fuser.dialects.sched.card import WARP
 from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.heuristics.tiling import Writer
@@ -66,6 +67,7 @@ def transpose(problem: Problem) -> Transpose | None:
                 problem.at_least(problem.axes[a], 16 * _TILE) for a in pair
             )
             tile = 2 * _TILE if is_large and len(_crossing_loads(problem, across)) == 1 else _TILE
+            tile = WARP if width == 1 else tile
             low = min(2 if width >= 8 and tile == _TILE else 4, problem.card.block_threads // tile)
             return Transpose(across, width, tile, low) if low else None
     return None
