@@ -27,6 +27,7 @@ from fuser.dialects.expr import (
 
 T = TypeVar("T")
 ExprMap = Callable[[Expr], Expr]
+_MAX_TERMS = 1000  # a product of sums doubles with each factor
 
 
 def parse_expr(parser: AttrParser) -> Expr:
@@ -40,7 +41,10 @@ def _parse_term(parser: AttrParser) -> Expr:
     expr = _parse_factor(parser)
     while True:
         if parser.parse_optional_punctuation("*"):
-            expr *= _parse_factor(parser)
+            factor = _parse_factor(parser)
+            if len(expr.terms) * len(factor.terms) > _MAX_TERMS:
+                parser.raise_error("the expression has too many terms")
+            expr *= factor
         elif parser.parse_optional_punctuation("/"):
             expr //= _parse_divisor(parser)
         elif parser.parse_optional_keyword("mod"):

@@ -7,6 +7,7 @@ from enum import Enum
 import torch
 
 from fuser.dialects.dtypes import DType
+from fuser.frontend.unsupported import refusal
 from fuser.runtime.torch_types import DTYPES
 
 
@@ -45,7 +46,7 @@ def to_dtype(value: DataType) -> DType:
     if value is DataType.Index:
         return DType.i64
     if value.value not in DType.__members__:
-        raise NotImplementedError(f"{value!r} is not supported; convert the data in torch first")
+        raise refusal(repr(value), "convert the data to another dtype in torch")
     return DType[value.value]
 
 

@@ -16,6 +16,7 @@ from xdsl.utils.hints import isa
 from fuser.dialects import cuda
 from fuser.dialects.dtypes import DType, Number
 from fuser.dialects.fusion.elementwise import ELEMENTWISE
+from fuser.lowering.complex_numbers import complex_op
 from fuser.lowering.emitter import Emitter
 from fuser.lowering.types import storage_type
 
@@ -46,6 +47,13 @@ _INTEGER_OPS: dict[str, type[Operation]] = {
     "bitwise_or": arith.OrIOp,
     "bitwise_xor": arith.XOrIOp,
 }
+_UNSIGNED_OPS: dict[str, type[Operation]] = {
+    **_INTEGER_OPS,
+    "div": arith.DivUIOp,
+    "fmod": arith.RemUIOp,
+    "minimum": arith.MinUIOp,
+    "maximum": arith.MaxUIOp,
+}
 _FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
 _APPROXIMATE = arith.FastMathFlagsAttr([FastMathFlag.APPROX_FUNC])
 _CONTRACT = arith.FastMathFlagsAttr([FastMathFlag.ALLOW_CONTRACT])
@@ -54,11 +62,13 @@ _CONTRACT = arith.FastMathFlagsAttr([FastMathFlag.ALLOW_CONTRACT])
 def constant(out: Emitter, value: Number, dtype: DType) -> SSAValue:
     if dtype.is_narrow_float:
         return cast(out, constant(out, value, DType.f32), DType.f32, dtype)
+    if dtype.is_complex:
+        return Arithmetic(out, dtype.component).apply("complex", value.real, value.imag)
     kind, value = storage_type(dtype), dtype.coerce(value)
     if isa(kind, AnyFloat):
         return out.constant(FloatAttr(_rounded(float(value.real), dtype), kind))
     assert isinstance(kind, IntegerType)
-    return out.constant(IntegerAttr(int(value.real), kind))
+    return out.constant(IntegerAttr(int(value.real), kind, truncate_bits=True))
 
 
 def _rounded(value: float, dtype: DType) -> float:
@@ -79,24 +89,37 @@ def cast(out: Emitter, value: SSAValue, source: DType, target: DType) -> SSAValu
         return cast(out, cast(out, value, source, DType.f32), DType.f32, target)
     if target is DType.i1:
         return Arithmetic(out, source).apply("ne", value, 0)
+    if source.is_complex or target.is_complex:
+        return _cast_parts(out, value, source, target)
     if source.is_float and target.is_integer and target.itemsize < 4:
         return cast(out, cast(out, value, source, DType.i64), DType.i64, target)
-    is_unsigned = source.limits[0] == 0
     kind: type[Operation]
     if source.is_float and target.is_float:
         kind = arith.ExtFOp if target.itemsize > source.itemsize else arith.TruncFOp
-    elif source.is_float or target.is_float:
-        kind = (
-            arith.FPToSIOp if source.is_float else arith.UIToFPOp if is_unsigned else arith.SIToFPOp
-        )
+    elif source.is_float:
+        kind = arith.FPToUIOp if target.is_unsigned else arith.FPToSIOp
+    elif target.is_float:
+        kind = arith.UIToFPOp if source.is_unsigned else arith.SIToFPOp
     elif source is DType.i1 or target.itemsize > source.itemsize:
-        kind = arith.ExtUIOp if is_unsigned else arith.ExtSIOp
+        kind = arith.ExtUIOp if source.is_unsigned else arith.ExtSIOp
     elif target.itemsize < source.itemsize:
         kind = arith.TruncIOp
     else:
         return value
     result: SSAValue = out.op(kind, (value,), storage_type(target))
     return result
+
+
+def _cast_parts(out: Emitter, value: SSAValue, source: DType, target: DType) -> SSAValue:
+    before, after = Arithmetic(out, source.component), Arithmetic(out, target.component)
+
+    def part(name: str) -> SSAValue:
+        taken = before.call(name, value) if source.is_complex else value
+        return cast(out, taken, before.dtype, after.dtype)
+
+    if not target.is_complex:
+        return part("real")
+    return after.apply("complex", part("real"), part("imag") if source.is_complex else 0)
 
 
 def select(out: Emitter, condition: SSAValue, a: SSAValue, b: SSAValue) -> SSAValue:
@@ -115,14 +138,18 @@ class Arithmetic:
     may_contract: bool = True
     """Lets a product go unrounded into the sum that uses it."""
 
+    @property
+    def logic(self) -> Arithmetic:
+        return Arithmetic(self.out, DType.i1)
+
     def value(self, operand: SSAValue | Number) -> SSAValue:
         return operand if isinstance(operand, SSAValue) else constant(self.out, operand, self.dtype)
 
     def where(self, condition: SSAValue, a: SSAValue | Number, b: SSAValue | Number) -> SSAValue:
         return select(self.out, condition, self.value(a), self.value(b))
 
-    def call(self, function: str, *args: SSAValue) -> SSAValue:
-        kind = storage_type(self.dtype)
+    def call(self, function: str, *args: SSAValue, gives: DType | None = None) -> SSAValue:
+        kind = storage_type(gives or self.dtype)
         result: SSAValue = self.out.op(cuda.CallOp, args, kind, callee=StringAttr(function))
         return result
 
@@ -133,7 +160,10 @@ class Arithmetic:
             return self.apply("bitwise_xor", args[0], True)
         if dtype.widened is not dtype and not (dtype is DType.i1 and name.startswith("bitwise")):
             return self._in_wider_type(name, args)
-        if formula := (_FLOAT_FORMULAS if dtype.is_float else _INTEGER_FORMULAS).get(name):
+        if dtype.is_complex:
+            return complex_op(Arithmetic(out, dtype.component, may_contract=False), name, args)
+        formulas, ops = _tables_for(dtype)
+        if formula := formulas.get(name):
             return formula(self, *args)
         if name in _FLOAT_PREDICATES and not dtype.is_float:
             return out.compare(name, *args)
@@ -141,7 +171,7 @@ class Arithmetic:
         if name in _FLOAT_PREDICATES:
             predicate = IntegerAttr(_FLOAT_PREDICATES[name], i64)
             result = out.op(arith.CmpfOp, args, i1, predicate=predicate)
-        elif kind := (_FLOAT_OPS if dtype.is_float else _INTEGER_OPS).get(name):
+        elif kind := ops.get(name):
             result = out.op(kind, args, args[0].type, **self._flags(name))
         else:
             result = self.call(name, *args)
@@ -171,7 +201,7 @@ def _sign(m: Arithmetic, x: SSAValue) -> SSAValue:
 
 
 def _remainder(m: Arithmetic, a: SSAValue, b: SSAValue) -> SSAValue:
-    rest, logic = m.apply("fmod", a, b), Arithmetic(m.out, DType.i1)
+    rest, logic = m.apply("fmod", a, b), m.logic
     signs_differ = logic.apply("bitwise_xor", m.apply("lt", rest, 0), m.apply("lt", b, 0))
     wraps = logic.apply("bitwise_and", m.apply("ne", rest, 0), signs_differ)
     return m.where(wraps, m.apply("add", rest, b), rest)
@@ -200,6 +230,7 @@ _SHARED_FORMULAS: dict[str, Callable[..., SSAValue]] = {
 }
 _FLOAT_FORMULAS: dict[str, Callable[..., SSAValue]] = {
     **_SHARED_FORMULAS,
+    "complex": lambda m, re, im: m.call("complex", re, im, gives=m.dtype.as_complex),
     "reciprocal": lambda m, x: m.apply("div", 1, x),
     "sigmoid": lambda m, x: m.apply("div", 1, _one_plus_exp_of_minus(m, x)),
     "silu": lambda m, x: m.apply("div", x, _one_plus_exp_of_minus(m, x)),
@@ -232,3 +263,25 @@ _INTEGER_FORMULAS: dict[str, Callable[..., SSAValue]] = {
     "bitwise_right_shift": _shift(arith.ShRSIOp),
     "logical_right_shift": _shift(arith.ShRUIOp),
 }
+_UNSIGNED_FORMULAS: dict[str, Callable[..., SSAValue]] = {
+    **_INTEGER_FORMULAS,
+    "lt": lambda m, a, b: m.out.compare("ult", a, b),
+    "gt": lambda m, a, b: m.apply("lt", b, a),
+    "le": lambda m, a, b: m.apply("ge", b, a),
+    "ge": lambda m, a, b: m.logic.apply("bitwise_not", m.apply("lt", a, b)),
+    "abs": lambda m, x: x,
+    "pow": lambda m, a, b: m.call("unsigned_pow", a, b),
+    "gcd": lambda m, a, b: m.call("unsigned_gcd", a, b),
+    "bitwise_right_shift": _shift(arith.ShRUIOp),
+}
+
+
+def _tables_for(
+    dtype: DType,
+) -> tuple[dict[str, Callable[..., SSAValue]], dict[str, type[Operation]]]:
+    """The ops that are made of others, and those that are one op."""
+    if dtype.is_float:
+        return _FLOAT_FORMULAS, _FLOAT_OPS
+    if dtype.is_unsigned:
+        return _UNSIGNED_FORMULAS, _UNSIGNED_OPS
+    return _INTEGER_FORMULAS, _INTEGER_OPS

@@ -21,9 +21,18 @@ def _sources() -> dict[str, str]:
 
 @cache
 def _homes() -> dict[str, str]:
-    """For each function and type of the prelude, the file that defines it."""
-    found = ((name, _DEFINITION.findall(text)) for name, text in _sources().items())
-    return {function or struct: name for name, pairs in found for function, struct in pairs}
+    """For each function and type of the prelude, the file that defines it. A file may overload
+    the functions of one that it needs."""
+    homes: dict[str, str] = {}
+    for name, text in _sources().items():
+        for function, struct in _DEFINITION.findall(text):
+            if homes.get(function or struct) not in _needs(name):
+                homes[function or struct] = name
+    return homes
+
+
+def _needs(name: str) -> list[str]:
+    return re.findall(r"^// needs: (\w+)\n", _sources()[name], re.M)
 
 
 def prelude_for(kernel: str, index_bits: int) -> str:
@@ -33,7 +42,7 @@ def prelude_for(kernel: str, index_bits: int) -> str:
 
     def include(name: str) -> None:
         if name not in parts:
-            for needed in re.findall(r"^// needs: (\w+)\n", _sources()[name], re.M):
+            for needed in _needs(name):
                 include(needed)
             parts[name] = re.sub(r"^// needs: .*\n", "", _sources()[name], flags=re.M)
 

@@ -14,11 +14,17 @@ from xdsl.utils.hints import isa
 from fuser.dialects import cuda
 from fuser.dialects.text import IRError
 
-_FLOATS: dict[Attribute, str] = {
+_NARROW: dict[Attribute, str] = {
+    builtin.f8E4M3FN: "f8e4m3",
+    builtin.f8E5M2: "f8e5m2",
     builtin.f16: "f16",
     builtin.bf16: "bf16",
+}
+_FLOATS: dict[Attribute, str] = {
+    **_NARROW,
     builtin.f32: "float",
     builtin.f64: "double",
+    builtin.ComplexType(builtin.f64): "c128",
 }
 
 # {0}, {1} and {2} are the operands, {T} is the result's type and {U} the first operand's, unsigned.
@@ -36,6 +42,9 @@ _TEMPLATES = {
     "arith.divsi": "{0} / {1}",
     "arith.remsi": "{0} % {1}",
     "arith.divui": "({T})(({U}){0} / ({U}){1})",
+    "arith.remui": "({T})(({U}){0} % ({U}){1})",
+    "arith.minui": "({T})min(({U}){0}, ({U}){1})",
+    "arith.maxui": "({T})max(({U}){0}, ({U}){1})",
     "arith.minsi": "min({0}, {1})",
     "arith.maxsi": "max({0}, {1})",
     "arith.andi": "{0} & {1}",
@@ -52,6 +61,7 @@ _TEMPLATES = {
     "arith.sitofp": "({T}){0}",
     "arith.uitofp": "({T})({U}){0}",
     "arith.fptosi": "({T}){0}",
+    "arith.fptoui": "({T})(u64){0}",
     "arith.extf": "({T}){0}",
     "arith.truncf": "({T}){0}",
     "math.absi": "magnitude({0})",
@@ -64,8 +74,12 @@ _TEMPLATES = {
 _WRAPPING = {"arith.addi": "+", "arith.subi": "-", "arith.muli": "*"}
 _QUICK = {"math.exp": "quick_exp", "math.tanh": "quick_tanh", "arith.divf": "quick_divide"}
 _C_NAMES = {"absf": "fabs", "powf": "pow", "roundeven": "rint"}
-_LIBM_CALLS = {"erfc", "erfinv", "erfcinv", "lgamma", "nextafter", "fmod"}
-_PRELUDE_CALLS = {"gcd", "quick_reciprocal", "flushing_exp"}
+_LIBM_CALLS = {"erfc", "erfinv", "erfcinv", "lgamma", "nextafter", "fmod", "hypot"}
+_PRELUDE_CALLS = {
+    *("gcd", "unsigned_gcd", "unsigned_pow", "philox"),
+    *("complex", "real", "imag"),
+    *("quick_reciprocal", "flushing_exp"),
+}
 _INTEGER_RELATIONS = {0: "==", 1: "!=", 2: "<", 3: "<=", 4: ">", 5: ">="}
 _FLOAT_RELATIONS = {1: "==", 2: ">", 3: ">=", 4: "<", 5: "<=", 13: "!="}
 
@@ -127,7 +141,7 @@ def expression(op: Operation, args: Sequence[str]) -> str | None:
         return f"({type_name(kind)})(({unsigned}){args[0]} {_WRAPPING[name]} ({unsigned}){args[1]})"
     if name in ("arith.minsi", "arith.maxsi") and isinstance(kind, IndexType):
         return f"{name[6:9]}((Index){args[0]}, (Index){args[1]})"
-    if name == "arith.extf" and type_name(source) in ("f16", "bf16"):
+    if name == "arith.extf" and source in _NARROW:
         return f"widen({listed})"
     if name == "arith.truncf" and type_name(kind) not in ("float", "double"):
         return (

@@ -14,9 +14,8 @@ from torch import Tensor
 from fuser.dialects.fusion.library import KEYWORDS
 from fuser.runtime import attention
 from fuser.runtime.philox import take_state
+from fuser.runtime.torch_elementwise import from_order, in_order
 from fuser.runtime.torch_types import BITS, is_narrow
-
-_SIGN_BIT = -(2**63)
 
 
 def call_library(
@@ -88,26 +87,13 @@ def _suits_grouped_kernel(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _in_order(x: Tensor) -> Tensor:
-    """The same order, in a dtype that torch can sort."""
-    if x.dtype is torch.uint64:
-        return x.view(torch.int64) ^ _SIGN_BIT
-    if x.dtype is torch.bool:
-        return x.view(torch.uint8)
-    return x.half() if x.is_floating_point() and x.itemsize == 1 else x
-
-
-def _from_order(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return (x ^ _SIGN_BIT).view(dtype) if dtype is torch.uint64 else x.to(dtype)
-
-
 def _argsort(x: Tensor, dim: int, descending: bool, stable: bool) -> Tensor:
-    return torch.argsort(_in_order(x), dim=dim, descending=descending, stable=stable)
+    return torch.argsort(in_order(x), dim=dim, descending=descending, stable=stable)
 
 
 def _topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> list[Tensor]:
-    values, indices = torch.topk(_in_order(x), k, dim, largest, sorted)
-    return [_from_order(values, x.dtype), indices]
+    values, indices = torch.topk(in_order(x), k, dim, largest, sorted)
+    return [from_order(values, x.dtype), indices]
 
 
 def _accumulate(function: Callable[..., Tensor], x: Tensor, dim: int) -> Tensor:
@@ -121,7 +107,7 @@ def _accumulate(function: Callable[..., Tensor], x: Tensor, dim: int) -> Tensor:
 
 def _running_extreme(function: Callable[..., Any], x: Tensor, dim: int) -> Tensor:
     dtype = torch.float32 if is_narrow(x.dtype) else x.dtype
-    return _from_order(function(_in_order(x), dim).values, dtype)
+    return from_order(function(in_order(x), dim).values, dtype)
 
 
 def _dense_copy(x: Tensor) -> Tensor:

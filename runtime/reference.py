@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
+from xdsl.traits import Pure
 
+from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import Expr
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
@@ -16,119 +20,114 @@ from fuser.dialects.tensor import tensor
 from fuser.dialects.text import IRError
 from fuser.runtime.library import call_library
 from fuser.runtime.signature import Binding
-from fuser.runtime.torch_types import TORCH_DTYPES, Input
+from fuser.runtime.torch_elementwise import as_tensor, convert, elementwise, from_order, in_order
+from fuser.runtime.torch_types import BITS, TORCH_DTYPES, Input
 
+T = TypeVar("T")
 Tensors = Sequence[torch.Tensor]
+MOVING_OPS = (ops.ViewOp, ops.IdentityOp, ops.PadOp, ops.CatOp, ops.GatherOp, ops.WhereOp, AliasOp)
+"""Each element of their results is one of an operand's."""
 
 
 def evaluate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) -> list[torch.Tensor]:
-    entry = entry_of(module)
-    evaluator = _Evaluator(Binding(entry.inputs, inputs).values, device)
-    args = [
-        torch.as_tensor(value, dtype=TORCH_DTYPES[kind.dtype], device=device).detach()
-        for value, kind in zip(inputs, entry.inputs)
-    ]
-    return evaluator.call(entry, args)
+    """The inputs and torch's generator stay as they are, so a run after it sees the same."""
+    with evaluation(module, inputs, device) as (evaluator, args):
+        return evaluator.call(entry_of(module), args)
 
 
-def _nonzero(divisor: torch.Tensor) -> torch.Tensor:
-    """An integer division by zero has no defined result, but it must not stop the program."""
-    return divisor if divisor.is_floating_point() else torch.where(divisor == 0, 1, divisor)
+@contextmanager
+def evaluation(
+    module: ModuleOp, inputs: Sequence[Input], device: torch.device
+) -> Iterator[tuple[Evaluator, Tensors]]:
+    kinds = entry_of(module).inputs
+    evaluator = Evaluator(Binding(kinds, inputs).values, device)
+    args = [as_tensor(value, kind.dtype).to(device) for value, kind in zip(inputs, kinds)]
+    draws = any(isinstance(op, LibraryOp) for op in module.walk())
+    with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws):
+        yield evaluator, args
 
 
-def _div(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.div(a, _nonzero(b), rounding_mode=None if a.is_floating_point() else "trunc")
+def walk(
+    func: FuncOp, args: Sequence[T], run: Callable[[Operation, list[T]], Sequence[T]]
+) -> list[T]:
+    """Passes values of any kind through `func`, and drops each after its last use."""
+    values: dict[SSAValue, T] = dict(zip(func.block.args, args))
+    *body, end = func.block.ops
+    live = {end}  # an op that nothing needs may fail, as a gather can, and a plan leaves it out
+    for op in reversed(body):
+        users = (use.operation for result in op.results for use in result.uses)
+        if not op.has_trait(Pure) or any(user in live for user in users):
+            live.add(op)
+    last_use = {operand: op for op in func.block.ops if op in live for operand in op.operands}
+    for op in filter(live.__contains__, body):
+        operands = [values[operand] for operand in op.operands]
+        if isinstance(op, CallOp):
+            callee = callee_of(op, op.callee)
+            assert isinstance(callee, FuncOp)
+            values.update(zip(op.results, walk(callee, operands, run)))
+        else:
+            values.update(zip(op.results, run(op, operands)))
+        for operand in op.operands:
+            if last_use[operand] is op:
+                values.pop(operand, None)
+    return [values[operand] for operand in end.operands]
 
 
-def _logical_right_shift(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if not a.dtype.is_signed:
-        return a >> b
-    top = torch.iinfo(a.dtype).max
-    return torch.where(b == 0, a, ((a >> 1) & top) >> (b - 1))
-
-
-def _erfcinv(x: torch.Tensor) -> torch.Tensor:
-    result: torch.Tensor = -torch.special.ndtri(x.double() / 2) / 2**0.5
-    return result
-
-
-def _on_floats(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    return lambda x: function(x if x.is_floating_point() else x.double())
-
-
-_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
-    "div": _div,
-    "fmod": lambda a, b: torch.fmod(a, _nonzero(b)),
-    "remainder": lambda a, b: torch.remainder(a, _nonzero(b)),
-    "logical_right_shift": _logical_right_shift,
-    "erfcinv": _erfcinv,
-    "frac": lambda x: x - torch.trunc(x),
-    "silu": _on_floats(torch.nn.functional.silu),
-}
-
-
-def elementwise(name: str, args: Tensors) -> torch.Tensor:
-    """The result may be in a wider type than the op's."""
-    dtype = args[0].dtype
-    if dtype is torch.bool and not name.startswith("bitwise"):
-        args = [arg.int() for arg in args]
-    elif dtype.is_floating_point and dtype.itemsize < 4:
-        args = [arg.float() for arg in args]
-    function: Callable[..., torch.Tensor] = _FUNCTIONS.get(name) or getattr(torch, name)
-    return function(*torch.broadcast_tensors(*args))  # type: ignore[no-untyped-call]
-
-
-class _Evaluator:
+class Evaluator:
     def __init__(self, symbols: Mapping[str, int], device: torch.device) -> None:
         self._symbols, self._device = symbols, device
 
     def call(self, func: FuncOp, args: Tensors) -> list[torch.Tensor]:
-        values: dict[SSAValue, torch.Tensor] = dict(zip(func.block.args, args))
-        *body, end = func.block.ops
-        last_use = {operand: op for op in func.block.ops for operand in op.operands}
-        for op in body:
-            results = self._run(op, [values[operand] for operand in op.operands])
-            for result, value in zip(op.results, results):
-                values[result] = value.to(TORCH_DTYPES[tensor(result).dtype])
-            for operand in op.operands:
-                if last_use[operand] is op:
-                    values.pop(operand, None)
-        return [values[operand] for operand in end.operands]
+        return walk(func, args, self.run)
 
-    def _numbers(self, exprs: Sequence[Expr]) -> list[int]:
-        return [expr.evaluate(self._symbols) for expr in exprs]
+    def run(self, op: Operation, args: Tensors) -> list[torch.Tensor]:
+        dtypes = (TORCH_DTYPES[tensor(result).dtype] for result in op.results)
+        return list(map(convert, self.compute(op, args), dtypes))
 
-    def _run(self, op: Operation, args: Tensors) -> Tensors:
-        if isinstance(op, CallOp):
-            callee = callee_of(op, op.callee)
-            assert isinstance(callee, FuncOp)
-            return self.call(callee, args)
+    def compute(self, op: Operation, args: Tensors) -> Tensors:
+        """The results before they are rounded to their types. `args` may have other dtypes."""
         if isinstance(op, LibraryOp):
             sizes = self._numbers(op.sizes.data if op.sizes else ())
             options = op.options.data if op.options else ""
             return call_library(op.function.data, args, sizes, options, self._device)
-        if isinstance(op, UpdateOp):  # the inputs stay as they are
+        if isinstance(op, UpdateOp):
             return [args[1].clone()]
         if isinstance(op, ops.ReductionOp):
             return _reduce(op, args[0])
         if not op.results:
             raise IRError.at(op, "the reference evaluates only the fusion dialect")
-        return [self._value(op, args, self._numbers(tensor(op.results[0]).shape))]
+        shape = self._numbers(tensor(op.results[0]).shape)
+        if not isinstance(op, MOVING_OPS):
+            return [self._value(op, args, shape)]
+        # torch moves neither fp8 nor uint64 everywhere, but does move their bits.
+        dtype = args[1 if isinstance(op, ops.WhereOp) else 0].dtype
+        if dtype not in (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint64):
+            return [self._move(op, args, shape)]
+        bits = [arg.view(BITS[dtype.itemsize]) if arg.dtype is dtype else arg for arg in args]
+        return [self._move(op, bits, shape).view(dtype)]
+
+    def _numbers(self, exprs: Sequence[Expr]) -> list[int]:
+        return [expr.evaluate(self._symbols) for expr in exprs]
 
     def _value(self, op: Operation, args: Tensors, shape: list[int]) -> torch.Tensor:
-        device, dtype = self._device, TORCH_DTYPES[tensor(op.results[0]).dtype]
+        device, dtype = self._device, tensor(op.results[0]).dtype
         match op:
             case ops.ElementwiseOp():
                 return elementwise(op.ROW.name, args)
             case ops.ConstantOp():
-                exact = torch.float64 if dtype.is_floating_point else dtype
-                return torch.tensor(op.number, dtype=exact, device=device)
+                return as_tensor(op.number, dtype).to(device)
             case ops.SizeOp():
                 return torch.tensor(op.value.data.evaluate(self._symbols), device=device)
             case ops.IotaOp():
                 return torch.arange(shape[0], device=device)
-            case ops.CastOp() | ops.IdentityOp():
+            case ops.CastOp():
                 return args[0].clone()
+            case AllocOp():
+                return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=device)
+        raise IRError.at(op, "the reference evaluates only the fusion dialect")
+
+    def _move(self, op: Operation, args: Tensors, shape: list[int]) -> torch.Tensor:
+        match op:
             case ops.WhereOp():
                 return torch.where(args[0], args[1], args[2])
             case ops.BroadcastOp():
@@ -146,12 +145,10 @@ class _Evaluator:
             case ops.CatOp():
                 return torch.cat(list(args), op.dim.data)
             case ops.GatherOp():
-                return _gather(args[0], op.dim.data, args[1])
-            case AllocOp():
-                return torch.empty(shape, dtype=dtype, device=device)
+                return _gather(args[0], op.dim.data, args[1].long())
             case AliasOp():
                 return self._alias(op, args[0], shape)
-        raise IRError.at(op, "the reference evaluates only the fusion dialect")
+        return args[0].clone()
 
     def _alias(self, op: AliasOp, base: torch.Tensor, shape: list[int]) -> torch.Tensor:
         before, after = tensor(op.base), tensor(op.result)
@@ -178,18 +175,35 @@ def _pad(
 
 
 def _gather(source: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    if bool(((index < 0) | (index.long() >= source.shape[dim])).any()):
+    if bool(((index < 0) | (index >= source.shape[dim])).any()):
         raise IndexError(f"an index is out of range for a dimension of size {source.shape[dim]}")
-    return torch.gather(source, dim, index.long())
+    return torch.gather(source, dim, index)
+
+
+def rows_of(op: ops.ReductionOp, x: torch.Tensor) -> torch.Tensor:
+    """`x` with all that `op` reduces in one last dimension."""
+    return x.permute([*op.kept_dims, *op.dims.data]).flatten(len(op.kept_dims))
 
 
 def _reduce(op: ops.ReductionOp, x: torch.Tensor) -> Tensors:
-    dims = list(op.dims.data)
-    wide = x.double() if x.is_floating_point() else x.long()
-    rows = wide.permute([*op.kept_dims, *dims]).flatten(len(op.kept_dims))
+    if x.dtype is torch.uint64 and op.KIND in ("max", "min"):
+        return [from_order(_fold(op.KIND, rows_of(op, in_order(x)), DType.i64), x.dtype)]
+    wide = (
+        torch.complex128
+        if x.is_complex()
+        else torch.float64
+        if x.is_floating_point()
+        else torch.int64
+    )
+    rows = rows_of(op, x.to(wide))
     if isinstance(op, ops.WelfordOp):
         mean = rows.mean(-1, keepdim=True)
         return mean.squeeze(-1), ((rows - mean) ** 2).sum(-1)
+    return [_fold(op.KIND, rows, op.type.dtype)]
+
+
+def _fold(kind: str, rows: torch.Tensor, dtype: DType) -> torch.Tensor:
     if rows.shape[-1] == 0:
-        return [rows.new_full(rows.shape[:-1], ops.reduction_identity(op.KIND, op.type.dtype).real)]
-    return [getattr(rows, {"max": "amax", "min": "amin"}.get(op.KIND, op.KIND))(-1)]
+        return rows.new_full(rows.shape[:-1], ops.reduction_identity(kind, dtype).real)
+    result: torch.Tensor = getattr(rows, {"max": "amax", "min": "amin"}.get(kind, kind))(-1)
+    return result

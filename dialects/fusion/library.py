@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import BlockArgument
@@ -18,6 +18,7 @@ from xdsl.irdl import (
     var_result_def,
 )
 from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
 
 from fuser.dialects.attributes import ExprsAttr, NameAttr
 from fuser.dialects.base import ClauseOp, require
@@ -75,8 +76,10 @@ class LibraryOp(ClauseOp):
         require(
             name in LIBRARY, f"there is no function {name}; expected one of {', '.join(LIBRARY)}"
         )
-        signature, (constants, named) = LIBRARY[name], self._keywords()
-        given, required = {*constants, *named}, set(signature.required.split())
+        signature, constants = LIBRARY[name], self.constants
+        named = constants.pop(KEYWORDS, [])
+        require(isinstance(named, list), f"the option {KEYWORDS} must be a list of names")
+        given, required = {*constants, *map(str, named)}, set(signature.required.split())
         unknown = given - required - set(signature.optional.split())
         require(not unknown, f"{name} has no option {', '.join(sorted(unknown))}")
         require(required <= given, f"{name} needs the option {', '.join(sorted(required - given))}")
@@ -87,16 +90,14 @@ class LibraryOp(ClauseOp):
         ):
             require(count == wanted, f"expected {wanted} {what} for {name}, got {count}")
 
-    def _keywords(self) -> tuple[list[str], list[str]]:
-        """The names of the constant options, and those of the trailing operands."""
+    @property
+    def constants(self) -> dict[str, Any]:
         try:
-            options = json.loads(self.options.data) if self.options else {}
-        except ValueError:
-            options = None
+            options: dict[str, Any] = json.loads(self.options.data) if self.options else {}
+        except ValueError as error:
+            raise VerifyException(f"the options are not JSON: {error}") from None
         require(isinstance(options, dict), "the options must be a JSON object")
-        named = options.pop(KEYWORDS, [])
-        require(isinstance(named, list), f"the option {KEYWORDS} must be a list of names")
-        return list(options), [str(name) for name in named]
+        return options
 
 
 @irdl_op_definition

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from fuser.dialects.dtypes import DType
 from fuser.dialects.fusion.elementwise import ELEMENTWISE, Promotion
@@ -14,7 +13,6 @@ from fuser.frontend.data_type import DataType, to_dtype
 from fuser.frontend.handles import Operand, Val
 from fuser.frontend.ops.base import OpsBase
 from fuser.frontend.ops.sizes import size_of
-from fuser.frontend.ops.unsupported import UNSUPPORTED, refuse
 from fuser.frontend.promotion import promote
 
 _FROM_TABLE = ELEMENTWISE.keys() - {"philox"}
@@ -24,14 +22,12 @@ class ElementwiseOps(OpsBase):
     """The rows of `ELEMENTWISE` are functions here, beside those written out below."""
 
     def __getattr__(self, name: str) -> Callable[..., Val]:
-        if name in UNSUPPORTED:
-            return partial(refuse, name)
         if name not in _FROM_TABLE:
             raise AttributeError(f"fd.ops has no op {name!r}")
         return lambda *operands: self._apply(name, *operands)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *_FROM_TABLE, *UNSUPPORTED})
+        return sorted({*super().__dir__(), *_FROM_TABLE})
 
     def _apply(self, name: str, /, *operands: Operand, promotion: Promotion | None = None) -> Val:
         graph, row = self._graph, ELEMENTWISE[name]

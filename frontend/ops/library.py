@@ -10,10 +10,22 @@ from fuser.dialects.fusion.elementwise import Promotion
 from fuser.dialects.tensor import Tensor
 from fuser.frontend.handles import Operand, TensorView, Val, wrap_dim
 from fuser.frontend.ops.factories import FactoryOps
-from fuser.frontend.ops.unsupported import refusal
+from fuser.frontend.unsupported import refusal, refused_function
+
+_BLOCK_SCALING = "cast to DataType.BFloat16, and apply the scales with mul"
+
+
+def _block_scaled(name: str) -> Any:
+    return staticmethod(refused_function(name, _BLOCK_SCALING))
 
 
 class LibraryOps(FactoryOps):
+    scaled_mm = _block_scaled("scaled_mm")
+    cutlass_nvfp4_grouped_mm = _block_scaled("cutlass_nvfp4_grouped_mm")
+    nv_block_quantize = _block_scaled("nv_block_quantize")
+    nv_grouped_block_quantize = _block_scaled("nv_grouped_block_quantize")
+    preprocess_grouped_matmul_input_sf = _block_scaled("preprocess_grouped_matmul_input_sf")
+
     def matmul(self, arg1: TensorView, arg2: TensorView) -> TensorView:
         a, b = self._factors("matmul", arg1, arg2)
         self._contract(a.shape[-1], b.shape[-2:][0], "matmul")
@@ -42,7 +54,7 @@ class LibraryOps(FactoryOps):
         """`offsets` holds the end of each group, along the ragged dimension."""
         op = "grouped_mm"
         if scales or scaling:
-            raise refusal("grouped_mm with scales")
+            raise refusal("grouped_mm with scales", _BLOCK_SCALING)
         a, b = self._factors(op, mat1, mat2)
         ends = self._graph.tensor_operand(offsets, op)._type
         if (ends.dtype, ends.rank) != (DType.i32, 1):

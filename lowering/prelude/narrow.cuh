@@ -18,4 +18,4 @@ DEVICE u32 narrow_pair(f16, float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-template <class T> DEVICE T narrow(float x) { return T{(u16)narrow_pair(T(), x, 0.0f)}; }
+template <class T> DEVICE T narrow(float x) { return T{(decltype(T::bits))narrow_pair(T(), x, 0.0f)}; }

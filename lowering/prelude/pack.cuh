@@ -29,9 +29,10 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
   }
   static DEVICE Pack splat(T x) { return of(&x, 0); }
   static DEVICE Pack narrow(Pack<float, N> wide) {
-    Pack pack;
+    Pack pack = {};
 #pragma unroll
-    for (int i = 0; i < WORDS; ++i) pack.words[i] = narrow_pair(T(), wide[2 * i], wide[2 * i + 1]);
+    for (int i = 0; i < N; i += 2)
+      pack.words[i / PER_WORD] |= narrow_pair(T(), wide[i], wide[i + 1]) << i % PER_WORD * 8 * sizeof(T);
     return pack;
   }
 };

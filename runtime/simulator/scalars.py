@@ -1,4 +1,5 @@
-"""The pure ops, on arrays with an element for each thread. Narrow floats are held as their bits."""
+"""The pure ops, on arrays with an element for each thread. Narrow floats and complex64 are held
+as their bits."""
 
 from __future__ import annotations
 
@@ -7,17 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from xdsl.dialects import arith, builtin
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import IndexType, IntegerType, MemRefType, VectorType
 from xdsl.ir import Attribute, Operation
 
 from fuser.dialects import cuda
+from fuser.dialects.dtypes import DType
 from fuser.dialects.text import IRError
-from fuser.runtime.reference import elementwise
+from fuser.lowering.types import storage_type
+from fuser.runtime.torch_elementwise import convert, elementwise
+from fuser.runtime.torch_types import BITS, TORCH_DTYPES
 
 Array = Any
-_NARROW: dict[Attribute, torch.dtype] = {builtin.f16: torch.float16, builtin.bf16: torch.bfloat16}
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NARROW: dict[Attribute, torch.dtype] = {
+    storage_type(dtype): TORCH_DTYPES[dtype] for dtype in DType if dtype.is_narrow_float
+}
+_NATIVE = {
+    storage_type(dtype): np.dtype(dtype.torch_name) for dtype in (DType.f32, DType.f64, DType.c128)
+}
 
 
 def numpy_type(kind: Attribute, index_bits: int) -> np.dtype[Any]:
@@ -29,19 +37,23 @@ def numpy_type(kind: Attribute, index_bits: int) -> np.dtype[Any]:
         return np.dtype("bool" if kind.bitwidth == 1 else f"int{kind.bitwidth}")
     if kind in _NARROW:
         return np.dtype(f"int{8 * _NARROW[kind].itemsize}")
-    if kind not in (builtin.f32, builtin.f64):
+    if kind not in _NATIVE:
         raise IRError(f"error: the simulator has no type {kind}")
-    return np.dtype("float32" if kind == builtin.f32 else "float64")
+    return _NATIVE[kind]
 
 
 def as_array(value: torch.Tensor) -> Array:
     """A view of the tensor's memory, in the type that the simulator holds it in."""
-    is_native = value.dtype in (torch.bool, torch.float32, torch.float64)
-    return (value if is_native else value.view(_BITS[value.itemsize])).numpy()
+    is_native = value.dtype in (torch.bool, torch.float32, torch.float64, torch.complex128)
+    return (value if is_native else value.view(BITS[value.itemsize])).numpy()
 
 
 def _unsigned(x: Array) -> Array:
     return x if x.dtype == bool else x.view(f"u{x.dtype.itemsize}")
+
+
+def _complex(z: Array) -> Array:
+    return z.view(np.complex64) if z.dtype == np.int64 else z
 
 
 def _tensor(x: Array) -> torch.Tensor:
@@ -52,16 +64,19 @@ def _through_torch(name: str) -> Callable[..., Array]:
     return lambda *args: elementwise(name, [_tensor(a) for a in args]).numpy()
 
 
+def _on_unsigned(function: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda *args: function(*map(_unsigned, args))
+
+
 def _truncated_quotient(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b
 
 
 def _saturate(x: Array, dtype: np.dtype[Any]) -> Array:
     limits = np.iinfo(dtype)
-    inside = np.where(np.abs(x) < -float(limits.min), x, 0).astype(dtype)
-    return np.where(
-        x >= -float(limits.min), limits.max, np.where(x <= limits.min, limits.min, inside)
-    )
+    low, end = float(limits.min), float(limits.max + 1)
+    inside = np.where((x > low) & (x < end), x, 0).astype(dtype)
+    return np.where(x >= end, limits.max, np.where(x <= low, limits.min, inside))
 
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -75,7 +90,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
         ("arith.extsi", "arith.trunci", "arith.sitofp", "arith.index_cast"), np.asarray
     ),
     **dict.fromkeys(("arith.extui", "arith.uitofp"), _unsigned),
-    **dict.fromkeys(("arith.divui", "cuda.divide"), lambda a, b: _unsigned(a) // _unsigned(b)),
+    **dict.fromkeys(("arith.divui", "cuda.divide"), _on_unsigned(np.floor_divide)),
     **dict.fromkeys(("math.powf", "math.ipowi"), _through_torch("pow")),
     "arith.divf": np.divide,
     "arith.negf": np.negative,
@@ -86,7 +101,15 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "arith.xori": np.bitwise_xor,
     "arith.shli": np.left_shift,
     "arith.shrsi": np.right_shift,
-    "arith.shrui": lambda a, b: _unsigned(a) >> _unsigned(b),
+    "arith.shrui": _on_unsigned(np.right_shift),
+    "arith.remui": _on_unsigned(np.fmod),
+    "arith.minui": _on_unsigned(np.minimum),
+    "arith.maxui": _on_unsigned(np.maximum),
+    "unsigned_gcd": _on_unsigned(np.gcd),
+    "unsigned_pow": _on_unsigned(np.power),
+    "complex": lambda re, im: as_array(elementwise("complex", [_tensor(re), _tensor(im)])),
+    "real": lambda z: _complex(z).real,
+    "imag": lambda z: _complex(z).imag,
     "arith.select": np.where,
     "math.roundeven": np.rint,
     "math.exp": np.exp,
@@ -112,16 +135,18 @@ def _function(op: Operation, dtype: np.dtype[Any]) -> Callable[..., Array]:
             predicate = op.predicate.value.data
             if predicate < len(_RELATIONS):
                 return _RELATIONS[predicate]
-            return lambda a, b: _RELATIONS[predicate - 4](_unsigned(a), _unsigned(b))
+            return _on_unsigned(_RELATIONS[predicate - 4])
         case arith.CmpfOp():
             return _RELATIONS[_FLOAT_RELATIONS[op.predicate.value.data]]
         case arith.FPToSIOp():
             return lambda x: _saturate(x, dtype)
+        case arith.FPToUIOp():
+            return lambda x: _saturate(x, np.dtype(f"u{dtype.itemsize}"))
         case arith.ExtFOp() | arith.TruncFOp():
             source, target = (_NARROW.get(_scalar(v.type)) for v in (op.input, op.result))
             if source:
                 return lambda x: _tensor(x).view(source).float().numpy()
-            return (lambda x: as_array(_tensor(x).to(target))) if target else np.asarray
+            return (lambda x: as_array(convert(_tensor(x), target))) if target else np.asarray
     name = op.callee.data if isinstance(op, cuda.CallOp) else op.name
     if name in _FUNCTIONS:
         return _FUNCTIONS[name]

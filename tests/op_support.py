@@ -1,0 +1,99 @@
+"""What the tests of the ops share: awkward inputs, and a comparison with torch."""
+
+import math
+
+import torch
+from support import DEVICE, checked
+
+import fuser
+from fuser.dialects.sched.card import Card
+from fuser.frontend.data_type import from_torch
+from fuser.runtime.nvrtc import compile_source
+
+FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+FLOATS = [*FP8, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint64]
+COMPLEX = [torch.complex64, torch.complex128]
+DTYPES = [torch.bool, *INTEGERS, *FLOATS, *COMPLEX]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, math.inf, -math.inf, math.nan]
+
+
+def sample(dtype, *shape):
+    """Small values on the CPU, which every dtype holds."""
+    if dtype is torch.bool:
+        return torch.rand(shape) < 0.5
+    if dtype in INTEGERS:
+        return torch.randint(-9 if dtype.is_signed else 0, 10, shape).to(dtype)
+    return torch.randn(shape, dtype=dtype if dtype.is_complex else torch.float64).to(dtype)
+
+
+def wide(x):
+    """In a dtype that torch computes in, without loss. The bits of uint64 become int64."""
+    if x.is_complex() or x.is_floating_point():
+        return x.to(torch.complex128 if x.is_complex() else torch.float64)
+    return x.long()
+
+
+def on_device(x):
+    """With the same strides and offset."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    storage = torch.tensor([], dtype=torch.uint8).set_(x.untyped_storage()).to(DEVICE, copy=True)
+    return storage.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def define(function, inputs, card=None):
+    with fuser.FusionDefinition() as fd:
+        scalars = {bool: "Bool", int: "Int", float: "Double", complex: "ComplexDouble"}
+        handles = [
+            fd.define_tensor(sizes=x.shape, strides=x.stride(), dtype=from_torch(x.dtype))
+            if isinstance(x, torch.Tensor)
+            else fd.define_scalar(getattr(fuser.DataType, scalars[type(x)]))
+            for x in inputs
+        ]
+        outputs = function(fd.ops, *handles)
+        for output in outputs if isinstance(outputs, list | tuple) else [outputs]:
+            fd.add_output(output)
+    return checked(fd, card)
+
+
+def run(function, *inputs, card=None, arch=None):
+    """Runs `function(ops, *handles)` on CPU tensors, wherever the tests run, and validates it.
+    With `arch`, NVRTC compiles its kernels too, which the simulator does not need."""
+    card = card or (Card(arch=80, cluster_blocks=1) if arch == 80 else None)
+    fd, moved = define(function, inputs, card), [on_device(x) for x in inputs]
+    if arch:
+        for kernel in fd.explain(inputs).kernels:
+            compile_source(kernel.source, arch)
+    return [output.cpu() for output in fd.validate(moved, device=DEVICE)]
+
+
+def assert_matches(got, expected, label, dtype=None, ulps=8, atol=0.0):
+    """`expected` is exact or in float64, and is rounded here to the dtype that `got` must have."""
+    dtype = dtype or expected.dtype
+    assert got.dtype is dtype, f"{label}: {got.dtype}"
+    rtol = 0.0
+    if dtype.is_floating_point or dtype.is_complex:
+        info = torch.finfo(dtype)
+        rtol = info.eps * (ulps if dtype.itemsize >= 4 else min(ulps, 1))
+        atol += info.tiny * rtol
+        if dtype is torch.float8_e4m3fn:
+            expected = wide(expected).clamp(info.min, info.max)
+    torch.testing.assert_close(
+        wide(got),
+        wide(expected.to(dtype)),
+        rtol=rtol,
+        atol=atol,
+        equal_nan=True,
+        msg=lambda text: f"{label}: {text}",
+    )
+
+
+def check_cases(cases, *inputs, card=None, arch=None, **tolerance):
+    """All cases share a fusion. Each is `label: (function(ops, *handles), expected[, dtype])`."""
+
+    def outputs(ops, *handles):
+        return [case[0](ops, *handles) for case in cases.values()]
+
+    for got, (label, case) in zip(run(outputs, *inputs, card=card, arch=arch), cases.items()):
+        assert_matches(got, case[1], label, *case[2:], **tolerance)
