@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import secrets
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from fuser.runtime.nvrtc import NVRTC_ID
 # The front end is left out: all that it decides is in the definition's IR.
 _FOLDERS = ("dialects", "passes", "lowering", "runtime")
 _ROOT = Path(fuser.__file__).parent
-_IMPORTED_AT = getattr(fuser, "_IMPORTED_AT", time.time())
 
 
 def digest(*parts: str | bytes) -> str:
@@ -44,7 +42,7 @@ def _sources() -> list[os.DirEntry[str]]:
 def sources_are_unchanged() -> bool:
     """If not, some of the running code is older than the files, and some perhaps newer."""
     try:
-        return all(entry.stat().st_ctime < _IMPORTED_AT for entry in _sources())
+        return all(entry.stat().st_ctime < fuser._IMPORTED_AT for entry in _sources())
     except OSError:
         return False
 

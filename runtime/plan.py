@@ -27,6 +27,8 @@ from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.signature import Binding, InputError
 from fuser.runtime.torch_types import Input
 
+# The printer ends each variable's name in a number. A function's name is followed by a bracket.
+_VARIABLE = re.compile(r"(?<![.:])\b(?:[A-Za-z]\w*_\d+|v\d+)\b(?![(<])")
 _STORES = memref.StoreOp, vector.StoreOp
 
 
@@ -75,11 +77,14 @@ class Kernel:
         """Its name in the binary, which equal kernels share."""
         return "fuser_" + re.sub(r"\W", "_", self.scheduler, flags=re.ASCII)
 
-    @property
+    @cached_property
     def unit(self) -> str:
-        """What NVRTC is given."""
-        head = re.compile(rf'^(extern "C" __global__ .* ){re.escape(self.name)}\(', re.MULTILINE)
-        return head.sub(rf"\g<1>{self.symbol}(", self.source)
+        """What NVRTC is given: the source, without the names that tell equal kernels apart."""
+        prelude, keyword, kernel = self.source.rpartition("__global__")
+        names: dict[str, str] = {}
+        kernel = kernel.replace(f" {self.name}(\n", f" {self.symbol}(\n", 1)
+        kernel = _VARIABLE.sub(lambda found: names.setdefault(found[0], f"v{len(names)}"), kernel)
+        return prelude + keyword + kernel
 
 
 @dataclass(frozen=True)
