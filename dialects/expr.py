@@ -37,7 +37,7 @@ class Atom(NamedTuple):
 
     @property
     def names(self) -> frozenset[str]:
-        return self.args[0].names | self.args[1].names if self.args else frozenset((self.text,))
+        return self.expr.names
 
     @property
     def expr(self) -> Expr:
@@ -89,7 +89,8 @@ class Expr:
 
     @cached_property
     def names(self) -> frozenset[str]:
-        return frozenset[str]().union(*(atom.names for atom in self.atoms))
+        inner = (arg.names for atom in self.atoms for arg in atom.args)
+        return frozenset(atom.text for atom in self.atoms if not atom.args).union(*inner)
 
     @cached_property
     def size(self) -> int:
@@ -121,7 +122,10 @@ class Expr:
 
     @_remembered
     def __sub__(self, other: ExprLike) -> Expr:
-        return self + -other
+        terms = dict(self.terms)
+        for monomial, coefficient in as_expr(other).terms.items():
+            terms[monomial] = terms.get(monomial, 0) - coefficient
+        return Expr(terms)
 
     def __rsub__(self, other: int) -> Expr:
         return -self + other
@@ -231,11 +235,11 @@ class Expr:
         def image(atom: Atom) -> Expr | None:
             if atom.kind == "name":
                 return values.get(atom.text)
-            if not any(name in values for name in atom.names):
+            if values.keys().isdisjoint(atom.names):
                 return None
             return apply(atom.kind, *(arg.substitute(values) for arg in atom.args))
 
-        return self.map_atoms(image) if any(name in values for name in self.names) else self
+        return self if values.keys().isdisjoint(self.names) else self.map_atoms(image)
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         result = 0

@@ -14,12 +14,14 @@ from math import gcd, inf
 from fuser.dialects.expr import (
     ZERO,
     Atom,
+    AtomKind,
     Condition,
     Expr,
     Monomial,
     apply,
     as_expr,
     common_factor,
+    maximum,
     total,
     without,
 )
@@ -28,6 +30,7 @@ Interval = tuple[float, float]  # integers, or infinite
 
 # A proof bounds one atom per step and may branch; indices with more atoms are left as they are.
 _PROOF_DEPTH = 12
+_CASE_COST = 3
 
 
 class Simplifier:
@@ -42,14 +45,16 @@ class Simplifier:
         extents: Mapping[str, Expr] | None = None,
         signed: frozenset[str] = frozenset(),
     ) -> None:
-        self._known: list[Condition] = []
+        self._known: dict[Condition, None] = {}
         self._signed = signed
         self._extents = dict(extents or {})
         self._bounds: dict[Atom, Interval] = {}
         self._multiples: list[tuple[Monomial, int]] = []
-        self._non_negative: dict[Expr, None] = {}
+        # Under each name that they mention, so that a proof costs no more among many facts.
+        self._non_negative: dict[str, tuple[Expr, ...]] = {}
+        self._zeros: dict[str, tuple[Expr, ...]] = {}
         self._simplified: dict[Expr, Expr] = {}
-        self._intervals: dict[Expr, Interval] = {}
+        self._intervals: dict[Expr | str, Interval] = {}
         self._proofs: dict[Expr, bool] = {}
         for condition in known:
             self.assume(condition)
@@ -57,8 +62,9 @@ class Simplifier:
     def over(self, extents: Mapping[str, Expr]) -> Simplifier:
         """A simplifier that also knows these index variables."""
         other = Simplifier((), self._extents | dict(extents), self._signed)
-        other._known, other._multiples = list(self._known), list(self._multiples)
-        other._bounds, other._non_negative = (dict(self._bounds), dict(self._non_negative))
+        other._known, other._multiples = dict(self._known), list(self._multiples)
+        other._bounds, other._zeros = dict(self._bounds), dict(self._zeros)
+        other._non_negative = dict(self._non_negative)
         return other
 
     def declare(self, name: str, extent: Expr) -> None:
@@ -66,8 +72,12 @@ class Simplifier:
         self._extents[name] = extent
 
     def assume(self, condition: Condition) -> None:
-        self._known.append(condition)
+        if condition in self._known:
+            return
+        self._known[condition] = None
         simplified = self.simplify(condition.expr)
+        if condition.is_equality:
+            _file(self._zeros, condition.expr)
         if condition.is_equality and len(simplified.terms) == 1 and len(simplified.atoms) == 1:
             _, kind, args = simplified.atoms[0]
             if kind == "mod" and args[1].constant and len(args[0].terms) == 1:
@@ -84,7 +94,7 @@ class Simplifier:
         constant = expr.terms.get((), 0)
         variable = expr - constant
         if len(variable.terms) != 1 or len(next(iter(variable.terms))) != 1:
-            self._non_negative[expr] = None
+            _file(self._non_negative, expr)
             return
         (((atom,), coefficient),) = variable.terms.items()
         low, high = self._bounds.get(atom, (-inf, inf))
@@ -98,6 +108,7 @@ class Simplifier:
             return expr
         if (result := self._simplified.get(expr)) is None:
             result = self._recombine(self._expose_multiples(expr.map_atoms(self._simplify_atom)))
+            result = _cancel_extremes(result)
             self._simplified[expr] = result
         return result
 
@@ -125,12 +136,12 @@ class Simplifier:
 
     def compact(self, expr: Expr) -> Expr:
         """Writes `8*(n/8)` as `n` again."""
-        if not self._multiples:
+        if not self._multiples or not any(atom.args for atom in expr.atoms):
             return expr
         expr = expr.map_atoms(
             lambda atom: apply(atom.kind, *map(self.compact, atom.args)) if atom.args else None
         )
-        for monomial, factor in reversed(self._multiples):
+        for monomial, factor in reversed(self._multiples_in(expr)):
             whole = Expr({monomial: 1})
             count, rest = expr.split(whole // factor * factor)
             expr = count * whole + rest
@@ -179,9 +190,11 @@ class Simplifier:
         return result
 
     def _atom_interval(self, atom: Atom) -> Interval:
-        low, high = self._bounds.get(atom, (-inf, inf))
-        own = self._own_interval(atom)
-        return max(low, own[0]), min(high, own[1])
+        if (result := self._intervals.get(atom.text)) is None:
+            low, high = self._bounds.get(atom, (-inf, inf))
+            own = self._own_interval(atom)
+            result = self._intervals[atom.text] = max(low, own[0]), min(high, own[1])
+        return result
 
     def _own_interval(self, atom: Atom) -> Interval:
         if atom.kind == "name":
@@ -203,11 +216,22 @@ class Simplifier:
             return ZERO if self._extents.get(atom.text) == 1 else None
         a, b = map(self.simplify, atom.args)
         if atom.kind in ("min", "max"):
-            for small, large in ((a, b), (b, a)):
-                if self._is_non_negative(large - small):
-                    return small if atom.kind == "min" else large
-            return apply(atom.kind, a, b)
+            return self._extreme(atom.kind, a, b)
         return apply(atom.kind, a, b) if b == 0 else self._divide(a, b)[atom.kind == "mod"]
+
+    def _extreme(self, kind: AtomKind, a: Expr, b: Expr) -> Expr:
+        sign = 1 if kind == "max" else -1
+        for one, other in ((a, b), (b, a)):
+            if self._is_non_negative(sign * (one - other)):
+                return one
+        for one, other in ((a, b), (b, a)):  # max(max(n - 1, 0) - 1, 0) is max(n - 2, 0)
+            for atom in one.atoms:
+                if atom.kind == kind and one.terms.get((atom,)) == 1:
+                    rest = one - atom.expr
+                    for idle, live in (atom.args, atom.args[::-1]):
+                        if self._is_non_negative(sign * (other - idle - rest)):
+                            return self._extreme(kind, live + rest, other)
+        return apply(kind, a, b)
 
     def _divide(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
         """The quotient and the remainder."""
@@ -226,8 +250,12 @@ class Simplifier:
                 return quotient + high_quotient, factor * high_rest + low
         return quotient + rest // b, rest % b
 
+    def _multiples_in(self, expr: Expr) -> list[tuple[Monomial, int]]:
+        names = expr.names
+        return [rule for rule in self._multiples if rule[0][0].names <= names]
+
     def _expose_multiples(self, expr: Expr) -> Expr:
-        for monomial, factor in self._multiples:
+        for monomial, factor in self._multiples_in(expr):
             whole = Expr({monomial: 1})
             while any(without(term, monomial) is not None for term in expr.terms):
                 count, rest = expr.split(whole)
@@ -255,7 +283,7 @@ class Simplifier:
         return self._is_non_negative(expr) and self._is_non_negative(-expr)
 
     def _is_multiple_of_a_zero(self, expr: Expr) -> bool:
-        zeros = (self.simplify(c.expr) for c in self._known if c.is_equality)
+        zeros = map(self.simplify, _about(self._zeros, expr))
         return any(zero != 0 and expr.split(zero)[1] == 0 for zero in zeros)
 
     def _is_non_negative(self, expr: Expr, depth: int = _PROOF_DEPTH) -> bool:
@@ -269,8 +297,7 @@ class Simplifier:
 
     def _search_proof(self, expr: Expr, depth: int) -> bool:
         for atom in sorted(expr.atoms, key=lambda atom: atom.kind == "name"):
-            ends, parts = self._ends(atom, depth), expr.linear_in(atom)
-            if ends is None or parts is None:
+            if (ends := self._ends(atom, depth)) is None or not (parts := expr.linear_in(atom)):
                 continue
             slope, rest = parts
             for end, direction in zip(ends, (slope, -slope)):
@@ -278,8 +305,24 @@ class Simplifier:
                     return self._is_non_negative(self.simplify(slope * end + rest), depth)
         if self._has_no_negative_term_from_its_corner(expr):
             return True
-        facts = (self.simplify(fact) for fact in self._non_negative if fact.names & expr.names)
-        return any(self.interval(expr - fact)[0] >= 0 for fact in facts)
+        facts = map(self.simplify, _about(self._non_negative, expr))
+        if any(self.interval(expr - fact)[0] >= 0 for fact in facts):
+            return True
+        return self._holds_by_cases(expr, depth)
+
+    def _holds_by_cases(self, expr: Expr, depth: int) -> bool:
+        """`n - min(n, 4)` is at least what it is with either side in place of the minimum."""
+        extremes = [atom for atom in expr.atoms if atom.kind in ("min", "max")]
+        if not extremes or depth < _CASE_COST:
+            return False
+        atom = max(extremes, key=lambda atom: atom.expr.size)
+        slope = (expr.linear_in(atom) or (ZERO,))[0].constant
+        is_one_enough = slope and (slope > 0) == (atom.kind == "max")
+        cases = (
+            self._is_non_negative(expr.replace(atom, side), depth - _CASE_COST)
+            for side in atom.args
+        )
+        return any(cases) if is_one_enough else all(cases)
 
     def _ends(self, atom: Atom, depth: int) -> tuple[Expr, Expr] | None:
         """Expressions for the least and the greatest value of an atom that varies in a kernel."""
@@ -314,7 +357,33 @@ class Simplifier:
         return all(coefficient >= 0 for coefficient in shifted.terms.values())
 
 
+def _file(index: dict[str, tuple[Expr, ...]], fact: Expr) -> None:
+    for name in fact.names:
+        index[name] = (*index.get(name, ()), fact)
+
+
+def _about(index: dict[str, tuple[Expr, ...]], expr: Expr) -> Iterable[Expr]:
+    return dict.fromkeys(fact for name in sorted(expr.names) for fact in index.get(name, ()))
+
+
+def _cancel_extremes(expr: Expr) -> Expr:
+    """`n - min(n, 1)` is `max(n - 1, 0)`. A size that is named twice doubles with each slice."""
+
+    def as_excess(atom: Atom) -> Expr | None:
+        if atom.kind not in ("min", "max"):
+            return None
+        a, b = atom.args
+        if next((c for monomial, c in (a - b).terms.items() if monomial), 1) < 0:
+            a, b = b, a
+        return b + maximum(a - b, 0) if atom.kind == "max" else a - maximum(a - b, 0)
+
+    other = expr.map_atoms(as_excess)
+    return other if other.size < expr.size else expr
+
+
 def _multiply(a: Interval, b: Interval) -> Interval:
+    if a[0] > 0 and b[0] > 0:
+        return a[0] * b[0], a[1] * b[1]
     corners = [x * y if x and y else 0 for x in a for y in b]
     return min(corners), max(corners)
 

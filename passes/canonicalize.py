@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from fuser.dialects.dtypes import DType, Number
@@ -15,16 +15,14 @@ from fuser.dialects.fusion.ops import (
     ConstantOp,
     CopyOp,
     ElementwiseOp,
+    GraphOp,
     SizeOp,
     WhereOp,
 )
-from fuser.dialects.fusion.program import FuncOp, ReturnOp
+from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.tensor import tensor
 from fuser.passes.facts import Facts
-from fuser.passes.graph_pass import GraphPass, apply_patterns
-
-# A kernel takes 4 KiB of parameters, and tests each element against every part of a cat.
-MAX_CAT_PARTS = 16
+from fuser.passes.graph_pass import GraphPass, apply_patterns, forward, is_seen
 
 
 @dataclass(frozen=True)
@@ -41,21 +39,13 @@ class CanonicalizePass(GraphPass):
             DropDoubleNegation(),
             FoldKnownWhere(),
             DropUnseenCopy(),
-            LimitCatParts(),
+            DropLoneCat(),
         ]
         apply_patterns(func, patterns)
 
 
 def constant_of(value: SSAValue) -> Number | None:
     return value.owner.number if isinstance(value.owner, ConstantOp) else None
-
-
-def forward(op: Operation, value: SSAValue, rewriter: PatternRewriter) -> None:
-    """Replaces an arithmetic op by `value`. If returned, the result still gets its own memory."""
-    if any(isinstance(use.operation, ReturnOp) for use in op.results[0].uses):
-        rewriter.replace(op, CopyOp.get(value))
-    else:
-        rewriter.replace(op, (), (value,))
 
 
 class FoldConstantSize(RewritePattern):
@@ -66,7 +56,7 @@ class FoldConstantSize(RewritePattern):
 
 
 class FoldCast(RewritePattern):
-    """Drops a cast to the same type, casts constants, and skips a cast that loses nothing."""
+    """Drops a cast to the same type, and casts constants."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CastOp, rewriter: PatternRewriter, /) -> None:
@@ -75,28 +65,15 @@ class FoldCast(RewritePattern):
             rewriter.replace(op, (), (op.input,))
         elif isinstance(inner, ConstantOp) and _is_held_exactly(inner.number, source, target):
             rewriter.replace(op, ConstantOp.get(inner.number, target))
-        elif isinstance(inner, CastOp) and _is_lossless(first := tensor(inner.input).dtype, source):
-            if first is target:
-                forward(op, inner.input, rewriter)
-            elif first.category is source.category:
-                rewriter.replace(op, CastOp.get(inner.input, target))
 
 
 def _is_held_exactly(value: Number, source: DType, target: DType) -> bool:
     """Constants are rounded where they are used, so only an unrounded one may change its type."""
     if source.is_float:
         return source is DType.f64 and target.is_float
-    return not target.is_float or abs(value) < 2**53
-
-
-def _is_lossless(source: DType, target: DType) -> bool:
-    if source is DType.i1:
-        return True
-    if source.category is not target.category:
+    if source.is_complex or target.is_complex:
         return False
-    if source.is_integer:
-        return target.limits[0].real <= source.limits[0].real and source.itemsize < target.itemsize
-    return source.itemsize < target.itemsize
+    return not target.is_float or abs(value) < 2**53
 
 
 class DropNeutralOperand(RewritePattern):
@@ -105,8 +82,8 @@ class DropNeutralOperand(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: ElementwiseOp, rewriter: PatternRewriter, /) -> None:
         name = op.ROW.name
-        if name not in ("add", "sub", "mul", "div"):
-            return
+        if name not in ("add", "sub", "mul", "div") or op.type.dtype.is_complex:
+            return  # (inf + 0i) * 1 has a NaN part
         neutral = {"add": -0.0, "sub": 0.0}.get(name, 1.0)
         for side in (1, 0) if name in ("add", "mul") else (1,):
             value = constant_of(op.operands[side])
@@ -139,20 +116,13 @@ class DropUnseenCopy(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CopyOp, rewriter: PatternRewriter, /) -> None:
-        if all(isinstance(use.operation, ElementwiseOp | WhereOp) for use in op.result.uses):
+        users = (use.operation for use in op.result.uses)
+        if all(isinstance(user, GraphOp) for user in users) and not is_seen(op.result):
             rewriter.replace(op, (), (op.input,))
 
 
-class LimitCatParts(RewritePattern):
-    """A cat of one part is that part, and a cat of very many is a cat of cats."""
-
+class DropLoneCat(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CatOp, rewriter: PatternRewriter, /) -> None:
-        parts, dim = list(op.parts), op.dim.data
-        if len(parts) == 1:
-            forward(op, parts[0], rewriter)
-        elif len(parts) > MAX_CAT_PARTS:
-            starts = range(0, len(parts), MAX_CAT_PARTS)
-            cats = [CatOp.get(parts[start : start + MAX_CAT_PARTS], dim) for start in starts]
-            whole = CatOp.of([cat.result for cat in cats], [op.type], dim=dim)
-            rewriter.replace(op, [*cats, whole])
+        if len(op.parts) == 1:
+            forward(op, op.parts[0], rewriter)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
-from fuser.dialects.fusion.ops import CopyOp, GraphOp
+from fuser.dialects.fusion.ops import CopyOp, GraphOp, ViewOp
 from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.tensor import tensor
 from fuser.passes.facts import Facts
-from fuser.passes.graph_pass import GraphPass
+from fuser.passes.graph_pass import GraphPass, is_seen
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,18 @@ class CsePass(GraphPass):
             if isinstance(op, GraphOp) and not isinstance(op, CopyOp):
                 original = first.setdefault(op_key(op), op)
                 if original is not op:
-                    Rewriter.replace_op(op, (), original.results)
+                    _merge(op, original)
+
+
+def _merge(op: GraphOp, original: Operation) -> None:
+    """Two results that the caller gets keep their own memory."""
+    copies, values = [], []
+    for result, same in zip(op.results, original.results):
+        if not isinstance(op, ViewOp) and is_seen(result) and is_seen(same):
+            copies.append(CopyOp.of([same], [tensor(result)]))
+            same = copies[-1].result
+        values.append(same)
+    Rewriter.replace_op(op, copies, values)
 
 
 def op_key(op: Operation) -> Hashable:

@@ -17,9 +17,8 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from fuser.dialects.fusion.ops import BroadcastOp, PadOp, PermuteOp, ReshapeOp, SliceOp, ViewOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.tensor import tensor
-from fuser.passes.canonicalize import forward
 from fuser.passes.facts import Facts
-from fuser.passes.graph_pass import GraphPass, apply_patterns
+from fuser.passes.graph_pass import GraphPass, apply_patterns, forward
 
 
 @dataclass(frozen=True)

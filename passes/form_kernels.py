@@ -36,6 +36,10 @@ class FormKernelsPass(ModulePass):
     name = "form-kernels"
     index_bits: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.index_bits not in (None, 32, 64):
+            raise ValueError("index-bits must be 32 or 64")
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         facts, entry = Facts(op), entry_of(op)
         if any(isinstance(each, GraphOp) for each in entry.block.ops):

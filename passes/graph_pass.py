@@ -7,11 +7,19 @@ from collections.abc import Sequence
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import GreedyRewritePatternApplier, PatternRewriteWalker, RewritePattern
+from xdsl.pattern_rewriter import (
+    GreedyRewritePatternApplier,
+    PatternRewriter,
+    PatternRewriteWalker,
+    RewritePattern,
+)
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
-from fuser.dialects.fusion.program import FuncOp, functions_of
+from fuser.dialects.fusion.ops import CopyOp, ViewOp
+from fuser.dialects.fusion.program import AliasOp, FuncOp, ReturnOp, functions_of
+from fuser.dialects.tensor import tensor
 from fuser.passes.facts import Facts, state_requirements
 
 
@@ -34,7 +42,28 @@ def apply_patterns(func: FuncOp, patterns: Sequence[RewritePattern]) -> None:
     PatternRewriteWalker(applier).rewrite_region(func.body)
 
 
+def is_seen(value: SSAValue) -> bool:
+    """Whether the caller gets `value` or a view of it."""
+    pending = [value]
+    while pending:
+        for use in pending.pop().uses:
+            if isinstance(use.operation, ReturnOp):
+                return True
+            if isinstance(use.operation, ViewOp | AliasOp):
+                pending.append(use.operation.result)
+    return False
+
+
+def forward(op: Operation, value: SSAValue, rewriter: PatternRewriter) -> None:
+    """Replaces an op that computes by `value`. The caller still gets memory of its own."""
+    result = op.results[0]
+    if is_seen(result):
+        rewriter.replace(op, CopyOp.of([value], [tensor(result)]))
+    else:
+        rewriter.replace(op, (), (value,))
+
+
 def erase_dead_ops(func: FuncOp) -> None:
     for op in reversed(list(func.block.ops)):
-        if is_trivially_dead(op):
+        if not any(result.first_use for result in op.results) and is_trivially_dead(op):
             func.block.erase_op(op)

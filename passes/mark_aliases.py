@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from fuser.dialects.base import retype
-from fuser.dialects.fusion.ops import GraphOp, ViewOp
+from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ViewOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp, ReturnOp, entry_of
 from fuser.dialects.tensor import Tensor
 from fuser.passes.facts import Facts
@@ -37,6 +37,9 @@ class MarkAliasesPass(GraphPass):
         declared = dict(zip(func.terminator.operands, func.outputs.data))
         # A result with declared strides may yet be copied, so it is no base.
         bases = {value for value, kind in declared.items() if kind.strides is None}
+        bases |= {
+            op.result for op in func.block.ops if isinstance(op, BoundaryOp)
+        } - declared.keys()
         for user in [op for op in func.block.ops if not isinstance(op, GraphOp | AliasOp)]:
             for position, value in enumerate(user.operands):
                 base, views = _view_chain(value, bases)

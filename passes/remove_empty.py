@@ -45,7 +45,7 @@ class RemoveEmpty(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: GraphOp, rewriter: PatternRewriter, /) -> None:
         if op.type.is_empty:
-            allocs = [AllocOp.of((), [tensor(result).logical()]) for result in op.results]
+            allocs = [AllocOp.of((), [tensor(result)]) for result in op.results]
             rewriter.replace(op, allocs, [alloc.result for alloc in allocs])
         elif not any(tensor(operand).is_empty for operand in op.operands):
             return

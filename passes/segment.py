@@ -22,11 +22,10 @@ from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import CallOp, FuncOp, ReturnOp, entry_of
 from fuser.dialects.tensor import TensorType
-from fuser.passes.facts import Facts, state_requirements
-from fuser.passes.graph_pass import erase_dead_ops
 from fuser.passes.kernels.segment import Segment
-from fuser.passes.layouts import Layouts, lay_out_results
+from fuser.passes.layouts import Layouts
 from fuser.passes.segmentation.graph import MAX_OPS, Graph
+from fuser.passes.segmentation.legalize import legalize
 from fuser.passes.segmentation.merging import Merger
 from fuser.passes.segmentation.seeds import choose_roots, make_legal
 
@@ -38,10 +37,7 @@ class SegmentPass(ModulePass):
     name = "segment"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        facts, entry = Facts(op), entry_of(op)
-        state_requirements(entry, facts)
-        erase_dead_ops(entry)
-        lay_out_results(entry, Layouts(entry, facts), facts)
+        facts, entry = legalize(ctx, op), entry_of(op)
         graph = Graph(entry, Layouts(entry, facts), facts)
         taken = {each.properties.get("sym_name") for each in op.ops}
         names = (f"segment{n}" for n in count() if StringAttr(f"segment{n}") not in taken)

@@ -34,6 +34,7 @@ from fuser.passes.cse import op_key
 from fuser.passes.index_maps import Index, normal_index, operand_index
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.space import MAX_INDEX_SIZE, Homes
+from fuser.passes.move_pad import is_zero
 
 Mask = tuple[Condition, ...]
 Request = tuple[SSAValue, Index, Mask]
@@ -162,7 +163,14 @@ class BodyBuilder:
         for i, low, size, padded in bounds:
             if low != 0 or size != padded:
                 inside += at_most(0, i), less(i, size)
-        return self._choose([(op.input, inner, tuple(inside)), (op.fill, (), ())], mask)
+        if is_zero(op.fill) and (own := self._known.simplify_mask(inside)):
+            own = tuple(condition for condition in own if condition not in mask)
+            value = yield op.input, inner, (*mask, *own)
+            if isinstance(value.owner, LoadOp) and set(own) <= set(value.owner.conditions):
+                return value
+        return (
+            yield from self._choose([(op.input, inner, tuple(inside)), (op.fill, (), ())], mask)
+        )
 
     def _cat(self, op: CatOp, index: Index, mask: Mask) -> Answer:
         dim, start = op.dim.data, ZERO

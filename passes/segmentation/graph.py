@@ -11,8 +11,11 @@ from typing import cast
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
+from fuser.dialects.base import exprs_of
+from fuser.dialects.expr import Expr, Monomial
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.facts import Facts
 from fuser.passes.heuristics.choose import objection
 from fuser.passes.heuristics.problem import Problem
@@ -22,8 +25,9 @@ from fuser.passes.layouts import Layouts
 
 # Bounds the time that the CUDA compiler takes for a kernel, and that a trial merge takes here.
 MAX_OPS = 384
-# A kernel has 4 KiB of parameters, and each tensor brings a pointer and some sizes.
 MAX_TENSORS = 64
+# A kernel has 4 KiB of parameters, of 8 bytes each. A schedule may double those that are counted.
+MAX_PARAMETERS = 4096 // 8 // 2
 
 
 class Graph:
@@ -93,6 +97,24 @@ class Graph:
         if any(operand.owner in boundaries for op in segment.ops for operand in op.operands):
             return "a boundary was asked for"
         try:
-            return objection(Problem(build_kernel("trial", segment, self.facts), self.facts))
+            kernel = build_kernel("trial", segment, self.facts)
         except Unfusable as reason:
             return str(reason)
+        if _parameter_count(kernel, self.facts) > MAX_PARAMETERS:
+            return "the kernel would have too many parameters"
+        return objection(Problem(kernel, self.facts))
+
+
+def _parameter_count(kernel: KernelOp, facts: Facts) -> int:
+    """The tensors, and the factors in the indices that the host works out."""
+    exprs = {expr for op in kernel.block.ops for expr in exprs_of(op)}
+    divisions = {atom for expr in exprs for atom in expr.nested_atoms() if atom.args}
+    symbols, sizes = facts.hints.keys(), set[Expr]()
+    for expr in exprs.union(*(atom.args for atom in divisions)):
+        factors: dict[Monomial, dict[Monomial, int]] = {}
+        for monomial, coefficient in expr.terms.items():
+            varying = tuple(atom for atom in monomial if not atom.names <= symbols)
+            fixed = tuple(atom for atom in monomial if atom not in varying)
+            factors.setdefault(varying, {})[fixed] = coefficient
+        sizes.update(Expr(terms) for terms in factors.values() if any(terms))
+    return len(kernel.block.args) + len(sizes) + 2 * len({atom.args[1] for atom in divisions})

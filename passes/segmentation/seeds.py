@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ReductionOp, ViewOp
+from fuser.dialects.fusion.ops import BoundaryOp, ElementwiseOp, GraphOp, ReductionOp, ViewOp
 from fuser.passes.segmentation.graph import MAX_OPS, Graph
 
 _MAX_RECOMPUTED_OPS = 16
@@ -51,9 +51,14 @@ def _cheap_ops(graph: Graph) -> set[Operation]:
         # The margin lets a few small operands, such as a bias or a row's mean, ride along.
         is_light = 8 * sum(map(graph.bytes_of, leaves)) <= 9 * graph.bytes_of(op.results[0])
         is_free = isinstance(op, ViewOp) or (op.type.rank == 0 and len(leaves) <= 4)
-        if len(ops) <= _MAX_RECOMPUTED_OPS and (is_light or is_free):
+        if sum(map(_cost, ops)) <= _MAX_RECOMPUTED_OPS and (is_light or is_free):
             cones[op] = ops, leaves
     return set(cones)
+
+
+def _cost(op: Operation) -> int:
+    """Drawing a random number takes some 60 instructions, which is more than reading it."""
+    return 60 if isinstance(op, ElementwiseOp) and op.ROW.name == "philox" else 1
 
 
 def _root_shared_ops(graph: Graph, cheap: set[Operation]) -> None:

@@ -1,0 +1,177 @@
+"""Compares random graphs with torch. Prints each failure, shrunk, and then a summary.
+
+python tests/fuzz_graphs.py --first 0 --count 5000 --jobs 16 --device cpu
+"""
+
+import argparse
+import gc
+import multiprocessing
+import sys
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import torch
+from graph_generator import INEXACT_STEPS, RUNS, Step, generate
+from graph_ops import DATA_TYPES, OnFuser, OnTorch
+from segments import check_segments
+from support import DEVICE, TOY_CARD
+
+import fuser
+
+MAX_SHRINK_SECONDS = 40
+
+
+def define(graph):
+    with fuser.FusionDefinition() as fd:
+        inputs = [
+            fd.define_tensor(node.declared, node.contiguous, DATA_TYPES[node.dtype])
+            for node in graph.inputs.values()
+        ]
+        values = graph.apply(OnFuser(fd), inputs)
+        for target, value in graph.updates.items():
+            fd.add_output(values[value], values[target])
+        for value in graph.outputs:
+            fd.add_output(values[value])
+    return fd
+
+
+def expected(graph, run):
+    """The outputs, and the storages after the updates. Every step reads the old inputs."""
+    storages, inputs = graph.tensors(run, "cpu")
+    values = graph.apply(OnTorch(), inputs)
+    outputs = [values[value].clone() for value in graph.outputs]
+    for target, new in [(target, values[value].clone()) for target, value in graph.updates.items()]:
+        values[target].copy_(new)
+    return outputs, storages
+
+
+def check(graph, seed, device=DEVICE):
+    """The seed also picks the card, and which graphs get the checks that take longest."""
+    fd = define(graph)
+    fd._options = replace(
+        fd._options,
+        card=TOY_CARD if seed % 2 else None,
+        index_bits=None if seed % 7 else 64,
+        verify_each=seed % 11 == 0,
+    )
+    for run in RUNS:
+        storages, inputs = graph.tensors(run, device)
+        want_outputs, want_storages = expected(graph, run)
+        outputs = fd.execute(inputs, device=device)
+        for value, got, want in zip(graph.outputs, outputs, want_outputs, strict=True):
+            is_exact = getattr(graph.nodes[value], "name", None) not in INEXACT_STEPS
+            _compare(got, want, 0 if is_exact else 1e-4, f"run {run}, v{value}")
+        for number, (got, want) in enumerate(zip(storages, want_storages)):
+            _compare(got, want, 0, f"run {run}, storage {number}")
+    check_segments(fd, graph.tensors(seed // 2 % 2, "cpu")[1], execute=seed % 9 == 0)
+
+
+def _compare(got, want, tolerance, what):
+    torch.testing.assert_close(
+        got.cpu(), want, rtol=tolerance, atol=tolerance, equal_nan=True, msg=f"{what}: {{}}".format
+    )
+
+
+def failure(graph, seed, device):
+    """The exception that checking the graph raises, if any."""
+    try:
+        check(graph, seed, device)
+    except Exception as error:
+        return error
+    return None
+
+
+def pruned(graph, outputs, updates):
+    """The part of the graph that these outputs and updates need."""
+    needed = {*outputs, *updates, *updates.values()}
+    for number, node in reversed(graph.nodes.items()):
+        if number in needed and isinstance(node, Step):
+            needed.update(node.operands)
+    nodes = {number: node for number, node in graph.nodes.items() if number in needed}
+    return replace(graph, nodes=nodes, outputs=outputs, updates=updates)
+
+
+def smaller_graphs(graph):
+    steps = {number: node for number, node in graph.nodes.items() if isinstance(node, Step)}
+    if graph.updates and graph.outputs:
+        yield pruned(graph, graph.outputs, {})
+    for number in steps:
+        if graph.outputs != [number]:
+            yield pruned(graph, [number], {})
+    for position in range(len(graph.outputs) if len(graph.outputs) + len(graph.updates) > 1 else 0):
+        yield pruned(graph, graph.outputs[:position] + graph.outputs[position + 1 :], graph.updates)
+    for skipped, step in steps.items():
+        nodes = dict(graph.nodes)
+        for number, user in steps.items():
+            operands = tuple(step.operands[0] if v == skipped else v for v in user.operands)
+            nodes[number] = replace(user, operands=operands)
+        if nodes != graph.nodes:
+            yield pruned(replace(graph, nodes=nodes), graph.outputs, graph.updates)
+
+
+def shrink(graph, error, seed, device):
+    """A smaller graph that torch accepts, and that fails at the same line."""
+    deadline = time.process_time() + MAX_SHRINK_SECONDS
+    candidates = smaller_graphs(graph)
+    while (candidate := next(candidates, None)) and time.process_time() < deadline:
+        other = failure(candidate, seed, device)
+        if other and _origin(other) == _origin(error) and _is_valid(candidate):
+            graph, error, candidates = candidate, other, smaller_graphs(candidate)
+    return graph, error
+
+
+def _origin(error):
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return type(error), frame.filename, frame.lineno
+
+
+def _is_valid(graph):
+    try:
+        return all(expected(graph, run) for run in RUNS)
+    except (RuntimeError, IndexError):
+        return False
+
+
+def report(seed, device, shrinks):
+    """What went wrong with a seed, if anything."""
+    graph = generate(seed)
+    if not (error := failure(graph, seed, device)):
+        return None
+    if not shrinks:
+        _, file, line = _origin(error)
+        return f"seed {seed}: {file}:{line}: {error!r:.200}"
+    graph, error = shrink(graph, error, seed, device)
+    return f"seed {seed}:\n{graph}\n{''.join(traceback.format_exception(error, limit=-4))}"
+
+
+def _start_worker():
+    torch.set_num_threads(1)
+    gc.freeze()  # or every full collection walks all of torch
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=DEVICE)
+    parser.add_argument("--shrink", action="store_true", help="print a small graph that fails")
+    args = parser.parse_args()
+    start, failures = time.monotonic(), 0
+    seeds = range(args.first, args.first + args.count)
+    with ProcessPoolExecutor(
+        args.jobs, multiprocessing.get_context("spawn"), _start_worker
+    ) as pool:
+        for text in pool.map(partial(report, device=args.device, shrinks=args.shrink), seeds):
+            if text:
+                failures += 1
+                print(text, flush=True)
+    print(f"{failures} of {args.count} graphs failed, in {time.monotonic() - start:.0f} s")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
