@@ -50,4 +50,6 @@ def decoding_points():
     """A few rows of a hidden size, as when a language model makes one token at a time."""
     names = "bias_gelu", "silu_mul", "rmsnorm", "add_rmsnorm", "layernorm", "softmax"
     shapes = (1, 768), (1, 4096), (8, 8192), (32, 2048), (128, 5120), (512, 768), (512, 8192)
-    return [(name, shape, torch.bfloat16) for name in names for shape in shapes]
+    # Each workload gets every other shape, which halves the time that the peers compile for.
+    points = [(name, shape, torch.bfloat16) for name in names for shape in shapes]
+    return points[::2]

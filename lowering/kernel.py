@@ -28,7 +28,15 @@ from fuser.dialects.sched.body import ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Limit, Loop, Piece, count
-from fuser.dialects.sched.schedule import Binding, BufferOp, ExchangeOp, KeepOp, Memory, OccupancyOp
+from fuser.dialects.sched.schedule import (
+    Binding,
+    BufferOp,
+    ExchangeOp,
+    KeepOp,
+    Memory,
+    OccupancyOp,
+    StartEarlyOp,
+)
 from fuser.dialects.tensor import Passing, Tensor, tensor
 from fuser.lowering.buffers import Buffer, drain_all, fill_all
 from fuser.lowering.combine import Combine, Mail
@@ -77,9 +85,8 @@ class KernelLowering:
         self._pieces = [self._plain(piece) for piece in pieces]
         self._body = self._pieces[0]
         self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
-        is_finish = any(op.resumes for op in self._flow.reductions)
         self._mail: Mail | None = None
-        self._starts_early = is_finish and self._card.can_overlap_kernels
+        self._starts_early = bool(kernel.ops_of(StartEarlyOp)) and self._card.can_overlap_kernels
 
     def run(self) -> LoweredKernel:
         out, flow, body = self._out, self._flow, self._body
@@ -88,7 +95,8 @@ class KernelLowering:
         self._bind(gpu.ThreadIdOp, body.bound_to(Binding.THREAD))
         if self._starts_early:
             out.op(cuda.AwaitPreviousOp)
-        if any(op.partial for op in flow.reductions) and self._card.can_overlap_kernels:
+        has_finish = any(op.partial for op in flow.reductions) and self._card.can_overlap_kernels
+        if self._starts_early or has_finish:
             out.op(cuda.ReleaseNextOp)
         self._mail = Mail.open(self._context, self._pieces)
         inputs, outputs = self._open_buffers()

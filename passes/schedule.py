@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from fuser.dialects.attributes import NameAttr
 from fuser.dialects.sched.kernel import KernelOp, kernels_of
+from fuser.dialects.sched.schedule import StartEarlyOp
 from fuser.passes.facts import Facts
 from fuser.passes.heuristics.choose import choose
 from fuser.passes.heuristics.problem import Problem
@@ -32,4 +33,6 @@ def schedule(kernel: KernelOp, facts: Facts) -> None:
     problem = Problem(kernel, facts)
     choice = choose(problem)
     kernel.block.add_ops(choice.steps(problem))
+    if problem.is_brief():
+        kernel.block.add_op(StartEarlyOp.of())
     kernel.scheduler = NameAttr(choice.scheduler)

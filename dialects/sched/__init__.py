@@ -24,6 +24,7 @@ Sched = Dialect(
         schedule.KeepOp,
         schedule.ExchangeOp,
         schedule.BufferOp,
+        schedule.StartEarlyOp,
         schedule.OccupancyOp,
     ],
     [schedule.LoopsAttr],

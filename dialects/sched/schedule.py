@@ -174,6 +174,14 @@ class BufferOp(ScheduleOp):
 
 
 @irdl_op_definition
+class StartEarlyOp(ScheduleOp):
+    """Puts the blocks on the card while the previous kernel still runs, to wait there for its end.
+    That hides the launch, which is much of a short kernel's time. Cards before sm_90 ignore it."""
+
+    name = "sched.start_early"
+
+
+@irdl_op_definition
 class OccupancyOp(ScheduleOp):
     """Limits the registers of a thread so that this many blocks fit on one multiprocessor."""
 

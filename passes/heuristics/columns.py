@@ -18,7 +18,8 @@ _THREADS = 256
 _SPAN_BYTES = 512  # of one row, for a block: long enough for memory to stream it
 _BYTES_IN_FLIGHT = 64
 _HELD_BYTES = 128
-_BLOCKS, _WRITING_BLOCKS = 4, 32  # for each SM
+_SM_BYTES_IN_FLIGHT = 65536
+_WAVES_OF_BLOCKS = 32  # for each SM
 _MAX_UNROLL = 16
 _MIN_TURNS = 4  # of a block's serial loop, below which its partial results cost too much
 
@@ -26,7 +27,7 @@ _MIN_TURNS = 4  # of a block's serial loop, below which its partial results cost
 def columns(problem: Problem) -> Tiling:
     card, facts = problem.card, problem.facts
     writes = len(problem.streams) > len(problem.streamed_loads)
-    if writes and problem.may_use_grid:  # narrow loads cost little; narrow stores do
+    if problem.may_use_grid:
         packing = problem.column_packing(problem.kept, problem.reduced)
     else:
         packing = problem.packing(problem.kept)
@@ -41,7 +42,7 @@ def columns(problem: Problem) -> Tiling:
         span = facts.bucket(packs // card.sms, powers_of_two(span)[2:]) or span
     span = facts.bucket(packs, powers_of_two(span)) or span
     # Several narrow packs of one row share its address and its test for the last row.
-    across = 1 if problem.walks_rows_again else min(max(span // WARP, 1), max(unroll // 4, 1))
+    across = max(min(span // WARP, unroll // 4), 1) if writes and problem.may_use_grid else 1
     lanes, unroll = span // across, unroll // across
     depth = facts.bucket(height.ceil_div(unroll * phases), powers_of_two(threads // lanes))
     lanes = threads // depth if depth else lanes
@@ -52,8 +53,12 @@ def columns(problem: Problem) -> Tiling:
     if problem.walks_rows_again:
         return _persistent(problem, outer, inner, height)
 
-    # Blocks that also write drift apart, so those come in several waves, each short.
-    wanted = -(-card.sms * (_WRITING_BLOCKS if writes else _BLOCKS) // phases)
+    # Blocks that also write, or that own the peeled ends, drift apart; so they come in short waves.
+    in_flight = threads * unroll * across * problem.loaded_bytes(packing)
+    per_sm = (
+        _WAVES_OF_BLOCKS if writes or packing.phase else max(_SM_BYTES_IN_FLIGHT // in_flight, 1)
+    )
+    wanted = -(-card.sms * per_sm // phases)
     spans = packs.ceil_div(lanes * across)
     chunks = height // (phases * outer.threads * unroll * _MIN_TURNS)
     if (

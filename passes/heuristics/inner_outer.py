@@ -74,6 +74,8 @@ def _row(problem: Problem, packing: Packing) -> Side | None:
     if threads > WARP:
         threads = -(-threads // WARP) * WARP
     else:  # a power of two, and wide enough for a warp to read whole sectors
-        threads = max(1 << (threads - 1).bit_length(), min(packs & -packs, 8))
+        threads = max(
+            1 << (threads - 1).bit_length(), min(packs & -packs, 8 if packing.width > 1 else 4)
+        )
     unroll = -(-packs // (threads * cluster))
     return Side(problem.reduced, packing, threads, unroll, cluster, rest=None)

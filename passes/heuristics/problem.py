@@ -18,6 +18,7 @@ from fuser.passes.facts import Facts
 # A thread that takes more than a 32-byte sector at once spreads each access of its warp too thin.
 _MAX_PACK_BYTES = 32
 _PEELED_ROWS, _PEELED_PACKS = 128, 32
+_BRIEF_POINTS = 40_000  # for each SM: a few microseconds of memory traffic
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,14 @@ class Problem:
 
     def packs(self, axes: Sequence[str], packing: Packing) -> Expr:
         return self.facts.known.simplify(self.extent(axes) // packing.width)
+
+    def is_brief(self) -> bool:
+        """Whether the kernel takes about as long as its launch."""
+        if any(op.resumes for op in self.flow.reductions):
+            return True
+        if self.reduced and self.innermost in self.reduced and not self.has_few_rows():
+            return False  # one guard then serves both questions
+        return not self.at_least(self.extent(list(self.axes)), self.card.sms * _BRIEF_POINTS)
 
     def has_few_rows(self) -> bool:
         """Then latency counts for more than throughput."""
@@ -194,6 +203,12 @@ class Problem:
                 if op in trial and bytes_of(trial) <= bytes_of(best):
                     best = trial
         return best
+
+    @cached_property
+    def late_loads(self) -> list[Operation]:
+        """The other loads along the row that later stages need, such as a norm's weights."""
+        flow, needed = self.flow, self.flow.needed_for(self._later_sinks, set(self.row_values))
+        return [op for op in needed if flow.is_plain_load(op) and flow.axes(op) & flow.reduced]
 
     @cached_property
     def _later_sinks(self) -> list[Operation]:

@@ -24,13 +24,14 @@ _HELD_BYTES = 128  # 32 registers; with twice that in all, an SM still runs 1,02
 _MAX_UNROLL = 8
 _BLOCKS_PER_SM = 6  # for rows in shared memory: enough that some are always loading
 _LINE_THREADS = 8  # packs to a 128-byte line
+_BUFFERED_ROW = 64
 _PEEL_FROM = 8  # packs; shorter rows have as many elements in their ends as in their body
 
 
 def rows(problem: Problem) -> Tiling:
-    packing = problem.packing(problem.reduced, _PEEL_FROM)
-    if tiling := _buffered(problem, packing):
+    if tiling := _buffered(problem):
         return tiling
+    packing = problem.packing(problem.reduced, _PEEL_FROM)
     if side := _in_registers(problem, packing):
         per_block = max(min(_BLOCK, problem.card.block_threads) // side.threads, 1)
         outer = Side(problem.kept, threads=per_block, unroll=_rows_per_thread(problem, side))
@@ -39,7 +40,9 @@ def rows(problem: Problem) -> Tiling:
         # Left alone, the CUDA compiler spends registers on long rows until few blocks fit.
         blocks = problem.card.sm_registers // (side.threads * _HELD_BYTES // 2)
         occupancy = blocks if side.threads >= _ROW_THREADS else 0
-        return Tiling("inner_persistent", outer, side, Memory.REGISTERS, occupancy)
+        tiling = Tiling("inner_persistent", outer, side, Memory.REGISTERS, occupancy)
+        is_light = (side.unroll * packing.width) * bytes_of(problem.late_loads) <= _HELD_BYTES // 2
+        return replace(tiling, keeps_weights=is_light and problem.has_few_rows())
     if not problem.walks_rows_again:
         return Tiling("inner_reduction", Side(problem.kept), _looped(problem, packing))
     if side := _in_shared(problem, packing):
@@ -71,17 +74,22 @@ def holds_rows(problem: Problem) -> bool:
     return is_short or (problem.walks_rows_again and _in_shared(problem, packing) is not None)
 
 
-def _buffered(problem: Problem, packing: Packing) -> Tiling | None:
-    """Short rows of narrow elements go through shared memory, and each gets few threads."""
-    sizes = [access.itemsize for access in problem.streams]
-    is_narrow = packing.width * max(sizes) < 4
-    is_dense = len(problem.axes) == 2 and len(problem.dense_arguments) == len(sizes)
-    if not (is_narrow and is_dense and problem.kept) or problem.has_few_rows():
+def _buffered(problem: Problem) -> Tiling | None:
+    """Short rows that are not whole packs go through shared memory, and each gets few threads."""
+    is_dense = len(problem.axes) == 2 and len(problem.dense_arguments) == len(problem.streams)
+    if not (is_dense and problem.kept) or problem.has_few_rows():
         return None
-    length = problem.facts.bucket(problem.packs(problem.reduced, packing), ladder(64)[3:])
-    if length is None:
+    if problem.at_least(problem.extent(problem.reduced), _BUFFERED_ROW + 1):
         return None
-    block, threads = min(_BLOCK, problem.card.block_threads), power_of_two_below((length - 1) // 8)
+    packing = problem.packing(problem.reduced)
+    if packing.width * max(access.itemsize for access in problem.streams) > 4:
+        return None
+    length = problem.facts.bucket(
+        problem.packs(problem.reduced, packing), ladder(_BUFFERED_ROW)[3:]
+    )
+    assert length is not None
+    block = min(_BLOCK, problem.card.block_threads)
+    threads = power_of_two_below((length * packing.width - 1) // 8)
     inner = Side(problem.reduced, packing, threads, length // threads, rest=None)
     unroll = power_of_two_below(
         _BYTES_IN_FLIGHT // 2 // (inner.unroll * problem.loaded_bytes(packing))
@@ -102,7 +110,7 @@ def _in_registers(problem: Problem, packing: Packing) -> Side | None:
     if packs is None:
         return None
     wanted, block = min(power_of_two_below(_BYTES_IN_FLIGHT // loaded), most), _ROW_THREADS
-    if problem.has_few_rows():
+    if problem.has_few_rows():  # more threads make a shorter wait
         wanted, block = 1, _MAX_ROW_THREADS
     # The most that divide the bucket, but enough for a warp to read whole lines.
     threads = max(packs & -packs, min(1 << (packs - 1).bit_length(), _LINE_THREADS))
@@ -133,7 +141,7 @@ def _in_shared(problem: Problem, packing: Packing) -> Side | None:
         return None
     share = card.sm_shared // _BLOCKS_PER_SM
     cluster = min(power_of_two_below(2 * packs * pack_bytes // share), card.cluster_blocks)
-    is_large = packs * pack_bytes // cluster > 2 * share
+    is_large = packs * pack_bytes // cluster > share
     threads = min(_MAX_ROW_THREADS if is_large else _ROW_THREADS, card.block_threads)
     unroll = -(-packs // (threads * cluster))
     if unroll * threads * pack_bytes > card.block_shared * 15 // 16:

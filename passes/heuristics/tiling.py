@@ -51,6 +51,8 @@ class Tiling:
     keep: Memory | None = None
     occupancy: int = 0
     is_buffered: bool = False
+    keeps_weights: bool = False
+    """Loads what later stages need along with the row, so that there is one wait for memory."""
 
     def steps(self, problem: Problem) -> list[Operation]:
         writer = Writer(problem)
@@ -62,6 +64,7 @@ class Tiling:
         if self.keep:
             # Loads reach shared memory without passing through registers; other values would.
             held = problem.row_loads if self.keep is Memory.SHARED else problem.row_values
+            held = [*held, *problem.late_loads] if self.keeps_weights else held
             steps += [KeepOp.get(op.results[0], self.keep) for op in held]
         if self.is_buffered:
             steps += [BufferOp.of([argument]) for argument in problem.dense_arguments]

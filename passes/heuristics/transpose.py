@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
-from fuser.dialects.sched.card import WARP
 from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp
-from fuser.passes.heuristics.problem import Problem
-from fuser.passes.heuristics.tiling import Writer
+from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
+from fuser.passes.heuristics.tiling import Side, Tiling, Writer, ladder
 
 _TILE = 64  # a row of a tile of 16-bit elements fills a 128-byte line
 _MIN_EXTENT = 16  # below this most of a tile would idle, and the cache serves well enough
@@ -55,22 +54,32 @@ class Transpose:
         ]
 
 
-def transpose(problem: Problem) -> Transpose | None:
+def transpose(problem: Problem) -> Transpose | Tiling | None:
     """None if the kernel has no operand that would gain."""
     for across in list(problem.axes)[-2::-1]:
+        loads, extent = _crossing_loads(problem, across), problem.axes[across]
+        if not loads or not problem.at_least(problem.axes[problem.innermost], _MIN_EXTENT):
+            continue
+        if short := problem.facts.bucket(extent, ladder(_MIN_EXTENT)):
+            return _interleaved(problem, across, short)
         pair = across, problem.innermost
-        if _crossing_loads(problem, across) and all(
-            problem.at_least(problem.axes[axis], _MIN_EXTENT) for axis in pair
-        ):
-            width = min(problem.packing([axis]).width for axis in pair)
-            is_large = width >= 8 and all(
-                problem.at_least(problem.axes[a], 16 * _TILE) for a in pair
-            )
-            tile = 2 * _TILE if is_large and len(_crossing_loads(problem, across)) == 1 else _TILE
-            tile = WARP if width == 1 else tile
-            low = min(2 if width >= 8 and tile == _TILE else 4, problem.card.block_threads // tile)
-            return Transpose(across, width, tile, low) if low else None
+        width = min(problem.packing([axis]).width for axis in pair)
+        tile = _TILE
+        if width * bytes_of(loads[:1]) < 4:  # a thread of a larger tile would need too many loads
+            tile //= 2
+        elif width >= 8 and len(loads) == 1:
+            tile *= 1 + all(problem.at_least(problem.axes[axis], 16 * _TILE) for axis in pair)
+        low = min(2 if width >= 8 and tile == _TILE else 4, problem.card.block_threads // tile)
+        return Transpose(across, width, tile, low) if low else None
     return None
+
+
+def _interleaved(problem: Problem, across: str, extent: int) -> Tiling:
+    """A thread takes all of a short axis, as the channels of a pixel; the L1 cache does the rest."""
+    others = [axis for axis in problem.axes if axis != across]
+    packing = Packing(min(problem.packing(others).width, 2))
+    inner = Side(others, packing, min(128, problem.card.block_threads))
+    return Tiling("transpose", Side([across], unroll=extent, rest=None), inner)
 
 
 def _crossing_loads(problem: Problem, axis: str) -> list[Operation]:
