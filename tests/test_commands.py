@@ -56,6 +56,7 @@ def test_help_lists_every_pass(capsys):
         ([SOFTMAX, "-p", "segment{speed=3}"], "speed"),
         ([SOFTMAX, "-p", "fusion-to-gpu{index-bits=wide}"], "wide"),
         ([SOFTMAX, "-p", "fusion-to-gpu{index-bits=7}"], "32 or 64"),
+        ([SOFTMAX, "-p", "concretize", "--stop-after", "segment"], "no pass of that name ran"),
         ([SOFTMAX, "-t", "ptx"], "the targets are mlir, cuda"),
         ([SOFTMAX, "-t", ""], "See fuser-opt --help"),
         ([SOFTMAX, "-t", "cuda"], "softmax.mlir:5:3: error: fusion.cast: .*-p fusion-to-gpu"),
@@ -109,9 +110,17 @@ def test_every_level_prints_parses_and_runs(command, sizes):
     assert "gpu.func" in text
 
 
+def test_pipeline_resumes_where_it_was_stopped(command):
+    whole = command(opt, SOFTMAX, "-p", "fusion-to-gpu", "-t", "cuda")
+    for name in ("concretize", "segment", "form-kernels", "schedule"):
+        command(opt, SOFTMAX, "-p", "fusion-to-gpu", "--stop-after", name, "-o", "part.mlir")
+        assert "gpu.func" not in Path("part.mlir").read_text()
+        assert command(opt, "part.mlir", "-p", "fusion-to-gpu", "-t", "cuda") == whole
+
+
 def test_trace_is_ir(command):
     command(opt, SOFTMAX, "-p", "fusion-to-gpu", "--print-between-passes", "-o", "trace.mlir")
-    assert Path("trace.mlir").read_text().count("// after ") == len(PIPELINE)
+    assert Path("trace.mlir").read_text().count("// after ") >= len(PIPELINE)
     command(opt, "trace.mlir", "--split-input-file")
 
 

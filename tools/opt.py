@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from io import StringIO
 from pathlib import Path
 from textwrap import fill
@@ -55,6 +55,7 @@ def _arguments() -> argparse.ArgumentParser:
     add("-t", "--target", default="mlir", help="mlir (default), cuda or 'cuda{prelude=false}'")
     add("-o", "--output-file", help="write here and not to standard output")
     add("--split-input-file", action="store_true", help=f"treat parts between '{_SEPARATOR}' apart")
+    add("--stop-after", metavar="PASS", help="end early, also within fusion-to-gpu")
     add("--print-between-passes", action="store_true", help="print the IR after each pass")
     add("--print-op-generic", action="store_true", help="print MLIR's generic syntax")
     return parser
@@ -64,6 +65,9 @@ def _configure(options: argparse.Namespace) -> tuple[Sequence[ModulePass], Targe
     try:
         factories = {name: (lambda cls=cls: cls) for name, cls in PASSES.items()}
         passes = PassPipeline.parse_spec(factories, options.passes).passes  # type: ignore[arg-type]
+        for each in passes:
+            if isinstance(each, FusionToGpuPass):
+                kernel_passes(each.index_bits)  # the passes that get an option check it
         spec = parse_spec(options.target)
         if spec.name not in TARGETS:
             raise ValueError(f"unknown target {spec.name}; the targets are {', '.join(TARGETS)}")
@@ -74,15 +78,24 @@ def _configure(options: argparse.Namespace) -> tuple[Sequence[ModulePass], Targe
         raise CommandError(f"{error}\nSee fuser-opt --help.") from None
 
 
-def _apply(passes: Sequence[ModulePass], module: ModuleOp, trace: StringIO | None) -> None:
+def _expanded(passes: Sequence[ModulePass], module: ModuleOp) -> Iterator[ModulePass]:
+    """Lazily, since what `fusion-to-gpu` runs depends on what the passes before it have done."""
     for each in passes:
-        if isinstance(each, FusionToGpuPass):
-            _apply(each.passes(module), module, trace)
-            continue
+        yield from each.passes(module) if isinstance(each, FusionToGpuPass) else (each,)
+
+
+def _apply(
+    passes: Sequence[ModulePass], module: ModuleOp, options: argparse.Namespace, output: StringIO
+) -> None:
+    for each in _expanded(passes, module):
         each.apply(make_context(), module)
         verify(module)
-        if trace is not None:
-            trace.write(f"// after {each.name}\n{module!s}\n{_SEPARATOR}\n")
+        if options.print_between_passes:
+            output.write(f"// after {each.name}\n{module!s}\n{_SEPARATOR}\n")
+        if each.name == options.stop_after:
+            return
+    if options.stop_after:
+        raise CommandError(f"--stop-after {options.stop_after}: no pass of that name ran")
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -95,7 +108,7 @@ def _run(options: argparse.Namespace) -> int:
         try:
             module = parse_module("\n" * line + part, name)
             with locating_errors(module):
-                _apply(passes, module, output if options.print_between_passes else None)
+                _apply(passes, module, options, output)
                 target.emit(make_context(), module, output)
         except IRError as error:
             report(error, options)

@@ -15,6 +15,7 @@ from fuser.dialects.text import parse_module
 from fuser.runtime import reference
 from fuser.runtime.comparison import compare
 from fuser.runtime.devices import choose_device
+from fuser.runtime.limits import LimitError
 from fuser.runtime.program import Options, Program
 from fuser.runtime.signature import InputError
 from fuser.runtime.simulator import SimulationError
@@ -101,7 +102,7 @@ def _run(options: argparse.Namespace) -> int:
     with locating_errors(module):
         try:
             _execute(module, graph, options)
-        except (InputError, SimulationError, IndexError) as error:
+        except (InputError, LimitError, SimulationError, IndexError) as error:
             raise CommandError(str(error)) from None
     return 0
 

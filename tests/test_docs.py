@@ -1,0 +1,57 @@
+"""The commands in the docs print what the docs say, and the README's Python runs.
+
+`python tests/test_docs.py` rewrites each `console` block with what its command prints now.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["docs/architecture.md", "docs/ir.md", "docs/tools.md"]
+SESSION = re.compile(r"^```console\n\$ ((?:.*\\\n)*.*)\n((?:.*\n)*?)```$", re.MULTILINE)
+
+
+def refreshed(text):
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+
+    def session(match):
+        result = subprocess.run(
+            ["bash", "-c", f"exec 2>&1; {match[1]}"],
+            cwd=ROOT,
+            env=os.environ | {"PATH": path},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        return f"```console\n$ {match[1]}\n{result.stdout.rstrip()}\n```"
+
+    return SESSION.sub(session, text)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_shown_output_is_real(page):
+    text = (ROOT / page).read_text()
+    assert SESSION.search(text)
+    assert text == refreshed(text), f"run `python tests/test_docs.py`, and read {page} again"
+
+
+def test_readme_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "assert_close" in example
+    exec(example, {})
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+if __name__ == "__main__":
+    for page in sys.argv[1:] or PAGES:
+        (ROOT / page).write_text(refreshed((ROOT / page).read_text()))
