@@ -77,6 +77,7 @@ def store(key: str, data: bytes, variant: str = "") -> None:
     content = b"%s\n%s" % (digest(path.name, data).encode(), data)
     room = capacity() // _SHARDS - len(content)
     if room < 0:
+        trace(f"an entry of {len(content)} bytes is not stored: FUSER_CACHE_MB is too small")
         return
     try:
         # Private, since whoever can write here chooses the code that the GPU runs.

@@ -7,8 +7,8 @@ Expressions go into a table, where an entry names earlier ones by position: `2*a
 from __future__ import annotations
 
 import base64
-from dataclasses import fields, is_dataclass
-from enum import Enum
+from dataclasses import fields
+from enum import Enum, EnumType
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -107,10 +107,10 @@ class _Decoder:
             return container([self.value(item, item_kind) for item in data])
         if kind is bytes:
             return base64.b64decode(data, validate=True)
-        if is_dataclass(kind):
-            types = _field_types(kind)
-            return cast(Any, kind)(**{k: self.value(v, types[k]) for k, v in data.items()})
-        return kind[data]
+        if isinstance(kind, EnumType):
+            return kind[data]
+        types = _field_types(kind)
+        return kind(**{name: self.value(item, types[name]) for name, item in data.items()})
 
     def _atom(self, data: Any) -> Expr:
         if isinstance(data, str):

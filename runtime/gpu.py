@@ -55,7 +55,8 @@ class GpuWriter(LauncherWriter):
             source.line(f"if previous != {index}: {leave}(previous)")
 
     def allocator(self) -> str:
-        return self.source.constant("empty", torch._C._dynamo.guards._empty_strided_cuda)
+        guards: Any = torch._C._dynamo.guards
+        return self.source.constant("empty", guards._empty_strided_cuda)
 
     def launch(self, step: Launch) -> None:
         source, kernel, config = self.source, step.kernel, step.kernel.config
@@ -89,9 +90,8 @@ class GpuWriter(LauncherWriter):
         if kind.passing is Passing.MEMORY:
             if kind.offset == 0:
                 return "Q", f"{name}.data_ptr()"
-            # An empty tensor's pointer may be null.
             shift = self.sizes.value(kind.offset * kind.dtype.itemsize)
-            return "q", f"{name}.data_ptr() - {shift}"
+            return "q", f"{name}.data_ptr() - {shift}"  # an empty tensor's pointer may be null
         if kind.dtype in _FORMATS:
             return _FORMATS[kind.dtype], f"{name}.item()" if kind.passing is Passing.HOST else name
         convert = self.source.constant("convert", _scalar_bytes(kind.dtype))

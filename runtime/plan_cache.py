@@ -59,7 +59,7 @@ class PlanCache:
     def add(self, variant: Variant, executable: Executable) -> None:
         with self.compiling:
             executable.last_used = next(_clock)
-            plans = {variant: (executable,)}
+            plans: dict[Variant, tuple[Executable, ...]] = {variant: (executable,)}
             for other, each in self.items()[: MAX_PLANS - 1]:
                 if other != variant or each.plan.guards != executable.plan.guards:
                     plans[other] = (*plans.get(other, ()), each)

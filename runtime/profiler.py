@@ -93,7 +93,7 @@ class _EventClock:
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a call cannot be profiled while a CUDA graph is captured")
             # Otherwise the device would wait for the host between two events.
-            torch.cuda._sleep(_SLEEP_CYCLES * (steps + 1))
+            torch.cuda._sleep(_SLEEP_CYCLES * (steps + 1))  # type: ignore[no-untyped-call]
 
     def mark(self) -> None:
         event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]

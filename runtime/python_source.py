@@ -13,13 +13,13 @@ from typing import Any
 
 from fuser.dialects.expr import Atom, Expr
 
-# As in `Expr.evaluate`, a divisor may be zero.
 _OPERATORS = {
-    "div": "{0} // {1} if {1} else 0",
-    "mod": "{0} % {1} if {1} else {0}",
+    "div": "{0} // {1}",
+    "mod": "{0} % {1}",
     "min": "{0} if {0} < {1} else {1}",
     "max": "{0} if {0} > {1} else {1}",
 }
+_BY_ZERO = {"div": " if {1} else 0", "mod": " if {1} else {0}"}  # as in `Expr.evaluate`
 _MAX_CHAIN = 64  # Python's compiler recurses on `a + b + ...`
 
 
@@ -99,7 +99,8 @@ class Arithmetic:
         if not atom.args:
             return self._symbols[atom.text]
         a, b = map(self.value, atom.args)
-        return self.local(_OPERATORS[atom.kind].format(a, b))
+        by_zero = "" if atom.args[1].constant else _BY_ZERO.get(atom.kind, "")
+        return self.local((_OPERATORS[atom.kind] + by_zero).format(a, b))
 
     def _chain(self, operator: str, items: list[str]) -> str:
         while len(items) > _MAX_CHAIN:

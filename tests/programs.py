@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
+from fuser import DataType
 from fuser.dialects.text import parse_module
 from fuser.runtime.counters import stats
 from fuser.runtime.program import Options, Program
@@ -59,6 +60,4 @@ def check_centered(outputs, x):
 
 def linear_plus(ops, x, weight, residual):
     """A library call, and then a kernel."""
-    from fuser import DataType
-
     return ops.cast(ops.add(ops.linear(x, weight), residual), DataType.BFloat16)

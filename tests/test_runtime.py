@@ -2,6 +2,7 @@
 
 import gc
 import random
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -247,6 +248,32 @@ def test_the_next_call_works_after_a_compile_was_cut_short(monkeypatch, place, e
     assert gc.isenabled()
     with ThreadPoolExecutor(1) as pool:  # another thread would wait on any lock that was left held
         check_centered(pool.submit(compile_and_run).result(timeout=60), x)
+
+
+def test_ctrl_c_ends_the_wait_for_nvrtc_and_keeps_its_work(monkeypatch):
+    plan, _ = program_of(define(centered, [randn(6, 40)])).plan([randn(6, 40)], CPU)
+    is_waiting, was_interrupted = threading.Event(), threading.Event()
+    request, compile_source = binaries.request, binaries.compile_source
+
+    def interrupt_and_compile(*args):
+        is_waiting.wait(20)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert was_interrupted.wait(20)
+        return compile_source(*args)
+
+    monkeypatch.setattr(binaries, "request", lambda *args: (request(*args), is_waiting.set())[0])
+    monkeypatch.setattr(binaries, "compile_source", interrupt_and_compile)
+    # Ctrl-C's handler on another signal, since a test run in the background ignores SIGINT.
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with counting() as grown:
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                Executable(plan).binaries()
+        finally:
+            was_interrupted.set()
+            signal.signal(signal.SIGUSR1, previous)
+        assert len(Executable(plan).binaries()) == 1
+    assert grown.kernel_compiles == 1
 
 
 def test_an_update_in_place_is_seen_by_autograd():

@@ -35,26 +35,25 @@ def compiles_of(run):
 
 
 LOAD_AND_RUN = """
-import sys, torch
-from fuser.runtime.counters import stats
-from fuser.runtime.saved import load
+import sys, torch, fuser
 
-(entry,) = load(sys.argv[1])
+fd = fuser.load(sys.argv[1])
 *inputs, expected = torch.load(sys.argv[2])
-assert torch.equal(entry.program(inputs)[0], expected)
-assert entry.program([x.to("meta") for x in inputs])[0].shape == expected.shape
-print(stats().compiles, stats().kernel_compiles, entry.program.options.index_bits)
+assert torch.equal(fd.execute(inputs)[0], expected)
+assert fd.execute([x.to("meta") for x in inputs])[0].shape == expected.shape
+print(fuser.stats().compiles, fuser.stats().kernel_compiles)
+assert "typedef i64 Index" in fd.explain(inputs).kernels[0].source
 """
 
 
 def test_a_linear_with_a_residual_runs_in_a_new_process_without_a_compile(tmp_path):
     inputs = [randn(*shape, dtype=torch.bfloat16) for shape in ((2, 8, 32), (16, 32), (2, 8, 16))]
-    run = program_of(define(linear_plus, inputs), index_bits=64)
-    (output,) = run(inputs)
+    fd = define(linear_plus, inputs, index_bits=64)
+    (output,) = fd.execute(inputs)
     torch.testing.assert_close(output, torch.nn.functional.linear(*inputs[:2]) + inputs[2])
-    save(tmp_path / "linear", [Saved(run)])
+    fd.save(tmp_path / "linear")
     torch.save([*inputs, output], tmp_path / "data")
-    assert run_python(LOAD_AND_RUN, tmp_path / "linear", tmp_path / "data") == "0 0 64\n"
+    assert run_python(LOAD_AND_RUN, tmp_path / "linear", tmp_path / "data") == "0 0\n"
 
 
 def test_loaded_plans_serve_an_equal_definition(path):
