@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -25,10 +26,14 @@ def call_library(
     names, constants = _parse(options)
     count = len(args) - len(names)
     # Only a 0-dim operand can be elsewhere. Keywords stay there, to be read without a wait.
-    operands = [torch.as_tensor(arg, device=device) for arg in args[:count]] or [device]
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+    operands = [torch.as_tensor(arg, device=device) for arg in args[:count]]
+    is_autocast = torch.is_autocast_enabled(device.type)
+    with (
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False) if is_autocast else nullcontext(),
+    ):
         results = _FUNCTIONS[function](
-            *operands, *sizes, **constants, **dict(zip(names, args[count:]))
+            *(operands or [device]), *sizes, **constants, **dict(zip(names, args[count:]))
         )
     return [results] if isinstance(results, Tensor) else results
 

@@ -18,8 +18,11 @@ from op_support import (
     sample,
     wide,
 )
+from xdsl.context import Context
+from xdsl.parser import Parser
 
 from fuser import DataType
+from fuser.dialects.attributes import NumberAttr
 from fuser.dialects.fusion.elementwise import ELEMENTWISE
 from fuser.frontend.data_type import from_torch
 
@@ -261,6 +264,12 @@ def test_layouts(dtype):
 
     for number, (got, x) in enumerate(zip(run(outputs, *views, arch=90), views)):
         assert_matches(got, 2 * wide(x), f"view {number}", dtype, ulps=0)
+
+
+@pytest.mark.parametrize("number", [1.5 - 2j, complex(-0.0, -math.inf), complex(1e-30, math.nan)])
+def test_a_complex_constant_survives_text(number):
+    text = NumberAttr.of(number).bare()
+    assert repr(NumberAttr(NumberAttr.parse_bare(Parser(Context(), text))).value) == repr(number)
 
 
 def test_scalar_inputs_of_each_kind():

@@ -24,7 +24,12 @@ class ElementwiseOps(OpsBase):
     def __getattr__(self, name: str) -> Callable[..., Val]:
         if name not in _FROM_TABLE:
             raise AttributeError(f"fd.ops has no op {name!r}")
-        return lambda *operands: self._apply(name, *operands)
+
+        def function(*operands: Operand) -> Val:
+            return self._apply(name, *operands)
+
+        function.__name__ = function.__qualname__ = name
+        return function
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *_FROM_TABLE})

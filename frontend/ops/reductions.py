@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
-from fuser.dialects.dtypes import DType
+from fuser.dialects.dtypes import Category, DType
 from fuser.dialects.expr import Expr, maximum, product
 from fuser.dialects.fusion.ops import CopyOp, MaxOp, MinOp, ProdOp, ReductionOp, SumOp, WelfordOp
 from fuser.frontend.data_type import DataType, to_dtype
@@ -17,35 +17,34 @@ Dims = int | Sequence[int] | DataType | None
 """A `DataType` here is the form `sum(arg, dtype)`."""
 
 
-class _Reduction:
-    """`sum`, `prod`, `max` or `min`, in all three of their signatures."""
+def _reduction(kind: type[ReductionOp]) -> Callable[..., TensorView]:
+    """The method `sum`, `prod`, `max` or `min`, in all three of its signatures."""
+    name = kind.KIND
 
-    def __init__(self, ops: ReductionOps, kind: type[ReductionOp]) -> None:
-        self._ops, self._kind = ops, kind
-
-    def __call__(
-        self,
+    def method(
+        self: ReductionOps,
         arg: TensorView,
         dims: Dims = None,
         keepdim: bool = False,
-        dtype: DataType = DataType.Null,
+        dtype: DataType | None = DataType.Null,
         *,
         dim: int | None = None,
     ) -> TensorView:
-        graph, name = self._ops._graph, self._kind.KIND
-        element = graph.tensor_operand(arg, name)._type.dtype
+        element = self._graph.tensor_operand(arg, name)._type.dtype
         if isinstance(dims, DataType):
             dtype, dims = dims, None
         if dims is not None and dim is not None:
             raise TypeError(f"{name}: give either dim or dims")
-        if dtype is not DataType.Null:
-            if name in ("max", "min"):
+        if dtype is not None and dtype is not DataType.Null:
+            if kind in (MaxOp, MinOp):
                 raise RuntimeError(f"{name}: dtype must be DataType.Null; cast the result instead")
             element = to_dtype(dtype)
-        elif name in ("sum", "prod") and element.category < DType.f32.category:
+        elif kind in (SumOp, ProdOp) and element.category < Category.FLOAT:
             element = DType.i64
-        dims = dim if dims is None else dims
-        return self._ops._reduce(self._kind, arg, element, dims, keepdim, name)[0]
+        return self._reduce(kind, arg, element, dim if dims is None else dims, keepdim, name)[0]
+
+    method.__name__ = method.__qualname__ = name
+    return method
 
 
 def _check_correction(correction: int, op: str) -> None:
@@ -56,21 +55,10 @@ def _check_correction(correction: int, op: str) -> None:
 
 
 class ReductionOps(FactoryOps):
-    @property
-    def sum(self) -> _Reduction:
-        return _Reduction(self, SumOp)
-
-    @property
-    def prod(self) -> _Reduction:
-        return _Reduction(self, ProdOp)
-
-    @property
-    def max(self) -> _Reduction:
-        return _Reduction(self, MaxOp)
-
-    @property
-    def min(self) -> _Reduction:
-        return _Reduction(self, MinOp)
+    sum = _reduction(SumOp)
+    prod = _reduction(ProdOp)
+    max = _reduction(MaxOp)
+    min = _reduction(MinOp)
 
     def var(
         self, arg: TensorView, dims: Sequence[int], correction: int = 1, keepdim: bool = False
