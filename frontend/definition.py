@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from typing import Any, ClassVar, Self
 
 import torch
 
-from fuser.dialects.dtypes import Number
-from fuser.dialects.expr import ZERO
-from fuser.dialects.tensor import Passing, Tensor
-from fuser.frontend.data_type import DataType, from_torch, to_dtype
-from fuser.frontend.graph import Graph
-from fuser.frontend.handles import TensorView, Val
-from fuser.frontend.layouts import compute_tensor_descriptor, declare_tensor
-from fuser.frontend.ops import Operators
-from fuser.runtime import reference
-from fuser.runtime.comparison import compare
-from fuser.runtime.devices import SIMULATOR, DeviceLike, choose_device
+from fuser.frontend import validation
+from fuser.frontend.builder import Builder
+from fuser.frontend.data_type import DataType
+from fuser.frontend.executor import FusionExecutorCache, Inputs, check_options, flatten
+from fuser.frontend.fusion import Fusion
+from fuser.frontend.segments import Segmentation
+from fuser.frontend.source import Naming, function_source, repro_script
+from fuser.frontend.unsupported import MANUAL_SCHEDULING, SCHEDULE, refused_function
+from fuser.runtime import saved
+from fuser.runtime.devices import DeviceLike, choose_device
 from fuser.runtime.program import Options, Program
-from fuser.runtime.torch_types import TORCH_DTYPES, Input
+from fuser.runtime.torch_types import Input
 
-Inputs = Iterable[Input | Sequence[Input]]
+_INDEX_BITS = {None: None, DataType.Int32: 32, DataType.Int: 64}
 
 
 @dataclass(frozen=True)
@@ -37,18 +38,27 @@ class Explanation:
     """In the order of their launches."""
 
 
-class FusionDefinition:
+class FusionDefinition(Builder):
     """Define inputs, ops and outputs in a `with` block, and then call `execute`.
 
     With `exact=True`, kernels do not use the hardware's quick `exp` and division, which otherwise
-    serve values that are rounded to 16 bits anyway.
+    serve values that are rounded to 16 bits anyway. `index_type`, `DataType.Int32` or
+    `DataType.Int`, forces the width of the kernels' index arithmetic.
     """
 
-    def __init__(self, *, exact: bool = False) -> None:
-        self._graph = Graph()
-        self._options = Options(exact=exact)
-        self._compiled: tuple[int, Program] | None = None
-        self.ops = Operators(self._graph)
+    _PACKAGE: ClassVar = "fuser"
+    """What a repro script imports from."""
+
+    def __init__(self, *, exact: bool = False, index_type: DataType | None = None) -> None:
+        if index_type not in _INDEX_BITS:
+            raise ValueError(f"index_type must be DataType.Int32 or DataType.Int, got {index_type}")
+        self._fusion = Fusion()
+        self._fusion._options = Options(exact=exact, index_bits=_INDEX_BITS[index_type])
+        super().__init__(self._fusion._graph, self._fusion._builder.ops)
+        self.sched = SCHEDULE
+        self.segments: list[FusionDefinition] = []
+        self._executor: FusionExecutorCache | None = None
+        self._run: Callable[[Inputs, DeviceLike], list[torch.Tensor]] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -56,123 +66,164 @@ class FusionDefinition:
     def __exit__(self, *exception: object) -> None:
         return None
 
-    def define_tensor(self, *args: Any, **kwargs: Any) -> TensorView:
-        """Adds an input, in one of two forms:
+    def __repr__(self) -> str:
+        return function_source(self._graph.recording, Naming())
 
-        `(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[])`
-        `(sizes, strides, dtype=Float, static_sizes=False, is_cpu=False)`
-        """
-        second = args[1] if len(args) > 1 and isinstance(args[1], Sequence) else ()
-        has_strides = any(type(item) is int for item in second)
-        if has_strides or {"sizes", "strides", "static_sizes"} & kwargs.keys():
-            return self._tensor_from_strides(*args, **kwargs)
-        return self._tensor_from_shape(*args, **kwargs)
+    @property
+    def fusion(self) -> Fusion:
+        return self._fusion if self._executor is None else self._executor.fusion()
 
-    def _tensor_from_shape(
+    @property
+    def fec(self) -> FusionExecutorCache:
+        """Exists once `execute` has run, or one has been assigned from an `LRUCache`."""
+        if self._executor is None:
+            raise AttributeError("fec exists only once execute has run")
+        return self._executor
+
+    @fec.setter
+    def fec(self, executor: FusionExecutorCache) -> None:
+        if executor.fusion()._graph is not self._graph:
+            self._graph.is_finished = True  # what was added would never run
+        self._executor, self._run, self.segments = executor, executor._run, []
+
+    def execute(
         self,
-        shape: Sequence[int],
-        contiguity: bool | Sequence[bool | None] = False,
-        dtype: DataType = DataType.Float,
-        is_cpu: bool = False,
-        stride_order: Sequence[int] = (),
-    ) -> TensorView:
-        if is_cpu and len(shape):
-            raise RuntimeError(f"define_tensor: is_cpu needs a 0-dim shape, got {list(shape)}")
-        kind = declare_tensor(self._graph, to_dtype(dtype), shape, contiguity, stride_order)
-        kind = replace(kind, passing=Passing.HOST, offset=ZERO) if is_cpu else kind
-        return self._graph.tensor(self._graph.add_input(kind))
-
-    def _tensor_from_strides(
-        self,
-        sizes: Sequence[int],
-        strides: Sequence[int],
-        dtype: DataType = DataType.Float,
-        static_sizes: bool = False,
-        is_cpu: bool = False,
-    ) -> TensorView:
-        contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
-        shape = [size if static_sizes or size == 1 or size < -1 else -1 for size in sizes]
-        return self._tensor_from_shape(shape, contiguity, dtype, is_cpu, stride_order)
-
-    def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
-        """Adds an input with the dtype, rank and layout of `tensor`."""
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"from_pytorch: expected a tensor, got {type(tensor).__name__}")
-        dtype = from_torch(tensor.dtype)
-        return self._tensor_from_strides(tensor.shape, tensor.stride(), dtype, static_sizes)
-
-    def define_scalar(
-        self, value: Number | DataType | None = None, dtype: DataType | None = None
-    ) -> Val:
-        """Adds a constant or, without a value, an input."""
-        graph = self._graph
-        if isinstance(value, DataType):
-            value, dtype = None, value
-        dtype = None if dtype is DataType.Null else dtype
-        if value is None:
-            element = to_dtype(dtype or DataType.Double)
-            size = graph.new_symbol("n", is_signed=True) if element.is_integer else None
-            return Val(
-                graph, graph.add_input(Tensor(element, passing=Passing.SCALAR, binds=size)), size
-            )
-        if dtype is None:
-            return graph.handle(value, "define_scalar")
-        exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        return graph.constant(exact.to(TORCH_DTYPES[to_dtype(dtype)]).item(), to_dtype(dtype))
-
-    def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
-        """Returns `output` from each call or, given `alias_input`, writes it over that input."""
-        if not self._graph.handle(output, "add_output").is_tensor():
-            raise RuntimeError("add_output: expected a tensor, got a scalar")
-        if alias_input is None:
-            self._graph.add_output(output._value, output._type.logical())
-        else:
-            target = self._graph.tensor_operand(alias_input, "add_output")
-            self._graph.add_update(target._value, output._value)
-
-    def execute(self, inputs: Inputs, *, device: DeviceLike = None) -> list[torch.Tensor]:
+        inputs: Inputs,
+        *,
+        device: DeviceLike = None,
+        save_repro_inputs: bool | None = False,
+        _enable_options: Sequence[str] | None = None,
+        _disable_options: Sequence[str] | None = None,
+    ) -> list[torch.Tensor]:
         """Runs on the GPU that holds the inputs, or on the simulator if they are CPU tensors."""
-        return self._program()(_flatten(inputs), device)
+        if _enable_options or _disable_options:
+            check_options(_enable_options, _disable_options)
+        if save_repro_inputs:
+            inputs = flatten(inputs)
+            self.fake_inputs = _without_data(inputs)
+        return (self._run or self._any_executor()._run)(inputs, device)
 
     def validate(
         self,
         inputs: Inputs,
         reference_outputs: Sequence[torch.Tensor] | None = None,
         device: DeviceLike = None,
+        **kwargs: Any,
     ) -> list[torch.Tensor]:
         """Executes, and raises `AssertionError` unless the outputs match the references. Without
-        those, the graph is evaluated op by op in torch."""
-        program, values = self._program(), _flatten(inputs)
-        if reference_outputs is None:
-            program.bind(values)
-            reference_outputs = reference.evaluate(
-                program.module, values, choose_device(values, device)
-            )
-        outputs = program(values, device)
-        compare(program.module, program.bind(values), outputs, reference_outputs)
-        return outputs
+        those, the graph is evaluated op by op in torch. `kwargs` go to `execute`."""
+        values = flatten(inputs)
+        run = partial(self.execute, values, device=device, **kwargs)
+        return validation.validate(self._program(), values, device, run, reference_outputs)
+
+    def validate_definition(self) -> tuple[bool, str | None]:
+        """Whether the definition can run and, if not, why."""
+        reason = self.fusion._graph.incompleteness()
+        return reason is None, reason
 
     def explain(self, inputs: Inputs) -> Explanation:
         """The kernels that these inputs would get. Without a CUDA input, those for an H100."""
-        program, values = self._program(), _flatten(inputs)
-        program.bind(values)
-        on_gpu = (v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda)
-        plan, _ = program.plan(values, next(on_gpu, SIMULATOR))
+        plan = self._any_executor()._plan(flatten(inputs))
         return Explanation([KernelReport(k.scheduler, k.source) for k in plan.kernels])
 
+    def segment(self, inputs: Inputs) -> list[FusionDefinition]:
+        """One definition for each kernel or library call, or none if there is only one.
+
+        They are kept in `segments`, and `execute` runs them in order from now on. A segment takes
+        the tensors and scalars that it reads, and then any sizes that those do not give.
+        """
+        self._segment(flatten(inputs))
+        return self.segments
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes the definition and the kernels compiled so far, for `fuser.load`."""
+        saved.save(path, [saved.Saved(self._program())])
+
+    def repro_script_for(self, inputs: Inputs | None = None) -> str:
+        """A script that rebuilds the definition and runs it on random tensors like `inputs`."""
+        values = None if inputs is None else flatten(inputs)
+        return repro_script(self._graph.recording, Naming(), self._PACKAGE, self._options, values)
+
+    def last_repro_script(self) -> str:
+        if not hasattr(self, "fake_inputs"):
+            raise AssertionError("no inputs are saved; call execute with save_repro_inputs=True")
+        return self.repro_script_for(self.fake_inputs)
+
+    manual_execute = refused_function("manual_execute", MANUAL_SCHEDULING)
+    manual_validate = refused_function("manual_validate", MANUAL_SCHEDULING)
+
+    @property
+    def _options(self) -> Options:
+        return self.fusion._options
+
+    @_options.setter
+    def _options(self, options: Options) -> None:
+        self.fusion._options = options
+        self.fusion._graph.version += 1
+
+    def _any_executor(self) -> FusionExecutorCache:
+        if self._executor is None:
+            executor = FusionExecutorCache(self._fusion)
+            executor._program()  # `fec` exists only for a definition that can run
+            self.fec = executor
+        return self.fec
+
     def _program(self) -> Program:
-        graph = self._graph
-        if self._compiled is None or self._compiled[0] != graph.version:
-            if not (graph.outputs or graph.updates):
-                raise NotImplementedError("the definition has no outputs; call add_output first")
-            self._compiled = graph.version, Program(graph.module(), self._options)
-        return self._compiled[1]
+        return self._any_executor()._program()
+
+    def _segment(self, inputs: Sequence[Input]) -> None:
+        executor = self._any_executor()
+        segmentation = Segmentation(executor._specialize(inputs), self._options)
+        self.segments, self._run = [], executor._run
+        if len(segmentation.modules) > 1:
+            self.segments = [from_ir(str(m), self._options) for m in segmentation.modules]
+            self._run = partial(self._run_segments, segmentation, executor._graph.version)
+
+    def _run_segments(
+        self, segmentation: Segmentation, version: int, inputs: Inputs, device: DeviceLike
+    ) -> list[torch.Tensor]:
+        values = flatten(inputs)
+        sizes = segmentation.match(values) if version == self.fusion._graph.version else None
+        if sizes is None:
+            self._segment(values)
+            return self.execute(values, device=device)
+        place = choose_device(values, device)
+        runners = [partial(segment.execute, device=place) for segment in self.segments]
+        return segmentation.run(values, sizes, runners)
 
 
-def _flatten(inputs: Inputs) -> list[Input]:
-    if isinstance(inputs, torch.Tensor):
-        raise TypeError("expected a list of inputs, got one tensor; put it in a list")
-    values: list[Any] = []
-    for item in inputs:
-        values += item if isinstance(item, list | tuple) else (item,)
-    return values
+def from_ir(text: str, options: Options) -> FusionDefinition:
+    definition = FusionDefinition()
+    definition.define_ir(text)
+    definition._options = options
+    return definition
+
+
+def from_program(program: Program) -> FusionDefinition:
+    definition = from_ir(program.text, program.options)
+    definition._program()  # takes a share in the kernels while `program` keeps them alive
+    return definition
+
+
+def clone(source: FusionDefinition, destination: FusionDefinition, /) -> None:
+    """Fills the empty `destination` with the inputs, ops and outputs of `source`."""
+    if destination._graph.recording.calls:
+        raise RuntimeError("clone: the destination is defined already; pass a new definition")
+    source._graph.recording.replay(destination)
+
+
+def load(path: str | PathLike[str]) -> FusionDefinition:
+    """The definition that `save` wrote. Raises `ValueError` for a damaged or foreign file."""
+    entries = saved.load(path)
+    if len(entries) != 1:
+        raise saved.SavedFileError(
+            f"{path} holds {len(entries)} fusions; read it with FusionCache.deserialize"
+        )
+    return from_program(entries[0].program)
+
+
+def _without_data(inputs: Sequence[Input]) -> list[Input]:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    mode = FakeTensorMode()
+    return [mode.from_tensor(v) if isinstance(v, torch.Tensor) else v for v in inputs]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -18,23 +19,65 @@ from fuser.dialects.fusion.program import CheckOp, FuncOp, ReturnOp, agrees
 from fuser.dialects.simplify import Simplifier
 from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
 from fuser.frontend.handles import Operand, TensorView, Val
+from fuser.frontend.recording import Recording
 from fuser.passes.facts import names_in
+from fuser.runtime.limits import MAX_OPS, MAX_RANK, LimitError
 
-_NUMBER_TYPES = {bool: DType.i1, int: DType.i64, float: DType.f64}
+_NUMBER_TYPES = {bool: DType.i1, int: DType.i64, float: DType.f64, complex: DType.c128}
 
 
 class Graph:
     def __init__(self) -> None:
         self.block = Block()
-        self.outputs: list[tuple[SSAValue, Tensor]] = []
+        self.recording = Recording(self)
+        self.inputs: list[Val] = []
+        self.outputs: list[tuple[Val, Tensor]] = []
         self.updates: dict[SSAValue, SSAValue] = {}
         """For each input that is overwritten, its new value."""
         self.version = 0
         """Grows with each change, so that what was compiled for an older graph is not used."""
+        self.is_finished = False
+        self._adopted: ModuleOp | None = None
+        self._op_count = 0
         self._checks: dict[Condition, str] = {}
         self._symbol_count = 0
         self._input_sizes: set[Expr] = set()
         self._signed: frozenset[str] = frozenset()
+
+    @contextmanager
+    def change(self, name: str) -> Iterator[None]:
+        """Surrounds one call of the user's. If that fails, what it added is taken back."""
+        if self.is_finished:
+            raise RuntimeError(f"{name}: the definition is finished; start a new FusionDefinition")
+        before = self.version, self._op_count, self._symbol_count
+        last, checks, updates = self.block.last_op, len(self._checks), len(self.updates)
+        try:
+            yield
+        except BaseException:
+            for added, count in ((self._checks, checks), (self.updates, updates)):
+                while len(added) > count:
+                    added.popitem()
+            while (op := self.block.last_op) is not None and op is not last:
+                self.block.erase_op(op)
+            self.version, self._op_count, self._symbol_count = before
+            raise
+
+    def adopt(self, module: ModuleOp) -> None:
+        """Takes a whole module in place of ops added one by one."""
+        if self.recording.calls:
+            raise RuntimeError("define_ir: the definition is not empty; start a new one")
+        entry = next((op for op in module.ops if isinstance(op, FuncOp)), None)
+        if entry is None:
+            raise RuntimeError("define_ir: the module has no fusion.func")
+        self.inputs = [self._input(argument) for argument in entry.block.args]
+        self.outputs = list(zip(map(self.tensor, entry.terminator.operands), entry.outputs.data))
+        self._adopted, self.is_finished = module, True
+        self.version += 1
+
+    def incompleteness(self) -> str | None:
+        if self.outputs or self.updates or self._adopted is not None:
+            return None
+        return "the definition has no outputs; call add_output first"
 
     def new_size(self) -> Expr:
         self._input_sizes.add(size := self.new_symbol("s"))
@@ -54,15 +97,28 @@ class Graph:
         """An input's size declared -1 never stretches. A computed size does, when it is 1."""
         return size == 1 or (size.constant is None and size not in self._input_sizes)
 
-    def add_input(self, kind: Tensor) -> SSAValue:
+    def add_input(self, kind: Tensor) -> Val:
+        _check_rank(kind, "define_tensor")
         self.version += 1
         argument = self.block.insert_arg(TensorType(kind), len(self.block.args))
-        argument.name_hint = f"in{argument.index}"
-        return argument
+        self.inputs.append(handle := self._input(argument))
+        return handle
 
-    def add_output(self, value: SSAValue, kind: Tensor) -> None:
+    def _input(self, argument: SSAValue) -> Val:
+        kind = tensor(argument)
+        is_scalar = kind.passing is Passing.SCALAR
+        return Val(self, argument, kind.binds) if is_scalar else self.tensor(argument)
+
+    def move_input_last(self, handle: Val) -> None:
+        if handle not in self.inputs:
+            raise RuntimeError(f"add_input: expected an input of this definition, got {handle!r}")
         self.version += 1
-        self.outputs.append((value, kind))
+        self.inputs.remove(handle)
+        self.inputs.append(handle)
+
+    def add_output(self, handle: Val, kind: Tensor) -> None:
+        self.version += 1
+        self.outputs.append((handle, kind))
 
     def add_update(self, target: SSAValue, value: SSAValue) -> None:
         old, new = tensor(target), tensor(value)
@@ -78,14 +134,18 @@ class Graph:
         self.updates[target] = value
 
     def add(self, op: ClauseOp, name: str | None = None) -> SSAValue:
-        """Appends an op, unless it is wrong. `name` is the call to blame for that."""
+        """Appends an op, within `change`. `name` is the call to blame if the op is wrong."""
+        name = name or op.name.removeprefix("fusion.")
+        self.block.add_op(op)
+        self.version += 1
+        self._op_count += 1
+        if self._op_count > MAX_OPS:
+            raise LimitError(f"{name}: a definition may have {MAX_OPS} ops; split this one")
+        _check_rank(tensor(op.results[0]), name)
         try:
             op.verify_()
         except VerifyException as error:
-            op.erase()
-            raise RuntimeError(f"{name or op.name.removeprefix('fusion.')}: {error}") from None
-        self.version += 1
-        self.block.add_op(op)
+            raise RuntimeError(f"{name}: {error}") from None
         return op.results[0]
 
     def require(self, condition: Condition, message: str) -> None:
@@ -144,16 +204,19 @@ class Graph:
         return size
 
     def module(self) -> ModuleOp:
+        if self._adopted is not None:
+            return self._adopted.clone()
         mapping: dict[SSAValue, SSAValue] = {}
         updated: dict[SSAValue, SSAValue] = {}
-        block = Block(arg_types=self.block.arg_types)
-        for old, new in zip(self.block.args, block.args):
-            mapping[old], new.name_hint = new, old.name_hint
+        block = Block(arg_types=[handle._value.type for handle in self.inputs])
+        for handle, argument in zip(self.inputs, block.args):
+            mapping[handle._value], argument.name_hint = argument, f"in{argument.index}"
         block.add_ops(op.clone(mapping) for op in self.block.ops)
         for target, value in self.updates.items():
             block.add_op(update := UpdateOp.of([mapping[target], mapping[value]], [tensor(target)]))
             updated.setdefault(value, update.result)
-        block.add_op(ReturnOp.of([updated.get(value, mapping[value]) for value, _ in self.outputs]))
+        returned = (handle._value for handle, _ in self.outputs)
+        block.add_op(ReturnOp.of([updated.get(value, mapping[value]) for value in returned]))
         checks = [CheckOp.of(condition=c, otherwise=text) for c, text in self._checks.items()]
         # Only a scalar that reaches a size is part of a call's signature.
         used = {name for op in (*checks, *block.ops) for name in names_in(op)}
@@ -162,3 +225,8 @@ class Graph:
             if kind.binds is not None and kind.binds.name not in used:
                 retype(argument, replace(kind, binds=None))
         return ModuleOp([*checks, FuncOp.get("fusion", block, (kind for _, kind in self.outputs))])
+
+
+def _check_rank(kind: Tensor, op: str) -> None:
+    if kind.rank > MAX_RANK:
+        raise LimitError(f"{op}: a tensor may have {MAX_RANK} dimensions, got {kind.rank}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 
 from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import ONE, ZERO, as_expr
@@ -16,25 +17,39 @@ def compute_tensor_descriptor(
     sizes: Sequence[int], strides: Sequence[int]
 ) -> tuple[Contiguity, list[int]]:
     """The contiguity, outermost in memory first, and each dimension's rank from the innermost."""
-    if len(sizes) != len(strides):
-        raise RuntimeError(f"expected {len(sizes)} strides, one for each size, got {len(strides)}")
-    if any(stride < 0 for stride in strides):
-        raise RuntimeError(f"strides cannot be negative, got {list(strides)}")
+    check_strides(sizes, strides)
     moving = iter(sorted((d for d, s in enumerate(strides) if s), key=lambda d: -strides[d]))
     order = [next(moving) if stride else dim for dim, stride in enumerate(strides)]
+    ranks = [len(order) - 1 - order.index(dim) for dim in range(len(order))]
+    return contiguity_in(order, sizes, strides), ranks
+
+
+def check_strides(sizes: Sequence[int], strides: Sequence[int]) -> None:
+    if len(sizes) != len(strides):
+        raise RuntimeError(f"expected {len(sizes)} strides, one for each size, got {len(strides)}")
+    if not all(isinstance(number, Integral) for number in (*sizes, *strides)):
+        raise TypeError(f"sizes and strides must be ints, got {list(sizes)} and {list(strides)}")
+    if any(stride < 0 for stride in strides):
+        raise RuntimeError(f"strides cannot be negative, got {list(strides)}")
+
+
+def contiguity_in(order: Sequence[int], sizes: Sequence[int], strides: Sequence[int]) -> Contiguity:
+    """One flag for each dimension of `order`, which starts with the outermost."""
     contiguity: Contiguity = []
     dense = 1
     for dim in reversed(order):
         is_broadcast = sizes[dim] == 1 or strides[dim] == 0
         contiguity.insert(0, None if is_broadcast else strides[dim] == dense)
         dense = dense if is_broadcast else strides[dim] * sizes[dim]
-    return contiguity, [len(order) - 1 - order.index(dim) for dim in range(len(order))]
+    return contiguity
 
 
 def memory_order(stride_order: Sequence[int], rank: int, op: str) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     if not stride_order:
         return list(range(rank))
+    if not all(isinstance(value, int) for value in stride_order):
+        raise TypeError(f"{op}: stride_order must hold ints, got {list(stride_order)}")
     ranks = [value + rank if value < 0 else value for value in stride_order]
     if sorted(ranks) != list(range(rank)):
         raise RuntimeError(
@@ -48,8 +63,10 @@ def declare_tensor(
     dtype: DType,
     shape: Sequence[int],
     contiguity: bool | Sequence[bool | None],
-    stride_order: Sequence[int],
+    stride_order: Sequence[int] = (),
 ) -> Tensor:
+    if not isinstance(shape, Sequence) or not isinstance(contiguity, bool | Sequence):
+        raise TypeError("define_tensor: expected a list of sizes, and a bool or a list of flags")
     for size in shape:
         if not isinstance(size, int) or abs(size) >= 2**63:
             raise TypeError(f"define_tensor: a size must be an int of 64 bits, got {size!r}")

@@ -1,0 +1,173 @@
+"""`nvfuser_direct`, the generation from May 2025 on. It is fuser's own interface, and in addition
+functions that act on a current fusion."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar, Self, cast
+
+import torch
+
+from fuser.compat.attention import either_sdpfa_fwd
+from fuser.compat.placeholders import (
+    CacheOp,
+    CommunicatorBackend,
+    CompileParams,
+    HeuristicParams,
+    IdMappingMode,
+    IterDomain,
+    KernelExecutor,
+    LaunchParams,
+    LoadStoreOpType,
+    MatmulParams,
+    MemoryType,
+    Merge,
+    ParallelType,
+    PointwiseParams,
+    ReductionParams,
+    SchedulerType,
+    Split,
+    TensorDomain,
+    execute_with_dtensors,
+)
+from fuser.compat.versions import NvfuserVersion, answering_to
+from fuser.frontend import definition, validation
+from fuser.frontend.data_type import DataType
+from fuser.frontend.executor import FusionExecutorCache, Inputs, flatten
+from fuser.frontend.fusion import Fusion
+from fuser.frontend.handles import Statement, TensorView, Val
+from fuser.frontend.layouts import compute_tensor_descriptor
+from fuser.frontend.lru import LRUCache, LruFusionCache
+from fuser.frontend.ops import Operators
+from fuser.frontend.profiler import (
+    FusionProfile,
+    KernelProfile,
+    PythonProfiler,
+    get_fusion_profile,
+    reset_profiler,
+)
+from fuser.frontend.recording import BroadcastCall as BroadcastOp
+from fuser.frontend.recording import Call as Expr
+from fuser.frontend.recording import ReshapeCall as ReshapeOp
+from fuser.frontend.recording import SqueezeCall as SqueezeOp
+from fuser.frontend.source import Naming, function_source
+
+__all__ = [
+    "BroadcastOp", "CacheOp", "CommunicatorBackend", "CompileParams", "DataType", "Expr", "Fusion",
+    "FusionDefinition", "FusionExecutorCache", "FusionGuard", "FusionProfile", "HeuristicParams",
+    "IdMappingMode", "IterDomain", "KernelExecutor", "KernelProfile", "LRUCache", "LaunchParams",
+    "LoadStoreOpType", "LruFusionCache", "MatmulParams", "MemoryType", "Merge", "ParallelType",
+    "PointwiseParams", "PythonProfiler", "ReductionParams", "ReshapeOp", "SchedulerType", "Split",
+    "SqueezeOp", "Statement", "TensorDomain", "TensorView", "Val", "__version__",
+    "compute_tensor_descriptor", "define_scalar", "define_tensor", "execute_with_dtensors",
+    "get_fusion_profile", "get_val_tolerances", "reset_profiler", "translate_fusion",
+    "validate_with_auto_inferred_outputs", "version",
+]  # fmt: skip
+
+__version__ = answering_to("0.2.36")
+
+
+def version() -> NvfuserVersion:
+    return __version__
+
+
+class _Guards(threading.local):
+    def __init__(self) -> None:
+        self.fusions: dict[int, Fusion] = {}
+        """By the id of the guard, in the order of their making."""
+
+
+_GUARDS = _Guards()
+
+
+class FusionGuard:
+    """Makes `fusion` the current one, until the guard is deleted or its `with` block ends."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self._fusions = _GUARDS.fusions
+        if not isinstance(fusion, Fusion):
+            raise TypeError(f"FusionGuard: expected a Fusion, got {type(fusion).__name__}")
+        self._fusions[id(self)] = fusion
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._fusions.pop(id(self), None)
+
+    def __del__(self) -> None:
+        self.__exit__()
+
+
+def _current(name: str) -> Fusion:
+    if not _GUARDS.fusions:
+        raise RuntimeError(f"{name}: no fusion is current; call it in a FusionDefinition's block")
+    return next(reversed(_GUARDS.fusions.values()))
+
+
+def define_tensor(*args: Any, **kwargs: Any) -> TensorView:
+    return _current("define_tensor")._builder.define_tensor(*args, **kwargs)
+
+
+def define_scalar(*args: Any, **kwargs: Any) -> Val:
+    return _current("define_scalar")._builder.define_scalar(*args, **kwargs)
+
+
+class _Ops:
+    def __init__(self, ops: Operators) -> None:
+        self._ops = ops
+        self.sdpfa_fwd = partial(either_sdpfa_fwd, ops.sdpfa_fwd)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._ops)
+
+
+class _CurrentOps:
+    """The module `ops`."""
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(Fusion()._builder.ops, name)  # an unknown name fails now, and not when called
+
+        def op(*args: Any, **kwargs: Any) -> Any:
+            return getattr(_Ops(_current(name)._builder.ops), name)(*args, **kwargs)
+
+        return op
+
+
+current_ops = _CurrentOps()
+
+
+class FusionDefinition(definition.FusionDefinition):
+    _PACKAGE: ClassVar = "nvfuser_direct"
+
+    def __init__(self, *, exact: bool = False, index_type: DataType | None = None) -> None:
+        super().__init__(exact=exact, index_type=index_type)
+        self.ops = cast(Operators, _Ops(self.ops))
+
+    def __enter__(self) -> Self:
+        self._fusion_guard = FusionGuard(self.fusion)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._fusion_guard.__exit__()
+
+
+def translate_fusion(fusion: Fusion) -> str:
+    return function_source(fusion._graph.recording, Naming())
+
+
+def get_val_tolerances(fusion: Fusion, inputs: Inputs) -> list[tuple[float, float]]:
+    """The absolute and the relative tolerance that `validate` gives each output."""
+    return validation.tolerances(FusionExecutorCache(fusion)._program(), flatten(inputs))
+
+
+def validate_with_auto_inferred_outputs(
+    fusion: Fusion, outputs: Sequence[torch.Tensor], inputs: Inputs
+) -> None:
+    """Raises `AssertionError` unless `outputs` match the fusion, evaluated op by op in torch."""
+    validation.check(FusionExecutorCache(fusion)._program(), flatten(inputs), outputs)

@@ -1,0 +1,150 @@
+"""`FusionCache`: the process's definitions by id, and a file to keep them in."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import ClassVar
+
+from fuser.frontend.definition import FusionDefinition, from_program
+from fuser.frontend.lru import describe_cache
+from fuser.runtime import saved
+from fuser.runtime.disk_cache import cache_folder
+from fuser.runtime.identity import digest
+from fuser.runtime.program import clear_caches
+
+_MAX_FUSIONS = 16384
+_lock = threading.RLock()
+
+
+class FusionCache:
+    """Definitions that were made by the same calls share an id."""
+
+    _instance: ClassVar[FusionCache | None] = None
+
+    def __init__(self) -> None:
+        self._capacity = _MAX_FUSIONS
+        self._ids: dict[str, int] = {}
+        self._definitions: dict[int, FusionDefinition] = {}
+        self._next_id = self._lookups = self._hits = 0
+
+    @staticmethod
+    def get(
+        max_fusions: int | None = None,
+        selected_device: int | None = None,
+        load_from_default_workspace: bool = True,
+    ) -> FusionCache:
+        """The last two parameters have no effect: one cache serves every device, and the disk
+        cache supplies the kernels of earlier processes."""
+        with _lock:
+            cache = FusionCache._instance
+            if cache is None:
+                cache = FusionCache._instance = FusionCache()
+            if max_fusions is not None:
+                if max_fusions < cache.num_fusions():
+                    raise RuntimeError(
+                        f"max_fusions is {max_fusions}, but {cache.num_fusions()} are cached"
+                    )
+                cache._capacity = max_fusions
+            return cache
+
+    @staticmethod
+    def reset() -> None:
+        """Forgets the ids, and the kernels that are in memory."""
+        with _lock:
+            if FusionCache._instance is not None:
+                FusionCache.__init__(FusionCache._instance)
+            clear_caches()
+
+    def num_fusions(self) -> int:
+        return len(self._definitions)
+
+    def stats(self) -> str:
+        return describe_cache(self._capacity, self.num_fusions(), self._lookups, self._hits)
+
+    def print_stats(self) -> None:
+        print(self.stats(), end="")
+
+    def serialize(self, filename: str | PathLike[str]) -> None:
+        """Writes each definition that can run, with its id and its kernels."""
+        with _lock:
+            entries = [
+                saved.Saved(definition._program(), {"calls": key, "id": fusion_id})
+                for key, fusion_id in self._ids.items()
+                if (definition := self._definitions[fusion_id]).validate_definition()[0]
+            ]
+        saved.save(filename, entries)
+
+    def deserialize(self, filename: str | PathLike[str]) -> None:
+        """Reads what `serialize` or `fd.save` wrote."""
+        with _lock:
+            if self._definitions:
+                raise RuntimeError("deserialize needs an empty cache; call FusionCache.reset()")
+            try:
+                entries = saved.load(filename)
+            except (OSError, saved.SavedFileError) as error:
+                raise RuntimeError(f"deserialize: {error}") from error
+            for position, entry in enumerate(entries):
+                definition = from_program(entry.program)
+                match entry.extra:
+                    case {"calls": str(key), "id": int(fusion_id)}:
+                        self._add(key, fusion_id, definition)
+                    case _:
+                        self._add(digest(repr(definition)), position, definition)
+
+    def _register(self, definition: FusionDefinition) -> int:
+        key = digest(repr(definition))
+        with _lock:
+            self._lookups += 1
+            if key in self._ids:
+                self._hits += 1
+            elif self.num_fusions() >= self._capacity:
+                raise RuntimeError(
+                    f"the cache is full with {self._capacity} fusions; call FusionCache.reset(), "
+                    "or FusionCache.get() with a larger max_fusions"
+                )
+            else:
+                self._add(key, self._next_id, definition)
+            return self._ids[key]
+
+    def _add(self, key: str, fusion_id: int, definition: FusionDefinition) -> None:
+        self._ids[key], self._definitions[fusion_id] = fusion_id, definition
+        self._next_id = max(self._next_id, fusion_id + 1)
+
+    def _find(self, fusion_id: int) -> FusionDefinition:
+        if fusion_id not in self._definitions:
+            raise RuntimeError(f"no fusion has id {fusion_id}; {self.num_fusions()} are cached")
+        return self._definitions[fusion_id]
+
+    def _load_default(self) -> None:
+        if _default_path().exists():
+            try:
+                self.deserialize(_default_path())
+            except RuntimeError as error:
+                warnings.warn(f"the saved FusionCache is not used: {error}", stacklevel=3)
+
+
+def _default_path() -> Path:
+    return cache_folder() / "fusion-cache.fuser"
+
+
+def serialize() -> None:
+    """Writes the cache to its default place, in the folder of the disk cache."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    FusionCache.get().serialize(_default_path())
+
+
+def enable_automatic_serialization() -> None:
+    """Loads what `serialize` wrote, unless fusions are cached already, and calls it at exit."""
+    with _lock:
+        if not (cache := FusionCache.get()).num_fusions():
+            cache._load_default()
+        disable_automatic_serialization()
+        atexit.register(serialize)
+
+
+def disable_automatic_serialization() -> None:
+    atexit.unregister(serialize)

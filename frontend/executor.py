@@ -1,0 +1,164 @@
+"""`fd.fec`: runs a fusion, and shows what it was compiled to."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from fuser.frontend.fusion import Fusion
+from fuser.frontend.unsupported import MANUAL_SCHEDULING, refusal
+from fuser.passes.pipeline import graph_passes, kernel_passes
+from fuser.runtime.compiler import run_passes
+from fuser.runtime.devices import SIMULATOR, DeviceLike, card_for, parse_device
+from fuser.runtime.plan import Plan
+from fuser.runtime.program import Program
+from fuser.runtime.torch_types import Input
+
+Inputs = Iterable[Input | Sequence[Input]]
+
+_FLAT = frozenset({torch.Tensor, torch.nn.Parameter, bool, int, float, complex})
+
+# These switch parts of nvFuser that have no counterpart here.
+_ENABLE_OPTIONS = frozenset(
+    """cutlass_scheduler fast_math fuse_matmul fuse_multiple_matmuls host_ir_jit host_ir_lowering
+    id_model id_model_extra_validation infer_contiguity insert_resharding_after
+    io_to_lower_precision kernel_db kernel_debug kernel_lineinfo kernel_profile memory_promotion
+    multicast_protocol p2p_protocol parallel_serde reuse_zeroed_memory static_fusion_count
+    tma_inner_persistent tma_pointwise tma_reduction tma_transpose wait_debugger
+    warn_register_spill ws_normalization""".split()  # noqa: SIM905
+)
+_DISABLE_OPTIONS = frozenset(
+    """compile_to_sass contig_indexing expr_simplify fallback fma greedy_scheduler
+    grouped_grid_welford_outer_opt id_model index_hoist infer_contiguity kernel_reuse magic_zero
+    matmul_expr_eval multidevice nvrtc_caching nvtx parallel_compile parallel_serde
+    predicate_elimination python_inline_definitions resize_scheduler
+    reuse_mismatched_type_registers var_name_remapping welford_vectorization""".split()  # noqa: SIM905
+)
+_OPTIONS_THAT_CHANGE_VALUES = frozenset({"fma", "io_to_lower_precision"})
+
+
+class FusionExecutorCache:
+    """A kernel's text always has its device functions, and scheduled IR its loop transforms,
+    whatever `intrinsic_code` and `tensor_transforms` say."""
+
+    def __init__(self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True) -> None:
+        if not isinstance(fusion, Fusion):
+            raise TypeError(f"expected a Fusion, such as fd.fusion, got {type(fusion).__name__}")
+        if not auto_schedule:
+            raise refusal("auto_schedule=False", MANUAL_SCHEDULING)
+        self.fusion_id = fusion_id
+        self._fusion, self._graph = fusion, fusion._graph
+        self._version = -1
+        self._compiled: Program
+
+    def fusion(self) -> Fusion:
+        return self._fusion
+
+    def execute(
+        self,
+        inputs: Inputs,
+        *,
+        device: DeviceLike = None,
+        _enable_options: Sequence[str] = (),
+        _disable_options: Sequence[str] = (),
+    ) -> list[torch.Tensor]:
+        check_options(_enable_options, _disable_options)
+        return self._run(inputs, device)
+
+    def is_compiled(self, inputs: Inputs, device: DeviceLike = None) -> bool:
+        return self._program().is_compiled(flatten(inputs), device)
+
+    def get_cuda_kernel(
+        self, inputs: Inputs, intrinsic_code: bool = False, device: DeviceLike = None
+    ) -> str:
+        return cuda_source(self._plan(flatten(inputs), device))
+
+    def get_scheduled_ir(
+        self, inputs: Inputs, tensor_transforms: bool = False, device: DeviceLike = None
+    ) -> str:
+        return self._scheduled_ir(self._specialize(flatten(inputs), device))
+
+    def get_most_recent_scheduled_ir(self, tensor_transforms: bool = False) -> str:
+        return self._scheduled_ir(self._program().specialize_for(self._last_plan()))
+
+    def get_output_shardings(self) -> list[Any]:
+        """Empty, as in nvFuser for a fusion on one device."""
+        return []
+
+    def _run(self, inputs: Inputs, device: DeviceLike) -> list[torch.Tensor]:
+        program = self._compiled if self._version == self._graph.version else self._program()
+        return program(flatten(inputs), device)
+
+    def _program(self) -> Program:
+        graph = self._graph
+        if self._version != graph.version:
+            if reason := graph.incompleteness():
+                raise NotImplementedError(reason)
+            self._compiled = Program(graph.module(), self._fusion._options)
+            self._version = graph.version
+        return self._compiled
+
+    def _plan(self, inputs: Sequence[Input], device: DeviceLike = None) -> Plan:
+        return self._program().plan(inputs, _target(inputs, device))[0]
+
+    def _last_plan(self) -> Plan:
+        plan = self._program().last_plan
+        if plan is None:
+            raise RuntimeError("the fusion has not been executed; call execute first")
+        return plan
+
+    def _specialize(self, inputs: Sequence[Input], device: DeviceLike = None) -> ModuleOp:
+        card = card_for(_target(inputs, device), self._fusion._options.card)
+        return self._program().specialize(inputs, card)
+
+    def _scheduled_ir(self, module: ModuleOp) -> str:
+        options = self._fusion._options
+        passes = [*graph_passes(), *kernel_passes(options.index_bits)]
+        return f"{run_passes(module, passes, options)}\n"
+
+
+def cuda_source(plan: Plan) -> str:
+    return "\n".join(kernel.source for kernel in plan.kernels)
+
+
+def _target(inputs: Sequence[Input], device: DeviceLike) -> torch.device:
+    """Whose card to compile for. Meta and CPU tensors get the simulator's."""
+    if device is not None:
+        return parse_device(device)
+    return next((v.device for v in inputs if isinstance(v, torch.Tensor) and v.is_cuda), SIMULATOR)
+
+
+def flatten(inputs: Inputs) -> Sequence[Input]:
+    """A nested list or tuple gives one input for each of its items."""
+    if type(inputs) is list or type(inputs) is tuple:
+        for item in inputs:
+            if type(item) not in _FLAT:
+                break
+        else:
+            return cast("Sequence[Input]", inputs)
+    elif isinstance(inputs, torch.Tensor):
+        raise TypeError("expected a list of inputs, got one tensor; put it in a list")
+    values: list[Any] = []
+    for item in inputs:
+        values += item if isinstance(item, list | tuple) else (item,)
+    return values
+
+
+def check_options(enable: Sequence[str] | None, disable: Sequence[str] | None) -> None:
+    for keyword, names, known in (
+        ("_enable_options", enable, _ENABLE_OPTIONS),
+        ("_disable_options", disable, _DISABLE_OPTIONS),
+    ):
+        if isinstance(names, str):
+            raise TypeError(f"{keyword}: expected a list of names, got the string {names!r}")
+        for name in names or ():
+            if name not in known:
+                raise RuntimeError(
+                    f"{keyword}: unknown option {name!r}; expected one of {', '.join(sorted(known))}"
+                )
+            if name in _OPTIONS_THAT_CHANGE_VALUES:
+                warnings.warn(f"{keyword}: {name!r} has no effect in fuser", stacklevel=3)
