@@ -50,7 +50,7 @@ class Simplifier:
         self._extents = dict(extents or {})
         self._bounds: dict[Atom, Interval] = {}
         self._multiples: list[tuple[Monomial, int]] = []
-        # Under each name that they mention, so that a proof costs no more among many facts.
+        # Each under the rarest of its names, so that a proof costs no more among many facts.
         self._non_negative: dict[str, tuple[Expr, ...]] = {}
         self._zeros: dict[str, tuple[Expr, ...]] = {}
         self._simplified: dict[Expr, Expr] = {}
@@ -108,7 +108,7 @@ class Simplifier:
             return expr
         if (result := self._simplified.get(expr)) is None:
             result = self._recombine(self._expose_multiples(expr.map_atoms(self._simplify_atom)))
-            result = _cancel_extremes(result)
+            result = _cancel_extremes(_join_interleaved(result))
             self._simplified[expr] = result
         return result
 
@@ -182,10 +182,11 @@ class Simplifier:
             low: float = 0
             high: float = 0
             for monomial, coefficient in expr.terms.items():
-                term: Interval = coefficient, coefficient
-                for atom in monomial:
+                term = self._atom_interval(monomial[0]) if monomial else (1, 1)
+                for atom in monomial[1:]:
                     term = _multiply(term, self._atom_interval(atom))
-                low, high = low + term[0], high + term[1]
+                low += coefficient * term[coefficient < 0]
+                high += coefficient * term[coefficient > 0]
             result = self._intervals[expr] = low, high
         return result
 
@@ -358,12 +359,25 @@ class Simplifier:
 
 
 def _file(index: dict[str, tuple[Expr, ...]], fact: Expr) -> None:
-    for name in fact.names:
+    if fact.names:
+        name = min(sorted(fact.names), key=lambda name: len(index.get(name, ())))
         index[name] = (*index.get(name, ()), fact)
 
 
 def _about(index: dict[str, tuple[Expr, ...]], expr: Expr) -> Iterable[Expr]:
-    return dict.fromkeys(fact for name in sorted(expr.names) for fact in index.get(name, ()))
+    return [fact for name in sorted(index.keys() & expr.names) for fact in index[name]]
+
+
+def _join_interleaved(expr: Expr) -> Expr:
+    """`n/2 + (n + 1)/2` is `n`: the even and the odd positions together are all."""
+    quotients = [atom for atom in expr.atoms if atom.kind == "div"]
+    for atom in quotients:
+        (dividend, divisor), count = atom.args, atom.args[1].constant
+        if count and count <= len(quotients) and (weight := expr.terms.get((atom,))):
+            parts = total((dividend + shift) // divisor for shift in range(count))
+            if (other := expr + weight * (dividend - parts)).size < expr.size:
+                return other
+    return expr
 
 
 def _cancel_extremes(expr: Expr) -> Expr:
@@ -377,7 +391,8 @@ def _cancel_extremes(expr: Expr) -> Expr:
             a, b = b, a
         return b + maximum(a - b, 0) if atom.kind == "max" else a - maximum(a - b, 0)
 
-    other = expr.map_atoms(as_excess)
+    if len(expr.terms) < 2 or (other := expr.map_atoms(as_excess)) is expr:
+        return expr
     return other if other.size < expr.size else expr
 
 

@@ -21,10 +21,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
+from fuser.dialects.attributes import ExprMap
 from fuser.dialects.base import exprs_of, map_exprs
 from fuser.dialects.expr import ONE, ZERO, Atom, Expr, apply, as_expr, at_most, equal
-from fuser.dialects.fusion.ops import ReshapeOp
-from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.fusion.ops import BroadcastOp, ReshapeOp
+from fuser.dialects.fusion.program import FuncOp, LetOp, named_sizes
 from fuser.dialects.tensor import Shape, Tensor, tensor
 from fuser.passes.facts import state_requirements
 from fuser.passes.unify_extents import Unifier
@@ -39,10 +40,11 @@ class ConcretizePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         concretizer = _Concretizer(op)
         for step in (
+            concretizer.write_out_named_sizes,
             concretizer.solve_checks,
             concretizer.pin_small_symbols,
             concretizer.resolve_extents,
-            concretizer.unify_again,  # a size that is not 1 after all does not stretch
+            concretizer.unify_unstretched,
             concretizer.align_reshapes,
             concretizer.pin_layouts,
         ):
@@ -57,7 +59,21 @@ def extents_of(func: FuncOp) -> Iterable[Expr]:
 
 
 class _Concretizer(Unifier):
-    def unify_again(self) -> None:
+    def write_out_named_sizes(self) -> None:
+        """Without their minima and maxima they are short."""
+        resolve, known = self._without_extremes(), self.facts.known
+        for name, size in named_sizes(self.module).items():
+            self.solved[name] = known.compact(known.simplify(resolve(size.substitute(self.solved))))
+        for op in [op for op in self.module.ops if isinstance(op, LetOp)]:
+            self.module.body.block.erase_op(op)
+
+    def unify_unstretched(self) -> None:
+        """A size that is not 1 after all must be the size that it is broadcast to."""
+        for op in self.func.block.ops:
+            if isinstance(op, BroadcastOp):
+                for size, dim in zip(op.source.shape, op.dims.data):
+                    if size != 1:
+                        self._assume_equal(size, op.type.shape[dim])
         state_requirements(self.func, self.facts)
         self.solve_checks()
 
@@ -67,7 +83,7 @@ class _Concretizer(Unifier):
                 self._pin_if_small(size)
 
     def resolve_extents(self) -> None:
-        self._resolve_extremes()
+        self.rewrite(self._without_extremes())
         small = {size: self._pin_if_small(size) for size in extents_of(self.func) if size.atoms}
         # An extent like `a*b - c` cannot be solved for a symbol, so replace it as a whole.
         if pinned := {size: value for size, value in small.items() if value is not None}:
@@ -105,7 +121,9 @@ class _Concretizer(Unifier):
             raise PassFailedException(f"the hints make size {size} negative")
         return None
 
-    def _resolve_extremes(self) -> None:
+    def _without_extremes(self) -> ExprMap:
+        """Replaces each minimum and maximum by the side that is taken."""
+
         @cache
         def resolve(atom: Atom) -> Expr | None:
             if not atom.args:
@@ -117,7 +135,7 @@ class _Concretizer(Unifier):
                 return small if atom.kind == "min" else large
             return apply(atom.kind, a, b)
 
-        self.rewrite(lambda expr: expr.map_atoms(resolve))
+        return lambda expr: expr.map_atoms(resolve)
 
     def _align(self, before: Shape, after: Shape) -> None:
         """Where both shapes have a boundary at the same element, the sizes up to it are equal."""

@@ -12,7 +12,14 @@ from xdsl.utils.exceptions import PassFailedException
 from fuser.dialects.base import exprs_of
 from fuser.dialects.expr import Condition, Expr, ExprLike, as_expr, at_most, equal, less
 from fuser.dialects.fusion.ops import GraphOp
-from fuser.dialects.fusion.program import CheckOp, FuncOp, GuardOp, HintOp, functions_of
+from fuser.dialects.fusion.program import (
+    CheckOp,
+    FuncOp,
+    GuardOp,
+    HintOp,
+    functions_of,
+    with_named_sizes,
+)
 from fuser.dialects.sched.card import card_of
 from fuser.dialects.simplify import Simplifier
 
@@ -31,6 +38,7 @@ class Facts:
                 self.hints |= {name: value.constant or 0 for name, value in op.values.data}
             elif isinstance(op, GuardOp | CheckOp):
                 known.append(op.condition.data)
+        self.hints = with_named_sizes(module, self.hints)
         inputs = [source for func in functions_of(module)[:1] for source in func.inputs]
         sizes = {size.name for source in inputs for size in source.shape}
         scalars = {name for source in inputs if source.binds for name in source.binds.names}

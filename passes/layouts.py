@@ -55,6 +55,7 @@ class Layouts:
     def __init__(self, func: FuncOp, facts: Facts) -> None:
         self._facts = facts
         self._orders: dict[SSAValue, Order] = {}
+        self._storage: dict[SSAValue, Tensor] = {}
         for op in func.block.ops:
             if isinstance(op, GraphOp):
                 order = tuple(dim for dim in self._propagate(op) if op.type.shape[dim] != 1)
@@ -65,9 +66,11 @@ class Layouts:
         kind = tensor(value)
         if not isinstance(value.owner, GraphOp) or kind.strides is not None:
             return kind
-        order = iter(preferred := self._order(value))
-        dims = [next(order) if dim in preferred else dim for dim in range(kind.rank)]
-        return replace(kind, strides=kind.dense_strides(dims) or None)
+        if value not in self._storage:
+            order = iter(preferred := self._order(value))
+            dims = [next(order) if dim in preferred else dim for dim in range(kind.rank)]
+            self._storage[value] = replace(kind, strides=kind.dense_strides(dims) or None)
+        return self._storage[value]
 
     def _order(self, value: SSAValue) -> Order:
         if value not in self._orders:

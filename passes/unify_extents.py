@@ -70,6 +70,8 @@ class Unifier:
         zero = zero.substitute(self.solved)
         if zero == 0:
             return True
+        if not zero.names <= self._seniority.keys():  # it has a size that `fusion.let` names
+            return False
         factor = common_factor(zero)
         if len(zero.terms) > 1 and self._is_not_zero(factor):
             zero = zero.split(factor)[0]

@@ -6,7 +6,7 @@ which the entry's arguments bind.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
@@ -142,6 +142,10 @@ class FuncOp(IRDLOperation):
         assert isinstance(module, ModuleOp)
         if entry_of(module) is self:
             bound = {expr.name for source in self.inputs for expr in source.exprs()}
+            for name, size in named_sizes(module).items():
+                require(name not in bound, f"fusion.let names {name} a second time")
+                require(size.names <= bound, f"{name} = {size} uses a symbol that is not bound yet")
+                bound.add(name)
             used = {name for op in self.walk() for expr in exprs_of(op) for name in expr.names}
             unbound = ", ".join(sorted(used - bound))
             require(not unbound, f"no size, stride or scalar of an argument binds {unbound}")
@@ -225,6 +229,17 @@ class HintOp(ClauseOp):
 
 
 @irdl_op_definition
+class LetOp(ClauseOp):
+    """Names sizes, each of which may use those before it. Written out, the size of a slice of a
+    slice can double with each."""
+
+    name = "fusion.let"
+    LEADING: ClassVar = "values"
+    values = prop_def(BindingsAttr)
+    traits = traits_def(HasParent(ModuleOp))
+
+
+@irdl_op_definition
 class GuardOp(ClauseOp):
     """A fact that this module was compiled for. Other inputs need another compilation."""
 
@@ -243,6 +258,19 @@ class CheckOp(ClauseOp):
     condition = prop_def(ConditionAttr)
     otherwise = prop_def(StringAttr)
     traits = traits_def(HasParent(ModuleOp))
+
+
+def named_sizes(module: ModuleOp) -> dict[str, Expr]:
+    return {name: e for op in module.ops if isinstance(op, LetOp) for name, e in op.values.data}
+
+
+def with_named_sizes(module: ModuleOp, symbols: Mapping[str, int]) -> dict[str, int]:
+    """`symbols`, and the values of the `fusion.let` sizes that they determine."""
+    values = dict(symbols)
+    for name, size in named_sizes(module).items():
+        if size.names <= values.keys():
+            values[name] = size.evaluate(values)
+    return values
 
 
 def functions_of(module: ModuleOp) -> list[FuncOp]:

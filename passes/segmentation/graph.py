@@ -16,6 +16,7 @@ from fuser.dialects.expr import Expr, Monomial
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.tensor import tensor
 from fuser.passes.facts import Facts
 from fuser.passes.heuristics.choose import objection
 from fuser.passes.heuristics.problem import Problem
@@ -39,7 +40,7 @@ class Graph:
         self._readers: dict[SSAValue, set[Operation]] = {}
 
     def bytes_of(self, value: SSAValue) -> int:
-        return self.facts.estimate(self.layouts.storage(value).stored_bytes)
+        return self.facts.estimate(tensor(value).stored_bytes)
 
     def is_inlined(self, value: SSAValue) -> bool:
         return isinstance(value.owner, GraphOp) and value.owner not in self.roots

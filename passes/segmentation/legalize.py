@@ -8,7 +8,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from fuser.dialects.expr import at_most
 from fuser.dialects.fusion.ops import BoundaryOp, BroadcastOp, CatOp
-from fuser.dialects.fusion.program import FuncOp, entry_of
+from fuser.dialects.fusion.program import FuncOp, entry_of, named_sizes
 from fuser.passes.concretize import ConcretizePass, extents_of
 from fuser.passes.facts import Facts, state_requirements
 from fuser.passes.graph_pass import apply_patterns, erase_dead_ops, forward
@@ -23,7 +23,7 @@ MAX_CAT_PARTS = 16
 def legalize(ctx: Context, module: ModuleOp) -> Facts:
     facts, entry = Facts(module), entry_of(module)
     state_requirements(entry, facts)
-    if not _is_concrete(entry, facts):
+    if named_sizes(module) or not _is_concrete(entry, facts):
         ConcretizePass().apply(ctx, module)
         facts = Facts(module)
     erase_dead_ops(entry)

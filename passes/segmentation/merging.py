@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, pairwise
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.passes.segmentation.graph import Graph
@@ -94,9 +94,12 @@ class Merger:
         """Small groups win ties, so that a long chain is merged in halves, not op by op."""
         saved = sum(self._graph.bytes_of(value) for value in a.inputs if value in b.inputs)
         for writer, reader in ((a, b), (b, a)):
-            passed = (v for v in reader.inputs if isinstance(v.owner, GraphOp))
-            saved += 2 * sum(self._graph.bytes_of(v) for v in passed if v.owner in writer.roots)
+            passed = (value for value in reader.inputs if self._writer(value) is writer)
+            saved += 2 * sum(map(self._graph.bytes_of, passed))
         return -saved.bit_length(), len(a.roots) + len(b.roots)
+
+    def _writer(self, value: SSAValue) -> Group | None:
+        return self._group.get(value.op) if isinstance(value, OpResult) else None
 
     def _try_merge(self, first: Group, second: Group) -> bool:
         attempt = first, len(first.roots), second, len(second.roots)
@@ -135,7 +138,7 @@ class Merger:
         group.roots += other.roots
         self._group.update(dict.fromkeys(other.roots, group))
         group.inputs = {
-            v: None for v in (*group.inputs, *other.inputs) if v.owner not in group.roots
+            v: None for v in (*group.inputs, *other.inputs) if self._writer(v) is not group
         }
         for source in other.before:
             del source.after[other]
