@@ -15,7 +15,7 @@ from weakref import WeakSet
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.dialects.fusion.program import CheckOp, GuardOp, entry_of, functions_of
+from fuser.dialects.fusion.program import CheckOp, GuardOp, entry_of, functions_of, with_named_sizes
 from fuser.dialects.sched.card import Card, CardOp, card_of
 from fuser.dialects.tensor import Passing
 from fuser.passes.facts import Facts, state_requirements
@@ -136,6 +136,7 @@ class Program:
     def bind(self, inputs: Sequence[Input]) -> dict[str, int]:
         """The symbols' values. Raises `InputError` for inputs that the module does not take."""
         binding = Binding(self.inputs, inputs)
+        binding.values = with_named_sizes(self.module, binding.values)
         for op in self.module.ops:
             if isinstance(op, CheckOp):
                 binding.check(op.condition.data, op.otherwise.data)

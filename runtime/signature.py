@@ -71,7 +71,9 @@ class Binding:
             raise InputError(f"{message}; expected {condition}{self._explain(condition.expr)}")
 
     def _explain(self, expr: Expr) -> str:
-        origins = ((name, self._origins[name]) for name in sorted(expr.names))
+        origins = (
+            (name, self._origins[name]) for name in sorted(expr.names & self._origins.keys())
+        )
         parts = [f"{name} = {s.value} is {s.what} of input {s.position}" for name, s in origins]
         return f" ({', '.join(parts)})" if parts else ""
 
