@@ -118,7 +118,7 @@ class FusionExecutorCache:
     def _scheduled_ir(self, module: ModuleOp) -> str:
         options = self._fusion._options
         passes = [*graph_passes(), *kernel_passes(options.index_bits)]
-        return f"{run_passes(module, passes, options)}\n"
+        return f"{run_passes(module, passes, options)!s}\n"
 
 
 def cuda_source(plan: Plan) -> str:

@@ -32,9 +32,7 @@ class Fusion:
         return [handle for handle, _ in self._graph.outputs]
 
     def vals(self) -> list[Val]:
-        return list(
-            dict.fromkeys([*self.inputs(), *self._graph.recording.numbers, *self.outputs()])
-        )
+        return list(self._graph.recording.numbers)
 
     def add_input(self, input: Val) -> None:
         """Makes `input`, from `define_tensor` or `define_scalar`, the last of the inputs."""
@@ -49,7 +47,7 @@ class Fusion:
         module = self._graph.module()
         if from_outputs_only:
             erase_dead_ops(entry_of(module))
-        return f"{module}\n"
+        return f"{module!s}\n"
 
     print_kernel = refused_function(
         "Fusion.print_kernel", "kernels depend on the inputs; use fd.explain(inputs)"

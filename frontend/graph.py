@@ -71,6 +71,7 @@ class Graph:
             raise RuntimeError("define_ir: the module has no fusion.func")
         self.inputs = [self._input(argument) for argument in entry.block.args]
         self.outputs = list(zip(map(self.tensor, entry.terminator.operands), entry.outputs.data))
+        self.recording.number([*self.inputs, *(handle for handle, _ in self.outputs)])
         self._adopted, self.is_finished = module, True
         self.version += 1
 

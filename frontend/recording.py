@@ -95,9 +95,12 @@ class Recording:
             self._is_inside_call = False
         kept = result.copy() if isinstance(result, list) else result
         self.calls.append(call := _CALL_CLASSES.get(target, Call)(target, positional, named, kept))
-        for handle in call.outputs():
-            self.numbers.setdefault(handle, len(self.numbers))
+        self.number(call.outputs())
         return result
+
+    def number(self, handles: Sequence[Val]) -> None:
+        for handle in handles:
+            self.numbers.setdefault(handle, len(self.numbers))
 
     def replay(self, definition: object) -> None:
         copies: dict[Val, Val] = {}

@@ -120,7 +120,8 @@ def test_a_2022_script_returns_a_view_of_its_input():
 def test_the_2022_spellings(capsys):
     import torch._C._nvfuser as old
 
-    assert not (fs := old.Fusion()).defined()
+    fs = old.Fusion()
+    assert not fs.defined()
     with old.FusionDefinition(fs) as fd:
         a = fd.define_tensor(2, old.DataType.Int)
         b = fd.define_tensor([-1, 1, -1], [True, False, True])

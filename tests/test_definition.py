@@ -11,6 +11,7 @@ from test_against_nvfuser import define as define_case
 
 import fuser
 from fuser import DataType, FusionDefinition
+from fuser.dialects.text import parse_module
 
 
 def rebuilt(fd):
@@ -221,7 +222,7 @@ def test_the_executor_shows_what_was_compiled():
     assert fd.fec.is_compiled([x]) and fd.fec.fusion() is fd.fusion
     assert fd.fec.get_cuda_kernel([x]).count("__global__") == 2
     assert fd.fec.get_most_recent_scheduled_ir() == fd.fec.get_scheduled_ir([x])
-    assert "sched.kernel" in fd.fec.get_scheduled_ir([x])
+    assert "sched.kernel" in str(parse_module(fd.fec.get_scheduled_ir([x])))
 
 
 def test_a_fusion_lists_its_values_and_prints_ir_that_defines_it():

@@ -69,7 +69,7 @@ class _Ops:
         return [*dir(self._fd._core.ops), "view"]
 
     def shape(self, arg: Tensor) -> Vector:
-        return Vector(self._fd, unwrap(self.tensor_sizes(arg)))
+        return Vector(self._fd, unwrap(self.__getattr__("shape")(arg)))
 
 
 class FusionDefinition:
