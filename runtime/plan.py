@@ -147,6 +147,16 @@ class Guards:
     def __post_init__(self) -> None:
         _require_bound(self.inputs, self.inputs, (each.expr for each in self.conditions))
 
+    def objection(self, inputs: Sequence[Input]) -> str | None:
+        """Why `inputs` do not fit, unless they do."""
+        try:
+            binding = Binding(self.inputs, inputs)
+            for condition in self.conditions:
+                binding.check(condition, "a guard fails")
+        except InputError as error:
+            return str(error)
+        return None
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -185,16 +195,6 @@ class Plan:
             if isinstance(step, Alias):
                 roots[step.slot] = roots.get(step.base, step.base)
         return roots
-
-    def objection(self, inputs: Sequence[Input]) -> str | None:
-        """Why this plan is not right for `inputs`."""
-        try:
-            binding = Binding(self.inputs, inputs)
-            for condition in self.conditions:
-                binding.check(condition, "a guard fails")
-        except InputError as error:
-            return str(error)
-        return None
 
     def with_ir(self, ir: LoweredModule) -> Plan:
         steps = tuple(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -12,12 +13,12 @@ from weakref import WeakValueDictionary
 from fuser.dialects.sched.card import Card
 from fuser.runtime import disk_cache
 from fuser.runtime.diagnostics import trace
-from fuser.runtime.dispatch import match_function
 from fuser.runtime.encoding import DecodeError, decode, encode
 from fuser.runtime.executable import Executable
 from fuser.runtime.identity import COMPILER_ID, digest, sources_are_unchanged
 from fuser.runtime.plan import Guards, LoweredModule, Plan
 from fuser.runtime.signature import Measures
+from fuser.runtime.torch_types import Input
 
 MAX_PLANS = 128
 """For one definition."""
@@ -69,13 +70,13 @@ class PlanCache:
         with self.compiling:
             self._plans = {}
 
-    def read(self, variant: Variant, measures: Measures) -> Executable | None:
+    def read(self, variant: Variant, inputs: Sequence[Input]) -> Executable | None:
         """An entry starts with its guards, so only the one that fits is decoded in full."""
         for path, data in disk_cache.entries(self._disk_key(variant)):
             head, _, body = data.partition(b"\n")
             try:
                 guards = decode(json.loads(head), Guards)
-                if match_function(guards.inputs, guards.conditions)(measures) is not None:
+                if guards.objection(inputs) is None:
                     plan = plan_from_json(json.loads(body))
                     if plan.guards != guards:
                         raise DecodeError("its plan has other guards")

@@ -186,18 +186,18 @@ class Program:
                 return found
             if is_tracing():
                 trace(f"definition {self.key[:12]} needs a plan: {self._reason(inputs, variant)}")
-            executable = self._read(variant, measures) or self._compile(inputs, variant, for_gpu)
+            executable = self._read(inputs, variant) or self._compile(inputs, variant, for_gpu)
             if (values := executable.match(measures)) is None:
-                reason = executable.plan.objection(inputs)
+                reason = executable.plan.guards.objection(inputs)
                 raise InternalError(f"internal error: a new plan does not fit its inputs: {reason}")
             self.cache.add(variant, executable)
             return executable, values
 
-    def _read(self, variant: Variant, measures: Measures) -> Executable | None:
+    def _read(self, inputs: Sequence[Input], variant: Variant) -> Executable | None:
         if variant.is_abstract or dump_root():  # a dump needs the passes to run
             return None
         with traced("looking in the disk cache"):
-            executable = self.cache.read(variant, measures)
+            executable = self.cache.read(variant, inputs)
         COUNTERS.disk_hits += executable is not None
         return executable
 
@@ -219,7 +219,7 @@ class Program:
     def _reason(self, inputs: Sequence[Input], variant: Variant) -> str:
         others = self.cache.items()
         if last := next((each for other, each in others if other == variant), None):
-            return f"the last one does not fit: {last.plan.objection(inputs)}"
+            return f"the last one does not fit: {last.plan.guards.objection(inputs)}"
         return "its plans are for another card or kind of input" if others else "it has none yet"
 
 
