@@ -47,6 +47,7 @@ class Sweep:
         self._lane = next(iter(loops_along(piece, axes, Binding.VECTOR)), None)
         self._unrolled = loops_along(piece, axes, Binding.UNROLL)
         self._mask = piece.mask(axes)
+        self._owner: list[Condition] = []
         self._accesses: dict[Operation, Access] = {}
 
     def new_tile(self, value: SSAValue, memory: Memory = Memory.REGISTERS) -> Tile:
@@ -72,7 +73,8 @@ class Sweep:
         roots = [*sinks, *producers_of(fills)]
         ops = self._flow.needed_for(roots, known=producers_of(self._held))
         serial = loops_along(self._piece, self._axes & self._flow.swept, Binding.SERIAL)
-        with self._out.loops(serial):
+        self._owner = self._common_owner(sinks) if sinks and not fills else []
+        with self._out.when(self._out.test(self._owner)), self._out.loops(serial):
             if self._unrolled:
                 ops = self._load_ahead(ops, fills)
             with self._out.loops(self._unrolled), self._out.when(self._out.test(self._mask)):
@@ -247,18 +249,24 @@ class Sweep:
 
     def _ownership(self, op: StoreOp) -> list[Condition]:
         """Of all the iterations that compute the same element, only the first stores it."""
+        idle = (equal(self._in_loops(symbol(axis)), 0) for axis in self._idle_axes(op))
+        return [*(c for c in self._first_of_others(op) if c not in self._owner), *idle]
+
+    def _common_owner(self, sinks: Sequence[Operation]) -> list[Condition]:
+        """Threads that have nothing to store need not compute it either."""
+        each = [self._first_of_others(op) if isinstance(op, StoreOp) else [] for op in sinks]
+        return [condition for condition in each[0] if all(condition in other for other in each)]
+
+    def _first_of_others(self, op: StoreOp) -> list[Condition]:
+        """Holds in the first iteration of the loops around this sweep that `op` ignores."""
         flow, named = self._flow, op.at.data.names
-        is_after_rows = op in flow.epilogue
-        around = [
-            loop
-            for loop in self._piece.loops
-            if loop.binding.is_parallel
-            or (loop.binding is Binding.SERIAL and not loop.axes & flow.swept and not is_after_rows)
-        ]
-        others = [loop for loop in around if not loop.axes <= self._axes and loop.name not in named]
+        is_in_row_loop = op not in flow.epilogue
         return [
-            *(equal(loop.variable, 0) for loop in others),
-            *(equal(self._in_loops(symbol(axis)), 0) for axis in self._idle_axes(op)),
+            equal(loop.variable, 0)
+            for loop in self._piece.loops
+            if not loop.axes <= self._axes and loop.name not in named
+            if loop.binding.is_parallel
+            or (is_in_row_loop and loop.binding is Binding.SERIAL and not loop.axes & flow.swept)
         ]
 
     def _access(self, op: LoadOp | StoreOp) -> Access:

@@ -13,6 +13,9 @@ from fuser.passes.heuristics.transpose import Transpose, transpose
 
 Choice = Tiling | Transpose
 
+# In bytes. Each takes a register for every element of a pack, and up to 4 KiB of shared memory.
+_MAX_COLUMN_STATE = 24
+
 
 def choose(problem: Problem) -> Choice:
     if not problem.reduced:
@@ -34,7 +37,11 @@ def objection(problem: Problem) -> str | None:
     for op in flow.reductions:
         if flow.domain[op] != flow.space and not op.carried:
             return "a smaller reduction would be repeated for each row"
+    is_inner = problem.innermost in problem.reduced
+    by_column = (op for op in flow.reductions if op.carried or not is_inner)
+    if sum(op.state_size * op.dtype.itemsize for op in by_column) > _MAX_COLUMN_STATE:
+        return "the columns have too many accumulators"
     if flow.carried:
         return None if inner_outer(problem) else "the columns' partial results do not fit"
-    heuristic = rows if problem.innermost in problem.reduced else columns
+    heuristic = rows if is_inner else columns
     return None if heuristic.fills_card(problem) else "the rows are too few or too long for a block"

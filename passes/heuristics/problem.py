@@ -75,6 +75,10 @@ class Problem:
     def streamed_loads(self) -> list[Access]:
         return [access for access in self.streams if isinstance(access.op, LoadOp)]
 
+    @property
+    def writes_streams(self) -> bool:
+        return len(self.streams) > len(self.streamed_loads)
+
     @cached_property
     def dense_arguments(self) -> list[SSAValue]:
         """Those that the streams visit in the order of the space."""

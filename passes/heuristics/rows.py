@@ -24,7 +24,7 @@ _HELD_BYTES = 128  # 32 registers; with twice that in all, an SM still runs 1,02
 _MAX_UNROLL = 8
 _BLOCKS_PER_SM = 6  # for rows in shared memory: enough that some are always loading
 _LINE_THREADS = 8  # packs to a 128-byte line
-_BUFFERED_ROW = 64
+_BUFFERED_ROW, _BUFFER_BYTES = 64, 8192  # at most
 _PEEL_FROM = 8  # packs; shorter rows have as many elements in their ends as in their body
 
 
@@ -77,7 +77,8 @@ def holds_rows(problem: Problem) -> bool:
 def _buffered(problem: Problem) -> Tiling | None:
     """Short rows that are not whole packs go through shared memory, and each gets few threads."""
     is_dense = len(problem.axes) == 2 and len(problem.dense_arguments) == len(problem.streams)
-    if not (is_dense and problem.kept) or problem.has_few_rows():
+    fits = len(problem.streams) * _BUFFER_BYTES <= problem.card.block_shared // 4
+    if not (is_dense and fits and problem.kept) or problem.has_few_rows():
         return None
     if problem.at_least(problem.extent(problem.reduced), _BUFFERED_ROW + 1):
         return None
@@ -109,14 +110,15 @@ def _in_registers(problem: Problem, packing: Packing) -> Side | None:
     packs = problem.facts.bucket(problem.packs(problem.reduced, packing), ladder(limit * most))
     if packs is None:
         return None
-    wanted, block = min(power_of_two_below(_BYTES_IN_FLIGHT // loaded), most), _ROW_THREADS
-    if problem.has_few_rows():  # more threads make a shorter wait
-        wanted, block = 1, _MAX_ROW_THREADS
+    wanted = min(power_of_two_below(_BYTES_IN_FLIGHT // loaded), most)
+    if problem.has_few_rows() and packs >= 2 * WARP:  # more threads make a shorter wait
+        unroll = power_of_two_below(2 * (packs - 1) // limit)
+        return Side(problem.reduced, packing, packs // unroll, unroll, rest=None)
     # The most that divide the bucket, but enough for a warp to read whole lines.
     threads = max(packs & -packs, min(1 << (packs - 1).bit_length(), _LINE_THREADS))
     while threads > _LINE_THREADS and packs // threads * 2 <= wanted:
         threads //= 2
-    while threads > block and packs // threads * 2 <= most:
+    while threads > _ROW_THREADS and packs // threads * 2 <= most:
         threads //= 2
     threads = min(threads * 4 if packs // threads > most else threads, card.block_threads)
     return Side(problem.reduced, packing, threads, -(-packs // threads), rest=None)
@@ -141,7 +143,8 @@ def _in_shared(problem: Problem, packing: Packing) -> Side | None:
         return None
     share = card.sm_shared // _BLOCKS_PER_SM
     cluster = min(power_of_two_below(2 * packs * pack_bytes // share), card.cluster_blocks)
-    is_large = packs * pack_bytes // cluster > share
+    # Weights are waited for pack by pack, so those rows gain sooner from more threads.
+    is_large = packs * pack_bytes // cluster > (share if problem.late_loads else 2 * share)
     threads = min(_MAX_ROW_THREADS if is_large else _ROW_THREADS, card.block_threads)
     unroll = -(-packs // (threads * cluster))
     if unroll * threads * pack_bytes > card.block_shared * 15 // 16:

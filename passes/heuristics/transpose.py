@@ -65,7 +65,8 @@ def transpose(problem: Problem) -> Transpose | Tiling | None:
         pair = across, problem.innermost
         width = min(problem.packing([axis]).width for axis in pair)
         tile = _TILE
-        if width * bytes_of(loads[:1]) < 4:  # a thread of a larger tile would need too many loads
+        itemsize = max(bytes_of([load]) for load in loads)
+        if width * itemsize < 4 or itemsize > 4:  # too many loads, or too much shared memory
             tile //= 2
         elif width >= 8 and len(loads) == 1:
             tile *= 1 + all(problem.at_least(problem.axes[axis], 16 * _TILE) for axis in pair)
@@ -75,7 +76,7 @@ def transpose(problem: Problem) -> Transpose | Tiling | None:
 
 
 def _interleaved(problem: Problem, across: str, extent: int) -> Tiling:
-    """A thread takes all of a short axis, as the channels of a pixel; the L1 cache does the rest."""
+    """A thread takes all of a short axis, as the channels of a pixel; the cache does the rest."""
     others = [axis for axis in problem.axes if axis != across]
     packing = Packing(min(problem.packing(others).width, 2))
     inner = Side(others, packing, min(128, problem.card.block_threads))

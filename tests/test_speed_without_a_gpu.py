@@ -1,0 +1,97 @@
+"""What makes the workloads fast, as far as it shows in NVRTC's report and on the simulator."""
+
+from collections import Counter
+
+import pytest
+import torch
+from support import checked, schedulers
+from workloads import WORKLOADS
+
+import fuser
+from fuser.dialects.sched.card import Card
+from fuser.runtime.nvrtc import compile_source
+from fuser.runtime.simulator import record_traffic
+
+FINISHED_COLUMNS = ["outer_reduction", "outer_reduction"]
+KERNELS = dict.fromkeys(WORKLOADS, ["inner_persistent"]) | {  # noqa: RUF024
+    "bias_gelu": ["pointwise"],
+    "silu_mul": ["pointwise"],
+    "rope": ["pointwise"],
+    "transpose_add": ["transpose"],
+    "sum_rows": ["inner_reduction"],
+    "sum_columns": FINISHED_COLUMNS,
+    "sum_all": ["inner_reduction", "inner_reduction"],
+    "cat_sum": FINISHED_COLUMNS,
+    "gelu_bwd_bias_grad": FINISHED_COLUMNS,
+    "cross_entropy": ["inner_reduction"],
+    "layernorm_bwd": ["inner_outer", "outer_reduction"],
+    "batchnorm_nhwc": [*FINISHED_COLUMNS, "pointwise"],
+}
+# With one SM, a few rows of the real length get the schedule that thousands get on an H100.
+ONE_SM = Card(sms=1)
+SMALL_SHAPES = {
+    "rope": (1, 2, 64, 128),
+    "transpose_add": (256, 256),
+    "softmax_short": (512, 64),
+    "softmax_wide": (4, 131072),
+    "cross_entropy": (4, 50257),
+    "batchnorm_nchw": (32, 4, 56, 56),
+    "batchnorm_nhwc": (8, 16, 28, 28),
+    "groupnorm_silu": (1, 64, 64, 64),
+}
+# Rope's second read of each element comes from the L1 cache; batch norm's does not.
+READS = {"rope": 2, "batchnorm_nhwc": 2}
+CARDS = {
+    80: Card(80, 108, block_shared=166912, sm_shared=167936, cluster_blocks=1),
+    100: Card(100, 148),
+}
+
+
+def full_size(name, card=None):
+    inputs = WORKLOADS[name].make_inputs("meta")
+    return checked(WORKLOADS[name].define(fuser, inputs), card), inputs
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_kernels_are_the_expected_ones_and_do_not_spill(name):
+    fd, inputs = full_size(name)
+    assert schedulers(fd, inputs) == KERNELS[name]
+    for kernel in fd.explain(inputs).kernels:
+        assert compile_source(kernel.source, 90).local_bytes == 0
+
+
+@pytest.mark.parametrize("arch", CARDS)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_compiles_for_other_cards(name, arch):
+    fd, inputs = full_size(name, CARDS[arch])
+    for kernel in fd.explain(inputs).kernels:
+        assert compile_source(kernel.source, arch).registers > 0
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_large_tensors_move_once_and_in_whole_packs(name):
+    workload = WORKLOADS[name]
+    inputs = workload.make_inputs("cpu", SMALL_SHAPES.get(name) or (8, workload.shape[1]))
+    with record_traffic() as traffic:
+        outputs = checked(workload.define(fuser, inputs), ONE_SM).execute(inputs)
+    large = {f"in{p}": x.nbytes for p, x in enumerate(inputs) if x.numel() == inputs[0].numel()}
+    loaded, packed = Counter(), Counter()
+    for (argument, width), count in traffic.loaded.items():
+        loaded[argument] += count
+        packed[argument] += count * (width == 16)
+    for argument, size in large.items():
+        assert size <= loaded[argument] <= size * READS.get(name, 1) * 1.001
+        assert packed[argument] >= 0.99 * loaded[argument]
+    written = sum(x.nbytes for x in outputs if x.numel() >= inputs[0].numel())
+    assert sum(n for (_, width), n in traffic.stored.items() if width == 16) >= 0.99 * written
+
+
+@pytest.mark.parametrize("name", ["rmsnorm", "softmax", "sum_rows", "bias_gelu"])
+@pytest.mark.parametrize("length, offset", [(7, 0), (27, 0), (1001, 0), (1024, 3)])
+def test_odd_rows_and_offset_pointers_keep_whole_packs(name, length, offset):
+    workload, rows = WORKLOADS[name], 32768 // length
+    inputs = workload.make_inputs("cpu", (rows, length))
+    inputs[0] = torch.randn(rows * length + offset).bfloat16()[offset:].view(rows, length)
+    with record_traffic() as traffic:
+        checked(workload.define(fuser, inputs), ONE_SM).execute(inputs)
+    assert traffic.loaded["in0", 16] >= 0.97 * inputs[0].nbytes
