@@ -31,6 +31,7 @@ Interval = tuple[float, float]  # integers, or infinite
 # A proof bounds one atom per step and may branch; indices with more atoms are left as they are.
 _PROOF_DEPTH = 12
 _CASE_COST = 3
+_MAX_SIZE_FOR_CASES = 40
 
 
 class Simplifier:
@@ -107,6 +108,7 @@ class Simplifier:
         if not expr.atoms:
             return expr
         if (result := self._simplified.get(expr)) is None:
+            self._simplified[expr] = expr  # for the proofs on the way, whose facts may contain it
             result = self._recombine(self._expose_multiples(expr.map_atoms(self._simplify_atom)))
             result = _cancel_extremes(_join_interleaved(result))
             self._simplified[expr] = result
@@ -314,7 +316,7 @@ class Simplifier:
     def _holds_by_cases(self, expr: Expr, depth: int) -> bool:
         """`n - min(n, 4)` is at least what it is with either side in place of the minimum."""
         extremes = [atom for atom in expr.atoms if atom.kind in ("min", "max")]
-        if not extremes or depth < _CASE_COST:
+        if not extremes or depth < _CASE_COST or expr.size > _MAX_SIZE_FOR_CASES:
             return False
         atom = max(extremes, key=lambda atom: atom.expr.size)
         slope = (expr.linear_in(atom) or (ZERO,))[0].constant

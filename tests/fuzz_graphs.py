@@ -6,6 +6,7 @@ python tests/fuzz_graphs.py --first 0 --count 5000 --jobs 16 --device cpu
 import argparse
 import gc
 import multiprocessing
+import signal
 import sys
 import time
 import traceback
@@ -21,6 +22,7 @@ from support import DEVICE, TOY_CARD
 
 import fuser
 
+MAX_GRAPH_SECONDS = 40
 MAX_SHRINK_SECONDS = 40
 
 
@@ -77,11 +79,19 @@ def _compare(got, want, tolerance, what):
 
 def failure(graph, seed, device):
     """The exception that checking the graph raises, if any."""
+    signal.signal(signal.SIGVTALRM, _give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_GRAPH_SECONDS)
     try:
         check(graph, seed, device)
     except Exception as error:
         return error
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     return None
+
+
+def _give_up(number, frame):
+    raise TimeoutError(f"still in {frame.f_code.co_qualname} after {MAX_GRAPH_SECONDS} CPU seconds")
 
 
 def pruned(graph, outputs, updates):

@@ -160,6 +160,36 @@ def test_nested_rotations_are_cut_before_they_multiply():
     assert len(schedulers(fd, [x])) <= 12
 
 
+def part(ops, x, start, end=0, step=1):
+    """`x[start : len(x) + end : step]`."""
+    return ops.slice(x, [start], [ops.add(ops.size(x, 0), end)], [step])
+
+
+LAYERS = {
+    "crop": (lambda ops, x: part(ops, x, 1, -1), lambda x: x[1:-1]),
+    "shuffle": (
+        lambda ops, x: ops.cat([part(ops, x, 0, step=2), part(ops, x, 1, step=2)]),
+        lambda x: torch.cat([x[::2], x[1::2]]),
+    ),
+    "drop": (
+        lambda ops, x: ops.cat([ops.slice(x, [5], [900]), ops.slice(x, [0], [4])]),
+        lambda x: torch.cat([x[5:900], x[:4]]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_sizes_do_not_double_with_each_slice(name):
+    layer, eager = LAYERS[name]
+    x = want = whole(101)
+    with fuser.FusionDefinition() as fd:
+        y = fd.from_pytorch(x)
+        for _ in range(24):
+            y, want = layer(fd.ops, y), eager(want)
+        fd.add_output(y)
+    assert_equal(fd.execute([x]), [want])
+
+
 def test_new_sizes_of_the_same_kind_reuse_the_kernels():
     def graph(ops, x):
         return ops.sum(ops.cat([ops.pad(x, [4, 4]), ops.neg(x)], 1), [1])

@@ -57,7 +57,7 @@ def test_a_boundary_beside_memory_costs_no_kernel():
 
 
 def test_parameters_stay_within_4_kib():
-    rank, count = 12, 44
+    rank, count = 8, 60
     with fuser.FusionDefinition() as fd:
         total, *rest = [fd.define_tensor([-1] * rank) for _ in range(count)]
         for term in rest:

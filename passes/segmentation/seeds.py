@@ -6,7 +6,10 @@ cheaper to read than to compute again.
 
 from __future__ import annotations
 
-from xdsl.ir import Operation, SSAValue
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from fuser.dialects.fusion.ops import BoundaryOp, ElementwiseOp, GraphOp, ReductionOp, ViewOp
 from fuser.passes.segmentation.graph import MAX_OPS, Graph
@@ -37,23 +40,49 @@ def make_legal(graph: Graph) -> None:
             pending += root, middle
 
 
+class _Cone(NamedTuple):
+    """An op with those before it that would be computed along with it, and what they read."""
+
+    ops: frozenset[Operation]
+    leaves: frozenset[SSAValue]
+
+    @classmethod
+    def of(cls, op: Operation, earlier: Mapping[Operation, _Cone]) -> _Cone:
+        ops, leaves = {op}, set[SSAValue]()
+        for operand in op.operands:
+            cone = earlier.get(operand.op) if isinstance(operand, OpResult) else None
+            ops.update(cone.ops if cone else ())
+            leaves.update(cone.leaves if cone else (operand,))
+        return cls(frozenset(ops), frozenset(leaves))
+
+
 def _cheap_ops(graph: Graph) -> set[Operation]:
-    """The ops that read no more bytes than they would write, through a few such ops."""
-    cones: dict[Operation, tuple[frozenset[Operation], frozenset[SSAValue]]] = {}
+    """The ops of each small cone that reads no more bytes than its last op would write."""
+    cheap: dict[Operation, _Cone] = {}
+    whole: dict[Operation, _Cone] = {}
+    inside: set[Operation] = set()
+
+    def is_small(cone: _Cone) -> bool:
+        return sum(map(_cost, cone.ops)) <= _MAX_RECOMPUTED_OPS
+
+    def is_light(cone: _Cone, op: Operation) -> bool:
+        # The margin lets a few small operands, such as a bias or a row's mean, ride along.
+        return 8 * sum(map(graph.bytes_of, cone.leaves)) <= 9 * graph.bytes_of(op.results[0])
+
     for op in graph.ops:
         if not isinstance(op, GraphOp) or op in graph.roots:
             continue
-        ops, leaves = frozenset[Operation]({op}), frozenset[SSAValue]()
-        for operand in op.operands:
-            owner = operand.owner
-            cone = cones.get(owner) if isinstance(owner, Operation) else None
-            ops, leaves = (ops | cone[0], leaves | cone[1]) if cone else (ops, leaves | {operand})
-        # The margin lets a few small operands, such as a bias or a row's mean, ride along.
-        is_light = 8 * sum(map(graph.bytes_of, leaves)) <= 9 * graph.bytes_of(op.results[0])
-        is_free = isinstance(op, ViewOp) or (op.type.rank == 0 and len(leaves) <= 4)
-        if sum(map(_cost, ops)) <= _MAX_RECOMPUTED_OPS and (is_light or is_free):
-            cones[op] = ops, leaves
-    return set(cones)
+        if is_small(cone := _Cone.of(op, whole)):
+            whole[op] = cone
+            if is_light(cone, op):  # even if a step on the way, such as a comparison, narrows
+                cheap[op] = cone
+                inside |= cone.ops
+                continue
+        cone = _Cone.of(op, cheap)
+        is_free = isinstance(op, ViewOp) or (op.type.rank == 0 and len(cone.leaves) <= 4)
+        if is_small(cone) and (is_free or is_light(cone, op)):
+            cheap[op] = cone
+    return inside.union(cheap)
 
 
 def _cost(op: Operation) -> int:
