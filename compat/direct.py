@@ -5,12 +5,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, ClassVar, Self, cast
 
 import torch
 
-from fuser.compat.attention import either_sdpfa_fwd
+from fuser.compat.legacy.spellings import with_dropout_fourth
 from fuser.compat.placeholders import (
     CacheOp,
     CommunicatorBackend,
@@ -118,7 +117,12 @@ def define_scalar(*args: Any, **kwargs: Any) -> Val:
 class _Ops:
     def __init__(self, ops: Operators) -> None:
         self._ops = ops
-        self.sdpfa_fwd = partial(either_sdpfa_fwd, ops.sdpfa_fwd)
+
+    def sdpfa_fwd(self, *args: Any, **kwargs: Any) -> Any:
+        """A scalar in the place of `bias` or `mask` shows a call in the older signature."""
+        if len(args) > 6 or all(isinstance(arg, TensorView | None) for arg in args[3:5]):
+            return self._ops.sdpfa_fwd(*args, **kwargs)
+        return with_dropout_fourth(self._ops.sdpfa_fwd, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)

@@ -21,7 +21,8 @@ class _Builder:
     """The steps that both passes share, for tensors of shape `[batch, channel, *space]`."""
 
     def __init__(self, fd: FusionDefinition, x: Any) -> None:
-        self.fd, self.ops = fd, fd.ops
+        self.fd = fd
+        self.ops: Any = fd.ops
         self.space = list(range(2, x.ndim))
         self.dtype = DataType.Double if x.dtype() is DataType.Double else DataType.Float
         self.count = fd.define_scalar(1)

@@ -74,7 +74,7 @@ class Builder:
         """Makes a module of `fusion` IR the whole of this definition. Raises `IRError`."""
         self._record("define_ir", lambda ir: self._graph.adopt(parse_module(ir)), text)
 
-    def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
+    def add_output(self, output: Val, alias_input: TensorView | None = None) -> None:
         """Returns `output` from each call or, given `alias_input`, writes it over that input."""
         if alias_input is None:
             self._record("add_output", self._return, output)
@@ -134,24 +134,25 @@ class Builder:
             raise RuntimeError(f"define_vector: the size cannot be negative, got {size}")
         return [self._scalar(None, DataType.Int) for _ in range(size)]
 
-    def _return(self, output: TensorView) -> None:
-        kind = self._output(output)._type.logical()
+    def _return(self, output: Val) -> None:
+        output = self._output(output)
+        kind = output._type.logical()
         if output._stride_order:
             order = memory_order(output._stride_order, kind.rank, "stride_order")
             kind = replace(kind, strides=kind.dense_strides(order))
         self._graph.add_output(output, kind)
 
-    def _overwrite(self, output: TensorView, alias_input: TensorView) -> None:
+    def _overwrite(self, output: Val, alias_input: TensorView) -> None:
         graph = self._graph
         target = graph.tensor_operand(alias_input, "add_output")
         graph.add_update(target._value, graph.cast(self._output(output), target._type.dtype))
 
-    def _output(self, output: Val) -> Val:
+    def _output(self, output: Val) -> TensorView:
         if not isinstance(output, Val):
             raise TypeError(f"add_output: expected a tensor of this definition, got {output!r}")
-        if not self._graph.handle(output, "add_output").is_tensor():
+        if not isinstance(output, TensorView):
             raise RuntimeError("add_output: expected a tensor, got a scalar; make one with full")
-        return output
+        return self._graph.tensor_operand(output, "add_output")
 
 
 def _convert(value: Number, dtype: DType) -> Number:

@@ -157,8 +157,7 @@ def check_options(enable: Sequence[str] | None, disable: Sequence[str] | None) -
             raise TypeError(f"{keyword}: expected a list of names, got the string {names!r}")
         for name in names or ():
             if name not in known:
-                raise RuntimeError(
-                    f"{keyword}: unknown option {name!r}; expected one of {', '.join(sorted(known))}"
-                )
+                choices = ", ".join(sorted(known))
+                raise RuntimeError(f"{keyword}: unknown option {name!r}; expected one of {choices}")
             if name in _OPTIONS_THAT_CHANGE_VALUES:
                 warnings.warn(f"{keyword}: {name!r} has no effect in fuser", stacklevel=3)

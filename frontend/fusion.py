@@ -39,7 +39,7 @@ class Fusion:
         if self._graph.inputs[-1:] != [input]:
             self._graph.recording.call("fusion.add_input", self._graph.move_input_last, input)
 
-    def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
+    def add_output(self, output: Val, alias_input: TensorView | None = None) -> None:
         self._builder.add_output(output, alias_input)
 
     def print_math(self, from_outputs_only: bool = True) -> str:

@@ -15,7 +15,7 @@ from fuser.dialects.dtypes import DType, Number
 from fuser.dialects.expr import Condition, Expr, as_expr, at_most, equal, symbol
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, SizeOp
-from fuser.dialects.fusion.program import CheckOp, FuncOp, ReturnOp, agrees
+from fuser.dialects.fusion.program import CheckOp, FuncOp, LetOp, ReturnOp, agrees
 from fuser.dialects.simplify import Simplifier
 from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
 from fuser.frontend.handles import Operand, TensorView, Val
@@ -24,6 +24,7 @@ from fuser.passes.facts import names_in
 from fuser.runtime.limits import MAX_OPS, MAX_RANK, LimitError
 
 _NUMBER_TYPES = {bool: DType.i1, int: DType.i64, float: DType.f64, complex: DType.c128}
+_MAX_SIZE_NODES = 48
 
 
 class Graph:
@@ -40,6 +41,7 @@ class Graph:
         self._adopted: ModuleOp | None = None
         self._op_count = 0
         self._checks: dict[Condition, str] = {}
+        self._names: dict[Expr, Expr] = {}
         self._symbol_count = 0
         self._input_sizes: set[Expr] = set()
         self._signed: frozenset[str] = frozenset()
@@ -50,13 +52,14 @@ class Graph:
         if self.is_finished:
             raise RuntimeError(f"{name}: the definition is finished; start a new FusionDefinition")
         before = self.version, self._op_count, self._symbol_count
-        last, checks, updates = self.block.last_op, len(self._checks), len(self.updates)
+        last = self.block.last_op
+        lengths = [(table, len(table)) for table in (self._checks, self._names, self.updates)]
         try:
             yield
         except BaseException:
-            for added, count in ((self._checks, checks), (self.updates, updates)):
-                while len(added) > count:
-                    added.popitem()
+            for table, length in lengths:
+                while len(table) > length:
+                    table.popitem()
             while (op := self.block.last_op) is not None and op is not last:
                 self.block.erase_op(op)
             self.version, self._op_count, self._symbol_count = before
@@ -89,6 +92,13 @@ class Graph:
         self._symbol_count += 1
         self._signed |= {name} if is_signed else set()
         return symbol(name)
+
+    def named(self, size: Expr) -> Expr:
+        """A size that is not negative, or a name for it if it is long. Without names, the sizes of
+        nested slices would grow exponentially."""
+        if size.size > _MAX_SIZE_NODES and size not in self._names:
+            self._names[size] = self.new_symbol("t")
+        return self._names.get(size, size)
 
     @property
     def known(self) -> Simplifier:
@@ -218,14 +228,17 @@ class Graph:
             updated.setdefault(value, update.result)
         returned = (handle._value for handle, _ in self.outputs)
         block.add_op(ReturnOp.of([updated.get(value, mapping[value]) for value in returned]))
+        names = [(name.name, size) for size, name in self._names.items()]
+        lets = [LetOp.of(values=names)] if names else []
         checks = [CheckOp.of(condition=c, otherwise=text) for c, text in self._checks.items()]
         # Only a scalar that reaches a size is part of a call's signature.
-        used = {name for op in (*checks, *block.ops) for name in names_in(op)}
+        used = {name for op in (*lets, *checks, *block.ops) for name in names_in(op)}
         for argument in block.args:
             kind = tensor(argument)
             if kind.binds is not None and kind.binds.name not in used:
                 retype(argument, replace(kind, binds=None))
-        return ModuleOp([*checks, FuncOp.get("fusion", block, (kind for _, kind in self.outputs))])
+        func = FuncOp.get("fusion", block, (kind for _, kind in self.outputs))
+        return ModuleOp([*lets, *checks, func])
 
 
 def _check_rank(kind: Tensor, op: str) -> None:

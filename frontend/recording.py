@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_LITERAL_TYPES: tuple[type[Any], ...] = bool, int, float, complex, str
+
 
 @dataclass(frozen=True, eq=False)
 class Call(Statement):
@@ -148,7 +150,7 @@ def _plain(value: Any, op: str) -> Any:
         return value
     if isinstance(value, np.generic):
         value = value.item()
-    for kind in (bool, int, float, complex, str):
+    for kind in _LITERAL_TYPES:
         if isinstance(value, kind):
             return kind(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes):

@@ -236,7 +236,7 @@ def test_a_cat_cut_off_from_its_pads_is_cloned_and_segmented_again(nvfuser, monk
         ("ops.full(size=[2], arg=two, dtype=DataType.Float)", "x.new_full([2], 2)"),
         ("ops.full(x.shape(), ops.at(ops.shape(x), index=-1), DataType.Float)", "x * 0 + 6"),
         ("x * fd.define_vector([3, 5])[1] + ops.tensor_sizes(x)[0]", "x * 5 + 4"),
-        ("ops.broadcast_in_dim(x, output_shape=[2, 4, 6], broadcast_dims=[1, 2])", "x.expand(2, 4, 6)"),
+        ("ops.broadcast_in_dim(x, output_shape=[1, 4, 6], broadcast_dims=[1, 2])", "x[None]"),
         ("ops.uniform(two, two, [3], DataType.Half)", "x.new_full([3], 2).half()"),
         ("ops.triu(input=x, diagonal=1)", "x.triu(1)"),
         ("ops.gather(arg1=x, index=ops.argsort(x, 1), dim=1)", "x.sort(1).values"),

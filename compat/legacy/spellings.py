@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from fuser.compat.attention import either_sdpfa_fwd
 from fuser.frontend.builder import Builder
 from fuser.frontend.data_type import DataType
 from fuser.frontend.handles import Operand, TensorView, Val, wrap_dim
@@ -153,22 +151,27 @@ class Spellings:
             sizes = [-1 if dim in kept else size for dim, size in enumerate(sizes)]
         return self._ops.broadcast_in_dim(arg, shape=sizes, broadcast_dims=dims)
 
-    def _random(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 4 and "dtype" not in kwargs:
-            args, kwargs = args[:3], {**kwargs, "dtype": args[3]}
-        return getattr(self._ops, name)(*args, **kwargs)
+    def _op_uniform(self, *args: Any, **kwargs: Any) -> Any:
+        return _with_dtype_fourth(self._ops.uniform, *args, **kwargs)
 
-    @property
-    def _op_uniform(self) -> Callable[..., Any]:
-        return partial(self._random, "uniform")
+    def _op_normal(self, *args: Any, **kwargs: Any) -> Any:
+        return _with_dtype_fourth(self._ops.normal, *args, **kwargs)
 
-    @property
-    def _op_normal(self) -> Callable[..., Any]:
-        return partial(self._random, "normal")
+    def _op_sdpfa_fwd(self, *args: Any, **kwargs: Any) -> Any:
+        is_current = len(args) > 6 or any(isinstance(arg, TensorView) for arg in args[3:5])
+        if is_current:
+            return self._ops.sdpfa_fwd(*args, **kwargs)
+        return with_dropout_fourth(self._ops.sdpfa_fwd, *args, **kwargs)
 
-    @property
-    def _op_sdpfa_fwd(self) -> Callable[..., Any]:
-        return partial(either_sdpfa_fwd, self._ops.sdpfa_fwd)
+
+def with_dropout_fourth(sdpfa_fwd: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The signature before January 2026, when `bias` and `mask` were put after `value`."""
+    options = zip(("dropout_p", "is_causal", "scale"), args[3:])
+    return sdpfa_fwd(*args[:3], **{k: v for k, v in options if v is not None}, **kwargs)
+
+
+def _with_dtype_fourth(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return op(*args[:3], dtype=args[3], **kwargs) if len(args) == 4 else op(*args, **kwargs)
 
 
 def _rename(name: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
