@@ -213,9 +213,7 @@ def _of_library(
 ) -> Sequence[Tensor | None]:
     name, is_exact = op.function.data, all(arg.radius is None for arg in args)
     if name.startswith("sdpfa"):
-        return [
-            _of_attention(args, value) if value.is_floating_point() else None for value in values
-        ]
+        return [_of_attention(args, value) for value in values]
     if is_exact and not (name in _GROWING_CALLS and _epsilon(values[0].dtype)):
         return [None] * len(values)
     index = {"grouped_mm": 2, "scatter": 1, "index_put_accumulate": 1}.get(name)
@@ -250,6 +248,8 @@ def _of_ordering(x: Estimate, dim: int, values: Sequence[Tensor], name: str) -> 
 
 def _of_attention(args: list[Estimate], value: Tensor) -> Tensor:
     """No bound, but a measure: the operands' relative error, on the scale of the whole result."""
+    if not value.is_floating_point():  # without dropout, torch leaves the generator's state unset
+        return torch.full_like(value, math.inf, dtype=torch.float64)
 
     def peak(x: Tensor) -> float:
         return float(_magnitude(x).max()) if x.numel() else 0.0

@@ -15,7 +15,15 @@ from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import Expr
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
-from fuser.dialects.fusion.program import AliasOp, AllocOp, CallOp, FuncOp, callee_of, entry_of
+from fuser.dialects.fusion.program import (
+    AliasOp,
+    AllocOp,
+    CallOp,
+    FuncOp,
+    callee_of,
+    entry_of,
+    with_named_sizes,
+)
 from fuser.dialects.tensor import tensor
 from fuser.dialects.text import IRError
 from fuser.runtime.library import call_library
@@ -40,7 +48,7 @@ def evaluation(
     module: ModuleOp, inputs: Sequence[Input], device: torch.device
 ) -> Iterator[tuple[Evaluator, Tensors]]:
     kinds = entry_of(module).inputs
-    evaluator = Evaluator(Binding(kinds, inputs).values, device)
+    evaluator = Evaluator(with_named_sizes(module, Binding(kinds, inputs).values), device)
     args = [as_tensor(value, kind.dtype).to(device) for value, kind in zip(inputs, kinds)]
     draws = any(isinstance(op, LibraryOp) for op in module.walk())
     with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws):

@@ -33,6 +33,10 @@ def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
         x = x.float()
     if dtype is torch.float8_e4m3fn:  # older versions of torch overflow to NaN
         x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    if x.is_floating_point() and dtype in (torch.int32, torch.int64):  # saturate, as a GPU does
+        limits = torch.iinfo(dtype)
+        inside = x.nan_to_num(0).clamp(min=limits.min).to(dtype)
+        return inside.masked_fill(x >= float(limits.max + 1), limits.max)
     return x.to(dtype)
 
 

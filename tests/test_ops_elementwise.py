@@ -154,6 +154,16 @@ def test_float_functions_of_integers(dtype):
     check_cases(cases, a, b, arch=80)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64], ids=str)
+def test_clamping_integers_to_bounds_that_they_cannot_hold(dtype):
+    x = sample(dtype, 21)
+    cases = {
+        "infinite": (lambda ops, x: ops.clamp(x, -math.inf, math.inf), x),
+        "large": (lambda ops, x: ops.clamp(x, 2, 300), x.clamp(min=2)),
+    }
+    check_cases(cases, x)
+
+
 def test_booleans():
     a, b = pairs_of(torch.tensor([False, True]))
     expected = {

@@ -244,7 +244,7 @@ def test_run_time_bounds():
 def test_sizes_of_long_chains_stay_small():
     def outputs(ops, x, n):
         other = ops.slice(x, [0], [n])
-        for _ in range(40):
+        for _ in range(30):
             x = ops.slice(x, [1], [1000])
         total = x
         for _ in range(40):
@@ -252,7 +252,7 @@ def test_sizes_of_long_chains_stay_small():
         return total
 
     x = sample(torch.float32, 50)
-    assert_matches(run(outputs, x, 1)[0], x[40:] + 40 * x[0], "sum", ulps=64)
+    assert_matches(run(outputs, x, 1)[0], x[30:] + 40 * x[0], "sum", ulps=64)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -37,6 +37,7 @@ Fusion = Dialect(
         program.AliasOp,
         program.AllocOp,
         program.HintOp,
+        program.LetOp,
         program.GuardOp,
         program.CheckOp,
     ],

@@ -79,7 +79,8 @@ class OpsBase:
         # Joining the original sizes, and not `a` and `b`, keeps a chain of ops from doubling this.
         parts = (part for size in (a, b) for part in self._joined_sizes.get(size, (size,)))
         sizes = tuple(sorted(set(parts), key=str))
-        common = reduce(maximum, sizes) * reduce(minimum, sizes, ONE)  # 1 stretches to 0 too
+        # The largest, unless one is 0: a size of 1 stretches to that too.
+        common = self._graph.named(reduce(maximum, sizes) * reduce(minimum, sizes, ONE))
         self._joined_sizes[common] = sizes
         return common
 

@@ -156,9 +156,16 @@ class ElementwiseOps(OpsBase):
         result = self._graph.handle(x, "clamp")
         for name, bound in (("maximum", lo), ("minimum", hi)):
             if bound is not None:
-                limit = self._scalar_like(bound, result, "clamp")
+                limit = self._scalar_like(self._within(bound, result._type.dtype), result, "clamp")
                 result = self._apply(name, result, limit, promotion=Promotion.KEEP)
         return self.set(result) if result is x else result
+
+    def _within(self, bound: Operand, dtype: DType) -> Operand:
+        """A bound that a small integer type cannot hold must not wrap."""
+        if not dtype.is_integer or dtype.itemsize == 8:
+            return bound
+        low, high = dtype.limits
+        return self._apply("minimum", self._apply("maximum", bound, low), high)
 
     def threshold(self, x: Operand, limit: Operand, value: Operand, /) -> Val:
         handle = self._graph.handle(x, "threshold")

@@ -12,7 +12,6 @@ from fuser.frontend.layouts import memory_order
 from fuser.frontend.ops.elementwise import ElementwiseOps
 
 ShapeLike = Sequence[Operand]
-_SMALL_EXPR = 32  # nodes
 
 
 class ViewOps(ElementwiseOps):
@@ -85,7 +84,7 @@ class ViewOps(ElementwiseOps):
         graph.require(at_most(-1, size), f"{op}: a size must be -1 or more, got {size}")
         if graph.known.proves(at_most(0, size)):
             return size
-        return default if size == -1 else maximum(size, -size * default)
+        return default if size == -1 else graph.named(maximum(size, -size * default))
 
     def reshape(self, arg: TensorView, new_shape: ShapeLike) -> TensorView:
         graph, known = self._graph, self._graph.known
@@ -101,7 +100,7 @@ class ViewOps(ElementwiseOps):
         else:
             given = [s if known.proves(at_most(0, s)) else maximum(s, 1) for s in sizes]
             shape = [self._size_or(size, numel // product(given), "reshape") for size in sizes]
-        return graph.tensor(graph.add(ReshapeOp.get(arg._value, shape)))
+        return graph.tensor(graph.add(ReshapeOp.get(arg._value, list(map(graph.named, shape)))))
 
     def permute(self, arg: TensorView, dims: Sequence[int]) -> TensorView:
         graph = self._graph
@@ -165,7 +164,7 @@ class ViewOps(ElementwiseOps):
                     f"{op}: expected 0 <= start <= end in dimension {dim}, got {start} and {end}"
                 )
             starts[dim], length = self._span(start, end, size)
-            shape.append(graph.known.simplify(length.ceil_div(steps[dim])))
+            shape.append(graph.named(graph.known.simplify(length.ceil_div(steps[dim]))))
         return graph.tensor(graph.add(SliceOp.get(arg._value, starts, shape, steps)))
 
     def _span(self, start: Expr, end: Expr, size: Expr) -> tuple[Expr, Expr]:
@@ -173,12 +172,9 @@ class ViewOps(ElementwiseOps):
         known = self._graph.known
         start, end = (known.simplify(maximum(self._from_end(x, size), 0)) for x in (start, end))
         first, last = (known.simplify(minimum(bound, size)) for bound in (start, end))
-        # The lengths of neighbouring slices cancel in the first form, as a cat adds them. The
-        # second names `size` only once, so that slices of slices do not double the expression.
-        if size.size <= _SMALL_EXPR:
-            is_ordered = last == size or known.proves(at_most(start, end))
-            return first, last - first if is_ordered else maximum(last - first, 0)
-        return first, maximum(last - start, 0)
+        # Without a `max`, the lengths of neighbouring slices cancel when a cat adds them.
+        is_ordered = last == size or known.proves(at_most(start, end))
+        return first, last - first if is_ordered else maximum(last - first, 0)
 
     def _from_end(self, index: Expr, size: Expr) -> Expr:
         """`index`, plus `size` if it is negative."""
