@@ -16,6 +16,7 @@ from xdsl.utils.lexer import Input, Span
 from fuser.dialects.cuda import Cuda
 from fuser.dialects.fusion import Fusion
 from fuser.dialects.sched import Sched
+from fuser.dialects.scopes import scope_errors
 
 MAX_TEXT_BYTES = 256 << 20
 MAX_NESTING = 64
@@ -135,8 +136,10 @@ def parse_module(text: str, name: str = "<text>") -> ModuleOp:
 
 
 def verify(module: ModuleOp) -> None:
-    """`module.verify()`, plus dominance, which xDSL does not check. Raises `IRError`."""
+    """`module.verify()`, plus dominance and the scopes of names. Raises `IRError`."""
     _verify_op(module, set())
+    if misuse := next(scope_errors(module), None):
+        raise IRError.at(*misuse)
 
 
 def _verify_op(op: Operation, visible: set[SSAValue]) -> None:

@@ -12,6 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from fuser.dialects.fusion.ops import ElementwiseOp
+from fuser.dialects.text import make_context
+
 ROOT = Path(__file__).parents[1]
 PAGES = ["docs/architecture.md", "docs/ir.md", "docs/tools.md"]
 SESSION = re.compile(r"^```console\n\$ ((?:.*\\\n)*.*)\n((?:.*\n)*?)```$", re.MULTILINE)
@@ -44,6 +47,14 @@ def test_readme_example_runs():
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert "assert_close" in example
     exec(example, {})
+
+
+def test_every_op_is_in_the_reference():
+    page = (ROOT / "docs/ir.md").read_text()
+    for op in make_context().loaded_ops:
+        dialect, _, name = op.name.partition(".")
+        if dialect in ("fusion", "sched", "cuda") and not issubclass(op, ElementwiseOp):
+            assert re.search(rf"[`.]{name}\b", page), f"docs/ir.md lacks {op.name}"
 
 
 def test_links_lead_somewhere():

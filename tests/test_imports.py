@@ -10,7 +10,15 @@ import pytest
 import fuser
 
 PACKAGE = Path(fuser.__file__).parent
-HEIGHTS = {"dialects": 0, "passes": 1, "lowering": 2, "runtime": 3, "frontend": 4, "tools": 4}
+HEIGHTS = {
+    "dialects": 0,
+    "passes": 1,
+    "lowering": 2,
+    "runtime": 3,
+    "frontend": 4,
+    "tools": 4,
+    "compat": 5,
+}
 
 
 def imported_by(path):

@@ -196,9 +196,15 @@ def draw(name, seed):
     x, row, column = (torch.randn(count).to(DEVICE, torch_dtype) for count in counts)
     inputs = [x[sizes["o"] :].view(m, n), row, column]
     expected = kernel.expected(inputs[0].double(), row.double(), column.double()[:, None])
+    has_exchange = "sched.reduce" not in kernel.body and rng.random() < 0.4
     while True:
         steps, loops = draw_loops(rng, kernel, m, n)
-        steps.append(f"sched.loops [{', '.join(draw_bindings(rng, loops))}]")
+        order = draw_bindings(rng, loops)
+        steps.append(f"sched.loops [{', '.join(order)}]")
+        if has_exchange:
+            in_block = [loop for loop in order if loop.endswith(("thread", "unroll", "vector"))]
+            rng.shuffle(in_block)
+            steps.append(f"sched.exchange %x0 loops [{', '.join(in_block)}]")
         for value in kernel.keepable:
             if place := rng.choice([None, "registers", "shared"]):
                 steps.append(f"sched.keep {value} in {place}")

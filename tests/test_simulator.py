@@ -133,6 +133,7 @@ FAULTS = [
     ("shuffle", "if %true", "if %is_low", "divergent shuffle"),
     ("registers", "load %held[%c0]", "load %held[%c1]", r"unwritten memory in held\[1\]"),
     ("registers", "%v, %held[%c0]", "%v, %held[%c4]", r"out-of-bounds write of held\[4\]"),
+    ("copy", "%v = ", "scf.for %k = %c0 to %c4 step %c0 {}\n %v = ", "step must be positive"),
     ("async copy", "cuda.async_wait", "", "unwritten memory in tile"),
 ]
 

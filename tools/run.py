@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.dialects.text import parse_module
-from fuser.runtime import reference
-from fuser.runtime.comparison import compare
+from fuser.dialects.text import IRError, parse_module
+from fuser.runtime import error_bounds
+from fuser.runtime.comparison import check_estimates
 from fuser.runtime.devices import choose_device
+from fuser.runtime.diagnostics import InternalError
 from fuser.runtime.limits import LimitError
 from fuser.runtime.program import Options, Program
 from fuser.runtime.signature import InputError
@@ -80,12 +81,12 @@ def _execute(module: ModuleOp, graph: ModuleOp | None, options: argparse.Namespa
         _show(program(inputs, device), options.save)
         return
     oracle = Program(graph)
-    symbols = oracle.bind(inputs)
-    expected = reference.evaluate(oracle.module, inputs, device)  # before an input is updated
+    oracle.bind(inputs)
+    expected = error_bounds.estimate(oracle.module, inputs, device)  # before an input is updated
     outputs = program(inputs, device)
     _show(outputs, options.save)
     try:
-        compare(oracle.module, symbols, outputs, expected)
+        check_estimates(outputs, expected)
     except AssertionError as error:
         raise CommandError(str(error)) from None
     print(f"matches the reference, on {'the simulator' if device.type == 'cpu' else device}")
@@ -104,6 +105,8 @@ def _run(options: argparse.Namespace) -> int:
             _execute(module, graph, options)
         except (InputError, LimitError, SimulationError, IndexError) as error:
             raise CommandError(str(error)) from None
+        except InternalError as error:
+            raise IRError(f"error: {error}") from error
     return 0
 
 

@@ -142,7 +142,10 @@ class Batch:
             raise IRError.at(op, "loops cannot carry values; use a memref.alloca")
         counter = op.body.block.args[0]
         dtype = self._type(counter)
-        for value in range(*map(self._uniform, args)):
+        start, end, step = map(self._uniform, args)
+        if step <= 0:
+            raise SimulationError(f"a loop's step must be positive, got {step}")
+        for value in range(start, end, step):
             self._values[counter] = np.asarray(value, dtype)
             self._block(op.body.block)
 

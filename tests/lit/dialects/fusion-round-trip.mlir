@@ -4,6 +4,7 @@
 // RUN: fuser-opt %s --print-op-generic | fuser-opt | grep . | diff %t -
 builtin.module {
   fusion.hint [m = 4, n = 8, k = -2]
+  fusion.let [half = n/2]
   fusion.guard n mod 8 == 0
   fusion.guard m*n <= 1024
   fusion.check k < m otherwise "k is \22too\22 large"

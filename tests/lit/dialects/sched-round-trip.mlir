@@ -30,6 +30,7 @@ builtin.module {
     sched.bound turns to 2
     sched.loops [i: grid, t: thread, turns: unroll, lane: vector]
     sched.keep %v in shared
+    sched.start_early
     sched.occupancy 4
   }
   sched.kernel @tiles(%x: f32[8, 8], %y: f32[8, 8]) over [a = 2, b = 4, j = 8] {
