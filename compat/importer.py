@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -63,9 +64,11 @@ class _Importer(MetaPathFinder, Loader):
         exported = getattr(source, "__all__", ())
         vars(module).update({each: getattr(source, each) for each in exported})
 
+        package = re.sub(r"\._C(_DIRECT)?$", "", name)  # a native part has its package's modules
+
         def find(attribute: str) -> Any:
-            if f"{name}.{attribute}" in _SOURCES:
-                return import_module(f"{name}.{attribute}")
+            if f"{package}.{attribute}" in _SOURCES:
+                return import_module(f"{package}.{attribute}")
             if member and not attribute.startswith("_"):
                 return getattr(source, attribute)
             raise AttributeError(f"module {name!r} has no attribute {attribute!r}")

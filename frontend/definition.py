@@ -21,6 +21,7 @@ from fuser.frontend.unsupported import MANUAL_SCHEDULING, SCHEDULE, refused_func
 from fuser.runtime import saved
 from fuser.runtime.devices import DeviceLike, choose_device
 from fuser.runtime.program import Options, Program
+from fuser.runtime.signature import is_abstract
 from fuser.runtime.torch_types import Input
 
 _INDEX_BITS = {None: None, DataType.Int32: 32, DataType.Int: 64}
@@ -183,6 +184,8 @@ class FusionDefinition(Builder):
         self, segmentation: Segmentation, version: int, inputs: Inputs, device: DeviceLike
     ) -> list[torch.Tensor]:
         values = flatten(inputs)
+        if is_abstract(values):
+            return self.fec._run(values, device)
         sizes = segmentation.match(values) if version == self.fusion._graph.version else None
         if sizes is None:
             self._segment(values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
@@ -16,11 +16,10 @@ from fuser.runtime.compiler import run_passes
 from fuser.runtime.devices import SIMULATOR, DeviceLike, card_for, parse_device
 from fuser.runtime.plan import Plan
 from fuser.runtime.program import Program
+from fuser.runtime.signature import InputError
 from fuser.runtime.torch_types import Input
 
 Inputs = Iterable[Input | Sequence[Input]]
-
-_FLAT = frozenset({torch.Tensor, torch.nn.Parameter, bool, int, float, complex})
 
 # These switch parts of nvFuser that have no counterpart here.
 _ENABLE_OPTIONS = frozenset(
@@ -52,7 +51,7 @@ class FusionExecutorCache:
             raise refusal("auto_schedule=False", MANUAL_SCHEDULING)
         self.fusion_id = fusion_id
         self._fusion, self._graph = fusion, fusion._graph
-        self._version = -1
+        self._version = self._input_count = -1
         self._compiled: Program
 
     def fusion(self) -> Fusion:
@@ -89,8 +88,15 @@ class FusionExecutorCache:
         """Empty, as in nvFuser for a fusion on one device."""
         return []
 
-    def _run(self, inputs: Inputs, device: DeviceLike) -> list[torch.Tensor]:
+    def _run(self, inputs: Any, device: DeviceLike) -> list[torch.Tensor]:
+        """Every warm call passes here, so it looks at no single input."""
         program = self._compiled if self._version == self._graph.version else self._program()
+        if (type(inputs) is list or type(inputs) is tuple) and len(inputs) == self._input_count:
+            try:
+                return program(inputs, device)
+            except InputError:
+                if not any(isinstance(item, list | tuple) for item in inputs):
+                    raise
         return program(flatten(inputs), device)
 
     def _program(self) -> Program:
@@ -99,7 +105,7 @@ class FusionExecutorCache:
             if reason := graph.incompleteness():
                 raise NotImplementedError(reason)
             self._compiled = Program(graph.module(), self._fusion._options)
-            self._version = graph.version
+            self._input_count, self._version = len(graph.inputs), graph.version
         return self._compiled
 
     def _plan(self, inputs: Sequence[Input], device: DeviceLike = None) -> Plan:
@@ -132,15 +138,9 @@ def _target(inputs: Sequence[Input], device: DeviceLike) -> torch.device:
     return next((v.device for v in inputs if isinstance(v, torch.Tensor) and v.is_cuda), SIMULATOR)
 
 
-def flatten(inputs: Inputs) -> Sequence[Input]:
+def flatten(inputs: Inputs) -> list[Input]:
     """A nested list or tuple gives one input for each of its items."""
-    if type(inputs) is list or type(inputs) is tuple:
-        for item in inputs:
-            if type(item) not in _FLAT:
-                break
-        else:
-            return cast("Sequence[Input]", inputs)
-    elif isinstance(inputs, torch.Tensor):
+    if isinstance(inputs, torch.Tensor):
         raise TypeError("expected a list of inputs, got one tensor; put it in a list")
     values: list[Any] = []
     for item in inputs:

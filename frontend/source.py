@@ -101,7 +101,7 @@ def _random_like(value: Input) -> str:
     keywords = f"dtype={value.dtype}, device={str(value.device)!r}"
     if not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool):
         low, high = _integer_range(value)
-        keywords += f", low={low}, high={high + 1}"
+        keywords += f", low={low}, high={high}"
     offset = misalignment(value) if value.numel() else 0
     if not offset and strides == torch.empty(shape, device="meta").stride():
         return f"torch.testing.make_tensor({shape}, {keywords})"
@@ -111,8 +111,10 @@ def _random_like(value: Input) -> str:
 
 
 def _integer_range(value: torch.Tensor) -> tuple[int, int]:
-    """Integers may be indices, so they stay in the range seen. Without data, 0 is the safe one."""
+    """Half open. Integers may be indices, so they stay in the range seen, or else at 0."""
     if value.untyped_storage().device.type == "meta" or not value.numel():
-        return 0, 0
-    low, high = torch.aminmax(value.long())
-    return max(int(low), 0) if value.dtype is torch.uint64 else int(low), max(int(high), 0)
+        return 0, 1
+    limits = torch.iinfo(value.dtype)
+    low, high = (max(int(end), limits.min) for end in torch.aminmax(value.long()))
+    high = min(high + 1, limits.max, torch.iinfo(torch.int64).max)  # all that make_tensor takes
+    return min(low, high - 1), high

@@ -484,6 +484,7 @@ def test_every_module_imports_and_uninstall_takes_all_back():
         modules = [importlib.import_module(name) for name in _SOURCES]
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("nvfuser.nothing")
+    assert sys.modules["nvfuser_direct._C_DIRECT"].ops is sys.modules["nvfuser_direct.ops"]
     fuser.compat.install()
     assert modules == [sys.modules[name] for name in _SOURCES]
     fuser.compat.uninstall()

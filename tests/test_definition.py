@@ -100,7 +100,7 @@ def test_a_vector_is_passed_whole_or_item_by_item(pack):
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.reshape(fd.define_tensor([-1]), fd.define_vector(2)))
     x = randn(12)
-    for rest in ([[3, 4]], [3, 4], [torch.Size([3, 4])], [(3, -1)]):
+    for rest in ([[3, 4]], [3, 4], [torch.Size([3, 4])], [(3, -1)], [[3], (4,)]):
         assert_same(fd.execute(pack([x, *rest])), [x.view(3, 4)])
 
 
@@ -188,6 +188,7 @@ def test_segments_run_in_order_and_are_made_again_for_other_facts(monkeypatch):
     assert_same(second.execute(first.execute([x])), [x.exp().sum(1)])
     monkeypatch.setattr(first, "execute", lambda inputs, device: inputs)
     assert_same(fd.execute([x]), [x.sum(1)])
+    assert fd.execute([x.to("meta")])[0].is_meta
     row = randn(1, 8)
     assert_same(fd.execute([row]), [row.exp().sum(1)])
     assert first not in fd.segments
@@ -284,6 +285,14 @@ def test_a_repro_script_runs_on_tensors_of_the_same_layout():
             assert layouts[0] == layouts[1] and ours.device == theirs.device
         assert scope["inputs"][2] == -math.inf
     assert "execute" not in fd.repro_script_for()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64], ids=str)
+def test_a_repro_script_takes_integers_at_their_limits(dtype):
+    limits = torch.iinfo(dtype)
+    inputs = [torch.full([2], n, dtype=dtype, device=DEVICE) for n in (limits.min, limits.max)]
+    exec(define(lambda ops, a, b: ops.lt(a, b), inputs).repro_script_for(inputs), scope := {})
+    assert scope["fd"].execute(scope["inputs"])[0].all()
 
 
 def test_a_loaded_definition_runs_without_a_compile_and_prints(tmp_path):

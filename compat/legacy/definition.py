@@ -85,7 +85,7 @@ class FusionDefinition:
         if use_multidevice_executor or backend_type is not CommunicatorBackend.nccl:
             raise refusal("the multi-device executor", MULTI_DEVICE)
         self.ops, self.sched = _Ops(self), SCHEDULE
-        self.segments: list[FusionDefinition] = []
+        self._segments: list[FusionDefinition] = []
         self._max_length, self._length = max_length, 0
         self._handle = id if isinstance(id, Fusion) else None
         self._id: int | None = None
@@ -212,11 +212,18 @@ class FusionDefinition:
         return validation.tolerances(self._defined()._program(), flatten(inputs))
 
     def segment(self, inputs: Inputs) -> list[FusionDefinition]:
-        self.segments = [FusionDefinition() for _ in self._defined().segment(inputs)]
-        for segment, inner in zip(self.segments, self._core.segments):
-            segment._start(inner)
-            segment._finish()
+        self._defined().segment(inputs)
         return self.segments
+
+    @property
+    def segments(self) -> list[FusionDefinition]:
+        """They follow the core's, which a run on other inputs may replace."""
+        if [segment._core for segment in self._segments] != self._core.segments:
+            self._segments = [FusionDefinition() for _ in self._core.segments]
+            for segment, inner in zip(self._segments, self._core.segments):
+                segment._start(inner)
+                segment._finish()
+        return self._segments
 
     def profile(self) -> FusionProfile:
         if self._profile is None:
