@@ -46,7 +46,7 @@ def softmax(fd, types, x):
 @case(floats((9, 17), (9, 17), dtype=torch.float16))
 def narrow_floats_widen(fd, types, x, y):
     ops = fd.ops
-    return ops.add(x, y), ops.neg(x), ops.abs(x), ops.relu(y), ops.where(ops.lt(x, y), x, 0.0)
+    return ops.add(x, y), ops.neg(x), ops.abs(x), ops.exp(y), ops.where(ops.lt(x, y), x, 0.0)
 
 
 @case(lambda: [ints(-50, 50, 6, 11, dtype=torch.int32), ints(1, 9, 6, 11)])
