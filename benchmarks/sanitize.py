@@ -1,8 +1,9 @@
 """Runs one small kernel of each kind, for compute-sanitizer to watch:
 
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-    compute-sanitizer --error-exitcode 1 --tool memcheck python benchmarks/sanitize.py
-    compute-sanitizer --error-exitcode 1 --tool racecheck python benchmarks/sanitize.py
+    options="--error-exitcode 1 --report-api-errors no"
+    compute-sanitizer $options --tool memcheck python benchmarks/sanitize.py
+    compute-sanitizer $options --tool racecheck python benchmarks/sanitize.py
 
 Without the variable, tensors share large allocations and memcheck cannot see their ends.
 Without a GPU, the kernels run on the simulator.

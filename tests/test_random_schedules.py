@@ -231,6 +231,19 @@ def test_schedule_changes_no_result(name, seed):
     check(text, inputs, expected)
 
 
+def test_row_shorter_than_a_pack_still_gets_its_result():
+    x, row, column = (torch.randn(shape, device=DEVICE) for shape in [(5, 3), 3, 5])
+    kernel = KERNELS["row_sum"]
+    expected = kernel.expected(x, row, column[:, None])
+    schedule = [
+        "sched.peel j by 8 phase i*n + o into [packs, lane]",
+        "sched.bound packs to 1",
+        "sched.loops [i: grid, packs: thread, lane: vector]",
+    ]
+    text = module_text(kernel, expected, "f32", {"m": 5, "n": 3, "o": 0}, schedule)
+    check(text, [x, row, column], list(expected.values()))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     failures = 0
