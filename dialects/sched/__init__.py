@@ -22,6 +22,7 @@ Sched = Dialect(
         schedule.BoundOp,
         schedule.LoopsOp,
         schedule.KeepOp,
+        schedule.PrefetchOp,
         schedule.ExchangeOp,
         schedule.BufferOp,
         schedule.StartEarlyOp,

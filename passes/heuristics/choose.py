@@ -14,7 +14,7 @@ from fuser.passes.heuristics.transpose import Transpose, transpose
 Choice = Tiling | Transpose
 
 # In bytes. Each takes a register for every element of a pack, and up to 4 KiB of shared memory.
-_MAX_COLUMN_STATE = 24
+_MAX_COLUMN_STATE = 32
 
 
 def choose(problem: Problem) -> Choice:
