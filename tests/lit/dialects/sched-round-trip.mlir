@@ -17,7 +17,7 @@ builtin.module {
     %inside = sched.holds [r < n, r mod 2 == 0] : i1
     %v = sched.load %x at i*n + r : f32
     %top, %sum = sched.reduce softmax %v over [r] : f32, f32
-    %mean, %m2, %count = sched.reduce welford %v over [r] partial : f32, f32, f32
+    %anchor, %offset, %m2, %count = sched.reduce welford %v over [r] partial : f32, f32, f32, f32
     %columns = sched.reduce sum %v over [i] carried : f32
     sched.store %picked, %y at i
   }
