@@ -31,7 +31,7 @@ Interval = tuple[float, float]  # integers, or infinite
 # A proof bounds one atom per step and may branch; indices with more atoms are left as they are.
 _PROOF_DEPTH = 12
 _CASE_COST = 3
-_MAX_SIZE_FOR_CASES = 40
+_MAX_SIZE_FOR_CASES = 24
 
 
 class Simplifier:
@@ -76,6 +76,8 @@ class Simplifier:
         if condition in self._known:
             return
         self._known[condition] = None
+        if is_intricate(condition.expr):
+            return
         simplified = self.simplify(condition.expr)
         if condition.is_equality:
             _file(self._zeros, condition.expr)
@@ -110,7 +112,7 @@ class Simplifier:
         if (result := self._simplified.get(expr)) is None:
             self._simplified[expr] = expr  # for the proofs on the way, whose facts may contain it
             result = self._recombine(self._expose_multiples(expr.map_atoms(self._simplify_atom)))
-            result = _cancel_extremes(_join_interleaved(result))
+            result = _cancel_extremes(join_interleaved(result))
             self._simplified[expr] = result
         return result
 
@@ -158,6 +160,9 @@ class Simplifier:
         if condition.is_equality:
             return expr == 0 or self._is_multiple_of_a_zero(expr) or self._is_zero(expr)
         return self._is_non_negative(expr)
+
+    def knows(self, condition: Condition) -> bool:
+        return condition in self._known
 
     def refutes(self, condition: Condition) -> bool:
         expr = self.simplify(condition.expr)
@@ -308,10 +313,14 @@ class Simplifier:
                     return self._is_non_negative(self.simplify(slope * end + rest), depth)
         if self._has_no_negative_term_from_its_corner(expr):
             return True
-        facts = map(self.simplify, _about(self._non_negative, expr))
+        facts = map(self._with_multiples, _about(self._non_negative, expr))
         if any(self.interval(expr - fact)[0] >= 0 for fact in facts):
             return True
         return self._holds_by_cases(expr, depth)
+
+    def _with_multiples(self, fact: Expr) -> Expr:
+        """A fact was simplified when it was assumed; only later divisibility can matter."""
+        return self.simplify(fact) if self._multiples_in(fact) else fact
 
     def _holds_by_cases(self, expr: Expr, depth: int) -> bool:
         """`n - min(n, 4)` is at least what it is with either side in place of the minimum."""
@@ -360,6 +369,11 @@ class Simplifier:
         return all(coefficient >= 0 for coefficient in shifted.terms.values())
 
 
+def is_intricate(expr: Expr) -> bool:
+    """Whether proofs about `expr` should wait until its minima and maxima are resolved."""
+    return sum(atom.kind in ("min", "max") for atom in expr.nested_atoms()) > 2
+
+
 def _file(index: dict[str, tuple[Expr, ...]], fact: Expr) -> None:
     if fact.names:
         name = min(sorted(fact.names), key=lambda name: len(index.get(name, ())))
@@ -370,7 +384,7 @@ def _about(index: dict[str, tuple[Expr, ...]], expr: Expr) -> Iterable[Expr]:
     return [fact for name in sorted(index.keys() & expr.names) for fact in index[name]]
 
 
-def _join_interleaved(expr: Expr) -> Expr:
+def join_interleaved(expr: Expr) -> Expr:
     """`n/2 + (n + 1)/2` is `n`: the even and the odd positions together are all."""
     quotients = [atom for atom in expr.atoms if atom.kind == "div"]
     for atom in quotients:

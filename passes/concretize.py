@@ -26,6 +26,7 @@ from fuser.dialects.base import exprs_of, map_exprs
 from fuser.dialects.expr import ONE, ZERO, Atom, Expr, apply, as_expr, at_most, equal
 from fuser.dialects.fusion.ops import BroadcastOp, ReshapeOp
 from fuser.dialects.fusion.program import FuncOp, LetOp, named_sizes
+from fuser.dialects.simplify import join_interleaved
 from fuser.dialects.tensor import Shape, Tensor, tensor
 from fuser.passes.facts import state_requirements
 from fuser.passes.unify_extents import Unifier
@@ -61,9 +62,9 @@ def extents_of(func: FuncOp) -> Iterable[Expr]:
 class _Concretizer(Unifier):
     def write_out_named_sizes(self) -> None:
         """Without their minima and maxima they are short."""
-        resolve, known = self._without_extremes(), self.facts.known
+        resolve = self._without_extremes()
         for name, size in named_sizes(self.module).items():
-            self.solved[name] = known.compact(known.simplify(resolve(size.substitute(self.solved))))
+            self.solved[name] = resolve(size.substitute(self.solved))
         for op in [op for op in self.module.ops if isinstance(op, LetOp)]:
             self.module.body.block.erase_op(op)
 
@@ -128,14 +129,17 @@ class _Concretizer(Unifier):
         def resolve(atom: Atom) -> Expr | None:
             if not atom.args:
                 return None
-            a, b = (arg.map_atoms(resolve) for arg in atom.args)
+            a, b = map(without_extremes, atom.args)
             if atom.kind in ("min", "max"):
                 small, large = sorted((a, b), key=self.facts.estimate)
                 self.facts.holds(at_most(small, large))
                 return small if atom.kind == "min" else large
             return apply(atom.kind, a, b)
 
-        return lambda expr: expr.map_atoms(resolve)
+        def without_extremes(expr: Expr) -> Expr:
+            return join_interleaved(expr.map_atoms(resolve))
+
+        return without_extremes
 
     def _align(self, before: Shape, after: Shape) -> None:
         """Where both shapes have a boundary at the same element, the sizes up to it are equal."""

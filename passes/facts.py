@@ -21,7 +21,7 @@ from fuser.dialects.fusion.program import (
     with_named_sizes,
 )
 from fuser.dialects.sched.card import card_of
-from fuser.dialects.simplify import Simplifier
+from fuser.dialects.simplify import Simplifier, is_intricate
 
 
 class Facts:
@@ -108,7 +108,8 @@ def state_requirements(func: FuncOp, facts: Facts) -> None:
     for op in func.block.ops:
         if isinstance(op, GraphOp):
             for condition, reason in op.requirements():
-                if not facts.known.proves(condition):
+                test = facts.known.knows if is_intricate(condition.expr) else facts.known.proves
+                if not test(condition):
                     message = f"{op.name.removeprefix('fusion.')}: {reason}"
                     facts.state(CheckOp.of(condition=condition, otherwise=message))
 

@@ -22,7 +22,7 @@ from support import DEVICE, TOY_CARD
 
 import fuser
 
-MAX_GRAPH_SECONDS = 40
+MAX_GRAPH_SECONDS = 20
 MAX_SHRINK_SECONDS = 40
 
 
@@ -175,10 +175,15 @@ def main():
     with ProcessPoolExecutor(
         args.jobs, multiprocessing.get_context("spawn"), _start_worker
     ) as pool:
-        for text in pool.map(partial(report, device=args.device, shrinks=args.shrink), seeds):
+        reports = pool.map(partial(report, device=args.device, shrinks=args.shrink), seeds)
+        for done, text in enumerate(reports, 1):
             if text:
                 failures += 1
                 print(text, flush=True)
+            if done % 250 == 0 and done < args.count:
+                print(
+                    f"{done} done, {failures} failed, {time.monotonic() - start:.0f} s", flush=True
+                )
     print(f"{failures} of {args.count} graphs failed, in {time.monotonic() - start:.0f} s")
     return bool(failures)
 

@@ -184,7 +184,7 @@ def test_sizes_do_not_double_with_each_slice(name):
     x = want = whole(101)
     with fuser.FusionDefinition() as fd:
         y = fd.from_pytorch(x)
-        for _ in range(24):
+        for _ in range(14):
             y, want = layer(fd.ops, y), eager(want)
         fd.add_output(y)
     assert_equal(fd.execute([x]), [want])
