@@ -44,6 +44,12 @@ CAT = Workload(
     lambda b, x, y: b.narrow(b.cat([x, y], 1)),
     lambda x, y: torch.cat([x, y], 1),
 )
+TWO_LAYOUTS = Workload(
+    (),
+    lambda random, m, n: (random(m, n),),
+    lambda b, x: (b.narrow(b.neg(x)), b.stride_order(b.narrow(b.abs(x)), [0, 1])),
+    lambda x: (-x, x.abs()),
+)
 _SHUFFLE, _BARRIER, _CLUSTER = "__shfl_xor_sync", "__syncthreads", "__cluster_dims__"
 _SOFTMAX, _SUM_ROWS = WORKLOADS["softmax"], WORKLOADS["sum_rows"]
 
@@ -68,7 +74,24 @@ KINDS = {
     "cluster": Kind(_SOFTMAX, (9, 8192), "inner_persistent", (_CLUSTER,)),
     "reread": Kind(_SOFTMAX, (3, 100_000), "inner_reread"),
     "outer persistent": Kind(WORKLOADS["batchnorm_nhwc"], (3, 64, 4, 8), "outer_persistent"),
-    "inner-outer": Kind(WORKLOADS["layernorm_bwd"], (37, 512), "inner_outer", launches=2),
+    "inner-outer": Kind(
+        WORKLOADS["layernorm_bwd"], (37, 512), "inner_outer", ("async_copy",), launches=2
+    ),
+    "peeled inner-outer": Kind(
+        WORKLOADS["layernorm_bwd"], (131, 263), "inner_outer", ("_phase",), launches=2
+    ),
+    "inner-outer cluster": Kind(
+        WORKLOADS["layernorm_bwd"], (37, 2048), "inner_outer", (_CLUSTER,), launches=2
+    ),
+    "peeled columns": Kind(
+        WORKLOADS["gelu_bwd_bias_grad"], (131, 263), "outer_reduction", ("_phase",), launches=2
+    ),
+    "buffered rows": Kind(_SOFTMAX, (531, 7), "inner_persistent", ("buffer",)),
+    "running softmax": Kind(
+        WORKLOADS["cross_entropy"], (40, 1001), "inner_reduction", ("softmax", "check_index")
+    ),
+    "short transpose": Kind(WORKLOADS["transpose_add"], (7, 300), "transpose", lacks=(_BARRIER,)),
+    "transposed output": Kind(TWO_LAYOUTS, (72, 136), "transpose", (_BARRIER,)),
 }
 
 

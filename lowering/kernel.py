@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from xdsl.dialects import gpu
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType
@@ -43,6 +44,7 @@ from fuser.lowering.buffers import Buffer, drain_all, fill_all
 from fuser.lowering.combine import Combine, Mail
 from fuser.lowering.context import Context, Held, producers_of, tile_loops
 from fuser.lowering.emitter import INDEX, Emitter
+from fuser.lowering.exchange import Exchange
 from fuser.lowering.precision import approximable_ops
 from fuser.lowering.prefetch import Prefetch
 from fuser.lowering.sweep import Sweep
@@ -113,8 +115,11 @@ class KernelLowering:
             Prefetch(self._context, body, axes, group, rows[0], self._arguments)
             for axes, group in self._by_axes(dict.fromkeys(values)).items()
         ]
-        with out.loops(rows):
-            self._row(rows, prefetches)
+        if exchanges := self._kernel.ops_of(ExchangeOp):
+            self._transpose(exchanges)
+        else:
+            with out.loops(rows):
+                self._row(rows, prefetches)
         if carried:
             helds = {piece: dict(self._arguments) for piece in self._pieces}
             self._combine(carried, helds, (), is_for_all=False)
@@ -175,7 +180,6 @@ class KernelLowering:
     def _row(self, rows: Sequence[Loop], prefetches: Sequence[Prefetch]) -> None:
         flow = self._flow
         helds = {piece: dict(self._arguments) for piece in self._pieces}
-        self._exchange(helds[self._body])
         for prefetch in prefetches:
             helds[self._body].update(prefetch.advance())
         self._load_kept(helds)
@@ -256,22 +260,19 @@ class KernelLowering:
             for held in helds.values():
                 held.update((v, helds[self._body][v]) for v in group if v not in held)
 
-    def _exchange(self, held: Held) -> None:
-        out, exchanges = self._out, self._kernel.ops_of(ExchangeOp)
-        inside = Binding.THREAD, Binding.UNROLL, Binding.VECTOR
-        for loops in dict.fromkeys(op.loops for op in exchanges):
-            group = [op for op in exchanges if op.loops == loops]
-            piece = self._plain(self._kernel.nest(group[0]).pieces()[0])
-            sides = piece.bound_to(*inside), self._body.bound_to(*inside)
-            tiles = {
-                op.value: Tile.for_exchange(out, tensor(op.value).dtype, *sides) for op in group
-            }
-            with out.scope():
-                self._bind(gpu.ThreadIdOp, piece.bound_to(Binding.THREAD))
-                Sweep(self._context, piece, self._flow.space, dict(self._arguments)).run((), tiles)
-            held.update(tiles)
-        if exchanges:
-            out.op(gpu.BarrierOp)
+    def _transpose(self, exchanges: Sequence[ExchangeOp]) -> None:
+        """A kernel that exchanges values has one stage and one piece."""
+        context, body = self._context, self._body
+        other = self._plain(self._kernel.nest(exchanges[0]).pieces()[0])
+        values = list(dict.fromkeys(op.value for op in exchanges))
+        exchange = Exchange(context, body, other, values, partial(self._bind, gpu.ThreadIdOp))
+        exchange.receive(self._arguments)
+        held: Held = {**self._arguments, **exchange.incoming}
+        sinks = [op for op in self._flow.sinks if op not in exchange.stores]
+        whole = [op for op in sinks if self._flow.domain[op] == self._flow.space]
+        self._sweep([op for op in sinks if op not in whole], {body: held})
+        Sweep(context, body, self._flow.space, held).run(whole, exchange.outgoing)
+        exchange.store(self._arguments)
 
     def _start(self, reductions: Sequence[ReduceOp]) -> None:
         out, context = self._out, self._context

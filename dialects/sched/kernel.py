@@ -50,6 +50,7 @@ from fuser.dialects.tensor import Passing, TensorType, tensor
 
 OpT = TypeVar("OpT", bound=Operation)
 _BODY_OPS = (ConstantOp, ElementwiseOp, CastOp, WhereOp, MaskedOp, IndexOp, ReduceOp, ScheduleOp)
+_ON_BUFFERS = (LoadOp, StoreOp, BufferOp, ExchangeOp)  # their last operand may be one
 
 
 @irdl_op_definition
@@ -143,9 +144,17 @@ class KernelOp(IRDLOperation):
             _verify_prefetch(prefetch, flow, nest)
         for buffer in self.ops_of(BufferOp):
             _verify_buffer(self, buffer, nest)
-        for exchange in self.ops_of(ExchangeOp):
+        exchanges = self.ops_of(ExchangeOp)
+        require(len({op.loops for op in exchanges}) <= 1, "all exchanges must bind the loops alike")
+        for exchange in exchanges:
             _verify_exchange(self.nest(exchange), flow, nest)
-            producer(exchange.value)
+            stores = [op for op in self.ops_of(StoreOp) if op.buffer is exchange.value]
+            require(
+                all(flow.domain[op] == flow.space for op in stores),
+                "only an output that spans the whole space can be exchanged",
+            )
+            if not stores:
+                producer(exchange.value)
 
     def _verify_body(self) -> None:
         later = {op.named.data for op in self.ops_of(SubscriptOp)}
@@ -156,9 +165,7 @@ class KernelOp(IRDLOperation):
             require(not early, f"subscript {', '.join(early)} is used before it is defined")
             if isinstance(op, SubscriptOp):
                 later.discard(op.named.data)
-            for operand in op.operands[
-                : -1 if isinstance(op, LoadOp | StoreOp | BufferOp) else None
-            ]:
+            for operand in op.operands[: -1 if isinstance(op, _ON_BUFFERS) else None]:
                 is_buffer = (
                     operand.owner is self.block and tensor(operand).passing is Passing.MEMORY
                 )

@@ -165,7 +165,8 @@ class PrefetchOp(ScheduleOp):
 @irdl_op_definition
 class ExchangeOp(ScheduleOp):
     """Computes a value with the block's loops bound another way, and passes it on through shared
-    memory. This is how a transposed operand is read along its own rows."""
+    memory. This is how a transposed operand is read along its own rows. Given an output argument,
+    it stores that the other way."""
 
     name = "sched.exchange"
     value = operand_def(TensorType)

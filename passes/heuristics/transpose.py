@@ -1,17 +1,19 @@
 """Pointwise kernels whose operands disagree on the innermost axis.
 
-A block takes a square tile. The operands that run along the other axis are read along that axis,
-and reach the threads that need them through shared memory.
+A block takes a square tile. The tensors that run along the other axis are read or written along
+that axis, and pass through shared memory.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.sched.body import StoreOp
 from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp
-from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
+from fuser.dialects.tensor import tensor
+from fuser.passes.heuristics.problem import Packing, Problem
 from fuser.passes.heuristics.tiling import Side, Tiling, Writer, ladder
 
 _TILE = 64  # a row of a tile of 16-bit elements fills a 128-byte line
@@ -46,29 +48,29 @@ class Transpose:
             ]
 
         grid = [(parts[a][0] if a in parts else a, Binding.GRID) for a in problem.axes]
-        crossing = _crossing_loads(problem, self.across)[:_MAX_EXCHANGES]
+        crossing = _crossing(problem, self.across)[:_MAX_EXCHANGES]
         return [
             *writer.steps,
             LoopsOp.of(order=grid + along(inner, self.across)),
-            *(ExchangeOp.of(op.results, loops=along(self.across, inner)) for op in crossing),
+            *(ExchangeOp.of([value], loops=along(self.across, inner)) for value in crossing),
         ]
 
 
 def transpose(problem: Problem) -> Transpose | Tiling | None:
     """None if the kernel has no operand that would gain."""
     for across in list(problem.axes)[-2::-1]:
-        loads, extent = _crossing_loads(problem, across), problem.axes[across]
-        if not loads or not problem.at_least(problem.axes[problem.innermost], _MIN_EXTENT):
+        crossing, extent = _crossing(problem, across), problem.axes[across]
+        if not crossing or not problem.at_least(problem.axes[problem.innermost], _MIN_EXTENT):
             continue
         if short := problem.facts.bucket(extent, ladder(_MIN_EXTENT)):
             return _interleaved(problem, across, short)
         pair = across, problem.innermost
         width = min(problem.packing([axis]).width for axis in pair)
         tile = _TILE
-        itemsize = max(bytes_of([load]) for load in loads)
+        itemsize = max(tensor(value).dtype.itemsize for value in crossing)
         if width * itemsize < 4 or itemsize > 4:  # too many loads, or too much shared memory
             tile //= 2
-        elif width >= 8 and len(loads) == 1:
+        elif width >= 8 and len(crossing) == 1:
             tile *= 1 + all(problem.at_least(problem.axes[axis], 16 * _TILE) for axis in pair)
         low = min(2 if width >= 8 and tile == _TILE else 4, problem.card.block_threads // tile)
         return Transpose(across, width, tile, low) if low else None
@@ -83,12 +85,13 @@ def _interleaved(problem: Problem, across: str, extent: int) -> Tiling:
     return Tiling("transpose", Side([across], unroll=extent, rest=None), inner)
 
 
-def _crossing_loads(problem: Problem, axis: str) -> list[Operation]:
+def _crossing(problem: Problem, axis: str) -> list[SSAValue]:
+    """The loaded values and the outputs that run along `axis`, and not along the innermost."""
+    flow, inner = problem.flow, problem.innermost
     return [
-        access.op
+        access.op.buffer if isinstance(access.op, StoreOp) else access.op.result
         for access in problem.accesses
-        if problem.flow.is_plain_load(access.op)
-        and access.runs_along(axis)
-        and problem.innermost in access.axes
-        and not access.runs_along(problem.innermost)
+        if access.runs_along(axis) and inner in access.axes and not access.runs_along(inner)
+        if flow.is_plain_load(access.op)
+        or (isinstance(access.op, StoreOp) and access.axes == flow.space)
     ]

@@ -1,0 +1,70 @@
+// RUN: fuser-opt %s --split-input-file -p lower-to-gpu -t 'cuda{prelude=false}' | filecheck %s
+
+// Rows of 7 move in packs of 8, and each thread then reads its own row from shared memory.
+// CHECK-LABEL: buffered(
+// CHECK:         load_pack<8>(x_0 +
+// CHECK:         store_pack(buffer_0 +
+// CHECK:         __syncthreads();
+// CHECK:         = buffer_0[
+// CHECK:         buffer_1[{{.*}}] =
+// CHECK:         __syncthreads();
+// CHECK:         store_pack(y_0 +
+fusion.hint [m = 1000]
+fusion.func @main(%x: bf16[m, 7]) -> (bf16[m, 7]) {
+  %y = fusion.alloc : bf16[m, 7]
+  sched.launch @buffered %x, %y
+  fusion.return %y
+}
+sched.kernel @buffered(%x: bf16[m, 7], %y: bf16[m, 7]) over [i = m, j = 7] {
+  %v = sched.load %x at 7*i + j : bf16
+  sched.store %v, %y at 7*i + j
+  sched.split i by 32 into [blocks, rows]
+  sched.loops [blocks: grid, rows: thread, j: unroll]
+  sched.buffer %x
+  sched.buffer %y
+}
+
+// -----
+
+// The first row's copy starts before the loop, and each turn starts the next row's.
+// CHECK-LABEL: prefetched(
+// CHECK:         async_copy(
+// CHECK:         for (Index i_0 = 0;
+// CHECK-NEXT:      async_wait();
+// CHECK:           async_copy(
+// CHECK:           __shfl_xor_sync
+fusion.hint [m = 1000]
+fusion.func @main(%x: f32[m, 128]) -> (f32[m]) {
+  %y = fusion.alloc : f32[m]
+  sched.launch @prefetched %x, %y
+  fusion.return %y
+}
+sched.kernel @prefetched(%x: f32[m, 128], %y: f32[m]) over [i = m, r = 128] {
+  %v = sched.load %x at 128*i + r : f32
+  %s = sched.reduce sum %v over [r] : f32
+  sched.store %s, %y at i
+  sched.split r by 4 into [packs, element]
+  sched.loops [i: serial, packs: thread, element: vector]
+  sched.keep %v in registers
+  sched.prefetch %v
+}
+
+// -----
+
+// No pointer is `const __restrict__`, which would let a load move ahead of the wait.
+// CHECK-LABEL: early(
+// CHECK-NEXT:    float* x_0,
+// CHECK:         await_previous_kernel();
+// CHECK-NEXT:    release_next_kernel();
+// CHECK:         = x_0[
+fusion.func @main(%x: f32[32]) -> (f32[32]) {
+  %y = fusion.alloc : f32[32]
+  sched.launch @early %x, %y
+  fusion.return %y
+}
+sched.kernel @early(%x: f32[32], %y: f32[32]) over [i = 32] {
+  %v = sched.load %x at i : f32
+  sched.store %v, %y at i
+  sched.loops [i: thread]
+  sched.start_early
+}
