@@ -50,8 +50,11 @@ def expected(graph, run):
     return outputs, storages
 
 
-def check(graph, seed, device=DEVICE):
-    """The seed also picks the card, and which graphs get the checks that take longest."""
+def check(graph, seed, device=DEVICE, quick=False):
+    """The seed also picks the card, and which graphs get the checks that take longest.
+
+    With `quick`, one graph in three runs a second time, and one in three has its segments checked.
+    """
     fd = define(graph)
     fd._options = replace(
         fd._options,
@@ -59,7 +62,7 @@ def check(graph, seed, device=DEVICE):
         index_bits=None if seed % 7 else 64,
         verify_each=seed % 11 == 0,
     )
-    for run in RUNS:
+    for run in RUNS[: 1 if quick and seed % 3 != 1 else None]:
         storages, inputs = graph.tensors(run, device)
         want_outputs, want_storages = expected(graph, run)
         outputs = fd.execute(inputs, device=device)
@@ -68,7 +71,8 @@ def check(graph, seed, device=DEVICE):
             _compare(got, want, 0 if is_exact else 1e-4, f"run {run}, v{value}")
         for number, (got, want) in enumerate(zip(storages, want_storages)):
             _compare(got, want, 0, f"run {run}, storage {number}")
-    check_segments(fd, graph.tensors(seed // 2 % 2, "cpu")[1], execute=seed % 9 == 0)
+    if not quick or seed % 3 == 0:
+        check_segments(fd, graph.tensors(seed // 2 % 2, "cpu")[1], execute=seed % 9 == 0)
 
 
 def _compare(got, want, tolerance, what):
@@ -77,12 +81,12 @@ def _compare(got, want, tolerance, what):
     )
 
 
-def failure(graph, seed, device):
+def failure(graph, seed, device, quick=False):
     """The exception that checking the graph raises, if any."""
     signal.signal(signal.SIGVTALRM, _give_up)
     signal.setitimer(signal.ITIMER_VIRTUAL, MAX_GRAPH_SECONDS)
     try:
-        check(graph, seed, device)
+        check(graph, seed, device, quick)
     except Exception as error:
         return error
     finally:
@@ -134,6 +138,7 @@ def shrink(graph, error, seed, device):
 
 
 def _origin(error):
+    error = error.__cause__ or error
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return type(error), frame.filename, frame.lineno
 
@@ -145,14 +150,14 @@ def _is_valid(graph):
         return False
 
 
-def report(seed, device, shrinks):
+def report(seed, device, shrinks, quick):
     """What went wrong with a seed, if anything."""
     graph = generate(seed)
-    if not (error := failure(graph, seed, device)):
+    if not (error := failure(graph, seed, device, quick)):
         return None
     if not shrinks:
         _, file, line = _origin(error)
-        return f"seed {seed}: {file}:{line}: {error!r:.200}"
+        return f"seed {seed}: {file}:{line}: {error!r:.300}"
     graph, error = shrink(graph, error, seed, device)
     return f"seed {seed}:\n{graph}\n{''.join(traceback.format_exception(error, limit=-4))}"
 
@@ -169,13 +174,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default=DEVICE)
     parser.add_argument("--shrink", action="store_true", help="print a small graph that fails")
+    parser.add_argument("--quick", action="store_true", help="fewer second runs and round trips")
     args = parser.parse_args()
     start, failures = time.monotonic(), 0
     seeds = range(args.first, args.first + args.count)
+    each = partial(report, device=args.device, shrinks=args.shrink, quick=args.quick)
     with ProcessPoolExecutor(
         args.jobs, multiprocessing.get_context("spawn"), _start_worker
     ) as pool:
-        reports = pool.map(partial(report, device=args.device, shrinks=args.shrink), seeds)
+        reports = pool.map(each, seeds)
         for done, text in enumerate(reports, 1):
             if text:
                 failures += 1

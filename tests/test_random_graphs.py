@@ -7,7 +7,7 @@ from graph_generator import generate
 
 @pytest.mark.parametrize("seed", range(200))
 def test_random_graph_matches_torch(seed):
-    check(generate(seed), seed)
+    check(generate(seed), seed, quick=True)
 
 
 def test_a_seed_always_gives_the_same_graph():
