@@ -13,7 +13,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from fuser.dialects.base import exprs_of
 from fuser.dialects.expr import Expr, Monomial
-from fuser.dialects.fusion.ops import BoundaryOp, GraphOp
+from fuser.dialects.fusion.ops import BoundaryOp, CatOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.tensor import tensor
@@ -94,6 +94,11 @@ class Graph:
         segment = self.segment(roots)
         if len(segment.ops) > MAX_OPS or len(segment.inputs) + len(segment.outputs) > MAX_TENSORS:
             return "the kernel would be too large"
+        cats = [op for op in segment.ops if isinstance(op, CatOp)]
+        if len(cats) > 1 and any(
+            len(op.type.shape[op.dim.data].terms) > MAX_TENSORS for op in cats
+        ):
+            return "the offsets of the inner cat's parts would be too long"
         boundaries = {op for op in segment.ops if isinstance(op, BoundaryOp)}
         if any(operand.owner in boundaries for op in segment.ops for operand in op.operands):
             return "a boundary was asked for"
