@@ -47,28 +47,34 @@ class _Fold(Reducer):
 
 
 class _Welford(Reducer):
-    """(mean, sum of squared deviations, count)."""
+    """(anchor, offset, sum of squared deviations, count). The mean is `anchor + offset`: as one
+    float it would round away a spread that is small beside it."""
 
     def identity(self) -> State:
-        return [self.m.value(0)] * 3
+        return [self.m.value(0)] * 4
 
     def update(self, state: State, x: SSAValue) -> State:
-        op, (mean, m2, count) = self.m.apply, state
-        count, before = op("add", count, 1), op("sub", x, mean)
-        mean = op("add", mean, op("mul", before, self._reciprocal(count)))
-        return mean, op("add", m2, op("mul", before, op("sub", x, mean))), count
+        op, (anchor, offset, m2, count) = self.m.apply, state
+        anchor = self.m.where(op("eq", count, 0), x, anchor)
+        x, count = op("sub", x, anchor), op("add", count, 1)
+        before = op("sub", x, offset)
+        offset = op("add", offset, op("mul", before, self._reciprocal(count)))
+        return anchor, offset, op("add", m2, op("mul", before, op("sub", x, offset))), count
 
     def merge(self, a: State, b: State) -> State:
-        op = self.m.apply
-        count, gap = op("add", a[2], b[2]), op("sub", b[0], a[0])
-        step = op("mul", gap, op("mul", b[2], self._reciprocal(op("maximum", count, 1))))
-        spread = op("mul", op("mul", gap, a[2]), step)
-        # An empty side must not disturb the other, whose mean may be large against its spread.
-        mean = self.m.where(op("eq", a[2], 0), b[0], op("add", a[0], step))
-        return mean, op("add", op("add", a[1], b[1]), spread), count
+        op, is_first = self.m.apply, self.m.apply("eq", a[3], 0)
+        anchor, offset = (self.m.where(is_first, b[k], a[k]) for k in (0, 1))
+        count = op("add", a[3], b[3])
+        gap = op("add", op("sub", b[0], anchor), op("sub", b[1], offset))
+        step = op("mul", gap, op("mul", b[3], self._reciprocal(op("maximum", count, 1))))
+        m2 = op("add", op("add", a[2], b[2]), op("mul", op("mul", step, a[3]), gap))
+        # The anchor moves to the mean, or an outlier that came first would stay in it.
+        offset = op("add", offset, step)
+        mean = op("add", anchor, offset)
+        return mean, op("add", op("sub", anchor, mean), offset), m2, count
 
     def finish(self, state: State) -> State:
-        return state[:2]
+        return self.m.apply("add", state[0], state[1]), state[2]
 
     def _reciprocal(self, count: SSAValue) -> SSAValue:
         if self.m.dtype is DType.f32:  # an error of one ulp only shifts a weight by as much

@@ -114,7 +114,7 @@ _ARITIES = {
     "prod": (1, 1),
     "max": (1, 1),
     "min": (1, 1),
-    "welford": (3, 2),  # mean, sum of squared deviations, count
+    "welford": (4, 2),  # the mean in two parts, sum of squared deviations, count
     "softmax": (2, 2),  # maximum, sum of exp(x - maximum)
 }
 
