@@ -38,7 +38,11 @@ _OWN_ERROR = {
     **dict.fromkeys(("exp", "tanh", "sigmoid", "silu", "lgamma", "erfcinv"), 64),
 }
 _COMPLEX_ERROR = {"neg": 0, "real": 0, "imag": 0, "add": 1, "sub": 1, "pow": 128}
-_COMPLEX_FUNCTION_ERROR = 16
+_COMPLEX_FUNCTION_ERROR = 32  # each is made of several real ones
+# These err as if their operand did, which is more than a few ulp of a result near a root or a pole.
+_BACKWARD_STABLE = {("lgamma", Category.FLOAT)} | {
+    (name, Category.COMPLEX) for name in ("sigmoid", "silu", "exp2")
+}
 _SUM_ERROR = 4  # times the sum of the terms' magnitudes
 _POLE_OPERANDS = {"div": 1, "reciprocal": 0, "rsqrt": 0}
 _GROWING_CALLS = {"matmul", "linear", "grouped_mm", "cumsum", "cumprod", "index_put_accumulate"}
@@ -144,6 +148,8 @@ def _of_elementwise(
     else:
         steps = _OWN_ERROR.get(name, _FUNCTION_ERROR) if dtype.is_float else 0
     steps = 0 if op.ROW.is_predicate else steps
+    if (name, dtype.category) in _BACKWARD_STABLE:
+        args = [Estimate(x.value, _radius(x) + _rounding(x.value, _FUNCTION_ERROR)) for x in args]
     if all(arg.radius is None for arg in args):
         return _rounding(value, steps) if steps else None
     slack = sum(map(_radius, args[1:]), _radius(args[0])).expand(value.shape)
@@ -205,6 +211,8 @@ def _of_reduction(
     deviations = _magnitude(rows - rows.mean(-1, keepdim=True))
     slack = radii + (_SUM_ERROR * unit * sizes.mean(-1))[..., None]
     of_squares = (slack * (2 * deviations + slack)).sum(-1) + count * of_mean**2
+    # A running mean turns an infinity into NaN, here as in torch, and a sum does not.
+    of_mean = of_mean.masked_fill(values[0].isinf(), math.inf)
     return [of_mean, of_squares + _rounding(values[1], _SUM_ERROR + drift)]
 
 

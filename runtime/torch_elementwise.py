@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from fuser.dialects.dtypes import DType
+from fuser.dialects.fusion.elementwise import ELEMENTWISE, Promotion
 from fuser.runtime.philox import philox
 from fuser.runtime.torch_types import TORCH_DTYPES, Input, is_narrow
 
+_TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _SIGN_BIT = -(2**63)
 _EXACT_TYPES = {bool: torch.bool, float: torch.float64, complex: torch.complex128}
 
@@ -63,8 +65,20 @@ def elementwise(name: str, args: Sequence[Tensor]) -> Tensor:
     elif is_narrow(dtype):
         args = [arg.float() for arg in args]
     special = _COMPLEX_FUNCTIONS.get(name) if dtype.is_complex else None
+    if dtype.is_complex and ELEMENTWISE[name].promotion is Promotion.FLOAT:
+        return _complex_function(name, args[0])
     function: Callable[..., Tensor] = special or _FUNCTIONS.get(name) or getattr(torch, name)
     return function(*torch.broadcast_tensors(*args))  # type: ignore[no-untyped-call]
+
+
+def _complex_function(name: str, z: Tensor) -> Tensor:
+    """Some of torch's lose digits near zero, on a GPU most of all. The C library's do not."""
+    exact = z.to("cpu", torch.complex128).resolve_conj().resolve_neg()
+    if name in _IN_C_LIBRARY:
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(np.array(_IN_C_LIBRARY[name](exact.numpy()))).to(z.device)
+    result: Tensor = getattr(torch, name)(exact)
+    return result.to(z.device)
 
 
 def _on_uint64(name: str, args: Sequence[Tensor]) -> Tensor:
@@ -143,6 +157,10 @@ _COMPLEX_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "pow": _pow,
     "sign": torch.sgn,
     "silu": lambda z: z / (1 + torch.exp(-z)),
+}
+_IN_C_LIBRARY: dict[str, Callable[..., object]] = {
+    **{f"a{name}": getattr(np, f"arc{name}") for name in _TRIGONOMETRIC},
+    **{name: getattr(np, name) for name in (*_TRIGONOMETRIC, "exp", "log", "sqrt")},
 }
 _UNSIGNED_FUNCTIONS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("abs", "relu"), np.copy),

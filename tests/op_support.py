@@ -64,7 +64,8 @@ def run(function, *inputs, card=None, arch=None):
     fd, moved = define(function, inputs, card), [on_device(x) for x in inputs]
     if arch:
         for kernel in fd.explain(inputs).kernels:
-            compile_source(kernel.source, arch)
+            # Unrolled, a kernel of sixty ops takes ten seconds.
+            compile_source(kernel.source.replace("#pragma unroll\n", "#pragma unroll 1\n"), arch)
     return [output.cpu() for output in fd.validate(moved, device=DEVICE)]
 
 
@@ -89,11 +90,13 @@ def assert_matches(got, expected, label, dtype=None, ulps=8, atol=0.0):
     )
 
 
-def check_cases(cases, *inputs, card=None, arch=None, **tolerance):
-    """All cases share a fusion. Each is `label: (function(ops, *handles), expected[, dtype])`."""
+def check_cases(cases, *inputs, card=None, arch=None, special=(), **tolerance):
+    """All cases share a fusion. Each is `label: (function(ops, *handles), expected[, dtype])`.
+    `special` has other tolerances for some labels."""
+    special = dict(special)
 
     def outputs(ops, *handles):
         return [case[0](ops, *handles) for case in cases.values()]
 
     for got, (label, case) in zip(run(outputs, *inputs, card=card, arch=arch), cases.items()):
-        assert_matches(got, case[1], label, *case[2:], **tolerance)
+        assert_matches(got, case[1], label, *case[2:], **tolerance | special.get(label, {}))

@@ -1,5 +1,6 @@
 """Each elementwise op in each dtype: against torch in float64 or Python's integers, and NVRTC."""
 
+import cmath
 import math
 import operator
 
@@ -93,6 +94,9 @@ def call(name):
 
 
 def case(name, dtype, *args):
+    if args[0].is_complex() and name in ANALYTIC and hasattr(cmath, name):  # torch's lose digits
+        exact = list(map(getattr(cmath, name), args[0].tolist()))
+        return call(name), torch.tensor(exact, dtype=torch.complex128), dtype
     function = IN_TORCH.get(name) or getattr(torch, name)
     return call(name), function(*map(wide, args)), dtype
 
@@ -118,7 +122,9 @@ def test_floats(dtype):
     if dtype is widened:
         cases["nextafter"] = call("nextafter"), torch.nextafter(a, b)
         cases["complex"] = lambda ops, x, y: ops.imag(ops.complex(x, y)), b
-    check_cases(cases, a, b, arch=80, ulps=16)
+    # Between -10 and -2, where lgamma has roots, CUDA bounds only its absolute error.
+    special = {"lgamma": {"atol": 8 * torch.finfo(widened).eps}}
+    check_cases(cases, a, b, arch=80, ulps=16, special=special)
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
