@@ -26,7 +26,7 @@ def call_library(
     names, constants = _parse(options)
     count = len(args) - len(names)
     # Only a 0-dim operand can be elsewhere. Keywords stay there, to be read without a wait.
-    operands = [torch.as_tensor(arg, device=device) for arg in args[:count]]
+    operands: list[object] = [torch.as_tensor(arg, device=device) for arg in args[:count]]
     is_autocast = torch.is_autocast_enabled(device.type)
     with (
         torch.no_grad(),
