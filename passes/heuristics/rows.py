@@ -57,13 +57,15 @@ def fills_card(problem: Problem) -> bool:
     if not problem.walks_rows_again:
         return True
     card = problem.card
+    if len(problem.reduced) > 1 and not problem.is_brief() and not holds_rows(problem):
+        is_packed = problem.packing(problem.reduced, _PEEL_FROM).width > 1
+        if not is_packed:  # after a cut, at least the second walk can take whole packs
+            return False
     # One cluster takes this much in the time of the launches that a cut would add.
     quick = card.cluster_blocks * min(_MAX_ROW_THREADS, card.block_threads) * _HELD_BYTES
     row_bytes = problem.extent(problem.reduced) * problem.loaded_bytes(Packing())
     if not problem.at_least(row_bytes, quick + 1):
         return True
-    if len(problem.reduced) > 1 and problem.packing(problem.reduced, _PEEL_FROM).width == 1:
-        return False  # after a cut, at least the second walk can take whole packs
     return problem.at_least(problem.extent(problem.kept) * card.cluster_blocks, card.sms // 2)
 
 
