@@ -152,7 +152,9 @@ class Expr:
         quotient, rest = self.split(divisor)
         if rest == 0 or (rest.constant is not None and divisor.constant is not None):
             return quotient
-        _, rest, divisor = _cancel(rest, divisor)
+        factor, rest, divisor = _cancel(rest, divisor)
+        if factor != 1:
+            return quotient + rest // divisor
         inner = rest.atom or (rest - rest.terms.get((), 0)).atom
         if inner and inner.kind == "div":  # (a/b + c) / d = (a + b*c) / (b*d)
             a, b = inner.args
@@ -171,7 +173,7 @@ class Expr:
             if atom.kind == "mod" and atom.args[1].split(divisor)[1] == 0:
                 return rest.replace(atom, atom.args[0]) % divisor
         factor, rest, divisor = _cancel(rest, divisor)
-        return factor * _binary("mod", rest, divisor)
+        return _binary("mod", rest, divisor) if factor == 1 else factor * (rest % divisor)
 
     def ceil_div(self, other: ExprLike) -> Expr:
         return (self + other - 1) // other

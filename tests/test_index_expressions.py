@@ -3,7 +3,7 @@
 import operator
 from math import prod
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from xdsl.parser import Parser
 
@@ -96,6 +96,7 @@ def test_canonical_form_and_substitution_keep_the_value(tree, image, world):
 
 @examples
 @given(trees, st.sampled_from([equal, less, at_most]), trees)
+@example(("/", "n", ("*", 4, "n")), equal, ("%", ("*", 5, "n"), ("*", 4, "n")))
 def test_text_parses_back(left, relation, right):
     expr, condition = build(left), relation(build(left), build(right))
     assert parse_expr(Parser(CONTEXT, str(expr))) == expr
