@@ -74,9 +74,7 @@ KINDS = {
     "cluster": Kind(_SOFTMAX, (9, 8192), "inner_persistent", (_CLUSTER,)),
     "reread": Kind(_SOFTMAX, (3, 100_000), "inner_reread"),
     "outer persistent": Kind(WORKLOADS["batchnorm_nhwc"], (3, 64, 4, 8), "outer_persistent"),
-    "inner-outer": Kind(
-        WORKLOADS["layernorm_bwd"], (37, 512), "inner_outer", ("async_copy",), launches=2
-    ),
+    "inner-outer": Kind(WORKLOADS["layernorm_bwd"], (37, 512), "inner_outer", launches=2),
     "peeled inner-outer": Kind(
         WORKLOADS["layernorm_bwd"], (131, 263), "inner_outer", ("_phase",), launches=2
     ),

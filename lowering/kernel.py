@@ -36,7 +36,6 @@ from fuser.dialects.sched.schedule import (
     KeepOp,
     Memory,
     OccupancyOp,
-    PrefetchOp,
     StartEarlyOp,
 )
 from fuser.dialects.tensor import Passing, Tensor, tensor
@@ -46,7 +45,6 @@ from fuser.lowering.context import Context, Held, producers_of, tile_loops
 from fuser.lowering.emitter import INDEX, Emitter
 from fuser.lowering.exchange import Exchange
 from fuser.lowering.precision import approximable_ops
-from fuser.lowering.prefetch import Prefetch
 from fuser.lowering.sweep import Sweep
 from fuser.lowering.tiles import Tile
 from fuser.lowering.types import storage_type
@@ -110,16 +108,11 @@ class KernelLowering:
         rows = [loop for loop in body.bound_to(Binding.SERIAL) if not loop.axes & flow.swept]
         if rows and self._mail:
             self._mail.await_cluster()
-        values = [op.value for op in self._kernel.ops_of(PrefetchOp)] if rows else []
-        prefetches = [
-            Prefetch(self._context, body, axes, group, rows[0], self._arguments)
-            for axes, group in self._by_axes(dict.fromkeys(values)).items()
-        ]
         if exchanges := self._kernel.ops_of(ExchangeOp):
             self._transpose(exchanges)
         else:
             with out.loops(rows):
-                self._row(rows, prefetches)
+                self._row(rows)
         if carried:
             helds = {piece: dict(self._arguments) for piece in self._pieces}
             self._combine(carried, helds, (), is_for_all=False)
@@ -177,11 +170,9 @@ class KernelLowering:
         inputs = [buffer for argument, buffer in buffers.items() if argument not in written]
         return inputs, [buffer for buffer in buffers.values() if buffer not in inputs]
 
-    def _row(self, rows: Sequence[Loop], prefetches: Sequence[Prefetch]) -> None:
+    def _row(self, rows: Sequence[Loop]) -> None:
         flow = self._flow
         helds = {piece: dict(self._arguments) for piece in self._pieces}
-        for prefetch in prefetches:
-            helds[self._body].update(prefetch.advance())
         self._load_kept(helds)
         sinks = [op for op in flow.sinks if op not in flow.epilogue]
         for stage in sorted({flow.stage[op] for op in sinks}):
@@ -229,7 +220,7 @@ class KernelLowering:
     def _load_kept(self, helds: Helds) -> None:
         loads = [value for value in self._keeps if self._flow.is_plain_load(producer(value))]
         for piece, held in helds.items():
-            for axes, values in self._by_axes(v for v in loads if v not in held).items():
+            for axes, values in self._by_axes(loads).items():
                 sweep = Sweep(self._context, piece, axes, held)
                 sweep.run((), {value: self._kept_tile(sweep, piece, value) for value in values})
         if any(self._keeps[value] is Memory.SHARED for value in loads):

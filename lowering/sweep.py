@@ -90,17 +90,6 @@ class Sweep:
             self._emit(op)
         self._held.update((value, self._values[value]) for value in values)
 
-    def copy(self, source: Tile, target: Tile) -> None:
-        """Both tiles are from `new_tile`, for the same value."""
-        out, lane = self._out, self._lane
-        is_packed = lane and lane.name in target.element.names
-        firsts = range(0, lane.count, target.width) if lane and is_packed else [0]
-        with out.loops(self._unrolled), out.when(out.test(self._mask)):
-            for first in firsts:
-                start = {lane.name: as_expr(first)} if lane else {}
-                pack = out.load(source.array, source.slot.substitute(start))
-                out.store(pack, target.array, target.slot.substitute(start))
-
     def _load_ahead(self, ops: list[Operation], fills: Mapping[SSAValue, Tile]) -> list[Operation]:
         """Loads the streams, and what all packs share, before any of it is used."""
         flow, groups = self._flow, dict[Axes, list[SSAValue]]()

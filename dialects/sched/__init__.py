@@ -22,7 +22,6 @@ Sched = Dialect(
         schedule.BoundOp,
         schedule.LoopsOp,
         schedule.KeepOp,
-        schedule.PrefetchOp,
         schedule.ExchangeOp,
         schedule.BufferOp,
         schedule.StartEarlyOp,

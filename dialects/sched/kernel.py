@@ -36,16 +36,7 @@ from fuser.dialects.sched.body import IndexOp, LoadOp, MaskedOp, ReduceOp, Store
 from fuser.dialects.sched.card import Card, card_of
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.nest import LoopNest, count
-from fuser.dialects.sched.schedule import (
-    Binding,
-    BufferOp,
-    ExchangeOp,
-    KeepOp,
-    LoopsOp,
-    Memory,
-    PrefetchOp,
-    ScheduleOp,
-)
+from fuser.dialects.sched.schedule import Binding, BufferOp, ExchangeOp, KeepOp, LoopsOp, ScheduleOp
 from fuser.dialects.tensor import Passing, TensorType, tensor
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -140,8 +131,6 @@ class KernelOp(IRDLOperation):
             _verify_reductions(flow, nest)
         for keep in self.ops_of(KeepOp):
             _verify_keep(keep, flow, nest)
-        for prefetch in self.ops_of(PrefetchOp):
-            _verify_prefetch(prefetch, flow, nest)
         for buffer in self.ops_of(BufferOp):
             _verify_buffer(self, buffer, nest)
         exchanges = self.ops_of(ExchangeOp)
@@ -219,16 +208,6 @@ def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
             not loop.axes & flow.reduced,
             f"a value cannot be kept across serial loop {loop.name}; bound and unroll it",
         )
-
-
-def _verify_prefetch(prefetch: PrefetchOp, flow: Dataflow, nest: LoopNest) -> None:
-    users = (use.operation for use in prefetch.value.uses)
-    is_kept = any(isinstance(op, KeepOp) and op.memory is Memory.REGISTERS for op in users)
-    require(
-        is_kept and flow.is_plain_load(producer(prefetch.value)),
-        "only a load that is kept in registers can be prefetched",
-    )
-    require(len(nest.bound_to(Binding.SERIAL)) == 1, "a prefetch needs one serial loop over rows")
 
 
 def _verify_buffer(kernel: KernelOp, buffer: BufferOp, nest: LoopNest) -> None:

@@ -155,14 +155,6 @@ class KeepOp(ScheduleOp):
 
 
 @irdl_op_definition
-class PrefetchOp(ScheduleOp):
-    """In a loop over rows, has a kept load for the next row under way while this one is reduced."""
-
-    name = "sched.prefetch"
-    value = operand_def(TensorType)
-
-
-@irdl_op_definition
 class ExchangeOp(ScheduleOp):
     """Computes a value with the block's loops bound another way, and passes it on through shared
     memory. This is how a transposed operand is read along its own rows. Given an output argument,

@@ -42,13 +42,7 @@ def inner_outer(problem: Problem) -> Tiling | None:
     blocks = minimum(turns, max(clusters // phases, 1))
     outer = Side(problem.kept, Packing(), per_block, unroll, 1, blocks, Binding.SERIAL, phases)
     keep = Memory.REGISTERS if problem.walks_rows_again else None
-    # Few blocks fit an SM, too few to hide each other's waits for memory.
-    ahead = threads * unroll * side.unroll * problem.loaded_bytes(packing)
-    is_copied = all(load.itemsize * packing.width >= 4 for load in problem.streamed_loads)
-    prefetches = (
-        bool(keep) and packing.width > 1 and is_copied and resident * ahead <= card.sm_shared // 2
-    )
-    return Tiling("inner_outer", outer, side, keep, resident, prefetches=prefetches)
+    return Tiling("inner_outer", outer, side, keep, resident)
 
 
 def _registers(problem: Problem, packing: Packing) -> tuple[int, int]:

@@ -18,7 +18,6 @@ from fuser.dialects.sched.schedule import (
     MergeOp,
     OccupancyOp,
     PeelOp,
-    PrefetchOp,
     SplitOp,
 )
 from fuser.passes.heuristics.problem import Packing, Problem
@@ -52,7 +51,6 @@ class Tiling:
     keep: Memory | None = None
     occupancy: int = 0
     is_buffered: bool = False
-    prefetches: bool = False
     keeps_weights: bool = False
     """Loads what later stages need along with the row, so that there is one wait for memory."""
 
@@ -65,12 +63,9 @@ class Tiling:
             steps.append(OccupancyOp.of(blocks=self.occupancy))
         if self.keep:
             # Loads reach shared memory without passing through registers; other values would.
-            is_copied = self.keep is Memory.SHARED or self.prefetches
-            held = problem.row_loads if is_copied else problem.row_values
+            held = problem.row_loads if self.keep is Memory.SHARED else problem.row_values
             held = [*held, *problem.late_loads] if self.keeps_weights else held
             steps += [KeepOp.get(op.results[0], self.keep) for op in held]
-        if self.prefetches:
-            steps += [PrefetchOp.of(op.results) for op in problem.row_loads]
         if self.is_buffered:
             steps += [BufferOp.of([argument]) for argument in problem.dense_arguments]
         return steps

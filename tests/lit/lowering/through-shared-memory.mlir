@@ -26,31 +26,6 @@ sched.kernel @buffered(%x: bf16[m, 7], %y: bf16[m, 7]) over [i = m, j = 7] {
 
 // -----
 
-// The first row's copy starts before the loop, and each turn starts the next row's.
-// CHECK-LABEL: prefetched(
-// CHECK:         async_copy(
-// CHECK:         for (Index i_0 = 0;
-// CHECK-NEXT:      async_wait();
-// CHECK:           async_copy(
-// CHECK:           __shfl_xor_sync
-fusion.hint [m = 1000]
-fusion.func @main(%x: f32[m, 128]) -> (f32[m]) {
-  %y = fusion.alloc : f32[m]
-  sched.launch @prefetched %x, %y
-  fusion.return %y
-}
-sched.kernel @prefetched(%x: f32[m, 128], %y: f32[m]) over [i = m, r = 128] {
-  %v = sched.load %x at 128*i + r : f32
-  %s = sched.reduce sum %v over [r] : f32
-  sched.store %s, %y at i
-  sched.split r by 4 into [packs, element]
-  sched.loops [i: serial, packs: thread, element: vector]
-  sched.keep %v in registers
-  sched.prefetch %v
-}
-
-// -----
-
 // No pointer is `const __restrict__`, which would let a load move ahead of the wait.
 // CHECK-LABEL: early(
 // CHECK-NEXT:    float* x_0,
