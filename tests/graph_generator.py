@@ -13,6 +13,7 @@ from graph_ops import DATA_TYPES, OnTorch, common_dtype
 
 RUNS = range(2)
 MAX_ELEMENTS = 12_000
+_MAX_STORAGE = 1 << 24  # an empty tensor has no elements, but its strides can span any amount
 MAX_RANK = 5
 EXACT_SUM = 2**24
 INEXACT_STEPS = ("softmax", "standardize")
@@ -179,6 +180,8 @@ class _Generator:
         if self.is_alike and self.chance(0.8):
             seeds[1] = seeds[0]
         placements = [self.placement(*pair) for pair in zip(shapes, seeds)]
+        if max(place.end for place in placements) > _MAX_STORAGE:
+            raise _Unfit
         storages = self.graph.storages
         roomy = [
             number
