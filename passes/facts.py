@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
+from copy import copy
 from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
@@ -32,20 +33,30 @@ class Facts:
         self.module = module
         self.card = card_of(module)
         self.hints: dict[str, int] = {}
-        known = []
         for op in module.ops:
             if isinstance(op, HintOp):
                 self.hints |= {name: value.constant or 0 for name, value in op.values.data}
-            elif isinstance(op, GuardOp | CheckOp):
-                known.append(op.condition.data)
         self.hints = with_named_sizes(module, self.hints)
         inputs = [source for func in functions_of(module)[:1] for source in func.inputs]
         sizes = {size.name for source in inputs for size in source.shape}
         scalars = {name for source in inputs if source.binds for name in source.binds.names}
-        self.known = Simplifier(known, signed=frozenset(scalars - sizes))
+        self._signed = frozenset(scalars - sizes)
+        self.known = Simplifier(self._stated(), signed=self._signed)
         self._symbols = {n for source in inputs for expr in source.exprs() for n in expr.names}
         # Facts stand before the first function.
         self._first_function = next((op for op in module.ops if op.regions), None)
+
+    def _stated(self) -> list[Condition]:
+        return [op.condition.data for op in self.module.ops if isinstance(op, GuardOp | CheckOp)]
+
+    def history(self) -> Iterator[Facts]:
+        """These facts, and then as they were before each guard or check, the latest first."""
+        yield self
+        stated = self._stated()
+        for length in reversed(range(len(stated))):
+            earlier = copy(self)
+            earlier.known = Simplifier(stated[:length], signed=self._signed)
+            yield earlier
 
     def holds(self, condition: Condition) -> bool:
         if self.known.proves(condition):

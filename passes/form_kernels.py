@@ -19,7 +19,7 @@ from fuser.dialects.attributes import CountAttr
 from fuser.dialects.expr import at_most
 from fuser.dialects.fusion.ops import GraphOp, PadOp
 from fuser.dialects.fusion.program import AllocOp, CallOp, FuncOp, entry_of, functions_of
-from fuser.dialects.sched.kernel import LaunchOp
+from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.tensor import tensor
 from fuser.passes.facts import Facts
 from fuser.passes.kernels.build import build_kernel
@@ -46,10 +46,7 @@ class FormKernelsPass(ModulePass):
             raise PassFailedException("form-kernels needs a segmented module; run segment first")
         for func in functions_of(op)[1:]:
             name, segment = func.sym_name.data, _segment_of(func)
-            try:
-                kernel = build_kernel(name, segment, facts)
-            except Unfusable as error:
-                raise PassFailedException(f"@{name} cannot be one kernel: {error}") from None
+            kernel = _kernel_of(name, segment, facts)
             kernel.index_bits = CountAttr(self._index_bits(segment, facts))
             Rewriter.replace_op(func, kernel)
         for call in [each for each in entry.block.ops if isinstance(each, CallOp)]:
@@ -73,6 +70,18 @@ class FormKernelsPass(ModulePass):
         if self.index_bits == 32:
             raise PassFailedException("a tensor is too large for 32-bit indices")
         return 64
+
+
+def _kernel_of(name: str, segment: Segment, facts: Facts) -> KernelOp:
+    """Segmentation accepted the segment before the later guards were stated. Those can lead the
+    search for homes astray, as when two sizes turn out equal, and fewer facts are just as true."""
+    reasons = []
+    for known_then in facts.history():
+        try:
+            return build_kernel(name, segment, known_then)
+        except Unfusable as reason:
+            reasons.append(reason)
+    raise PassFailedException(f"@{name} cannot be one kernel: {reasons[0]}")
 
 
 def _segment_of(func: FuncOp) -> Segment:

@@ -4,8 +4,13 @@ import pytest
 from fuzz_graphs import check
 from graph_generator import generate
 
+FINDS = [
+    4828,  # a later guard makes two sizes equal, after which a segment finds no homes
+    6610,  # NVRTC 13.0 loses a spilled predicate
+]
 
-@pytest.mark.parametrize("seed", range(200))
+
+@pytest.mark.parametrize("seed", [*range(200), *FINDS])
 def test_random_graph_matches_torch(seed):
     check(generate(seed), seed, quick=True)
 
