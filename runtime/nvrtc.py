@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from fuser.runtime import ptxas_fault
+
 # NVRTC's own cache would leave the resource report out of the log.
 _OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--minimal", "--no-cache")
+_VERSION = tuple(nvrtc.nvrtcVersion()[1:])
 
 
 class CompileError(RuntimeError):
@@ -30,20 +34,33 @@ class Binary:
 
 def compile_source(source: str, arch: int) -> Binary:
     start = time.perf_counter()
+    attempts = [
+        (source, []),
+        (ptxas_fault.FRESH_CONDITIONS + source, []),
+        (source, ["--ptxas-options=-O0"]),
+    ]
+    for text, extra_options in attempts:
+        binary = _compile(text, [f"-arch=sm_{arch}", *_OPTIONS, *extra_options])
+        if _VERSION >= ptxas_fault.FIXED_IN or not ptxas_fault.may_be_miscompiled(binary.cubin):
+            return replace(binary, seconds=time.perf_counter() - start)
+        logging.getLogger("fuser").info("NVRTC may have lost a predicate; compiling another way")
+    raise CompileError(f"this NVRTC miscompiles a kernel; install 13.3 or later:\n{source}")
+
+
+def _compile(source: str, options: list[str]) -> Binary:
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
-        options = [f"-arch=sm_{arch}", *_OPTIONS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
         if status == nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY:
             raise MemoryError("NVRTC ran out of memory")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"NVRTC failed for sm_{arch}:\n{log.rstrip(chr(0))}\n{source}")
+            raise CompileError(f"NVRTC failed for {options[0]}:\n{log.rstrip(chr(0))}\n{source}")
         cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     registers, stack = _largest(r"Used (\d+) registers", log), _largest(r"(\d+) bytes stack", log)
-    return Binary(cubin, registers, stack, time.perf_counter() - start)
+    return Binary(cubin, registers, stack)
 
 
 def _largest(pattern: str, log: str) -> int:
@@ -65,7 +82,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 def _identify() -> str:
     # The library reports no patch level, but each build has a size of its own.
     path = load_nvidia_dynamic_lib("nvrtc").abs_path
-    return repr((nvrtc.nvrtcVersion()[1:], path and os.path.getsize(path), _OPTIONS))
+    return repr((_VERSION, path and os.path.getsize(path), _OPTIONS, ptxas_fault.FRESH_CONDITIONS))
 
 
 NVRTC_ID = _identify()
