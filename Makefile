@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-integration lint
 
 demo: .venv/installed
 	$(BIN)/python examples/rmsnorm.py
 
 test: .venv/installed
 	$(BIN)/lit -s -v tests/lit
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --ignore tests/integration
+
+test-integration: .venv/installed
+	$(BIN)/pytest -q -n auto tests/integration
 
 lint: .venv/installed
 	$(BIN)/ruff check .
