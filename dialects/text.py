@@ -6,7 +6,7 @@ import re
 
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, gpu, math, memref, scf, vector
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.traits import IsolatedFromAbove
@@ -15,6 +15,7 @@ from xdsl.utils.lexer import Input, Span
 
 from fuser.dialects.cuda import Cuda
 from fuser.dialects.fusion import Fusion
+from fuser.dialects.locations import location_at, place
 from fuser.dialects.sched import Sched
 from fuser.dialects.scopes import scope_errors
 
@@ -46,8 +47,8 @@ class IRError(ValueError):
 def place_of(op: Operation | None) -> str:
     """`file:line:col: ` of the op or, if a pass made it, of the nearest one around it."""
     while op is not None:
-        if isinstance(where := op.location, FileLineColLoc):
-            return f"{where.filename.data}:{where.line.data}:{where.column.data}: "
+        if where := place(op):
+            return f"{where}: "
         op = op.parent_op()
     return ""
 
@@ -75,8 +76,8 @@ class _LocatingParser(Parser):
             raise
         except Exception as error:
             self.raise_error(_reason(error), start)
-        if not isinstance(op.location, FileLineColLoc):
-            op.location = FileLineColLoc(StringAttr(source.name), IntAttr(line), IntAttr(column))
+        if not place(op):
+            op.location = location_at(source.name, line, column)
         return op
 
 
@@ -130,7 +131,7 @@ def parse_module(text: str, name: str = "<text>") -> ModuleOp:
     except RecursionError:
         raise IRError(f"{name}:1:1: error: the IR is nested too deeply") from None
     if not place_of(module):
-        module.location = FileLineColLoc(StringAttr(name), IntAttr(1), IntAttr(1))
+        module.location = location_at(name, 1, 1)
     verify(module)
     return module
 

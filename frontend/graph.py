@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr, ModuleOp
 from xdsl.ir import Block, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -16,9 +16,11 @@ from fuser.dialects.expr import Condition, Expr, as_expr, at_most, equal, symbol
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, SizeOp
 from fuser.dialects.fusion.program import CheckOp, FuncOp, LetOp, ReturnOp, agrees
+from fuser.dialects.locations import inherit
 from fuser.dialects.simplify import Simplifier
 from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
 from fuser.frontend.handles import Operand, TensorView, Val
+from fuser.frontend.locations import current_location
 from fuser.frontend.recording import Recording
 from fuser.passes.facts import names_in
 from fuser.runtime.limits import MAX_OPS, MAX_RANK, LimitError
@@ -38,9 +40,11 @@ class Graph:
         self.version = 0
         """Grows with each change, so that what was compiled for an older graph is not used."""
         self.is_finished = False
+        self.location: LocationAttr = UNKNOWN_LOC
+        """That of the user's latest call."""
         self._adopted: ModuleOp | None = None
         self._op_count = 0
-        self._checks: dict[Condition, str] = {}
+        self._checks: dict[Condition, tuple[str, LocationAttr]] = {}
         self._names: dict[Expr, Expr] = {}
         self._symbol_count = 0
         self._input_sizes: set[Expr] = set()
@@ -51,6 +55,7 @@ class Graph:
         """Surrounds one call of the user's. If that fails, what it added is taken back."""
         if self.is_finished:
             raise RuntimeError(f"{name}: the definition is finished; start a new FusionDefinition")
+        self.location = current_location(depth=2)  # above `contextmanager`
         before = self.version, self._op_count, self._symbol_count
         last = self.block.last_op
         lengths = [(table, len(table)) for table in (self._checks, self._names, self.updates)]
@@ -147,6 +152,7 @@ class Graph:
     def add(self, op: ClauseOp, name: str | None = None) -> SSAValue:
         """Appends an op, within `change`. `name` is the call to blame if the op is wrong."""
         name = name or op.name.removeprefix("fusion.")
+        op.location = self.location
         self.block.add_op(op)
         self.version += 1
         self._op_count += 1
@@ -165,7 +171,7 @@ class Graph:
             raise RuntimeError(message)
         if not self.known.proves(condition):
             self.version += 1
-            self._checks.setdefault(condition, message)
+            self._checks.setdefault(condition, (message, self.location))
 
     def tensor(self, value: SSAValue) -> TensorView:
         return TensorView(self, value)
@@ -225,12 +231,13 @@ class Graph:
         block.add_ops(op.clone(mapping) for op in self.block.ops)
         for target, value in self.updates.items():
             block.add_op(update := UpdateOp.of([mapping[target], mapping[value]], [tensor(target)]))
+            inherit(update, value.owner)
             updated.setdefault(value, update.result)
         returned = (handle._value for handle, _ in self.outputs)
         block.add_op(ReturnOp.of([updated.get(value, mapping[value]) for value in returned]))
         names = [(name.name, size) for size, name in self._names.items()]
         lets = [LetOp.of(values=names)] if names else []
-        checks = [CheckOp.of(condition=c, otherwise=text) for c, text in self._checks.items()]
+        checks = [_check(condition, *details) for condition, details in self._checks.items()]
         # Only a scalar that reaches a size is part of a call's signature.
         used = {name for op in (*lets, *checks, *block.ops) for name in names_in(op)}
         for argument in block.args:
@@ -239,6 +246,12 @@ class Graph:
                 retype(argument, replace(kind, binds=None))
         func = FuncOp.get("fusion", block, (kind for _, kind in self.outputs))
         return ModuleOp([*lets, *checks, func])
+
+
+def _check(condition: Condition, message: str, location: LocationAttr) -> CheckOp:
+    op = CheckOp.of(condition=condition, otherwise=message)
+    op.location = location
+    return op
 
 
 def _check_rank(kind: Tensor, op: str) -> None:

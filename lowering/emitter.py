@@ -6,10 +6,11 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from xdsl.dialects import arith, builtin, memref, scf
-from xdsl.dialects.builtin import IndexType, IntegerAttr, MemRefType, UnitAttr, i1, i64
+from xdsl.dialects.builtin import UNKNOWN_LOC, IndexType, IntegerAttr, MemRefType, UnitAttr, i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from fuser.dialects import cuda
@@ -25,6 +26,7 @@ from fuser.dialects.expr import (
     at_most,
     symbol,
 )
+from fuser.dialects.locations import OpT
 from fuser.dialects.sched.nest import Loop
 from fuser.dialects.sched.schedule import Binding
 from fuser.dialects.simplify import Simplifier
@@ -46,6 +48,14 @@ class Emitter:
         self._variables = frozenset(variables)
         self._constants: dict[Attribute, SSAValue] = {}
         self._memo: ChainMap[Hashable, SSAValue] = ChainMap()
+        self._location = UNKNOWN_LOC
+
+    @contextmanager
+    def at(self, op: Operation) -> Iterator[None]:
+        """What is written in the block gets the location of `op`."""
+        outer, self._location = self._location, op.location
+        yield
+        self._location = outer
 
     def op(
         self,
@@ -57,12 +67,16 @@ class Emitter:
         """Appends an op, and returns its result if it has one."""
         types = () if result is None else (result,)
         op = kind.create(operands=operands, result_types=types, properties=properties)
-        self._block.add_op(op)
+        self._append(op)
         return op.results[0] if types else None
 
     def add(self, op: Operation) -> SSAValue:
-        self._block.add_op(op)
+        self._append(op)
         return op.results[0]
+
+    def _append(self, op: Operation) -> None:
+        op.location = self._location
+        self._block.add_op(op)
 
     def constant(self, value: IntegerAttr | builtin.FloatAttr) -> SSAValue:
         if value not in self._constants:
@@ -109,7 +123,7 @@ class Emitter:
         bounds = [self.index(0), self.index(extent), self.index(1)]
         attributes = {cuda.UNROLL: UnitAttr()} if unroll else {}
         op = scf.ForOp.create(operands=bounds, regions=[Region(body)], attributes=attributes)
-        self._block.add_op(op)
+        self._append(op)
         with self._inside(body):
             yield body.args[0]
 
@@ -135,7 +149,7 @@ class Emitter:
             yield
             return
         body = Block()
-        self._block.add_op(scf.IfOp.create(operands=[condition], regions=[Region(body), Region()]))
+        self._append(scf.IfOp.create(operands=[condition], regions=[Region(body), Region()]))
         with self._inside(body):
             yield
 
@@ -302,6 +316,28 @@ class Emitter:
             self.parameters[key] = self._entry.insert_arg(kind, len(self._entry.args))
             self.parameters[key].name_hint = _parameter_name(key[0])
         return self.parameters[key]
+
+
+class _Writer(Protocol):
+    @property
+    def _out(self) -> Emitter: ...
+
+
+W = TypeVar("W", bound=_Writer)
+P = ParamSpec("P")
+
+
+def located(
+    method: Callable[Concatenate[W, OpT, P], None],
+) -> Callable[Concatenate[W, OpT, P], None]:
+    """For a method that lowers the op which it takes first: all it writes gets that location."""
+
+    @wraps(method)
+    def lower(writer: W, op: OpT, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        with writer._out.at(op):
+            method(writer, op, *args, **kwargs)
+
+    return lower
 
 
 def _log2(expr: Expr) -> int | None:

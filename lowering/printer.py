@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
@@ -14,9 +15,11 @@ from xdsl.utils.target import Target
 
 from fuser.dialects import cuda
 from fuser.dialects.fusion.ops import GraphOp
+from fuser.dialects.locations import Place, place
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.text import IRError
 from fuser.lowering.device_library import prelude_for
+from fuser.lowering.line_marks import Statement, marked, with_check_places
 from fuser.lowering.spelling import expression, literal, type_name
 
 # {N} is the number of elements in the result or, without one, in the first operand.
@@ -45,48 +48,72 @@ _READS = {
 _HALF_ZEROS = FloatAttr(0.0, f16), FloatAttr(0.0, bf16)
 _MAX_INLINED_LENGTH = 60
 
+Places = Callable[[Operation], Place | None]
+
 
 @dataclass(frozen=True)
 class CudaTarget(Target):
-    """`-t cuda`. With `prelude=false`, the kernels alone."""
+    """`-t cuda`. With `prelude=false`, the kernels alone. `#line` marks give the files that
+    `loc(...)` names in the IR and, with `lines=true`, the lines of the IR itself."""
 
     name = "cuda"
     prelude: bool = True
+    lines: bool = False
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         funcs = cuda.gpu_funcs_of(module)
         for op in module.walk():
             if isinstance(op, GraphOp | KernelOp):
                 raise IRError.at(op, "only the GPU level prints as CUDA; add -p fusion-to-gpu")
+        own = None if self.lines else place(module)
+
+        def places(op: Operation) -> Place | None:
+            where = place(op)
+            return None if where and own and where.file == own.file else where
+
         for bits in (32, 64):
             group = [func for func in funcs if cuda.KernelConfig.of(func).index_bits == bits]
-            text = "\n".join(map(print_kernel, group))
+            text = "\n".join(print_kernel(func, places) for func in group)
             if group and self.prelude:
-                text = f"{prelude_for(text, bits)}\n{text}"
+                text = f"{_prelude(text, bits)}\n{text}"
             # Each width has its own `Index`.
             is_mixed = 0 < len(group) < len(funcs)
             output.write(f"namespace index{bits} {{\n{text}}}\n" if is_mixed else text)
 
 
-def print_source(func: gpu.FuncOp) -> str:
+def print_source(func: gpu.FuncOp, places: Places | None = None) -> str:
     """A whole translation unit for one kernel."""
-    kernel = print_kernel(func)
-    return f"{prelude_for(kernel, cuda.KernelConfig.of(func).index_bits)}\n{kernel}"
+    kernel = print_kernel(func, places)
+    return f"{_prelude(kernel, cuda.KernelConfig.of(func).index_bits)}\n{kernel}"
 
 
-def print_kernel(func: gpu.FuncOp) -> str:
-    return _Printer(func).run()
+def print_kernel(func: gpu.FuncOp, places: Places | None = None) -> str:
+    if places is None:
+        return "".join(f"{text}\n" for text, _ in statements_of(func, lambda op: None))
+    source = "".join(f"{line}\n" for line in marked(statements_of(func, places)))
+    checks = (op for op in func.walk() if isinstance(op, cuda.CheckIndexOp))
+    return with_check_places(source, map(places, checks))
+
+
+def statements_of(func: gpu.FuncOp, places: Places) -> list[Statement]:
+    """No statement holds the work of two places."""
+    return _Printer(func, places).run()
+
+
+def _prelude(kernel: str, index_bits: int) -> str:
+    return prelude_for(re.sub(r'"[^"\n]*"', "", kernel), index_bits)  # a file name needs nothing
 
 
 class _Printer:
-    def __init__(self, func: gpu.FuncOp) -> None:
-        self._func = func
-        self._lines: list[str] = []
+    def __init__(self, func: gpu.FuncOp, places: Places) -> None:
+        self._func, self._places = func, places
+        self._place: Place | None = None
+        self._lines: list[Statement] = []
         self._depth = 1
         self._text: dict[SSAValue, str] = {}
         self._counts: dict[str, int] = {}
 
-    def run(self) -> str:
+    def run(self) -> list[Statement]:
         config, name = cuda.KernelConfig.of(self._func), self._func.sym_name.data
         if not (name.isascii() and name.isidentifier()):
             raise IRError.at(self._func, "the name must be a plain identifier")
@@ -97,7 +124,11 @@ class _Printer:
             self._line("extern __shared__ __align__(16) char shared[];")
         self._block(self._func.body.block)
         head = f'extern "C" __global__ void{cluster} __launch_bounds__({bounds}) {name}('
-        return "\n".join([head, f"    {parameters}) {{", *self._lines, "}\n"])
+        return [
+            Statement(f"{head}\n    {parameters}) {{", None),
+            *self._lines,
+            Statement("}", None),
+        ]
 
     def _parameter(self, value: BlockArgument) -> str:
         if not isinstance(value.type, MemRefType):
@@ -120,7 +151,7 @@ class _Printer:
         return self._text[value]
 
     def _line(self, text: str) -> None:
-        self._lines.append("  " * self._depth + text)
+        self._lines.append(Statement("  " * self._depth + text, self._place))
 
     def _define(self, value: SSAValue, text: str) -> None:
         self._line(f"const {type_name(value.type)} {self._declare(value)} = {text};")
@@ -131,12 +162,15 @@ class _Printer:
         return text if is_atomic else f"({text})"
 
     def _block(self, block: Block, targets: tuple[SSAValue, ...] = ()) -> None:
+        outer = self._place
         for op in block.ops:
+            self._place = self._places(op) or outer
             if isinstance(op, scf.YieldOp):
                 for target, value in zip(targets, op.operands):
                     self._line(f"{self._text[target]} = {self._text[value]};")
             elif not isinstance(op, gpu.ReturnOp):
                 self._op(op)
+        self._place = outer
 
     def _nested(self, head: str, block: Block, targets: tuple[SSAValue, ...] = ()) -> None:
         self._line(head)
@@ -174,8 +208,10 @@ class _Printer:
             raise IRError.at(op, "this op has no spelling in CUDA")
         result = op.results[0]
         user = result.get_user_of_unique_use()
-        is_inlined = user and user.parent is op.parent and len(text) <= _MAX_INLINED_LENGTH
-        if is_inlined and not result.name_hint:
+        is_near = (
+            user and user.parent is op.parent and self._places(op) in (None, self._places(user))
+        )
+        if is_near and len(text) <= _MAX_INLINED_LENGTH and not result.name_hint:
             self._text[result] = text
         else:
             self._define(result, text)

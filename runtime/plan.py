@@ -18,6 +18,7 @@ from fuser.dialects import cuda
 from fuser.dialects.expr import Condition, Expr
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, CheckOp, GuardOp, entry_of
+from fuser.dialects.locations import NO_ORIGIN, Place, origin
 from fuser.dialects.sched.card import Card, card_of
 from fuser.dialects.tensor import Tensor, tensor
 from fuser.dialects.text import IRError, parse_module
@@ -28,7 +29,7 @@ from fuser.runtime.signature import Binding, InputError
 from fuser.runtime.torch_types import Input
 
 # The printer ends each variable's name in a number. A function's name is followed by a bracket.
-_VARIABLE = re.compile(r"(?<![.:])\b(?:[A-Za-z]\w*_\d+|v\d+)\b(?![(<])")
+_STRING_OR_VARIABLE = re.compile(r'("[^"\n]*")|(?<![.:])\b(?:[A-Za-z]\w*_\d+|v\d+)\b(?![(<])')
 _STORES = memref.StoreOp, vector.StoreOp
 
 
@@ -66,6 +67,12 @@ class Kernel:
     config: cuda.KernelConfig
     size_types: tuple[str, ...]
     """The C++ types of the parameters that follow the tensors."""
+    origins: tuple[int, ...] = field(default=(), repr=False)
+    """For each op of `func`, the op of the definition that it comes from."""
+    checks: tuple[int, ...] = ()
+    """The origins of its index checks."""
+    check_places: tuple[Place | None, ...] = field(default=(), repr=False, compare=False)
+    """Only in one definition's copy of the plan; see `lines.py`."""
     ir: LoweredModule = field(default_factory=LoweredModule, repr=False, compare=False)
 
     @cached_property
@@ -80,11 +87,14 @@ class Kernel:
     @cached_property
     def unit(self) -> str:
         """What NVRTC is given: the source, without the names that tell equal kernels apart."""
-        prelude, keyword, kernel = self.source.rpartition("__global__")
+        prelude, keyword, kernel = self.source.rpartition('extern "C" __global__')
         names: dict[str, str] = {}
+
+        def rename(found: re.Match[str]) -> str:
+            return found[1] or names.setdefault(found[0], f"v{len(names)}")
+
         kernel = kernel.replace(f" {self.name}(\n", f" {self.symbol}(\n", 1)
-        kernel = _VARIABLE.sub(lambda found: names.setdefault(found[0], f"v{len(names)}"), kernel)
-        return prelude + keyword + kernel
+        return prelude + keyword + _STRING_OR_VARIABLE.sub(rename, kernel)
 
 
 @dataclass(frozen=True)
@@ -114,6 +124,9 @@ class LibraryCall:
     sizes: tuple[Expr, ...]
     options: str
     results: tuple[int, ...]
+    origin: int = NO_ORIGIN
+    place: Place | None = field(default=None, compare=False)
+    """Only in one definition's copy of the plan; see `lines.py`."""
 
 
 @dataclass(frozen=True)
@@ -183,6 +196,12 @@ class Plan:
     @property
     def kernels(self) -> list[Kernel]:
         return [step.kernel for step in self.steps if isinstance(step, Launch)]
+
+    @cached_property
+    def can_fail(self) -> bool:
+        """Whether the inputs' data can make a step raise an error."""
+        has_calls = any(isinstance(step, LibraryCall) for step in self.steps)
+        return has_calls or any(kernel.checks for kernel in self.kernels)
 
     def overwritten_inputs(self, step: Launch) -> list[int]:
         roots = (self._roots.get(slot, slot) for slot in step.written)
@@ -306,7 +325,7 @@ def _step(op: Operation, slots: Mapping[SSAValue, int]) -> Step:
                 op.sizes.data if op.sizes else (),
                 op.options.data if op.options else "",
             )
-            return LibraryCall(op.function.data, args, sizes, options, results)
+            return LibraryCall(op.function.data, args, sizes, options, results, origin(op))
         case cuda.LaunchOp():
             args = tuple(slots[arg] for arg in op.args)
             sizes = op.sizes.data if op.sizes else ()
@@ -329,4 +348,6 @@ def _kernel(func: gpu.FuncOp, tensor_count: int) -> Kernel:
         source=print_source(func),
         config=cuda.KernelConfig.of(func),
         size_types=tuple(map(type_name, func.body.block.arg_types[tensor_count:])),
+        origins=tuple(map(origin, func.walk())),
+        checks=tuple(origin(op) for op in func.walk() if isinstance(op, cuda.CheckIndexOp)),
     )

@@ -9,13 +9,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from xdsl.dialects import memref, vector
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects import cuda
 from fuser.dialects.tensor import Passing, Tensor
 from fuser.runtime.plan import Launch
 from fuser.runtime.simulator.memory import TRAFFIC, Memory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, as_array, numpy_type
-from fuser.runtime.simulator.threads import Batch
+from fuser.runtime.simulator.threads import BadIndex, Batch
 from fuser.runtime.torch_types import TORCH_DTYPES
 
 _BATCH_THREADS = 1 << 15  # enough to hide Python, and few enough to stay in the CPU's cache
@@ -65,6 +66,12 @@ class Simulator:
                 Batch(func, range(start, min(start + stride, blocks)), args).run()
             except SimulationError as error:
                 raise SimulationError(f"in kernel {step.kernel.name}: {error}") from None
+            except BadIndex as error:
+                checks: list[Operation] = [
+                    op for op in func.walk() if isinstance(op, cuda.CheckIndexOp)
+                ]
+                where = dict(zip(checks, step.kernel.check_places)).get(error.check)
+                raise IndexError(f"{where}: {error}" if where else str(error)) from None
 
     def _argument(
         self, parameter: SSAValue, slot: int, value: Any, races: dict[int, Races]

@@ -24,6 +24,12 @@ def _width(kind: Attribute) -> int:
     return kind.element_count() if isa(kind, VectorType) else 1
 
 
+class BadIndex(IndexError):
+    def __init__(self, check: Operation) -> None:
+        super().__init__("an index is out of range")
+        self.check = check
+
+
 class _Local:
     """A thread's own array. Its index is the same for all threads, or it would not be registers."""
 
@@ -111,7 +117,7 @@ class Batch:
                 return self._finish_copies()
             case cuda.CheckIndexOp():
                 if not self._mine(args[0]).all():
-                    raise IndexError("an index is out of range")
+                    raise BadIndex(op)
                 return None
             case gpu.BarrierOp():
                 return self._barrier()
