@@ -1,0 +1,29 @@
+"""Translates ATen graphs into the `fusion` dialect, with torch's semantics."""
+
+from fuser.frontend.torch_backend.aten import (  # noqa: F401  (each fills the table of rules)
+    factories,
+    indexing,
+    norms,
+    pointwise,
+    reductions,
+    views,
+)
+from fuser.frontend.torch_backend.aten.decompose import decompositions
+from fuser.frontend.torch_backend.aten.random import share_random_keys
+from fuser.frontend.torch_backend.aten.translation import (
+    device_of,
+    is_view,
+    objection,
+    translate,
+    unbound_symbols,
+)
+
+__all__ = [
+    "decompositions",
+    "device_of",
+    "is_view",
+    "objection",
+    "share_random_keys",
+    "translate",
+    "unbound_symbols",
+]

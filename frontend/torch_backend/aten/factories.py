@@ -1,0 +1,36 @@
+"""Ops that make a tensor from scalars."""
+
+from __future__ import annotations
+
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import Expr
+from fuser.frontend.torch_backend.aten.rules import Result, rule
+from fuser.frontend.torch_backend.aten.values import Operand, Value
+
+
+@rule("full.default full_like new_full scalar_tensor fill", takes_complex=True)
+def _full(out: Result, *args: Operand) -> Value:
+    return out.of(args[-1])
+
+
+rule("zeros.default zeros_like new_zeros zero", takes_complex=True)(lambda out, *_: out.of(0))
+rule("ones.default ones_like new_ones", takes_complex=True)(lambda out, *_: out.of(1))
+
+
+@rule("arange.start arange.start_step")
+def _arange(out: Result, start: Operand, end: Operand, step: Operand = 1) -> Value:
+    """torch computes in 64 bits, but for narrow floats."""
+    positions = out.body.iota(out.shape[0])
+    if out.dtype.is_float and not all(isinstance(x, int | Expr) for x in (start, step)):
+        positions = positions.to(DType.f32 if out.dtype.is_narrow_float else DType.f64)
+    return out.of(positions * step if start == 0 else positions * step + start)
+
+
+rule("arange.default")(lambda out, end: _arange(out, 0, end))
+rule("prims::iota")(lambda out, length, start, step, _: _arange(out, start, length, step))
+
+
+@rule("eye", takes_complex=True)
+def _eye(out: Result, *_: Expr) -> Value:
+    rows, columns = (out.body.iota(size, dim, 2) for dim, size in enumerate(out.shape))
+    return rows.eq(columns)

@@ -1,0 +1,75 @@
+"""Ops that read at computed positions. An index out of range is an error, as in torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.dialects.dtypes import DType
+from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
+from fuser.frontend.torch_backend.aten.values import Value, where
+
+
+def _with_dimensions(x: Value) -> Value:
+    return x if x.rank else x.unsqueeze(0)
+
+
+def _take(x: Value, dim: int, index: Value) -> Value:
+    """`x` with the dimensions of `index`, at least one, in place of `dim`."""
+    index = _with_dimensions(index)
+    before, after, last = x.shape[:dim], x.shape[dim + 1 :], dim + index.rank - 1
+    places = [*range(dim), *range(last, last + len(after) + 1)]
+    source = x.broadcast([*before, *index.shape[:-1], *x.shape[dim:]], places)
+    return source.gather(
+        last, index.broadcast([*before, *index.shape, *after], range(dim, last + 1))
+    )
+
+
+@rule("gather", takes_complex=True)
+def _gather(out: Result, x: Value, dim: int, index: Value) -> Value:
+    return _with_dimensions(x).gather(x.dim(dim), _with_dimensions(index)).reshape(out.shape)
+
+
+@rule("index_select", takes_complex=True)
+def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
+    return _take(_with_dimensions(x), x.dim(dim), index).reshape(out.shape)
+
+
+@rule("embedding", takes_complex=True)
+def _embedding(out: Result, weight: Value, index: Value, *_: object) -> Value:
+    return _take(weight, 0, index).reshape(out.shape)
+
+
+@rule("flip", takes_complex=True)
+def _flip(out: Result, x: Value, dims: Sequence[int]) -> Value:
+    for dim in map(x.dim, dims if x.rank else ()):
+        x = _take(x, dim, -x.body.iota(x.shape[dim]) + (x.shape[dim] - 1))
+    return x
+
+
+@rule("index.Tensor _unsafe_index.Tensor", takes_complex=True)
+def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
+    given = {dim: index for dim, index in enumerate(indices) if index}
+    is_mask = any(index.dtype in (DType.i1, DType.u8) for index in given.values())
+    refuse_if(is_mask, "the size of a masked selection depends on the data")
+    wrapped = {
+        dim: where(index < 0, index.to(DType.i64) + x.shape[dim], index)
+        for dim, index in given.items()
+    }
+    dims = list(wrapped)
+    position = wrapped[dims[0]]
+    for dim in dims[1:]:
+        position = position * x.shape[dim] + wrapped[dim]
+    for dim in dims[1:]:  # an index past its own dimension must not land in a neighbour
+        position = where((wrapped[dim] >= 0) & (wrapped[dim] < x.shape[dim]), position, -1)
+    # Indexed dimensions that are apart go first.
+    place = dims[0] if dims[-1] - dims[0] < len(dims) else 0
+    others = [dim for dim in range(x.rank) if dim not in dims]
+    sizes = [x.shape[dim] for dim in others]
+    merged = x.permute([*others[:place], *dims, *others[place:]])
+    merged = merged.reshape([*sizes[:place], x.count(dims), *sizes[place:]])
+    return _take(merged, place, position).reshape(out.shape)
+
+
+@rule("take", takes_complex=True)
+def _take_flat(out: Result, x: Value, index: Value) -> Value:
+    return _index(out, x.reshape([x.count(range(x.rank))]), [index])

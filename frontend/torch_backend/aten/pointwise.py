@@ -1,0 +1,248 @@
+"""Pointwise ops. A formula gets its operands in the type that torch computes in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import Expr
+from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
+from fuser.frontend.torch_backend.aten.values import Operand, Value, apply, compute_type, where
+from fuser.runtime.torch_types import DTYPES, TORCH_DTYPES
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_Formula = Callable[..., Value]
+
+
+def _pointwise(
+    names: str, formula: _Formula, *, jumps: bool = False, takes_complex: bool = False
+) -> None:
+    """An op that `jumps` at some value would turn a skipped rounding into a large error, so its
+    operands, scalars too, are rounded as torch's are."""
+
+    @rule(names, takes_complex)
+    def translate(out: Result, *args: Any) -> Value:
+        return formula(*(_operand(out, arg, out.dtype, jumps) for arg in args))
+
+
+def _operand(out: Result, arg: Any, dtype: DType, is_rounded: bool) -> Any:
+    if arg is None or isinstance(arg, str):
+        return arg
+    has_dimensions = isinstance(arg, Value) and arg.rank > 0
+    if is_rounded or has_dimensions:
+        arg = out.body.value(arg, dtype)
+    value = out.body.value(arg.rounded() if is_rounded else arg, compute_type(dtype))
+    return value.expand(out.shape) if has_dimensions else value
+
+
+def _on_operand_type(names: str, formula: _Formula) -> None:
+    """For ops whose result has another dtype than their operands."""
+
+    @rule(names, takes_complex=True)
+    def translate(out: Result, *args: Operand) -> Value:
+        dtype = _result_type(args[0], args[-1])
+        return formula(*(_operand(out, arg, dtype, is_rounded=True) for arg in args))
+
+
+def _result_type(a: Operand, b: Operand) -> DType:
+    def stand_in(x: Operand) -> Any:
+        if not isinstance(x, Value):
+            return 0 if isinstance(x, Expr) else x
+        if x.is_scalar:
+            return x.dtype.coerce(0)
+        return torch.empty([0] * min(x.rank, 1), dtype=TORCH_DTYPES[x.dtype], device="meta")
+
+    dtype = torch.result_type(stand_in(a), stand_in(b))
+    refuse_if(dtype not in DTYPES, f"{dtype} is not supported")
+    return DTYPES[dtype]
+
+
+def _logical(names: str, formula: _Formula) -> None:
+    rule(names, takes_complex=True)(lambda out, *args: formula(*map(out.of, args)))
+
+
+def _truncated_quotient(a: Value, b: Value) -> Value:
+    return (a / b).trunc()
+
+
+def _floored_quotient(a: Value, b: Value) -> Value:
+    rest = a.fmod(b)
+    borrows = (rest.ne(0) & ((b < 0) ^ (rest < 0))).to(a.dtype)
+    if not a.dtype.is_float:
+        return a / b - borrows
+    # `a / b` may round up to an integer that the exact quotient does not reach.
+    whole = ((a - rest) / b - borrows).round()
+    return where(b.eq(0), a / b, where(whole.eq(0), _copysign(whole, a / b), whole))
+
+
+def _copysign(a: Value, b: Value) -> Value:
+    return where(b.signbit(), -a.abs(), a.abs())
+
+
+def _power(x: Value, exponent: Value) -> Value:
+    number = exponent.number
+    if number in _POWERS and not x.dtype.is_complex:
+        return _POWERS[number](x)
+    return x.pow(exponent)
+
+
+_POWERS: dict[Any, _Formula] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.sqrt(),
+    -0.5: lambda x: x.rsqrt(),
+    -1: lambda x: x.reciprocal() if x.dtype.is_float else x.pow(-1),
+    -2: lambda x: (x * x).reciprocal() if x.dtype.is_float else x.pow(-2),
+}
+
+
+def _clamp(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
+
+
+def _lerp(start: Value, end: Value, weight: Value) -> Value:
+    """Measures from the nearer end, so that weights of 0 and 1 are exact."""
+    gap = end - start
+    return where(weight.abs() < 0.5, start + weight * gap, end - gap * (1 - weight))
+
+
+def _scaled(x: Value, alpha: Value) -> Value:
+    return x if alpha.number == 1 else x * alpha
+
+
+def _unless_nan(name: str, a: Value, b: Value) -> Value:
+    return where(a.isnan(), b, where(b.isnan(), a, apply(name, a, b)))
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    return where(a.isinf() | b.isinf(), math.inf, a.complex(b).abs())
+
+
+def _gelu_tanh(x: Value) -> Value:
+    return (x * (x * x * (_GELU_SCALE * _GELU_CUBIC) + _GELU_SCALE)).tanh()
+
+
+def _gelu(x: Value, approximate: str) -> Value:
+    step = _gelu_tanh(x) if approximate == "tanh" else (x * math.sqrt(0.5)).erf()
+    return x * 0.5 * (step + 1)
+
+
+def _gelu_backward(grad: Value, x: Value, approximate: str) -> Value:
+    if approximate == "tanh":
+        step = _gelu_tanh(x)
+        slope = (1 - step * step) * (x * x * (3 * _GELU_SCALE * _GELU_CUBIC) + _GELU_SCALE)
+    else:
+        step, slope = (x * math.sqrt(0.5)).erf(), (x * x * -0.5).exp() * _GELU_SCALE
+    return grad * ((step + 1 + x * slope) * 0.5)
+
+
+def _silu_backward(grad: Value, x: Value) -> Value:
+    gate = x.sigmoid()
+    return grad * gate * (1 + x * (1 - gate))
+
+
+def _elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
+    return where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+for _name in """acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp exp2 expm1 log log10
+    log1p log2 reciprocal rsqrt sqrt sigmoid neg mul""".split():  # noqa: SIM905
+    _pointwise(_name, partial(apply, _name), takes_complex=True)
+for _name in """erf erfc erfinv lgamma silu relu atan2 minimum maximum gcd bitwise_not bitwise_and
+    bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift""".split():  # noqa: SIM905
+    _pointwise(_name, partial(apply, _name))
+for _name in ("ceil", "floor", "trunc", "round.default", "frac", "sign", "fmod", "remainder"):
+    _pointwise(_name, partial(apply, _name.partition(".")[0]), jumps=True)
+for _name in "eq ne lt le gt ge isnan isinf isneginf isposinf signbit abs complex".split():  # noqa: SIM905
+    _on_operand_type(_name, partial(apply, _name))
+
+_pointwise("add", lambda a, b, alpha: a + _scaled(b, alpha), takes_complex=True)
+_pointwise("sub", lambda a, b, alpha: a - _scaled(b, alpha), takes_complex=True)
+_pointwise("rsub", lambda a, b, alpha: b - _scaled(a, alpha), takes_complex=True)
+_pointwise("div.Tensor div.Scalar", Value.__truediv__, takes_complex=True)
+_pointwise("addcmul", lambda a, b, c, value: a + _scaled(b, value) * c, takes_complex=True)
+_pointwise("addcdiv", lambda a, b, c, value: a + _scaled(b / c, value), takes_complex=True)
+_pointwise("sgn", lambda x: x.sign(), jumps=True, takes_complex=True)
+_pointwise("pow", _power)
+_pointwise("__lshift__", partial(apply, "bitwise_left_shift"))
+_pointwise("__rshift__", partial(apply, "bitwise_right_shift"))
+_pointwise("copysign", _copysign)
+_pointwise("hypot", _hypot)
+_pointwise("fmax", partial(_unless_nan, "maximum"))
+_pointwise("fmin", partial(_unless_nan, "minimum"))
+_pointwise("lerp", _lerp)
+_pointwise("gelu", _gelu)
+_pointwise("gelu_backward", _gelu_backward)
+_pointwise("silu_backward.default", _silu_backward)
+_pointwise("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
+_pointwise("tanh_backward", lambda grad, y: grad * (1 - y * y))
+_pointwise("elu", _elu)
+_pointwise("leaky_relu", lambda x, slope: where(x > 0, x, x * slope))
+_pointwise("threshold", lambda x, limit, value: where(x <= limit, value, x), jumps=True)
+_pointwise("threshold_backward", lambda grad, x, limit: where(x <= limit, 0, grad), jumps=True)
+_logical("logical_not", Value.__invert__)
+_logical("logical_and", Value.__and__)
+_logical("logical_or", Value.__or__)
+_logical("logical_xor", Value.__xor__)
+
+
+@rule("div.Tensor_mode div.Scalar_mode floor_divide")
+def _divide(out: Result, a: Operand, b: Operand, mode: str | None = "floor") -> Value:
+    # torch divides by a scalar as it is, and not rounded to the tensor's dtype.
+    x, y = (_operand(out, v, out.dtype, isinstance(v, Value) and not v.is_scalar) for v in (a, b))
+    return {"floor": _floored_quotient, "trunc": _truncated_quotient, None: Value.__truediv__}[
+        mode
+    ](x, y)
+
+
+@rule("clamp hardtanh")
+def _clamp_between(out: Result, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    def bound(limit: Operand | None) -> Any:
+        if isinstance(limit, int | float) and out.dtype.is_integer:  # it must not wrap
+            limit = min(max(limit, out.dtype.limits[0].real), out.dtype.limits[1].real)
+        return _operand(out, limit, out.dtype, is_rounded=False)
+
+    return _clamp(bound(x), bound(low), bound(high))
+
+
+rule("clamp_min")(lambda out, x, low: _clamp_between(out, x, low, None))
+rule("clamp_max")(lambda out, x, high: _clamp_between(out, x, None, high))
+
+
+@rule("nextafter")
+def _nextafter(out: Result, a: Value, b: Value) -> Value:
+    refuse_if(out.dtype.is_narrow_float, "no translation for floats narrower than 32 bits")
+    return out.of(a).nextafter(b)
+
+
+@rule("where.self", takes_complex=True)
+def _where(out: Result, condition: Value, a: Operand, b: Operand) -> Value:
+    return where(condition.to(DType.i1).expand(out.shape), out.of(a), out.of(b))
+
+
+@rule("masked_fill", takes_complex=True)
+def _masked_fill(out: Result, x: Value, mask: Value, fill: Operand) -> Value:
+    return _where(out, mask, fill, x)
+
+
+@rule("_to_copy clone lift_fresh_copy prims::convert_element_type", takes_complex=True)
+def _convert(out: Result, x: Value) -> Value:
+    return out.of(x)
+
+
+@rule("copy copy_.default", takes_complex=True)
+def _copy(out: Result, target: Value, source: Operand) -> Value:
+    value = out.of(source)
+    return value.reshape(value.shape[max(value.rank - target.rank, 0) :])
+
+
+@rule("_conj_physical", takes_complex=True)
+def _conjugate(out: Result, x: Value) -> Value:
+    return x.real().complex(-x.imag()) if x.dtype.is_complex else x

@@ -1,0 +1,193 @@
+"""Random ops, as a draw of a key from torch's generator and a pure function of that key.
+
+    rand(size)   ->   key = randint([2]); fuser.uniform(key, size)
+
+So a kernel holds no state, and the partitioner may store a dropout mask or compute it again.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch.fx import Graph, Node
+
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import product
+from fuser.frontend.torch_backend.aten.rules import Result, rule
+from fuser.frontend.torch_backend.aten.values import Value
+from fuser.runtime.philox import philox
+
+_KEY_RANGE = -(2**63), 2**63 - 1
+_WORD_BITS = 32
+_PRECISION = {4: 24, 8: 53}
+"""The bits of a fraction, by the bytes of its dtype."""
+
+_library = torch.library.Library("fuser", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> None:
+    name = _library.define(schema, tags=tags)  # type: ignore[no-untyped-call]
+    _library.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"fuser::{name}", fake, lib=_library)
+
+
+def _draw_keys(count: int, device: torch.device) -> Sequence[Tensor]:
+    return torch.randint(*_KEY_RANGE, (count, 2), device=device).unbind()
+
+
+def _uniform_in_torch(key: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    words, bits = dtype.itemsize // 4, _PRECISION[dtype.itemsize]
+    first = torch.arange(math.prod(size), device=key.device) * words
+    top = philox(key[0], key[1], first)
+    if words == 1:
+        top = top >> _WORD_BITS - bits
+    else:
+        top = top << bits - _WORD_BITS | philox(key[0], key[1], first + 1) >> 2 * _WORD_BITS - bits
+    return (top.to(dtype) * 2.0**-bits).view(size)
+
+
+_define(
+    "keys(int count, Device device) -> Tensor[]",
+    _draw_keys,
+    lambda count, device: [torch.empty(2, dtype=torch.int64, device=device) for _ in range(count)],
+    torch.Tag.nondeterministic_seeded,
+)
+_define(
+    "uniform(Tensor key, SymInt[] size, ScalarType dtype) -> Tensor",
+    _uniform_in_torch,
+    lambda key, size, dtype: key.new_empty(size, dtype=dtype),
+)
+
+
+@rule("fuser::uniform")
+def _uniform(out: Result, key: Value, _: object) -> Value:
+    """Fractions in [0, 1), of float32 or float64."""
+    one = key.shape[0] // 2
+    seed, offset = (key.narrow(0, one * place, one).reshape(()) for place in (0, 1))
+    words, bits = out.dtype.itemsize // 4, _PRECISION[out.dtype.itemsize]
+    first = out.body.iota(product(out.shape)).reshape(out.shape) * words
+    drawn = seed.philox(offset, first)
+    if words == 2:
+        drawn = drawn.bitwise_left_shift(_WORD_BITS) | seed.philox(offset, first + 1)
+    top = drawn.logical_right_shift(_WORD_BITS * words - bits)
+    return out.of(top.to(DType.i32) if words == 1 else top) * 2.0**-bits
+
+
+def share_random_keys(graph: Graph) -> None:
+    """Draws all keys of a device in one call, at the start. No key is then drawn again for the
+    backward pass, so a checkpointed dropout repeats its mask."""
+    draws: dict[torch.device, dict[Node, None]] = {}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.fuser.uniform.default):
+        if (key := node.args[0]).target is torch.ops.aten.randint.low:
+            draws.setdefault(key.meta["val"].device, {})[key] = None
+    for device, keys in draws.items():
+        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+            shared = graph.call_function(torch.ops.fuser.keys.default, (len(keys), device))
+            shared.meta["val"] = [key.meta["val"] for key in keys]
+            items = [graph.call_function(operator.getitem, (shared, i)) for i in range(len(keys))]
+        for key, item in zip(keys, items):
+            item.meta["val"] = key.meta["val"]
+            key.replace_all_uses_with(item)
+            graph.erase_node(key)
+
+
+def _fractions(size: Sequence[int], dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    key = torch.randint(*_KEY_RANGE, (2,), device=device)
+    wide = torch.float64 if dtype is torch.float64 else torch.float32
+    fractions: Tensor = torch.ops.fuser.uniform(key, size, wide)
+    return fractions
+
+
+def _fractions_like(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Neighbours in memory share a Philox block."""
+    order, _ = compute_elementwise_output_logical_to_physical_perm(x)
+    fractions = _fractions([x.shape[dim] for dim in order], dtype, x.device)
+    if order == sorted(order):
+        return fractions
+    return fractions.permute(sorted(range(x.ndim), key=order.__getitem__))
+
+
+def _between(fractions: Tensor, dtype: torch.dtype, low: float = 0, high: float = 1) -> Tensor:
+    if (low, high) == (0, 1) and dtype is fractions.dtype:
+        return fractions
+    # Rounding may reach the upper end, which is not part of the range.
+    values = (fractions * (high - low) + low).to(dtype)
+    return values.masked_fill(values == high, low)
+
+
+def _gaussian(u: Tensor, v: Tensor) -> Tensor:
+    """By the transform of Box and Muller."""
+    return (torch.log(1 - u) * -2).sqrt() * (v * math.tau).cos()
+
+
+def _factory(make: Callable[[Callable[[], Tensor], torch.dtype], Tensor]) -> Callable[..., Any]:
+    """For `rand` and `rand_like`, and their normal twins."""
+
+    def decompose(
+        model: Tensor | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        layout: torch.layout | None = None,
+        pin_memory: bool | None = None,
+        memory_format: torch.memory_format | None = None,
+    ) -> Any:
+        if pin_memory or layout not in (None, torch.strided):
+            return NotImplemented
+        if isinstance(model, Tensor):
+            like = torch.empty_like(model, dtype=dtype, device=device, memory_format=memory_format)
+        else:
+            like = torch.empty(model, dtype=dtype, device=device)
+        if not like.is_floating_point():
+            return NotImplemented
+        return make(lambda: _fractions_like(like, like.dtype), like.dtype)
+
+    return decompose
+
+
+def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    is_kept = _fractions_like(x) >= p
+    return _dropout_backward(x, is_kept, 0.0 if p == 1 else 1 / (1 - p)), is_kept
+
+
+def _dropout_backward(grad: Tensor, is_kept: Tensor, scale: float) -> Tensor:
+    return grad * is_kept * scale
+
+
+def _bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: object = None) -> Any:
+    if generator is not None:
+        return NotImplemented
+    return (_fractions_like(x) < (x if p is None else p)).to(x.dtype)
+
+
+def _uniform_like(x: Tensor, low: float = 0, high: float = 1, *, generator: object = None) -> Any:
+    if generator is not None or not x.is_floating_point():
+        return NotImplemented
+    return _between(_fractions_like(x, x.dtype), x.dtype, low, high)
+
+
+def _normal_like(x: Tensor, mean: float = 0, std: float = 1, *, generator: object = None) -> Any:
+    if generator is not None or not x.is_floating_point():
+        return NotImplemented
+    standard = _gaussian(_fractions_like(x, x.dtype), _fractions_like(x, x.dtype))
+    return (standard * std + mean).to(x.dtype)
+
+
+RANDOM_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "rand.default rand_like.default": _factory(lambda draw, dtype: _between(draw(), dtype)),
+    "randn.default randn_like.default": _factory(
+        lambda draw, dtype: _gaussian(draw(), draw()).to(dtype)
+    ),
+    "native_dropout.default": _dropout,
+    "native_dropout_backward.default": _dropout_backward,
+    "bernoulli.default bernoulli.p bernoulli.Tensor": _bernoulli,
+    "uniform.default": _uniform_like,
+    "normal_functional.default": _normal_like,
+}

@@ -1,0 +1,89 @@
+"""The table of rules, each of which writes one ATen op in the `fusion` dialect.
+
+A rule takes the `Result` that torch inferred, and then the op's arguments in the order of its
+schema, without those in `SETTLED`. Tensors come as `Value`s and `SymInt`s as `Expr`s. It may return
+a value of a wider dtype, or one that only broadcasts to the result's shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+from fuser.dialects.dtypes import DType
+from fuser.dialects.tensor import Shape
+from fuser.frontend.torch_backend.aten.values import Body, Operand, Value
+
+SETTLED = frozenset(
+    "dtype layout device pin_memory memory_format non_blocking implicit sparse_grad".split()  # noqa: SIM905
+)
+"""Arguments whose whole effect shows in the result's metadata."""
+
+
+class Untranslatable(ValueError):
+    """Says why a node stays with ATen."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """The dtype and shape of an op's first tensor, and the shapes of all."""
+
+    body: Body
+    dtype: DType
+    shape: Shape
+    shapes: Sequence[Shape | None]
+
+    def of(self, operand: Operand) -> Value:
+        return self.body.value(operand, self.dtype)
+
+
+Formula = Callable[..., Value | Sequence[Value | None]]
+_Formula = TypeVar("_Formula", bound=Formula)
+
+
+class Rule(NamedTuple):
+    formula: Formula
+    takes_complex: bool
+
+
+RULES: dict[OpOverload, Rule] = {}
+
+
+def rule(names: str, takes_complex: bool = False) -> Callable[[_Formula], _Formula]:
+    def register(formula: _Formula) -> _Formula:
+        RULES.update(dict.fromkeys(overloads(names), Rule(formula, takes_complex)))
+        return formula
+
+    return register
+
+
+def overloads(names: str) -> list[OpOverload]:
+    """`add` stands for each overload that works on tensors and changes none, `add.Tensor` for one,
+    and `prims::iota` for an op outside ATen. What this version of torch lacks is left out."""
+    found: list[OpOverload] = []
+    for name in names.split():
+        namespace, _, name = name.rpartition("::")
+        name, _, chosen = name.partition(".")
+        packet: Any = getattr(getattr(torch.ops, namespace or "aten"), name, None)
+        for each in packet.overloads() if packet else ():
+            if each == chosen or (not chosen and _is_functional(getattr(packet, each))):
+                found.append(getattr(packet, each))
+    return found
+
+
+def _is_functional(op: OpOverload) -> bool:
+    """Ops of TorchScript alone have no kernel, and composite ones are gone once traced."""
+    return (
+        not op._schema.is_mutable
+        and torch._C._dispatch_has_kernel(op.name())
+        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    )
+
+
+def refuse_if(condition: object, reason: str) -> None:
+    if condition:
+        raise Untranslatable(reason)

@@ -1,0 +1,264 @@
+"""Applies the rules to FX nodes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import ZERO, Expr, symbol
+from fuser.dialects.fusion.library import UpdateOp
+from fuser.dialects.fusion.ops import CopyOp, ViewOp
+from fuser.dialects.fusion.program import FuncOp, ReturnOp
+from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
+from fuser.frontend.definition import FusionDefinition
+from fuser.frontend.torch_backend.aten.rules import (
+    RULES,
+    SETTLED,
+    Result,
+    Untranslatable,
+    refuse_if,
+)
+from fuser.frontend.torch_backend.aten.sizes import Sizes, expressions_in
+from fuser.frontend.torch_backend.aten.values import Body, Value, compute_type
+from fuser.passes.graph_pass import erase_dead_ops
+from fuser.runtime.torch_types import DTYPES
+
+_UPDATE = torch.ops.aten.copy_.default
+_SCALAR_TYPES = {
+    **dict.fromkeys((bool, torch.SymBool), DType.i1),
+    **dict.fromkeys((int, torch.SymInt), DType.i64),
+    **dict.fromkeys((float, torch.SymFloat), DType.f64),
+}
+
+
+def objection(node: Node) -> str | None:
+    """Why `node` stays with ATen, or None if it can be translated."""
+    node = _producer(node)
+    if node.op != "call_function" or node.target not in RULES:
+        return "no translation for this op"
+    # Trying is the one test that cannot disagree with `translate`.
+    try:
+        translation = _Translation(node.all_input_nodes, [node], ())
+        for op in translation.body.block.ops:
+            op.verify_()
+        for example in _tensors(node):
+            translation.declare(example)
+    except (Untranslatable, VerifyException) as error:
+        return str(error)
+    return None
+
+
+def is_view(node: Node) -> bool:
+    target = _producer(node).target
+    is_unsafe_view = target is torch.ops.aten._unsafe_view.default
+    return isinstance(target, OpOverload) and (target.is_view or is_unsafe_view)
+
+
+def device_of(node: Node) -> torch.device:
+    """Where the results of a node without objection are."""
+    return _tensors(_producer(node))[0].device
+
+
+def unbound_symbols(inputs: Sequence[Node], nodes: Sequence[Node]) -> list[sympy.Symbol]:
+    """The symbols that `nodes` need, and that no size or scalar among `inputs` is on its own."""
+    given = list(expressions_in([node.meta["val"] for node in inputs], with_strides=False))
+    used = list(given)
+    for node in nodes:
+        used += expressions_in(node.meta.get("val"), with_strides=True)
+    return sorted({each for expr in used for each in expr.free_symbols} - set(given), key=str)
+
+
+def translate(
+    inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]
+) -> FusionDefinition:
+    """A definition that computes `outputs`, with the dtypes and strides of their example values.
+
+    `nodes` are in topological order, and none has an objection. Raises `Untranslatable` otherwise.
+    """
+    module = _Translation(inputs, nodes, outputs).module()
+    definition = FusionDefinition()
+    # As `define_ir`, without parsing what was just printed.
+    definition._record("define_ir", lambda _: definition._graph.adopt(module), str(module))
+    return definition
+
+
+class _Translation:
+    def __init__(
+        self, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]
+    ) -> None:
+        self.body, self._size = Body(), Sizes()
+        self._outputs, self._returned = outputs, set(outputs)
+        self._updates: dict[SSAValue, SSAValue] = {}
+        is_on_gpu = any(example.is_cuda for node in nodes for example in _tensors(node))
+        self._values: dict[Node, Any] = {node: self._input(node, is_on_gpu) for node in inputs}
+        for node in nodes:
+            self._values[node] = self._translate(node)
+
+    def module(self) -> ModuleOp:
+        block, returned = self.body.block, list[SSAValue]()
+        for node in self._outputs:
+            value = self._values[node].rounded().ssa
+            owner = value.owner
+            may_alias = owner is block or isinstance(owner, ViewOp) or value in returned
+            if may_alias and not is_view(node):
+                value = self.body.add(CopyOp.get(value)).ssa
+            returned.append(value)
+        for target, value in self._updates.items():
+            block.add_op(UpdateOp.of([target, value], [tensor(target)]))
+        block.add_op(ReturnOp.of(returned))
+        func = FuncOp.get("fusion", block, [self.declare(n.meta["val"]) for n in self._outputs])
+        erase_dead_ops(func)
+        return ModuleOp([func])
+
+    def declare(self, example: torch.Tensor) -> Tensor:
+        kind, strides = self._type(example), tuple(map(self._size, example.stride()))
+        expanded = {d for d, stride in enumerate(strides) if stride == 0 and kind.shape[d] != 1}
+        return replace(kind, strides=strides or None, expanded=frozenset(expanded))
+
+    def _type(self, example: torch.Tensor) -> Tensor:
+        dtype = DTYPES.get(example.dtype)
+        if dtype is None or dtype is DType.u64:
+            raise Untranslatable(f"{example.dtype} is not supported")
+        refuse_if(example.layout is not torch.strided or example.is_nested, "a tensor is not dense")
+        refuse_if(example.is_conj() or example.is_neg(), "a tensor is lazily conjugated or negated")
+        refuse_if(not (example.is_cuda or example.is_cpu), f"a tensor is on {example.device}")
+        return Tensor(dtype, tuple(map(self._size, example.shape)))
+
+    def _input(self, node: Node, is_on_gpu: bool) -> Value | Expr:
+        example, block = node.meta.get("val"), self.body.block
+        position, size = len(block.args), None
+        if isinstance(example, torch.Tensor):
+            kind = self._type(example)
+            if is_on_gpu and example.is_cpu and not kind.rank:
+                kind = replace(kind, passing=Passing.HOST)
+            else:
+                # A library kernel's real strides are not always those that torch inferred.
+                strides = tuple(symbol(f"stride{position}_{dim}") for dim in range(kind.rank))
+                kind = replace(kind, strides=strides or None, offset=symbol(f"offset{position}"))
+        elif type(example) in _SCALAR_TYPES:
+            kind = Tensor(_SCALAR_TYPES[type(example)], passing=Passing.SCALAR)
+            if isinstance(example, int | torch.SymInt) and kind.dtype is DType.i64:
+                size = self._size(example)
+                kind = replace(kind, binds=size if size.name else None)
+        else:
+            raise Untranslatable("an operand is neither a tensor nor a number")
+        argument = block.insert_arg(TensorType(kind), position)
+        argument.name_hint = f"in{position}"
+        is_scalar = kind.passing is Passing.SCALAR
+        return Value(self.body, argument, kind.dtype, is_scalar) if size is None else size
+
+    def _translate(self, node: Node) -> Any:
+        if node.target is operator.getitem:
+            parent, position = node.args
+            assert isinstance(parent, Node)
+            return self._round_if_shared(node, self._values[parent][position])
+        op, example = node.target, node.meta.get("val")
+        if not isinstance(op, OpOverload) or op not in RULES:
+            raise Untranslatable(f"no translation for {op}")
+        examples = example if isinstance(example, list | tuple) else [example]
+        kinds = [self._type(each) if isinstance(each, torch.Tensor) else None for each in examples]
+        first = next((kind for kind in kinds if kind), None)
+        if first is None:
+            raise Untranslatable("the result is no tensor")
+        _check_operands(node, RULES[op].takes_complex)
+        values: Any = [None] * len(kinds)
+        if not all(kind.is_empty for kind in kinds if kind):
+            out = Result(self.body, first.dtype, first.shape, [k and k.shape for k in kinds])
+            values = RULES[op].formula(out, *self._arguments(node, op))
+        values = [values] if isinstance(values, Value) else values
+        values = [kind and self._fit(value, kind) for value, kind in zip(values, kinds)]
+        if op is _UPDATE:
+            return self._update(node, values[0])
+        return values if examples is example else self._round_if_shared(node, values[0])
+
+    def _fit(self, value: Value | None, kind: Tensor) -> Value:
+        if value is None or kind.is_empty:
+            value = self.body.value(0, kind.dtype)
+        elif value.dtype is compute_type(kind.dtype):
+            value = replace(value, dtype=kind.dtype)
+        return value.to(kind.dtype).expand(kind.shape)
+
+    def _round_if_shared(self, node: Node, value: Value | None) -> Value | None:
+        """A value with one user stays in f32. Others may be stored between kernels, and so are
+        rounded: that halves their bytes, and all users see what torch's would."""
+        is_shared = len(node.users) > 1 or node in self._returned
+        return value.rounded() if value and is_shared else value
+
+    def _update(self, node: Node, value: Value) -> Value:
+        source = node.args[0]
+        assert isinstance(source, Node)
+        target, value = self._values[source].ssa, value.rounded()
+        refuse_if(target.owner is not self.body.block, "it overwrites what is no input")
+        refuse_if(self.declare(source.meta["val"]).expanded, "it overwrites an expanded tensor")
+        self._updates[target] = value.ssa
+        return value
+
+    def _arguments(self, node: Node, op: OpOverload) -> list[Any]:
+        arguments = []
+        for position, name, default, item in _parameters(op):
+            given = node.args[position] if position < len(node.args) else default
+            arguments.append(self._argument(node.kwargs.get(name, given), name, item))
+        return arguments
+
+    def _argument(self, given: Any, name: str, item: str) -> Any:
+        if isinstance(given, list | tuple):
+            return [self._argument(each, name, item) for each in given]
+        if isinstance(given, Node):
+            value = self._values[given]
+            if item not in ("IntType", "BoolType"):
+                return value
+            refuse_if(not isinstance(value, Expr) or value.constant is None, f"{name} is symbolic")
+            return value.constant
+        refuse_if(isinstance(given, torch.Generator), "it has a generator of its own")
+        return ZERO + given if item == "SymIntType" and given is not None else given
+
+
+@cache
+def _parameters(op: OpOverload) -> list[tuple[int, str, Any, str]]:
+    """The position, name, default and kind of items of each argument that a rule takes."""
+    parameters = []
+    for position, argument in enumerate(op._schema.arguments):
+        item: Any = argument.real_type
+        while isinstance(item, torch.OptionalType | torch.ListType):
+            item = item.getElementType()
+        if argument.name not in SETTLED:
+            parameters.append((position, argument.name, argument.default_value, item.kind()))
+    return parameters
+
+
+def _check_operands(node: Node, takes_complex: bool) -> None:
+    results = _tensors(node)
+    operands = [example for source in node.all_input_nodes for example in _tensors(source)]
+    refuse_if(node.kwargs.get("pin_memory"), "its result is pinned")
+    is_complex = any(example.is_complex() for example in (*operands, *results))
+    refuse_if(is_complex and not takes_complex, "no translation for complex numbers")
+    for example in operands:
+        is_passed_by_value = example.is_cpu and example.ndim == 0
+        refuse_if(
+            example.device != results[0].device and not is_passed_by_value,
+            "it copies between devices",
+        )
+
+
+def _producer(node: Node) -> Node:
+    while node.target is operator.getitem and isinstance(node.args[0], Node):
+        node = node.args[0]
+    return node
+
+
+def _tensors(node: Node) -> list[torch.Tensor]:
+    example = node.meta.get("val")
+    examples = example if isinstance(example, list | tuple) else [example]
+    return [each for each in examples if isinstance(each, torch.Tensor)]

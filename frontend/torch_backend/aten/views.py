@@ -1,0 +1,203 @@
+"""Views, and the ops that put values back where a view took them from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from fuser.dialects.dtypes import DType
+from fuser.dialects.expr import ONE, ZERO, Expr, maximum, minimum
+from fuser.dialects.tensor import Shape
+from fuser.frontend.torch_backend.aten.rules import Result, Untranslatable, rule
+from fuser.frontend.torch_backend.aten.values import Operand, Value, cat, where
+
+
+def _view(names: str) -> Any:
+    """Each view has a twin that copies."""
+    twins = (
+        name.replace(".", "_copy.") if "." in name else f"{name}_copy" for name in names.split()
+    )
+    return rule(f"{names} {' '.join(twins)}", takes_complex=True)
+
+
+@_view("view.default _unsafe_view _reshape_alias squeeze alias detach lift_fresh")
+def _reshape(out: Result, x: Value, *_: object) -> Value:
+    return x.reshape(out.shape)
+
+
+@_view("unsqueeze")
+def _unsqueeze(out: Result, x: Value, dim: int) -> Value:
+    return x.unsqueeze(dim % (x.rank + 1))
+
+
+@_view("expand")
+def _expand(out: Result, x: Value, _: object) -> Value:
+    return x.expand(out.shape)
+
+
+@rule("prims::broadcast_in_dim", takes_complex=True)
+def _broadcast(out: Result, x: Value, _: object, dims: Sequence[int]) -> Value:
+    return x.broadcast(out.shape, dims)
+
+
+@_view("permute")
+def _permute(out: Result, x: Value, dims: Sequence[int]) -> Value:
+    return x.permute([x.dim(dim) for dim in dims])
+
+
+@_view("transpose t")
+def _transpose(out: Result, x: Value, a: int = 0, b: int = -1) -> Value:
+    swapped = {x.dim(a): x.dim(b), x.dim(b): x.dim(a)}
+    return x.permute([swapped.get(dim, dim) for dim in range(x.rank)])
+
+
+def _start(index: Expr | None, size: Expr) -> Expr:
+    """A negative index counts from the end."""
+    if index is None:
+        return ZERO
+    return maximum(index + minimum(maximum(-index, 0), 1) * size, 0) if index != 0 else ZERO
+
+
+def _step(step: Expr) -> int:
+    if step.constant is None:
+        raise Untranslatable("step is symbolic")
+    return step.constant
+
+
+@_view("slice")
+def _slice(out: Result, x: Value, dim: int, start: Expr | None, _: object, step: Expr) -> Value:
+    dim = x.dim(dim)
+    return x.narrow(dim, _start(start, x.shape[dim]), out.shape[dim], _step(step))
+
+
+@_view("select")
+def _select(out: Result, x: Value, dim: int, index: Expr) -> Value:
+    dim = x.dim(dim)
+    return x.narrow(dim, _start(index, x.shape[dim]), ONE).reshape(out.shape)
+
+
+@_view("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+def _split(out: Result, x: Value, _: object, dim: int) -> list[Value]:
+    lengths = [shape[dim] for shape in out.shapes if shape]
+    starts = accumulate(lengths, initial=ZERO)
+    return [x.narrow(x.dim(dim), start, length) for start, length in zip(starts, lengths)]
+
+
+@_view("unbind")
+def _unbind(out: Result, x: Value, dim: int) -> list[Value]:
+    return [_select(out, x, dim, ZERO + index) for index in range(len(out.shapes))]
+
+
+@rule("repeat", takes_complex=True)
+def _repeat(out: Result, x: Value, repeats: Sequence[Expr]) -> Value:
+    x = x.expand((ONE,) * (len(repeats) - x.rank) + x.shape)
+    tiles = [size for pair in zip(repeats, x.shape) for size in pair]
+    return x.broadcast(tiles, range(1, len(tiles), 2)).reshape(out.shape)
+
+
+@rule("cat", takes_complex=True)
+def _cat(out: Result, parts: Sequence[Value], dim: int) -> Value:
+    # An empty vector goes with any rank.
+    return cat([out.of(part) for part in parts if ZERO not in part.shape], dim % len(out.shape))
+
+
+@rule("stack", takes_complex=True)
+def _stack(out: Result, parts: Sequence[Value], dim: int) -> Value:
+    return _cat(out, [part.unsqueeze(dim % len(out.shape)) for part in parts], dim)
+
+
+@rule("constant_pad_nd", takes_complex=True)
+def _pad(out: Result, x: Value, widths: Sequence[Expr], fill: Operand) -> Value:
+    low = [*[ZERO] * (x.rank - len(widths) // 2), *widths[::2][::-1]]
+    return x.pad(low, out.shape, fill) if x.rank else x
+
+
+def _spread(x: Value, shape: Shape, dim: int, start: Expr, step: int) -> Value:
+    """Zeros of `shape`, with `x` at every `step`th place of `dim` from `start` on."""
+    if step > 1:
+        gaps = x.unsqueeze(dim + 1)
+        gaps = gaps.pad([ZERO] * gaps.rank, gaps.with_size(dim + 1, ZERO + step), 0)
+        x = gaps.reshape(x.with_size(dim, x.shape[dim] * step))
+    return x.pad([start if d == dim else ZERO for d in range(x.rank)], shape, 0)
+
+
+@rule("slice_backward", takes_complex=True)
+def _slice_backward(
+    out: Result, grad: Value, _: object, dim: int, start: Expr, end: Expr, step: Expr
+) -> Value:
+    dim = grad.dim(dim)
+    return _spread(grad, out.shape, dim, _start(start, out.shape[dim]), _step(step))
+
+
+@rule("select_backward", takes_complex=True)
+def _select_backward(out: Result, grad: Value, _: object, dim: int, index: Expr) -> Value:
+    return _select_scatter(out, out.of(0).expand(out.shape), grad, dim, index)
+
+
+@rule("slice_scatter", takes_complex=True)
+def _slice_scatter(
+    out: Result, x: Value, source: Value, dim: int, start: Expr | None, _: object, step: Expr
+) -> Value:
+    dim = x.dim(dim)
+    first = _start(start, x.shape[dim])
+    offsets = x.positions(dim) - first
+    is_inside = (offsets >= 0) & (offsets < source.shape[dim] * step)
+    if step != 1:
+        is_inside &= offsets.fmod(step).eq(0)
+    return where(is_inside, _spread(out.of(source), x.shape, dim, first, _step(step)), x)
+
+
+@rule("select_scatter", takes_complex=True)
+def _select_scatter(out: Result, x: Value, source: Value, dim: int, index: Expr) -> Value:
+    dim = x.dim(dim)
+    is_chosen = x.positions(dim).eq(_start(index, x.shape[dim]))
+    return where(is_chosen, out.of(source).unsqueeze(dim), x)
+
+
+def _above_diagonal(x: Value, row: int = -2, column: int = -1) -> Value:
+    return x.positions(x.dim(column)) - x.positions(x.dim(row))
+
+
+@rule("triu", takes_complex=True)
+def _triu(out: Result, x: Value, diagonal: Operand) -> Value:
+    return where(_above_diagonal(x) >= diagonal, x, 0)
+
+
+@rule("tril", takes_complex=True)
+def _tril(out: Result, x: Value, diagonal: Operand) -> Value:
+    return where(_above_diagonal(x) <= diagonal, x, 0)
+
+
+@_view("diagonal")
+def _diagonal(out: Result, x: Value, offset: int, row: int, column: int) -> Value:
+    pair, length = [x.dim(row), x.dim(column)], out.shape[-1]
+    x = x.permute([*(dim for dim in range(x.rank) if dim not in pair), *pair])
+    x = x.narrow(x.rank - 2, ZERO + max(-offset, 0), length)
+    columns = (x.positions(x.rank - 2) + max(offset, 0)).expand((*out.shape, ONE))
+    return x.gather(x.rank - 1, columns.to(DType.i64)).reshape(out.shape)
+
+
+@rule("diagonal_scatter", takes_complex=True)
+def _diagonal_scatter(
+    out: Result, x: Value, source: Value, offset: int, row: int, column: int
+) -> Value:
+    row, column = x.dim(row), x.dim(column)
+    # Each element of the diagonal is spread along its row.
+    rows = _spread(
+        out.of(source), source.with_size(source.rank - 1, x.shape[row]), source.rank - 1,
+        ZERO + max(-offset, 0), 1,
+    )  # fmt: skip
+    places = [*(dim for dim in range(x.rank) if dim not in (row, column)), row]
+    rows = rows.permute(sorted(range(rows.rank), key=places.__getitem__)).unsqueeze(column)
+    return where(_above_diagonal(x, row, column).eq(offset), rows, x)
+
+
+@rule("diagonal_backward", takes_complex=True)
+def _diagonal_backward(out: Result, grad: Value, _: object, *place: int) -> Value:
+    return _diagonal_scatter(out, out.of(0).expand(out.shape), grad, *place)
+
+
+@rule("diag_embed", takes_complex=True)
+def _diag_embed(out: Result, x: Value, *place: int) -> Value:
+    return _diagonal_backward(out, x, None, *place)
