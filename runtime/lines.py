@@ -14,6 +14,7 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.locations import NO_ORIGIN, Place, defining_ops, place
@@ -51,8 +52,10 @@ class Lines:
     def marked_source(self, kernel: Kernel) -> str:
         """With a `#line` mark before each statement."""
         with working_on_ir():
-            places = dict(zip(kernel.func.walk(), map(self.place, kernel.origins)))
-            return print_source(kernel.func, places.get)
+            return print_source(kernel.func, self.places_in(kernel).get)
+
+    def places_in(self, kernel: Kernel) -> dict[Operation, Place | None]:
+        return dict(zip(kernel.func.walk(), map(self.place, kernel.origins), strict=True))
 
     def plan(self, shared: Plan) -> Plan:
         if not (self._has_line_tables or shared.can_fail):

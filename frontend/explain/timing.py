@@ -1,0 +1,55 @@
+"""Times a plan's kernels and library calls, and leaves no trace of having run them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from fuser.runtime import profiler
+from fuser.runtime.gpu import peak_bandwidth
+from fuser.runtime.plan import Launch, Plan, Update
+from fuser.runtime.program import Program
+from fuser.runtime.signature import misalignment
+from fuser.runtime.torch_types import Input
+
+RUNS = 9
+
+
+class Timing(NamedTuple):
+    microseconds: float
+    peak_gbs: float
+    """The memory's nominal bandwidth."""
+
+
+def time_steps(program: Program, inputs: Sequence[Input], device: torch.device) -> list[Timing]:
+    """The median for each launch and library call, in order, after a run that warms up."""
+    bound = program.prepare(inputs, device)
+    overwritten = _overwritten(bound.plan)
+    calls: list[profiler.CallRecord] = []
+    with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+        for _ in range(1 + RUNS):
+            spare = [_copy(value) if n in overwritten else value for n, value in enumerate(inputs)]
+            profiler.measure(program.key, lambda: bound, spare, calls)
+    peak = peak_bandwidth(device.index) / 1e9 if device.type == "cuda" else 0.0
+    steps = zip(*(call.kernels for call in calls[1:]))
+    return [Timing(1e3 * median(run.time_ms for run in runs), peak) for runs in steps]
+
+
+def _overwritten(plan: Plan) -> set[int]:
+    launches = (step for step in plan.steps if isinstance(step, Launch))
+    by_kernels = {slot for step in launches for slot in plan.overwritten_inputs(step)}
+    return by_kernels | {step.target for step in plan.steps if isinstance(step, Update)}
+
+
+def _copy(value: Input) -> torch.Tensor:
+    """With the same strides and alignment, so that the same plan serves it."""
+    assert isinstance(value, torch.Tensor)
+    offset = misalignment(value)
+    reach = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
+    length = reach + 1 if value.numel() else 0
+    memory = value.new_empty(offset + length)
+    memory[offset:] = value.as_strided([length], [1])
+    return memory.as_strided(value.shape, value.stride(), offset)
