@@ -19,6 +19,7 @@ from xdsl.parser import AttrParser
 from fuser.dialects.attributes import BareAttr, ExprMap, format_list, parse_expr, parse_list
 from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import ONE, ZERO, Expr, product, total
+from fuser.dialects.sharding import Sharding, map_blocks, parse_placement, splits_of
 
 ALIGNMENT = 16
 """Offsets count from an address that is a multiple of this many bytes, the widest access."""
@@ -45,6 +46,8 @@ class Tensor:
     passing: Passing = Passing.MEMORY
     binds: Expr | None = None
     """What the value of an integer scalar input is called in size expressions."""
+    sharding: Sharding = ()
+    """Without one, a value is replicated, and a function's result is left to the compiler."""
 
     @property
     def rank(self) -> int:
@@ -95,7 +98,8 @@ class Tensor:
 
     def exprs(self) -> Iterable[Expr]:
         bound = () if self.binds is None else (self.binds,)
-        return (*self.shape, *(self.strides or ()), self.offset, *bound)
+        blocks = [split.blocks for _, split in splits_of(self.sharding)] if self.sharding else ()
+        return (*self.shape, *(self.strides or ()), self.offset, *bound, *blocks)
 
     def map_exprs(self, function: ExprMap) -> Tensor:
         shape = tuple(map(function, self.shape))
@@ -106,6 +110,7 @@ class Tensor:
             strides=None if self.strides is None else tuple(map(function, self.strides)),
             offset=function(self.offset),
             binds=None if self.binds is None else function(self.binds),
+            sharding=self.sharding and map_blocks(self.sharding, function),
         )
 
     def __str__(self) -> str:
@@ -115,6 +120,8 @@ class Tensor:
             text += f" strides {format_list(self.strides)}"
         if self.offset != 0:
             text += f" offset {self.offset}"
+        if self.sharding:
+            text += f" sharded {format_list(self.sharding)}"
         if self.passing is not Passing.MEMORY:
             text += f" {self.passing}"
         return text if self.binds is None else f"{text} = {self.binds}"
@@ -139,6 +146,8 @@ class TensorType(BareAttr[Tensor], TypeAttribute):
         has_strides = parser.parse_optional_keyword("strides")
         strides = parse_list(parser, parse_expr) if has_strides else None
         offset = parse_expr(parser) if parser.parse_optional_keyword("offset") else ZERO
+        is_sharded = parser.parse_optional_keyword("sharded")
+        sharding = parse_list(parser, parse_placement) if is_sharded else ()
         passing = Passing(parser.parse_optional_keyword_in(("host", "scalar")) or "memory")
         has_name = passing is Passing.SCALAR and parser.parse_optional_punctuation("=")
         binds = parse_expr(parser) if has_name else None
@@ -151,7 +160,13 @@ class TensorType(BareAttr[Tensor], TypeAttribute):
             parser.raise_error(f"a '{passing}' value cannot have dimensions", start)
         if binds is not None and not DType[dtype].is_integer:
             parser.raise_error("only an integer scalar can name a size", start)
-        return Tensor(DType[dtype], shape, expanded, strides or None, offset, passing, binds)
+        if is_sharded and (not sharding or passing is not Passing.MEMORY):
+            parser.raise_error("expected a tensor in memory, with at least one placement", start)
+        for _, split in splits_of(sharding):
+            if split.dim >= len(shape) or (split.blocks.constant or bool(split.blocks.atoms)) < 1:
+                parser.raise_error(f"a tensor of rank {len(shape)} cannot be {split}", start)
+        layout = strides or None, offset
+        return Tensor(DType[dtype], shape, expanded, *layout, passing, binds, sharding)
 
     def exprs(self) -> Iterable[Expr]:
         return self.data.exprs()

@@ -3,7 +3,7 @@
 from xdsl.ir import Dialect
 
 from fuser.dialects import attributes
-from fuser.dialects.fusion import library, ops, program
+from fuser.dialects.fusion import distributed, library, ops, program
 from fuser.dialects.tensor import TensorType
 
 Fusion = Dialect(
@@ -31,11 +31,17 @@ Fusion = Dialect(
         ops.WelfordOp,
         library.LibraryOp,
         library.UpdateOp,
+        distributed.ReshardOp,
+        distributed.AllReduceOp,
+        distributed.ReduceScatterOp,
+        distributed.AllGatherOp,
+        distributed.AllToAllOp,
         program.FuncOp,
         program.ReturnOp,
         program.CallOp,
         program.AliasOp,
         program.AllocOp,
+        program.MeshOp,
         program.HintOp,
         program.LetOp,
         program.GuardOp,

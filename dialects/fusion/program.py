@@ -7,6 +7,7 @@ which the entry's arguments bind.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
@@ -16,6 +17,7 @@ from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     region_def,
     result_def,
@@ -28,7 +30,14 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, IsolatedFromAbove, IsTerminator, Pure, SymbolOpInterface
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.attributes import BareAttr, BindingsAttr, ConditionAttr, ExprMap
+from fuser.dialects.attributes import (
+    BareAttr,
+    BindingsAttr,
+    ConditionAttr,
+    CountsAttr,
+    ExprMap,
+    NamesAttr,
+)
 from fuser.dialects.base import ClauseOp, exprs_of, require
 from fuser.dialects.expr import Expr
 from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
@@ -149,6 +158,18 @@ class FuncOp(IRDLOperation):
             used = {name for op in self.walk() for expr in exprs_of(op) for name in expr.names}
             unbound = ", ".join(sorted(used - bound))
             require(not unbound, f"no size, stride or scalar of an argument binds {unbound}")
+        self._verify_shardings(mesh_of(module))
+
+    def _verify_shardings(self, mesh: MeshOp | None) -> None:
+        results = (tensor(result) for op in self.block.ops for result in op.results)
+        for kind in (*self.inputs, *self.outputs.data, *results):
+            if kind.sharding:
+                require(
+                    mesh and not mesh.is_partitioned, f"{kind} needs a fusion.mesh without `at`"
+                )
+                assert mesh is not None
+                wanted = f"expected {mesh.rank} placements, one for each axis of the mesh"
+                require(len(kind.sharding) == mesh.rank, f"{wanted}, got {kind}")
 
 
 @irdl_op_definition
@@ -258,6 +279,58 @@ class CheckOp(ClauseOp):
     condition = prop_def(ConditionAttr)
     otherwise = prop_def(StringAttr)
     traits = traits_def(HasParent(ModuleOp))
+
+
+@irdl_op_definition
+class MeshOp(ClauseOp):
+    """The shape of the grid of ranks that the module runs on.
+
+    `ranks` lists them in row-major order, and defaults to 0, 1, 2 and so on. With `at`, the module
+    is what one rank runs, and those symbols are its coordinates.
+    """
+
+    name = "fusion.mesh"
+    LEADING: ClassVar = "shape"
+    shape = prop_def(CountsAttr)
+    ranks = opt_prop_def(CountsAttr)
+    at = opt_prop_def(NamesAttr)
+    traits = traits_def(HasParent(ModuleOp))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape.data)
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        return self.ranks.data if self.ranks else tuple(range(prod(self.shape.data)))
+
+    @property
+    def is_partitioned(self) -> bool:
+        return self.at is not None
+
+    def verify_(self) -> None:
+        size = prod(self.shape.data)
+        require(self.rank and size, "expected at least one axis, and a rank along each")
+        require(mesh_around(self) is self, "a module has at most one mesh")
+        if self.ranks:
+            ranks = self.ranks.data
+            require(len(ranks) == len(set(ranks)) == size, f"expected {size} different ranks")
+        require(not self.at or len(self.at.data) == self.rank, f"expected {self.rank} coordinates")
+
+
+def mesh_of(module: ModuleOp) -> MeshOp | None:
+    return next((op for op in module.ops if isinstance(op, MeshOp)), None)
+
+
+def mesh_around(op: Operation) -> MeshOp | None:
+    module = op.get_toplevel_object()
+    return mesh_of(module) if isinstance(module, ModuleOp) else None
+
+
+def is_sharded(module: ModuleOp) -> bool:
+    """Whether the module is the whole program of a mesh, and so has yet to be partitioned."""
+    mesh = mesh_of(module)
+    return mesh is not None and not mesh.is_partitioned
 
 
 def named_sizes(module: ModuleOp) -> dict[str, Expr]:

@@ -1,0 +1,153 @@
+"""Gives each value a sharding, and reshards those that an op cannot take as they are.
+
+    (%x: f32[m, n] sharded [split 1])         %s = fusion.sum %x ... : f32[m] sharded [partial sum]
+    %s = fusion.sum %x dims [1]          ->   %whole = fusion.reshard %s : f32[m]
+    %r = fusion.sqrt %s                       %r = fusion.sqrt %whole
+
+The arguments, the `fusion.reshard` ops and the declared results fix their shardings. The axes of
+the mesh are settled one after the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects.attributes import format_list
+from fuser.dialects.base import retype
+from fuser.dialects.expr import equal
+from fuser.dialects.fusion.distributed import ReshardOp
+from fuser.dialects.fusion.library import LibraryOp, UpdateOp
+from fuser.dialects.fusion.ops import CastOp, GraphOp, ProdOp, SumOp
+from fuser.dialects.fusion.program import CheckOp, FuncOp, ReturnOp, TensorsAttr
+from fuser.dialects.sharding import REPLICATED, Sharding, splits_of
+from fuser.dialects.tensor import Tensor, tensor
+from fuser.passes.facts import Facts
+from fuser.passes.graph_pass import GraphPass, erase_dead_ops
+from fuser.passes.sharding.mesh import Mesh
+from fuser.passes.sharding.search import Choices, Search
+
+
+@dataclass(frozen=True)
+class PropagateShardingsPass(GraphPass):
+    """Shard every value of a module with a mesh, for the cheapest collectives."""
+
+    name = "propagate-shardings"
+
+    def rewrite(self, func: FuncOp, facts: Facts) -> None:
+        mesh = Mesh(facts)
+        require_plain_graph(func)
+        erase_dead_ops(func)
+        for what, kind in _fixed_types(func):
+            _check_sharding(what, kind, mesh)
+        _return_values_of_updates(func)
+        _widen_reductions(func)
+        choices: list[Choices] = []
+        for _ in mesh.axes:
+            choices.append(Search(func, mesh, tuple(choices)).run())
+        _apply(func, mesh, choices)
+
+
+def require_plain_graph(func: FuncOp) -> None:
+    for op in func.block.ops:
+        if not isinstance(op, GraphOp | LibraryOp | UpdateOp | ReturnOp):
+            raise PassFailedException(f"{op.name} cannot be sharded; give the graph unsegmented")
+
+
+def _fixed_types(func: FuncOp) -> Iterator[tuple[str, Tensor]]:
+    yield from ((f"input {n}", kind) for n, kind in enumerate(func.inputs))
+    yield from ((f"output {n}", kind) for n, kind in enumerate(func.outputs.data))
+    yield from (("a resharded value", op.type) for op in func.walk() if isinstance(op, ReshardOp))
+
+
+def _check_sharding(what: str, kind: Tensor, mesh: Mesh) -> None:
+    if not mesh.allows(kind.sharding):
+        raise PassFailedException(
+            f"{what} cannot be {format_list(kind.sharding)}: its partial placements must be of "
+            "one kind, and a second split of a dimension needs the first's shards as its blocks"
+        )
+    facts = mesh.facts
+    for axis, split in splits_of(kind.sharding):
+        size, parts = kind.shape[split.dim], split.blocks * mesh.shape[axis]
+        reason = f"{what}: dimension {split.dim} does not split evenly into {parts} parts"
+        if not facts.known.proves(is_even := equal(size % parts, 0)):
+            if facts.estimate(is_even.expr):
+                raise PassFailedException(
+                    f"{reason}, since its size is {facts.estimate(size)}; pad or replicate it"
+                )
+            facts.state(CheckOp.of(condition=is_even, otherwise=reason))
+
+
+def _return_values_of_updates(func: FuncOp) -> None:
+    """An updated input keeps its sharding, so it cannot serve as a result with another."""
+    end = func.terminator
+    for position, declared in enumerate(func.outputs.data):
+        update = end.operands[position].owner
+        if isinstance(update, UpdateOp) and declared.sharding not in (
+            (),
+            tensor(update.target).sharding,
+        ):
+            end.operands[position] = update.value
+
+
+def _widen_reductions(func: FuncOp) -> None:
+    """Narrow floats accumulate in f32, and so must their partial results."""
+    for op in list(func.block.ops):
+        if isinstance(op, SumOp | ProdOp) and op.type.dtype.is_narrow_float:
+            wide = CastOp.get(op.input, op.type.dtype.widened)
+            total = op.get(wide.result, op.dims.data)
+            Rewriter.replace_op(op, [wide, total, CastOp.get(total.results[0], op.type.dtype)])
+
+
+def _apply(func: FuncOp, mesh: Mesh, choices: Sequence[Choices]) -> None:
+    ops = list(func.block.ops)
+    wanted: dict[Operation, list[Sharding]] = {}
+    for op in ops:
+        wanted[op] = list(zip(*(axis[op].operands for axis in choices)))
+        made = zip(*(axis[op].results for axis in choices))
+        for result, sharding in zip(op.results, made) if not isinstance(op, UpdateOp) else ():
+            retype(result, replace(tensor(result), sharding=_brief(sharding)))
+    asked = [op for op in ops if isinstance(op, ReshardOp)]
+    place = {op: position for position, op in enumerate(ops)}
+    for value in (*func.block.args, *(result for op in ops for result in op.results)):
+        _reshard(value, mesh, wanted, place)
+    for op in asked:
+        if isinstance(op.input.owner, ReshardOp):
+            Rewriter.replace_op(op, (), (op.input,))
+    outputs = zip(func.outputs.data, wanted[func.terminator])
+    func.outputs = TensorsAttr(tuple(replace(kind, sharding=each) for kind, each in outputs))
+
+
+def _brief(sharding: Sharding) -> Sharding:
+    return () if set(sharding) == {REPLICATED} else sharding
+
+
+def _reshard(
+    value: SSAValue,
+    mesh: Mesh,
+    wanted: dict[Operation, list[Sharding]],
+    place: dict[Operation, int],
+) -> None:
+    """Gives each reader the sharding it wants. The widest comes first, to serve the others."""
+    kind = tensor(value)
+    forms = {mesh.sharding(kind): value}
+    demands = {use: wanted[use.operation][use.index] for use in value.uses}
+    if not demands:
+        return
+    first = min((use.operation for use in demands), key=place.__getitem__)
+    for want in sorted(set(demands.values()), key=lambda s: (-s.count(REPLICATED), str(s))):
+        if want not in forms:
+            prices = {
+                have: sum(map(mesh.price, [kind] * len(want), have, want, mesh.axes))
+                for have in forms
+            }
+            op = ReshardOp.to(forms[min(forms, key=prices.__getitem__)], _brief(want))
+            assert first.parent is not None
+            first.parent.insert_op_before(op, first)
+            forms[want] = op.result
+    for use, want in demands.items():
+        use.operation.operands[use.index] = forms[want]

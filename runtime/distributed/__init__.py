@@ -1,0 +1,1 @@
+"""Runs sharded fusions on the ranks of `torch.distributed`."""

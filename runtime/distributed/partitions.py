@@ -1,0 +1,162 @@
+"""Partitions a module for the shardings and the sizes of a call.
+
+The partition must be the same on every rank, so it sees only the whole tensors' shapes. Strides and
+alignments, in which the ranks may differ, bear only on how each compiles its part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument
+from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects.base import retype
+from fuser.dialects.expr import ZERO, as_expr, symbol
+from fuser.dialects.fusion.distributed import CollectiveOp
+from fuser.dialects.fusion.library import UpdateOp
+from fuser.dialects.fusion.program import (
+    CheckOp,
+    GuardOp,
+    HintOp,
+    MeshOp,
+    entry_of,
+    with_named_sizes,
+)
+from fuser.dialects.sharding import Sharding
+from fuser.dialects.tensor import Passing, Tensor, tensor
+from fuser.passes.facts import Facts
+from fuser.passes.sharding.labels import draws_dropout
+from fuser.passes.sharding.pipeline import partitioning_passes, whole_program_passes
+from fuser.runtime.compiler import Options, run_passes
+from fuser.runtime.diagnostics import Dump, dump_root, traced
+from fuser.runtime.identity import digest
+from fuser.runtime.ir_lock import working_on_ir
+from fuser.runtime.plan import Guards
+from fuser.runtime.signature import Binding, InputError
+from fuser.runtime.torch_types import Input
+
+if TYPE_CHECKING:
+    from fuser.runtime.program import Program
+
+Compile = Callable[[ModuleOp], "Program"]
+_MAX_PARTITIONS = 64
+
+
+@dataclass(frozen=True)
+class Partition:
+    guards: Guards
+    """Over the whole tensors, as are the types of `outputs`."""
+    outputs: tuple[Tensor, ...]
+    program: Program
+    """What each rank runs. Its last inputs are the rank's coordinates."""
+    collectives: tuple[tuple[str, tuple[Tensor, ...]], ...]
+    """Each in words, and the types of its operands in `program`."""
+    updated: tuple[int, ...]
+    draws_dropout: bool
+
+
+class Partitions:
+    """Those of one module, for one shape of mesh and one sharding of each input."""
+
+    def __init__(
+        self,
+        module: ModuleOp,
+        shape: Sequence[int],
+        shardings: Sequence[Sharding],
+        options: Options,
+    ) -> None:
+        self._options, self._known = options, list[Partition]()
+        with working_on_ir():
+            self._module = module = module.clone()
+            for op in [op for op in module.ops if isinstance(op, MeshOp | HintOp)]:
+                Rewriter.erase_op(op)
+            _prepend(module, MeshOp.of(shape=tuple(shape)))
+            kinds = entry_of(module).inputs
+            self._inputs = [
+                replace(kind, strides=None, offset=ZERO, sharding=sharding)
+                for kind, sharding in zip(kinds, shardings)
+            ]
+            _retype_inputs(module, self._inputs)
+
+    def find(self, wholes: Sequence[Input], compile: Compile) -> Partition:
+        """`wholes` are the inputs, with meta tensors of the global shapes."""
+        for partition in self._known:
+            if partition.guards.objection(wholes) is None:
+                return partition
+        with working_on_ir(), traced("partitioning"):
+            try:
+                partition = self._partition(self._bind(wholes), compile)
+            except PassFailedException as error:
+                raise InputError(str(error)) from None
+        self._known = [partition, *self._known[: _MAX_PARTITIONS - 1]]
+        return partition
+
+    def _bind(self, wholes: Sequence[Input]) -> dict[str, int]:
+        binding = Binding(self._inputs, wholes)
+        binding.values = with_named_sizes(self._module, binding.values)
+        for op in self._module.ops:
+            if isinstance(op, CheckOp | GuardOp):
+                is_check = isinstance(op, CheckOp)
+                reason = op.otherwise.data if is_check else "the module is for other inputs"
+                binding.check(op.condition.data, reason)
+        return binding.values
+
+    def _partition(self, values: Mapping[str, int], compile: Compile) -> Partition:
+        module, dump = self._module.clone(), None
+        _prepend(module, HintOp.of(values=[(name, as_expr(n)) for name, n in values.items()]))
+        if root := dump_root():
+            text = str(module)
+            dump = Dump(
+                root / f"sharded-{digest(text)[:12]}", text, str(self._options.pipeline.spec())
+            )
+        run_passes(module, whole_program_passes(), self._options, dump)
+        whole = entry_of(module)
+        conditions = [op.condition.data for op in module.ops if isinstance(op, GuardOp | CheckOp)]
+        guards, outputs = Guards(tuple(whole.inputs), tuple(conditions)), whole.outputs.data
+
+        run_passes(module, partitioning_passes(), self._options, dump)
+        _free_layouts(module)
+        ops = list(entry_of(module).block.ops)
+        collectives = tuple(
+            (f"{op.function} {op.options}", tuple(map(tensor, op.args)))
+            for op in ops
+            if isinstance(op, CollectiveOp)
+        )
+        targets = (op.target for op in ops if isinstance(op, UpdateOp))
+        updated = tuple(target.index for target in targets if isinstance(target, BlockArgument))
+        has_dropout = any(map(draws_dropout, ops))
+        return Partition(guards, outputs, compile(module), collectives, updated, has_dropout)
+
+
+def _prepend(module: ModuleOp, op: MeshOp | HintOp) -> None:
+    assert module.body.block.first_op is not None
+    module.body.block.insert_op_before(op, module.body.block.first_op)
+
+
+def _retype_inputs(module: ModuleOp, kinds: Sequence[Tensor]) -> None:
+    entry = entry_of(module)
+    for argument, kind in zip(entry.block.args, kinds):
+        retype(argument, kind)
+    for op in entry.block.ops:
+        if isinstance(op, UpdateOp):
+            retype(op.result, tensor(op.target))
+
+
+def _free_layouts(module: ModuleOp) -> None:
+    """Lets the shards have any strides and alignment. Without hints, equal parts share plans."""
+    fresh, kinds = Facts(module).fresh, entry_of(module).inputs
+    for n, kind in enumerate(kinds):
+        if kind.passing is Passing.MEMORY:
+            strides = tuple(
+                ZERO if dim in kind.expanded else symbol(fresh(f"stride_{n}_{dim}"))
+                for dim in range(kind.rank)
+            )
+            kinds[n] = replace(kind, strides=strides or None, offset=symbol(fresh(f"offset_{n}")))
+    _retype_inputs(module, kinds)
+    for op in [op for op in module.ops if isinstance(op, HintOp)]:
+        Rewriter.erase_op(op)

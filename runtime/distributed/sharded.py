@@ -1,0 +1,297 @@
+"""Calls of a program whose inputs lie on a mesh: DTensors, or the shards that its types declare.
+
+A call finds its partition, makes sure that the other ranks found the same, and then runs this
+rank's part as an ordinary program.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cached_property
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from fuser.dialects.attributes import format_list
+from fuser.dialects.expr import as_expr
+from fuser.dialects.fusion.program import entry_of, mesh_of
+from fuser.dialects.sharding import REPLICATED, Sharding, map_blocks, splits_of
+from fuser.dialects.tensor import Passing, Tensor
+from fuser.runtime.devices import DeviceLike, choose_device
+from fuser.runtime.distributed import dtensors
+from fuser.runtime.distributed.agreement import agree, announce_failure, note_of
+from fuser.runtime.distributed.collectives import TEAMS
+from fuser.runtime.distributed.dtensors import is_dtensor
+from fuser.runtime.distributed.partitions import Compile, Partition, Partitions
+from fuser.runtime.distributed.world import (
+    Grid,
+    Team,
+    World,
+    current_world,
+    joined_world,
+    timeout_of,
+)
+from fuser.runtime.signature import Binding, InputError, is_abstract
+from fuser.runtime.torch_types import TORCH_DTYPES, Input
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from fuser.runtime.program import Program
+
+_MAX_CALLS = 1024
+
+
+class Seat:
+    """This process in one mesh."""
+
+    def __init__(self, world: World, grid: Grid, mesh: DeviceMesh | None) -> None:
+        self.world, self.grid, self.mesh = world, grid, mesh
+        self.coordinates = grid.coordinates(world.rank)
+
+    @cached_property
+    def along_axes(self) -> list[Team | None]:
+        axes, mesh = range(len(self.grid.shape)), self.mesh
+        if mesh is None or self.coordinates is None:
+            return [None if mesh else self.world.team(self.grid, axis) for axis in axes]
+        return [Team(self._own_ranks([axis]), mesh.get_group(axis)) for axis in axes]
+
+    def teams(self, axes: Sequence[int]) -> list[Team]:
+        """Several axes take one collective if they span the world, which has a group already."""
+        teams = [team for axis in axes if (team := self.along_axes[axis])]
+        everyone = self.world.group
+        if everyone and len(teams) > 1 and prod(len(t.ranks) for t in teams) == self.world.size:
+            backends = {dist.get_backend(team.group) for team in teams if team.group}
+            if backends == {dist.get_backend(everyone)}:
+                return [Team(self._own_ranks(axes), everyone)]
+        return teams
+
+    @cached_property
+    def timeout(self) -> timedelta:
+        groups = [self.world.group, *(self.mesh.get_all_groups() if self.mesh else ())]
+        return min((timeout_of(group) for group in groups if group), default=timedelta.max)
+
+    def _own_ranks(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return next(ranks for ranks in self.grid.teams(axes) if self.world.rank in ranks)
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that calls have in common if their inputs differ only in data and strides."""
+
+    seat: Seat
+    partition: Partition
+    inputs: tuple[Sharding, ...]
+    outputs: tuple[Sharding, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    """Of the whole outputs."""
+    facts: dict[str, str]
+    """What all ranks must agree on."""
+
+    @cached_property
+    def note(self) -> str:
+        return note_of(self.facts)
+
+    @cached_property
+    def placements(self) -> list[tuple[Any, ...]]:
+        return [dtensors.placements_of(each, self.seat.grid.shape) for each in self.outputs]
+
+    def arguments(self, shards: Sequence[Input]) -> list[Input]:
+        return [*shards, *(self.seat.coordinates or (0,) * len(self.seat.grid.shape))]
+
+
+class ShardedProgram:
+    def __init__(self, whole: Program, compile: Compile) -> None:
+        self._whole, self._compile = whole, compile
+        mesh = mesh_of(whole.module)
+        self._declared = mesh and Grid(mesh.shape.data, mesh.members)
+        self._seats: dict[Hashable, Seat] = {}
+        self._partitions: dict[Hashable, Partitions] = {}
+        self._calls: dict[Hashable, Call] = {}
+        self.last: Call | None = None
+
+    def __call__(self, inputs: Sequence[Input], device: DeviceLike) -> list[torch.Tensor]:
+        shards = shards_of(inputs)
+        is_real = not is_abstract(shards)
+        seat = self._seat(inputs, joined_world() if is_real else current_world())
+        if not is_real:
+            call = self.last = self._call(seat, inputs, shards)
+            return self._wrap(call, call.partition.program(call.arguments(shards), device))
+        seat.world.require(seat.grid)
+        if seat.coordinates is None:
+            return self._stand_by(seat, inputs, shards)
+        call = self.last = self._agreed_call(seat, inputs, shards, device)
+        seat.along_axes  # noqa: B018 (the groups are made now, when all ranks are here)
+        token = TEAMS.set(seat.teams)
+        try:
+            outputs = call.partition.program(call.arguments(shards), device)
+        finally:
+            TEAMS.reset(token)
+        for position in call.partition.updated:
+            if is_dtensor(value := inputs[position]):
+                torch.autograd.graph.increment_version(value)
+        return self._wrap(call, outputs)
+
+    def describe(self, inputs: Sequence[Input]) -> Call:
+        """Needs no other rank, and no process group."""
+        return self._call(self._seat(inputs, current_world()), inputs, shards_of(inputs))
+
+    def on_this_rank(self, inputs: Sequence[Input]) -> tuple[Program, list[Input]]:
+        call = self.describe(inputs)
+        return call.partition.program, call.arguments(shards_of(inputs))
+
+    def _agreed_call(
+        self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input], device: DeviceLike
+    ) -> Call:
+        try:
+            call = self._call(seat, inputs, shards)
+            call.partition.program.prepare(call.arguments(shards), device)
+        except Exception as error:
+            announce_failure(seat.world, seat.grid, error, seat.timeout)
+            raise
+        note = call.note
+        if call.partition.draws_dropout:
+            topic = "the state of the generator, which attention with dropout needs to be equal"
+            note = note_of({**call.facts, topic: _generator_state(choose_device(shards, device))})
+        agree(seat.world, seat.grid, note, seat.timeout)
+        return call
+
+    def _stand_by(
+        self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input]
+    ) -> list[torch.Tensor]:
+        """A rank outside the mesh helps to make its groups, and gets outputs without elements."""
+        seat.along_axes  # noqa: B018
+        device = next((v.device for v in shards if isinstance(v, torch.Tensor)), None)
+        kinds = entry_of(self._whole.module).outputs.data
+        outputs = [torch.empty(0, dtype=TORCH_DTYPES[k.dtype], device=device) for k in kinds]
+        return self._wrap(self._call(seat, inputs, shards), outputs) if seat.mesh else outputs
+
+    def _wrap(self, call: Call, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if (mesh := call.seat.mesh) is None:
+            return outputs
+        described = zip(outputs, call.placements, call.shapes)
+        return [dtensors.from_local(local, mesh, *rest) for local, *rest in described]
+
+    def _seat(self, inputs: Sequence[Input], world: World) -> Seat:
+        mesh = next((value.device_mesh for value in inputs if is_dtensor(value)), None)
+        seat = self._seats.get(mesh)
+        if seat is None or seat.world is not world:
+            grid = Grid.of(mesh.mesh) if mesh else self._declared
+            assert grid is not None
+            seat = self._seats[mesh] = Seat(world, grid, mesh)
+        return seat
+
+    def _call(self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input]) -> Call:
+        kinds = self._whole.inputs
+        if len(inputs) != len(kinds):
+            raise InputError(f"expected {len(kinds)} inputs, got {len(inputs)}")
+        key = seat, *map(_signature, kinds, inputs, shards)
+        if (call := self._calls.get(key)) is None:
+            call = self._new_call(seat, inputs, shards)
+            if len(self._calls) >= _MAX_CALLS:
+                self._calls.clear()
+            self._calls[key] = call
+        return call
+
+    def _new_call(self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input]) -> Call:
+        grid, kinds = seat.grid, self._whole.inputs
+        if self._declared not in (None, grid):
+            raise InputError(
+                f"the definition's mesh is {self._declared}, but the inputs' is {grid}"
+            )
+        shardings = tuple(_sharding(n, *pair, grid) for n, pair in enumerate(zip(kinds, inputs)))
+        wholes = [_whole(*each, grid) for each in zip(kinds, inputs, shardings)]
+        key = grid.shape, shardings
+        if key not in self._partitions:
+            self._partitions[key] = Partitions(self._whole.module, *key, self._whole.options)
+        partition = self._partitions[key].find(wholes, self._compile)
+
+        sizes = Binding(partition.guards.inputs, wholes).values
+        given, made = (
+            tuple(_evaluated(kind, sizes, grid) for kind in types)
+            for types in (partition.guards.inputs, partition.outputs)
+        )
+        shapes = tuple(tuple(size.evaluate(sizes) for size in k.shape) for k in partition.outputs)
+        call = Call(seat, partition, given, made, shapes, {"the mesh": str(grid)})
+        if seat.coordinates is not None or seat.mesh is None:
+            call.facts.update(_facts(call, wholes, shards))
+        return call
+
+
+def shards_of(inputs: Sequence[Input]) -> list[Input]:
+    return [dtensors.local_part(value) if is_dtensor(value) else value for value in inputs]
+
+
+def _signature(kind: Tensor, value: Input, shard: Input) -> Hashable:
+    if not isinstance(shard, torch.Tensor):
+        return type(value), value if kind.binds is not None and type(value) is int else None
+    local = tuple(map(int, shard.shape)), shard.dtype
+    return (local, value.shape, value.placements, value.device_mesh) if is_dtensor(value) else local
+
+
+def _sharding(position: int, kind: Tensor, value: Input, grid: Grid) -> Sharding:
+    """A plain tensor is a shard if its type declares a sharding, and else replicated."""
+    if not is_dtensor(value) or kind.passing is not Passing.MEMORY:
+        return kind.sharding
+    if (other := Grid.of(value.device_mesh.mesh)) != grid:
+        raise InputError(f"input {position}: expected a DTensor on the mesh {grid}, got {other}")
+    if value.ndim != kind.rank:
+        raise InputError(f"input {position}: expected rank {kind.rank}, got rank {value.ndim}")
+    sharding = dtensors.sharding_of(value, position)
+    if kind.sharding not in ((), sharding):
+        raise InputError(
+            f"input {position}: expected a DTensor that is {format_list(kind.sharding)}, as the "
+            f"definition declares, got {format_list(sharding)}; redistribute it"
+        )
+    return sharding
+
+
+def _parts(sharding: Sharding, dim: int, grid: Grid) -> int:
+    return prod(grid.shape[axis] for axis, split in splits_of(sharding) if split.dim == dim)
+
+
+def _whole(kind: Tensor, value: Input, sharding: Sharding, grid: Grid) -> Input:
+    """A meta tensor of the global shape, with the dense layout that partitions are made for."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    shape = [*map(int, value.shape)]
+    if not is_dtensor(value):
+        shape = [size * _parts(sharding, dim, grid) for dim, size in enumerate(shape)]
+    stored = [1 if dim in kind.expanded else size for dim, size in enumerate(shape)]
+    return torch.empty(stored, dtype=value.dtype, device="meta").expand(shape)
+
+
+def _evaluated(kind: Tensor, sizes: dict[str, int], grid: Grid) -> Sharding:
+    sharding = kind.sharding or (REPLICATED,) * len(grid.shape)
+    return map_blocks(sharding, lambda blocks: as_expr(blocks.evaluate(sizes)))
+
+
+def _facts(call: Call, wholes: Sequence[Input], shards: Sequence[Input]) -> dict[str, str]:
+    facts = {}
+    for n, (whole, shard, sharding) in enumerate(zip(wholes, shards, call.inputs)):
+        if isinstance(whole, torch.Tensor) and isinstance(shard, torch.Tensor):
+            grid = call.seat.grid
+            shape = [size // _parts(sharding, dim, grid) for dim, size in enumerate(whole.shape)]
+            if shape != list(shard.shape):
+                raise InputError(
+                    f"input {n}: expected a shard of shape {shape}, got {list(shard.shape)}"
+                )
+            facts[f"input {n}"] = f"a {shard.dtype} shard of shape {shape}, {format_list(sharding)}"
+    sizes = call.partition.program.bind(call.arguments(shards))
+    for n, (words, operands) in enumerate(call.partition.collectives):
+        types = (
+            replace(kind.logical(), shape=tuple(as_expr(s.evaluate(sizes)) for s in kind.shape))
+            for kind in operands
+        )
+        facts[f"collective {n}"] = f"{words} of {format_list(types)}"
+    return facts | {f"output {n}": format_list(each) for n, each in enumerate(call.outputs)}
+
+
+def _generator_state(device: torch.device) -> str:
+    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    return hashlib.sha256(state.numpy().tobytes()).hexdigest()[:12]
