@@ -34,6 +34,10 @@ class Executable:
         self._binaries = compiled
         self._binders: dict[tuple[torch.device, bool], Binder] = {}
 
+    @property
+    def binaries_at_hand(self) -> Mapping[str, Binary] | None:
+        return self._binaries
+
     def binaries(self) -> Mapping[str, Binary]:
         """By the kernels' names. Waits for NVRTC if need be."""
         if self._binaries is None:

@@ -149,7 +149,12 @@ def _alias(base: torch.Tensor, sizes: Sizes, strides: Sizes, shift: int) -> torc
 
 def _library_function(step: LibraryCall, device: torch.device) -> Callable[..., object]:
     def call(args: Sequence[Any], sizes: Sizes, layouts: Sequence[tuple[Sizes, Sizes]]) -> object:
-        results = call_library(step.function, list(args), list(sizes), step.options, device)
+        try:
+            results = call_library(step.function, list(args), list(sizes), step.options, device)
+        except (IndexError, RuntimeError) as error:
+            if step.place:
+                error.args = (f"{step.place}: {error}",)
+            raise
         return [_conform(result, *layout) for result, layout in zip(results, layouts)]
 
     return call

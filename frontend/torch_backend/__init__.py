@@ -1,0 +1,23 @@
+"""The backend behind `torch.compile(model, backend="fuser")`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fuser.frontend.torch_backend.options import Options
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    # Dynamo imports this package to look the name up, which should not load the compiler.
+    from fuser.frontend.torch_backend.compiler import Compiler
+
+    return Compiler(module, Options.parse(options, mode)).compile(example_inputs)

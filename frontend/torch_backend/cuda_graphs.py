@@ -1,0 +1,224 @@
+"""Captures a compiled graph as a CUDA graph, and replays it.
+
+A replay overwrites the results of the one before. So a capture is used again only once nothing
+refers to those results, and until then another capture takes its place.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+
+from fuser.frontend.torch_backend.dataflow import Dataflow
+from fuser.frontend.torch_backend.host import Boxed, reinterpret
+from fuser.frontend.torch_backend.nodes import is_dense, is_static, op_name, tensors_of, value_of
+
+MAX_CAPTURES = 8
+"""For one set of sizes."""
+MAX_SIZES = 16
+_WAITED = "called a synchronizing CUDA operation"
+
+
+def with_cuda_graphs(run: Boxed, flow: Dataflow, is_backward: bool) -> Boxed:
+    devices = {tensor.device for node in flow.nodes for tensor in tensors_of(node)}
+    if not any(device.type == "cuda" for device in devices):
+        return run
+    if len(devices) > 1:
+        return _refused(run, f"it has tensors on {' and '.join(sorted(map(str, devices)))}")
+    if node := next(filter(_cannot_be_captured, flow.nodes), None):
+        return _refused(run, f"{op_name(node)} cannot be captured")
+    return Replayer(run, flow, is_backward, devices.pop())
+
+
+def _refused(run: Boxed, reason: str) -> Boxed:
+    warnings.warn(f"fuser runs a graph without CUDA graphs: {reason}", RuntimeWarning, stacklevel=1)
+    return run
+
+
+def _cannot_be_captured(node: fx.Node) -> bool:
+    target = node.target
+    if isinstance(target, OpOverload):
+        return "c10d" in target.namespace or torch.Tag.data_dependent_output in target.tags
+    if isinstance(target, HigherOrderOperator):
+        return not target.name().startswith("auto_functionalized")
+    return not all(map(is_dense, tensors_of(node)))
+
+
+@dataclass
+class _Family:
+    """The captures for one set of sizes."""
+
+    addresses: list[int | None]
+    """Those of the first call's inputs."""
+    copied: frozenset[int] = frozenset()
+    """The inputs that have been seen at several addresses."""
+    captures: list[_Capture] = field(default_factory=list)
+
+
+class Replayer:
+    def __init__(self, run: Boxed, flow: Dataflow, is_backward: bool, device: torch.device) -> None:
+        self._run, self._device = run, device
+        inputs = [node for node in flow.nodes if node.op == "placeholder"]
+        self._dynamic = [p for p, node in enumerate(inputs) if not is_static(value_of(node))]
+        # What backward reads lies in one of forward's few captures, and is too much to copy.
+        self._never_copied = {
+            position
+            for position, node in enumerate(inputs)
+            if flow.is_mutated(node) or (is_backward and not node.name.startswith("tangents"))
+        }
+        self._families: dict[Hashable, _Family] = {}
+        self._has_waited = False
+        self._lock = threading.Lock()
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        if self._has_waited or torch.cuda.is_current_stream_capturing():
+            return self._run(args)
+        sizes = tuple(_layout(args[position]) for position in self._dynamic)
+        addresses = [a.data_ptr() if isinstance(a, torch.Tensor) else None for a in args]
+        with self._lock:
+            if family := self._families.get(sizes):
+                if capture := self._capture_for(family, args, addresses):
+                    return capture.replay(args)
+            elif len(self._families) < MAX_SIZES:
+                self._families[sizes] = _Family(addresses)
+                return self._warm_up(args)
+        return self._run(args)
+
+    def _warm_up(self, args: list[Any]) -> Sequence[Any]:
+        """Compiling and cuDNN's trials cannot be captured, and neither can a wait for the GPU."""
+        results, self._has_waited = _watch_for_waits(lambda: self._run(args))
+        if self._has_waited:
+            _refused(self._run, "one of its ops waits for the GPU")
+        return results
+
+    def _capture_for(
+        self, family: _Family, args: list[Any], addresses: list[int | None]
+    ) -> _Capture | None:
+        for position in family.copied:
+            addresses[position] = family.addresses[position]
+        for capture in family.captures:
+            if capture.addresses == addresses and capture.is_free:
+                return capture
+        pairs = enumerate(zip(addresses, family.addresses))
+        if moved := {position for position, (a, b) in pairs if a != b} - self._never_copied:
+            family.copied |= moved
+            family.captures.clear()
+            return self._capture_for(family, args, addresses)
+        if len(family.captures) == MAX_CAPTURES:
+            return None
+        family.captures.append(_Capture(self._run, args, addresses, family.copied, self._device))
+        return family.captures[-1]
+
+
+class _Capture:
+    """It reads most inputs where they are, and holds no reference to those."""
+
+    def __init__(
+        self,
+        run: Boxed,
+        args: Sequence[Any],
+        addresses: list[int | None],
+        copied: frozenset[int],
+        device: torch.device,
+    ) -> None:
+        self.addresses = addresses
+        inputs, self._buffers = list(args), dict[int, torch.Tensor]()
+        for position in copied:
+            like = args[position]
+            buffer = self._buffers[position] = torch.empty_like(_without_overlap(like))
+            inputs[position] = reinterpret(buffer, like.shape, like.stride(), 0)
+        self._replay, results = _record(run, inputs, device)
+        theirs = {
+            _storage(arg): position
+            for position, arg in enumerate(args)
+            if isinstance(arg, torch.Tensor) and position not in copied
+        }
+        self._results = [_remaker(result, args, theirs) for result in results]
+        self._storages = {_storage(r) for r in results if isinstance(r, torch.Tensor)} - {*theirs}
+        del results
+        self._own_references = self._references()
+
+    @property
+    def is_free(self) -> bool:
+        return self._references() <= self._own_references
+
+    def replay(self, args: list[Any]) -> list[Any]:
+        if self._buffers:
+            values = [_without_overlap(args[position]) for position in self._buffers]
+            torch._foreach_copy_(list(self._buffers.values()), values)
+        self._replay()
+        results = [remake(args) for remake in self._results]
+        args.clear()
+        return results
+
+    def _references(self) -> int:
+        return sum(map(torch._C._storage_Use_Count, self._storages))
+
+
+def _remaker(
+    result: Any, args: Sequence[Any], theirs: dict[int, int]
+) -> Callable[[Sequence[Any]], Any]:
+    """Gives a replay's result as a tensor of its own, whose life shows in its storage's count."""
+    if not isinstance(result, torch.Tensor):
+        return lambda args: result
+    if (position := theirs.get(_storage(result))) is None:
+        return lambda args: result.detach()
+    if result is args[position]:
+        return lambda args: args[position]
+    sizes, strides = result.shape, result.stride()
+    shift = result.storage_offset() - args[position].storage_offset()
+    return lambda args: reinterpret(args[position], sizes, strides, shift)
+
+
+def _without_overlap(tensor: torch.Tensor) -> torch.Tensor:
+    """All of the memory from the first element to the last, unless the tensor is just that."""
+    if tensor.is_contiguous():
+        return tensor
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((span,), (1,))
+
+
+def _layout(value: Any) -> Hashable:
+    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _record(
+    run: Boxed, inputs: list[Any], device: torch.device
+) -> tuple[Callable[[], None], Sequence[Any]]:
+    graph = torch.cuda.CUDAGraph()
+    capturing = torch.cuda.graph(graph, stream=_stream(device), capture_error_mode="thread_local")
+    with torch.cuda.device(device), capturing:
+        return graph.replay, run(inputs)
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _watch_for_waits(call: Callable[[], Sequence[Any]]) -> tuple[Sequence[Any], bool]:
+    """The call's results, and whether it made the host wait for the GPU."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            results = call()
+        finally:
+            torch.cuda.set_sync_debug_mode(previous)
+    for each in caught:
+        if not str(each.message).startswith((_WAITED, "Synchronization debug mode")):
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    return results, any(str(each.message).startswith(_WAITED) for each in caught)

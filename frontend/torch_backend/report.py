@@ -1,0 +1,193 @@
+"""`fuser.report`: what the backend makes of a model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._ops import HigherOrderOperator, OpOverload
+
+from fuser.frontend.torch_backend import aten
+from fuser.frontend.torch_backend.compiler import Compiler
+from fuser.frontend.torch_backend.dataflow import Dataflow, Role
+from fuser.frontend.torch_backend.host import Boxed, HostWriter
+from fuser.frontend.torch_backend.nodes import bytes_of, is_item, op_name
+from fuser.frontend.torch_backend.options import Options
+from fuser.frontend.torch_backend.regions import Region
+from fuser.frontend.torch_backend.runner import Runner
+from fuser.runtime.plan import Launch, LibraryCall, Plan
+
+
+@dataclass(frozen=True)
+class RegionReport:
+    count: int
+    """How often the graph runs it. The other figures are for one run."""
+    ops: tuple[str, ...]
+    kernels: tuple[str, ...]
+    """Their schedulers. Empty if sizes depend on data, since then nothing is compiled ahead."""
+    unfused_bytes: int
+    fused_bytes: int
+
+
+@dataclass(frozen=True)
+class AtenReport:
+    count: int
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    kind: str
+    """One of forward, backward and inference."""
+    regions: tuple[RegionReport, ...]
+    left_to_aten: tuple[AtenReport, ...]
+
+    @property
+    def bytes_saved(self) -> int:
+        return sum(each.count * (each.unfused_bytes - each.fused_bytes) for each in self.regions)
+
+    def __str__(self) -> str:
+        ops = sum(each.count * len(each.ops) for each in self.regions)
+        kernels = sum(each.count * len(each.kernels) for each in self.regions)
+        calls = sum(each.count for each in self.left_to_aten)
+        lines = [
+            f"{self.kind} graph: {_counted(ops, 'op')} fused into {_counted(kernels, 'kernel')}, "
+            f"{calls} left to ATen, {_size(self.bytes_saved)} of memory traffic saved"
+        ]
+        for region in self.regions:
+            names = Counter(name.removeprefix("aten.") for name in region.ops)
+            listing = ", ".join(f"{name} x{n}" if n > 1 else name for name, n in names.items())
+            traffic = f"{_size(region.unfused_bytes)} -> {_size(region.fused_bytes)}"
+            made = " + ".join(region.kernels) or "compiled at its first run"
+            lines.append(f"  fused {region.count:3} x {made} ({traffic}): {listing}")
+        lines += (
+            f"  ATen  {each.count:3} x {each.op}: {each.reason}" for each in self.left_to_aten
+        )
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    graphs: tuple[GraphReport, ...]
+
+    @property
+    def bytes_saved(self) -> int:
+        return sum(graph.bytes_saved for graph in self.graphs)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self.graphs)) or "Dynamo captured no graph"
+
+
+def report(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Report:
+    """What `torch.compile(model, backend="fuser")` fuses, what it leaves to ATen and why, and the
+    bytes that this saves. CPU tensors get the kernels of an H100.
+
+    It calls the model once, in ATen, and then restores a module's buffers and the random state.
+    """
+    if not callable(model):
+        raise TypeError(f"expected a module or a function, got {type(model).__name__}")
+    model = getattr(model, "_orig_mod", model)
+    graphs: list[GraphReport] = []
+    traced: set[CodeType] = set()
+
+    def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        traced.add(InstructionTranslator.current_tx().f_code)
+        return _Reporter(module, graphs).compile(examples)
+
+    buffers = model.buffers() if isinstance(model, torch.nn.Module) else ()
+    saved = [(buffer, buffer.detach().clone()) for buffer in buffers]
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(devices):
+            torch.compile(model, backend=backend, dynamic=False)(*inputs, **keywords)
+    finally:
+        for buffer, value in saved:
+            buffer.data.copy_(value)
+        for code in traced:  # or reports would use up Dynamo's limit on recompiles
+            torch._dynamo.reset_code(code)
+    return Report(tuple(graphs))
+
+
+class _Reporter(Compiler):
+    def __init__(self, module: fx.GraphModule, graphs: list[GraphReport]) -> None:
+        super().__init__(module, Options(simulate=True))
+        self._graphs = graphs
+        self._backward: fx.GraphModule | None = None
+
+    def partition(
+        self, joint: fx.GraphModule, inputs: Any, **settings: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        forward, self._backward = super().partition(joint, inputs, **settings)
+        return forward, self._backward
+
+    def write_host(self, module: fx.GraphModule, kind: str) -> Boxed:
+        split, runners = self.compile_regions(module)
+        if kind != "backward":
+            self._describe(kind, split.flow, runners)
+        if kind == "forward" and self._backward is not None:  # which may never be called
+            later, later_runners = self.compile_regions(self._backward)
+            self._describe("backward", later.flow, later_runners)
+        for runner in set(runners.values()):
+            runner.use_aten()
+        return HostWriter(module, split, runners).compile()
+
+    def _describe(self, kind: str, flow: Dataflow, runners: dict[Region, Runner]) -> None:
+        left = Counter(
+            (op_name(node), self.objection(node) or "the host does it")
+            for node in flow.having(Role.CALL)
+            if _does_work(node)
+        )
+        regions, examples = [], {runner: region for region, runner in runners.items()}
+        for runner, count in Counter(runners.values()).items():
+            ops = [node for node in examples[runner].nodes if _does_work(node)]
+            if runner.failure:
+                reason = f"the compiler failed: {runner.failure.splitlines()[0]}"
+                left.update([(op_name(node), reason) for node in ops] * count)
+            else:
+                regions.append(_region_report(examples[runner], ops, runner.plan, count))
+        calls = (AtenReport(count, *pair) for pair, count in left.most_common())
+        self._graphs.append(GraphReport(kind, tuple(regions), tuple(calls)))
+
+
+def _does_work(node: fx.Node) -> bool:
+    is_op = isinstance(node.target, OpOverload | HigherOrderOperator)
+    is_size = node.target is torch.ops.aten.sym_size.int
+    return is_op and not (is_size or is_item(node) or aten.is_view(node))
+
+
+def _region_report(
+    region: Region, ops: Sequence[fx.Node], plan: Plan | None, count: int
+) -> RegionReport:
+    """Each op, and each kernel, is taken to move each of its operands and results once."""
+    unfused = sum(bytes_of(each) for node in ops for each in (node, *node.all_input_nodes))
+    fused = sum(map(bytes_of, (*region.inputs, *region.outputs)))
+    if plan:
+        values = {hint.name: hint.value for hint in plan.hints}
+        fused = 0
+        for step in plan.steps:
+            if isinstance(step, Launch | LibraryCall):
+                slots = {*step.args, *getattr(step, "results", ())}
+                for kind in (plan.slots[slot] for slot in slots):
+                    sizes = (n for n, stride in zip(kind.shape, kind.layout) if stride != 0)
+                    fused += kind.dtype.itemsize * prod(n.evaluate(values) for n in sizes)
+    kernels = tuple(kernel.scheduler for kernel in plan.kernels) if plan else ()
+    return RegionReport(count, tuple(map(op_name, ops)), kernels, unfused, fused)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _size(count: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(count) >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"

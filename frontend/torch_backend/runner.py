@@ -1,0 +1,133 @@
+"""Compiles a region and runs it. After a fault of the compiler, it runs in ATen."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fuser.dialects.tensor import ALIGNMENT
+from fuser.frontend.torch_backend import aten
+from fuser.frontend.torch_backend.host import with_strides
+from fuser.frontend.torch_backend.nodes import hint, is_static, value_of
+from fuser.frontend.torch_backend.regions import Region
+from fuser.frontend.torch_backend.repro import write_repro
+from fuser.runtime import binaries
+from fuser.runtime.diagnostics import InternalError
+from fuser.runtime.plan import Plan
+from fuser.runtime.program import Program
+from fuser.runtime.python_source import Source, integer, listed
+from fuser.runtime.signature import InputError
+
+Run = Callable[[Sequence[Any]], Sequence[torch.Tensor]]
+_guards: Any = torch._C._dynamo.guards
+
+
+class Runner:
+    """Serves all the regions of a graph that have the same key."""
+
+    def __init__(self, region: Region, strict: bool) -> None:
+        self.run: Run = self._run_first
+        self.plan: Plan | None = None
+        """For the inputs that were traced, unless their sizes depend on data."""
+        self.failure: str | None = None
+        self._region, self._strict, self._device = region, strict, region.device
+        self._program: Program
+        try:
+            definition = aten.translate(region.inputs, region.nodes, region.outputs)
+            self._program = definition._program()
+            self._compile_ahead()
+        except Exception as error:
+            self._fail(error)
+
+    def use_aten(self) -> None:
+        module = self._region.module()
+        values = map(value_of, self._region.outputs)
+        layouts = [value.stride() if is_static(value) else None for value in values]
+
+        def run(inputs: Sequence[Any]) -> list[torch.Tensor]:
+            results = zip(module.forward(*inputs), layouts)
+            return [with_strides(each, strides) if strides else each for each, strides in results]
+
+        self.run = run
+
+    def _compile_ahead(self) -> None:
+        """Runs the passes now, so that NVRTC works on all of a graph's regions side by side."""
+        examples = example_inputs(self._region)
+        if examples is not None:
+            self.plan, _ = self._program.plan(examples, self._device)
+            if self._device.type == "cuda":
+                binaries.request(self.plan.kernels, self.plan.card.arch)
+                self.plan.ir.keep_only_text()
+
+    def _run_first(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+        results = self._run_any(inputs)
+        if self.failure is None:
+            self.run = self._run_any
+            if all(is_static(value_of(node)) for node in self._region.inputs):
+                bound = self._program.prepare(inputs, self._device)
+                self.run = _guarded(inputs, bound.run, self._run_any)
+        return results
+
+    def _run_any(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+        try:
+            bound = self._program.prepare(inputs, self._device)
+        except (InputError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            self._fail(error)
+            return self.run(inputs)
+        return bound.run(inputs)
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = f"{type(error).__name__}: {error}"
+        message = f"fuser failed on a region. {self.failure}\n{write_repro(self._region)}"
+        if self._strict:
+            raise InternalError(message) from error
+        warnings.warn(f"{message}\nThe region runs in ATen.", RuntimeWarning, stacklevel=1)
+        self.use_aten()
+
+
+def example_inputs(region: Region) -> list[Any] | None:
+    """Meta tensors and numbers like the region's inputs. None if some depend on data."""
+    examples: list[Any] = []
+    for value in map(value_of, region.inputs):
+        if not isinstance(value, torch.Tensor):
+            examples.append(hint(value))
+            continue
+        sizes, strides = [*map(hint, value.shape)], [*map(hint, value.stride())]
+        if None in (*sizes, *strides, offset := hint(value.storage_offset())):
+            return None
+        if value.device != region.device:  # a CPU scalar that goes along
+            examples.append(torch.zeros(sizes, dtype=value.dtype, device="cpu"))
+        else:
+            example = torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
+            examples.append(example.as_strided(sizes, strides, offset))
+    return None if any(example is None for example in examples) else examples
+
+
+def _guarded(examples: Sequence[torch.Tensor], fast: Run, general: Run) -> Run:
+    """Calls `fast` for tensors that are laid out like `examples`, which is quicker to check than a
+    signature is to build. Dynamo's guards cover neither alignment nor what ATen returns."""
+    if any(example.data_ptr() % ALIGNMENT for example in examples):
+        return general
+    source = Source()
+    names = [f"a{position}" for position in range(len(examples))]
+    check = source.constant("check", _guards.assert_size_stride)
+    fallback = f"return {source.constant('general', general)}(inputs)"
+    with source.block("def run(inputs)"):
+        if names:
+            source.line(f"{listed(names)} = inputs")
+            with source.block("try"):
+                for name, example in zip(names, examples):
+                    sizes, strides = (
+                        listed(map(integer, s)) for s in (example.shape, example.stride())
+                    )
+                    source.line(f"{check}({name}, {sizes}, {strides})")
+            source.line(f"except AssertionError: {fallback}")
+            addresses = " | ".join(f"{name}.data_ptr()" for name in names)
+            source.line(f"if ({addresses}) % {ALIGNMENT}: {fallback}")
+        source.line(f"return {source.constant('fast', fast)}(inputs)")
+    return source.compile("run")
