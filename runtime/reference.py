@@ -24,6 +24,7 @@ from fuser.dialects.fusion.program import (
     entry_of,
     with_named_sizes,
 )
+from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.dialects.tensor import tensor
 from fuser.dialects.text import IRError
 from fuser.runtime.library import call_library
@@ -60,7 +61,7 @@ def walk(
 ) -> list[T]:
     """Passes values of any kind through `func`, and drops each after its last use."""
     values: dict[SSAValue, T] = dict(zip(func.block.args, args))
-    *body, end = func.block.ops
+    *body, end = (op for op in func.block.ops if not isinstance(op, ScheduleOp))
     live = {end}  # an op that nothing needs may fail, as a gather can, and a plan leaves it out
     for op in reversed(body):
         users = (use.operation for result in op.results for use in result.uses)

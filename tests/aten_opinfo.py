@@ -33,6 +33,16 @@ from fuser.frontend.torch_backend.aten.rules import RULES
 aten = torch.ops.aten
 DTYPES = "float32 bfloat16 float16 float64 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
 MAX_ELEMENTS = 200_000
+FUNCTIONAL_TWINS = {
+    aten.bernoulli_.float: aten.bernoulli.p,
+    aten.bernoulli_.Tensor: aten.bernoulli.Tensor,
+    aten.copy_.default: aten.copy.default,
+    aten.fill_.Scalar: aten.fill.Scalar,
+    aten.fill_.Tensor: aten.fill.Tensor,
+    aten.normal_.default: aten.normal_functional.default,
+    aten.uniform_.default: aten.uniform.default,
+    aten.zero_.default: aten.zero.default,
+}
 
 
 @cache
@@ -71,7 +81,10 @@ class Call:
         fresh = iter(tensors)
         leaves = [next(fresh) if isinstance(x, torch.Tensor) else x for x in leaves]
         args, kwargs = tree_unflatten(leaves, spec)
-        return tensors_in(self.op(*args, **kwargs))
+        results = tensors_in(self.op(*args, **kwargs))
+        # A view is translated only for a kernel to read through it.
+        is_view = self.op.is_view or self.op is aten._unsafe_view.default
+        return [result.clone() for result in results] if is_view else results
 
 
 def tensors_in(tree):
@@ -86,12 +99,7 @@ def as_traced(op, args):
         if args[5]:
             return aten._native_batch_norm_legit_functional.default, args
         return aten._native_batch_norm_legit_no_training.default, (*args[:5], *args[6:])
-    if op is aten.normal_.default:
-        return aten.normal_functional.default, args
-    name = op.overloadpacket.__name__
-    if name.endswith("_") and not name.endswith("__"):
-        return getattr(getattr(aten, name[:-1], None), op._overloadname, op), args
-    return op, args
+    return FUNCTIONAL_TWINS.get(op, op), args
 
 
 def snapshot(x):
@@ -162,31 +170,30 @@ def trace(function, tensors, is_dynamic=False):
 
 
 def compile_graph(module):
-    """One definition for all nodes that can be translated, with the nodes of its inputs and
-    outputs. Any others must come before it."""
+    """One definition for the whole graph, with the nodes of its inputs and outputs."""
     module.graph.eliminate_dead_code()
-    nodes, inputs = [], []
-    for node in module.graph.nodes:
-        reason = node.op == "output" or translator.objection(node)
+    *graph, end = module.graph.nodes
+    nodes, inputs, outputs = [], [], []
+    for node in graph:
+        reason, example = translator.objection(node), node.meta.get("val")
         if not reason:
             nodes.append(node)
-        elif node.op != "output":
-            is_number = isinstance(node.meta.get("val"), torch.types.py_sym_types)
-            if not is_number and not set(node.all_input_nodes).isdisjoint(nodes):
-                raise LeftToAten(f"{node.target}: {reason}")
-            inputs += [node] if tensors_in(node.meta.get("val")) or is_number else []
-    outputs = list(module.graph.output_node().args[0])
-    for node in outputs:
-        if node not in nodes and node.op != "placeholder":
-            raise LeftToAten(
-                f"{node.args[0].target if is_item(node) else node.target}: {translator.objection(node)}"
-            )
-    inputs = [node for node in inputs if not isinstance(node.meta["val"], list | tuple)]
+        elif isinstance(example, torch.types.py_sym_types) or is_given(node):
+            inputs.append(node)
+        else:
+            raise LeftToAten(f"{node.target}: {reason}")
+    for node in end.args[0]:
+        if node not in nodes or translator.is_view(node):  # the backend would copy nothing
+            with module.graph.inserting_before(end):
+                node = module.graph.call_function(aten.clone.default, (node,))
+            node.meta["val"] = node.args[0].meta["val"].clone()
+            nodes.append(node)
+        outputs.append(node)
     return translator.translate(inputs, nodes, outputs), inputs, outputs
 
 
-def is_item(node):
-    return getattr(node.target, "__name__", "") == "getitem"
+def is_given(node):
+    return node.op != "call_function" or node.target is aten.randint.low
 
 
 def check(call, is_dynamic=False):
@@ -219,8 +226,7 @@ def compare(call, actual, expected, examples):
         assert (ours.shape, ours.dtype) == (theirs.shape, example.dtype), f"result {position}"
         strides = zip(ours.shape, ours.stride(), example.stride())
         assert not ours.numel() or all(n == 1 or a == int(b) for n, a, b in strides), "strides"
-        if not call.op.is_view and call.op is not aten._unsafe_view.default and ours.numel():
-            assert not any(torch._C._is_alias_of(ours, x) for x in call.tensors), "an alias"
+        assert not any(torch._C._is_alias_of(ours, x) for x in call.tensors), "an alias"
         try:
             assert_close(ours, theirs)
         except AssertionError:

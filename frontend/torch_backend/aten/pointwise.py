@@ -34,7 +34,8 @@ def _operand(out: Result, arg: Any, dtype: DType, is_rounded: bool) -> Any:
     if arg is None or isinstance(arg, str):
         return arg
     has_dimensions = isinstance(arg, Value) and arg.rank > 0
-    if is_rounded or has_dimensions:
+    is_exact = has_dimensions and arg.dtype is DType.i1  # a mask needs no rounding
+    if is_rounded or (has_dimensions and not is_exact):
         arg = out.body.value(arg, dtype)
     value = out.body.value(arg.rounded() if is_rounded else arg, compute_type(dtype))
     return value.expand(out.shape) if has_dimensions else value
@@ -237,7 +238,7 @@ def _convert(out: Result, x: Value) -> Value:
     return out.of(x)
 
 
-@rule("copy copy_.default", takes_complex=True)
+@rule("copy", takes_complex=True)
 def _copy(out: Result, target: Value, source: Operand) -> Value:
     value = out.of(source)
     return value.reshape(value.shape[max(value.rank - target.rank, 0) :])

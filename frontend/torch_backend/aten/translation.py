@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,18 +11,18 @@ from typing import Any
 import sympy
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import ZERO, Expr, symbol
-from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import CopyOp, ViewOp
 from fuser.dialects.fusion.program import FuncOp, ReturnOp
-from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
+from fuser.dialects.tensor import Passing, Tensor, TensorType
 from fuser.frontend.definition import FusionDefinition
+from fuser.frontend.locations import from_stack_trace
 from fuser.frontend.torch_backend.aten.rules import (
     RULES,
     SETTLED,
@@ -35,12 +35,14 @@ from fuser.frontend.torch_backend.aten.values import Body, Value, compute_type
 from fuser.passes.graph_pass import erase_dead_ops
 from fuser.runtime.torch_types import DTYPES
 
-_UPDATE = torch.ops.aten.copy_.default
 _SCALAR_TYPES = {
     **dict.fromkeys((bool, torch.SymBool), DType.i1),
     **dict.fromkeys((int, torch.SymInt), DType.i64),
     **dict.fromkeys((float, torch.SymFloat), DType.f64),
 }
+_MAX_OBJECTIONS = 4096
+_objections: dict[Hashable, str | None] = {}
+"""A model's layers ask the same questions."""
 
 
 def objection(node: Node) -> str | None:
@@ -48,16 +50,42 @@ def objection(node: Node) -> str | None:
     node = _producer(node)
     if node.op != "call_function" or node.target not in RULES:
         return "no translation for this op"
-    # Trying is the one test that cannot disagree with `translate`.
+    key = node.target, repr(map_arg((node, node.args, node.kwargs), _describe))
+    if key not in _objections:
+        if len(_objections) >= _MAX_OBJECTIONS:
+            _objections.clear()
+        _objections[key] = _try_translating(node)
+    return _objections[key]
+
+
+def _try_translating(node: Node) -> str | None:
+    """The one test that cannot disagree with `translate`."""
     try:
         translation = _Translation(node.all_input_nodes, [node], ())
         for op in translation.body.block.ops:
             op.verify_()
-        for example in _tensors(node):
+        for example in () if is_view(node) else _tensors(node):
             translation.declare(example)
     except (Untranslatable, VerifyException) as error:
         return str(error)
     return None
+
+
+def _describe(node: Node) -> list[Any]:
+    """All that a translation may ask about the node's value."""
+
+    def describe(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return type(x), x
+        if not _is_dense(x):
+            return "not dense"
+        return x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()
+
+    return [describe(example) for example in _examples(node)]
+
+
+def _is_dense(example: torch.Tensor) -> bool:
+    return example.layout is torch.strided and not example.is_nested
 
 
 def is_view(node: Node) -> bool:
@@ -76,7 +104,7 @@ def unbound_symbols(inputs: Sequence[Node], nodes: Sequence[Node]) -> list[sympy
     given = list(expressions_in([node.meta["val"] for node in inputs], with_strides=False))
     used = list(given)
     for node in nodes:
-        used += expressions_in(node.meta.get("val"), with_strides=True)
+        used += expressions_in(node.meta.get("val"), with_strides=not is_view(node))
     return sorted({each for expr in used for each in expr.free_symbols} - set(given), key=str)
 
 
@@ -85,7 +113,7 @@ def translate(
 ) -> FusionDefinition:
     """A definition that computes `outputs`, with the dtypes and strides of their example values.
 
-    `nodes` are in topological order, and none has an objection. Raises `Untranslatable` otherwise.
+    `nodes` are in topological order and have no objection. No output is a view.
     """
     module = _Translation(inputs, nodes, outputs).module()
     definition = FusionDefinition()
@@ -100,10 +128,11 @@ class _Translation:
     ) -> None:
         self.body, self._size = Body(), Sizes()
         self._outputs, self._returned = outputs, set(outputs)
-        self._updates: dict[SSAValue, SSAValue] = {}
+        self._unbound = set(unbound_symbols(inputs, nodes)) if outputs else set()
         is_on_gpu = any(example.is_cuda for node in nodes for example in _tensors(node))
         self._values: dict[Node, Any] = {node: self._input(node, is_on_gpu) for node in inputs}
         for node in nodes:
+            self.body.location = from_stack_trace(node.stack_trace)
             self._values[node] = self._translate(node)
 
     def module(self) -> ModuleOp:
@@ -112,17 +141,16 @@ class _Translation:
             value = self._values[node].rounded().ssa
             owner = value.owner
             may_alias = owner is block or isinstance(owner, ViewOp) or value in returned
-            if may_alias and not is_view(node):
+            if may_alias:
                 value = self.body.add(CopyOp.get(value)).ssa
             returned.append(value)
-        for target, value in self._updates.items():
-            block.add_op(UpdateOp.of([target, value], [tensor(target)]))
         block.add_op(ReturnOp.of(returned))
         func = FuncOp.get("fusion", block, [self.declare(n.meta["val"]) for n in self._outputs])
         erase_dead_ops(func)
         return ModuleOp([func])
 
     def declare(self, example: torch.Tensor) -> Tensor:
+        refuse_if(self._size(example.storage_offset()) != 0, "its result has a storage offset")
         kind, strides = self._type(example), tuple(map(self._size, example.stride()))
         expanded = {d for d, stride in enumerate(strides) if stride == 0 and kind.shape[d] != 1}
         return replace(kind, strides=strides or None, expanded=frozenset(expanded))
@@ -131,7 +159,7 @@ class _Translation:
         dtype = DTYPES.get(example.dtype)
         if dtype is None or dtype is DType.u64:
             raise Untranslatable(f"{example.dtype} is not supported")
-        refuse_if(example.layout is not torch.strided or example.is_nested, "a tensor is not dense")
+        refuse_if(not _is_dense(example), "a tensor is not dense")
         refuse_if(example.is_conj() or example.is_neg(), "a tensor is lazily conjugated or negated")
         refuse_if(not (example.is_cuda or example.is_cpu), f"a tensor is on {example.device}")
         return Tensor(dtype, tuple(map(self._size, example.shape)))
@@ -144,8 +172,7 @@ class _Translation:
             if is_on_gpu and example.is_cpu and not kind.rank:
                 kind = replace(kind, passing=Passing.HOST)
             else:
-                # A library kernel's real strides are not always those that torch inferred.
-                strides = tuple(symbol(f"stride{position}_{dim}") for dim in range(kind.rank))
+                strides = tuple(self._stride(example, position, dim) for dim in range(kind.rank))
                 kind = replace(kind, strides=strides or None, offset=symbol(f"offset{position}"))
         elif type(example) in _SCALAR_TYPES:
             kind = Tensor(_SCALAR_TYPES[type(example)], passing=Passing.SCALAR)
@@ -159,15 +186,22 @@ class _Translation:
         is_scalar = kind.passing is Passing.SCALAR
         return Value(self.body, argument, kind.dtype, is_scalar) if size is None else size
 
+    def _stride(self, example: torch.Tensor, position: int, dim: int) -> Expr:
+        """A library kernel's real strides are not always those that torch inferred, so each is a
+        new symbol, unless nothing else binds the one that torch gave it."""
+        stride = example.stride(dim)
+        if isinstance(stride, torch.SymInt) and stride.node.expr in self._unbound:
+            return self._size(stride)
+        return symbol(f"stride{position}_{dim}")
+
     def _translate(self, node: Node) -> Any:
         if node.target is operator.getitem:
             parent, position = node.args
             assert isinstance(parent, Node)
             return self._round_if_shared(node, self._values[parent][position])
-        op, example = node.target, node.meta.get("val")
+        op, examples = node.target, _examples(node)
         if not isinstance(op, OpOverload) or op not in RULES:
             raise Untranslatable(f"no translation for {op}")
-        examples = example if isinstance(example, list | tuple) else [example]
         kinds = [self._type(each) if isinstance(each, torch.Tensor) else None for each in examples]
         first = next((kind for kind in kinds if kind), None)
         if first is None:
@@ -179,9 +213,7 @@ class _Translation:
             values = RULES[op].formula(out, *self._arguments(node, op))
         values = [values] if isinstance(values, Value) else values
         values = [kind and self._fit(value, kind) for value, kind in zip(values, kinds)]
-        if op is _UPDATE:
-            return self._update(node, values[0])
-        return values if examples is example else self._round_if_shared(node, values[0])
+        return values if examples is node.meta["val"] else self._round_if_shared(node, values[0])
 
     def _fit(self, value: Value | None, kind: Tensor) -> Value:
         if value is None or kind.is_empty:
@@ -195,15 +227,6 @@ class _Translation:
         rounded: that halves their bytes, and all users see what torch's would."""
         is_shared = len(node.users) > 1 or node in self._returned
         return value.rounded() if value and is_shared else value
-
-    def _update(self, node: Node, value: Value) -> Value:
-        source = node.args[0]
-        assert isinstance(source, Node)
-        target, value = self._values[source].ssa, value.rounded()
-        refuse_if(target.owner is not self.body.block, "it overwrites what is no input")
-        refuse_if(self.declare(source.meta["val"]).expanded, "it overwrites an expanded tensor")
-        self._updates[target] = value.ssa
-        return value
 
     def _arguments(self, node: Node, op: OpOverload) -> list[Any]:
         arguments = []
@@ -258,7 +281,10 @@ def _producer(node: Node) -> Node:
     return node
 
 
-def _tensors(node: Node) -> list[torch.Tensor]:
+def _examples(node: Node) -> Sequence[Any]:
     example = node.meta.get("val")
-    examples = example if isinstance(example, list | tuple) else [example]
-    return [each for each in examples if isinstance(each, torch.Tensor)]
+    return example if isinstance(example, list | tuple) else [example]
+
+
+def _tensors(node: Node) -> list[torch.Tensor]:
+    return [each for each in _examples(node) if isinstance(each, torch.Tensor)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 from xdsl.ir import Block, SSAValue
 
 from fuser.dialects.dtypes import DType, Number
@@ -24,9 +25,11 @@ class Body:
 
     def __init__(self) -> None:
         self.block = Block()
+        self.location: LocationAttr = UNKNOWN_LOC
         self._constants: dict[tuple[str, DType], Value] = {}
 
     def add(self, op: ops.GraphOp) -> Value:
+        op.location = self.location
         self.block.add_op(op)
         return Value(self, op.results[0], op.type.dtype)
 
