@@ -21,7 +21,7 @@ from fuser.dialects.sched.card import WARP
 from fuser.dialects.sched.nest import Loop, Piece, count, position
 from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.context import Context, tile_loops
-from fuser.lowering.emitter import INDEX, Emitter
+from fuser.lowering.emitter import INDEX, Emitter, located
 from fuser.lowering.reducers import State
 
 # Up to this many partial results, each lane reads them all rather than shuffling again.
@@ -177,6 +177,7 @@ class Combine:
         for op in ops:
             self._gather(op, team, arrays[op], partials)
 
+    @located
     def _gather(self, op: ReduceOp, team: _Team, arrays: list[SSAValue], partials: int) -> None:
         out, reducer = self._out, self._context.reducer(op)
         readers = _lowest(team.lanes, partials) if partials > _FEW_PARTIALS else []
@@ -197,6 +198,7 @@ class Combine:
                         self._set(op, reducer.merge(self._state(op), read(partial)))
             self._shuffle(op, readers)
 
+    @located
     def _shuffle(self, op: ReduceOp, digits: Sequence[_Digit]) -> None:
         out = self._out
         for digit in digits:

@@ -29,6 +29,7 @@ class Context:
     approximable: set[Operation]
     accumulators: dict[tuple[ReduceOp, Piece], list[Tile]] = field(default_factory=dict)
     buffers: dict[SSAValue, Buffer] = field(default_factory=dict)
+    staged: set[SSAValue] = field(default_factory=set)
 
     def reducer(self, op: ReduceOp) -> Reducer:
         return reducer_for(op.kind.data, Arithmetic(self.out, op.dtype, op in self.approximable))

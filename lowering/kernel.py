@@ -36,6 +36,7 @@ from fuser.dialects.sched.schedule import (
     KeepOp,
     Memory,
     OccupancyOp,
+    StageOp,
     StartEarlyOp,
 )
 from fuser.dialects.tensor import Passing, Tensor, tensor
@@ -84,6 +85,7 @@ class KernelLowering:
         self._out = Emitter(self._entry, known, extents)
         approximable = set() if is_exact else approximable_ops(self._flow)
         self._context = Context(self._out, self._flow, nest, approximable)
+        self._context.staged.update(op.value for op in kernel.ops_of(StageOp))
         self._pieces = [self._plain(piece) for piece in pieces]
         self._body = self._pieces[0]
         self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
@@ -273,7 +275,7 @@ class KernelLowering:
                 loops = tile_loops(piece, axes)
                 tiles = [Tile.in_registers(out, op.dtype, loops, op.kind.data) for _ in identity]
                 context.accumulators[op, piece] = tiles
-                with out.loops(loops):
+                with out.at(op), out.loops(loops):
                     for tile, value in zip(tiles, identity):
                         tile.write(out, value)
             for piece in self._pieces:
@@ -290,7 +292,8 @@ class KernelLowering:
                 )
         for piece, held in helds.items():
             if own := [op for op in reductions if piece in self._pieces_along(context.axes_of(op))]:
-                Combine(context, piece, self._mail, rows).run(own, is_for_all)
+                with self._out.at(own[0]):
+                    Combine(context, piece, self._mail, rows).run(own, is_for_all)
             for op in reductions:
                 held.update(zip(op.results, context.accumulators[op, piece]))
 

@@ -32,7 +32,7 @@ from fuser.lowering import arithmetic
 from fuser.lowering.accesses import Access, zero
 from fuser.lowering.arithmetic import Arithmetic
 from fuser.lowering.context import Context, Held, loops_along, producers_of, tile_loops
-from fuser.lowering.emitter import INDEX
+from fuser.lowering.emitter import INDEX, located
 from fuser.lowering.tiles import Tile
 from fuser.lowering.types import storage_type
 
@@ -71,10 +71,10 @@ class Sweep:
     def run(self, sinks: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
         """Does the stores and reductions in `sinks`, and writes `fills` to their tiles."""
         roots = [*sinks, *producers_of(fills)]
-        ops = self._flow.needed_for(roots, known=producers_of(self._held))
         serial = loops_along(self._piece, self._axes & self._flow.swept, Binding.SERIAL)
         self._owner = self._common_owner(sinks) if sinks and not fills else []
         with self._out.when(self._out.test(self._owner)), self._out.loops(serial):
+            ops = self._stage(roots)
             if self._unrolled:
                 ops = self._load_ahead(ops, fills)
             with self._out.loops(self._unrolled), self._out.when(self._out.test(self._mask)):
@@ -83,12 +83,29 @@ class Sweep:
 
     def compute(self, values: Sequence[SSAValue]) -> None:
         """Makes `values` held: in tiles, unless this sweep has neither loops nor a mask."""
-        if self._lane or self._unrolled or self._mask:
+        if self._lane or self._unrolled or self._mask or self._context.staged:
             self.run((), {value: self.new_tile(value) for value in values})
             return
         for op in self._flow.needed_for(producers_of(values), known=producers_of(self._held)):
             self._emit(op)
         self._held.update((value, self._values[value]) for value in values)
+
+    def _stage(self, roots: Sequence[Operation]) -> list[Operation]:
+        """Puts the staged values that `roots` need in shared memory. Gives the ops that remain."""
+
+        def needed_for(ops: Sequence[Operation]) -> list[Operation]:
+            return self._flow.needed_for(ops, known=producers_of(self._values))
+
+        for op in needed_for(roots):
+            for value in self._context.staged.intersection(op.results):
+                ahead = Sweep(self._context, self._piece, self._context.axes_of(op), self._values)
+                tile = ahead.new_tile(value, Memory.SHARED)
+                with self._out.loops(ahead._unrolled), self._out.when(self._out.test(ahead._mask)):
+                    ahead._pack(needed_for([op]), {value: tile})
+                if isinstance(op, LoadOp):
+                    self._out.op(cuda.AsyncWaitOp)
+                self._values[value] = tile
+        return [op for op in needed_for(roots) if self._context.staged.isdisjoint(op.results)]
 
     def _load_ahead(self, ops: list[Operation], fills: Mapping[SSAValue, Tile]) -> list[Operation]:
         """Loads the streams, and what all packs share, before any of it is used."""
@@ -117,6 +134,7 @@ class Sweep:
         is_packwise = not self._lane or self._lane.name not in names
         return bool(names) and is_packwise and any(k.name not in names for k in self._unrolled)
 
+    @located
     def _load_if_masked_in(self, op: LoadOp, tile: Tile) -> None:
         """Tests the mask outside the loops that it can, so a warp skips a cat's other parts."""
         out, access = self._out, self._access(op)
@@ -190,6 +208,7 @@ class Sweep:
             isinstance(tile, Tile) and self._lane.name in tile.element.names for tile in tiles
         )
 
+    @located
     def _load_packs(self, op: LoadOp, tile: Tile | None) -> None:
         out, access = self._out, self._access(op)
         assert self._lane is not None
@@ -216,7 +235,8 @@ class Sweep:
         assert lane is not None
         cast = value.owner
         # The hardware rounds two floats at once.
-        if isinstance(cast, CastOp) and dtype.is_narrow_float and value not in self._held:
+        is_fresh = value not in self._held and value not in self._context.staged
+        if isinstance(cast, CastOp) and dtype.is_narrow_float and is_fresh:
             source = cast.input if tensor(cast.input).dtype is DType.f32 else value
         staged = Tile.in_registers(out, tensor(source).dtype, [lane], "staged")
 
@@ -238,6 +258,7 @@ class Sweep:
             start = {self._lane.name: as_expr(first)}
             self._out.store(pack(start), tile.array, tile.slot.substitute(start))
 
+    @located
     def _store_packs(self, op: StoreOp, pack: Callable[[Mapping[str, Expr]], SSAValue]) -> None:
         access = self._access(op)
         with self._out.when(self._out.test(self._ownership(op))):
@@ -287,6 +308,7 @@ class Sweep:
         place = self._values[value]
         return place.read(self._out) if isinstance(place, Tile) else place
 
+    @located
     def _emit(self, op: Operation) -> None:
         """Runs `op` for one element."""
         out = self._out

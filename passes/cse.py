@@ -11,6 +11,7 @@ from xdsl.rewriter import Rewriter
 
 from fuser.dialects.fusion.ops import CopyOp, GraphOp, ViewOp
 from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.locations import inherit
 from fuser.dialects.tensor import tensor
 from fuser.passes.facts import Facts
 from fuser.passes.graph_pass import GraphPass, is_seen
@@ -36,7 +37,7 @@ def _merge(op: GraphOp, original: Operation) -> None:
     copies, values = [], []
     for result, same in zip(op.results, original.results):
         if not isinstance(op, ViewOp) and is_seen(result) and is_seen(same):
-            copies.append(CopyOp.of([same], [tensor(result)]))
+            copies.append(inherit(CopyOp.of([same], [tensor(result)]), op))
             same = copies[-1].result
         values.append(same)
     Rewriter.replace_op(op, copies, values)

@@ -21,6 +21,7 @@ from fuser.dialects.fusion.program import (
     functions_of,
     with_named_sizes,
 )
+from fuser.dialects.locations import inherit
 from fuser.dialects.sched.card import card_of
 from fuser.dialects.simplify import Simplifier, is_intricate
 
@@ -122,7 +123,7 @@ def state_requirements(func: FuncOp, facts: Facts) -> None:
                 test = facts.known.knows if is_intricate(condition.expr) else facts.known.proves
                 if not test(condition):
                     message = f"{op.name.removeprefix('fusion.')}: {reason}"
-                    facts.state(CheckOp.of(condition=condition, otherwise=message))
+                    facts.state(inherit(CheckOp.of(condition=condition, otherwise=message), op))
 
 
 def names_in(op: Operation) -> set[str]:

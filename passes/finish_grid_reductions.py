@@ -20,6 +20,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from fuser.dialects.expr import ONE, Expr, linearize, product, symbol
 from fuser.dialects.fusion.program import AllocOp, entry_of
+from fuser.dialects.locations import inherit
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
@@ -124,18 +125,18 @@ class _Split:
             return linearize((block, *map(symbol, axes)), workspace.shape)
 
         partial = ReduceOp.of(op.operands, [element] * op.state_size, partial=True, **op.properties)
-        kernel.block.insert_op_before(partial, op)
+        kernel.block.insert_op_before(inherit(partial, op), op)
         loads = []
         for state in partial.results:
             buffer = kernel.block.insert_arg(TensorType(workspace), len(kernel.block.args))
             buffer.name_hint = "partials"
             at = self._facts.known.compact(address(position(self._grid)))
-            kernel.block.insert_op_before(StoreOp.of([state, buffer], at=at), op)
+            kernel.block.insert_op_before(inherit(StoreOp.of([state, buffer], at=at), op), op)
             argument = self._argument(buffer, body, mapping)
             loads.append(LoadOp.of([argument], [element], at=address(symbol(self._block_axis))))
         states, results = [load.result for load in loads], [element] * len(op.results)
         resumed = ReduceOp.of(states, results, kind=op.kind, over=[self._block_axis], resumes=True)
-        body.add_ops([*loads, resumed])
+        body.add_ops(inherit(new, op) for new in (*loads, resumed))
         mapping.update(zip(op.results, resumed.results))
 
     def _argument(

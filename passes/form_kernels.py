@@ -47,7 +47,7 @@ class FormKernelsPass(ModulePass):
         for func in functions_of(op)[1:]:
             name, segment = func.sym_name.data, _segment_of(func)
             kernel = _kernel_of(name, segment, facts)
-            kernel.index_bits = CountAttr(self._index_bits(segment, facts))
+            kernel.index_bits = CountAttr(index_bits_for(segment, facts, self.index_bits))
             Rewriter.replace_op(func, kernel)
         for call in [each for each in entry.block.ops if isinstance(each, CallOp)]:
             allocs = [AllocOp.of((), [tensor(result)]) for result in call.results]
@@ -55,21 +55,22 @@ class FormKernelsPass(ModulePass):
             launch = LaunchOp.of([*call.args, *buffers], callee=call.callee)
             Rewriter.replace_op(call, [*allocs, launch], buffers)
 
-    def _index_bits(self, segment: Segment, facts: Facts) -> int:
-        if self.index_bits == 64:
-            return 64
-        buffers = (*segment.inputs.values(), *(kind for _, kind in segment.outputs))
-        reach = [kind.end for kind in buffers] + [kind.numel for kind in buffers]
-        for op in segment.ops:
-            reach.append(op.type.numel)
-            if isinstance(op, PadOp):
-                reach += [sign * low for low in op.low.data for sign in (1, -1)]
-        largest_first = sorted(dict.fromkeys(reach), key=facts.estimate, reverse=True)
-        if all(facts.holds(at_most(expr, MAX_32_BIT_INDEX)) for expr in largest_first):
-            return 32
-        if self.index_bits == 32:
-            raise PassFailedException("a tensor is too large for 32-bit indices")
+
+def index_bits_for(segment: Segment, facts: Facts, forced: int | None) -> int:
+    if forced == 64:
         return 64
+    buffers = (*segment.inputs.values(), *(kind for _, kind in segment.outputs))
+    reach = [kind.end for kind in buffers] + [kind.numel for kind in buffers]
+    for op in segment.ops:
+        reach.append(op.type.numel)
+        if isinstance(op, PadOp):
+            reach += [sign * low for low in op.low.data for sign in (1, -1)]
+    largest_first = sorted(dict.fromkeys(reach), key=facts.estimate, reverse=True)
+    if all(facts.holds(at_most(expr, MAX_32_BIT_INDEX)) for expr in largest_first):
+        return 32
+    if forced == 32:
+        raise PassFailedException("a tensor is too large for 32-bit indices")
+    return 64
 
 
 def _kernel_of(name: str, segment: Segment, facts: Facts) -> KernelOp:

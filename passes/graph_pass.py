@@ -19,6 +19,7 @@ from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from fuser.dialects.fusion.ops import CopyOp, ViewOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp, ReturnOp, functions_of
+from fuser.dialects.locations import inherit
 from fuser.dialects.tensor import tensor
 from fuser.passes.facts import Facts, state_requirements
 
@@ -39,7 +40,22 @@ class GraphPass(ModulePass):
 
 def apply_patterns(func: FuncOp, patterns: Sequence[RewritePattern]) -> None:
     applier = GreedyRewritePatternApplier(list(patterns), dce_enabled=False)
-    PatternRewriteWalker(applier).rewrite_region(func.body)
+    PatternRewriteWalker(_KeepLocation(applier)).rewrite_region(func.body)
+
+
+class _KeepLocation(RewritePattern):
+    """What a pattern inserts gets the location of the op that it matched."""
+
+    def __init__(self, pattern: RewritePattern) -> None:
+        self._pattern = pattern
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        def inserted(new: Operation) -> None:
+            inherit(new, op)
+
+        rewriter.operation_insertion_handler.append(inserted)
+        self._pattern.match_and_rewrite(op, rewriter)
+        rewriter.operation_insertion_handler.pop()
 
 
 def is_seen(value: SSAValue) -> bool:

@@ -27,6 +27,7 @@ from fuser.dialects.fusion.ops import (
     ViewOp,
 )
 from fuser.dialects.fusion.program import FuncOp, TensorsAttr
+from fuser.dialects.locations import inherit
 from fuser.dialects.tensor import Passing, Tensor, tensor
 from fuser.passes.facts import Facts
 from fuser.passes.graph_pass import GraphPass
@@ -129,7 +130,7 @@ def lay_out_results(func: FuncOp, layouts: Layouts, facts: Facts) -> None:
             kind = replace(kind, strides=declared.strides)
         if not satisfies(kind, declared, facts):
             wanted = Tensor(declared.dtype, declared.shape, strides=declared.layout or None)
-            copy = CopyOp.of([value], [wanted])
+            copy = inherit(CopyOp.of([value], [wanted]), value.owner)
             func.block.insert_op_before(copy, end)
             end.operands[position] = copy.result
         elif not has_layout:
@@ -146,7 +147,8 @@ def detach_from_updated_inputs(func: FuncOp) -> None:
             while isinstance(base.owner, ViewOp):
                 base = base.owner.input
             if base.owner is func.block:
-                func.block.insert_op_before(copy := CopyOp.get(value), user)
+                copy = inherit(CopyOp.get(value), value.owner)
+                func.block.insert_op_before(copy, user)
                 user.operands[position] = copy.result
 
 

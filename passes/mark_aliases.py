@@ -16,6 +16,7 @@ from xdsl.ir import SSAValue
 from fuser.dialects.base import retype
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ViewOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp, ReturnOp, entry_of
+from fuser.dialects.locations import inherit
 from fuser.dialects.tensor import Tensor
 from fuser.passes.facts import Facts
 from fuser.passes.graph_pass import GraphPass
@@ -51,7 +52,7 @@ class MarkAliasesPass(GraphPass):
                     and not satisfies(kind, func.outputs.data[position], facts)
                 ):
                     continue
-                alias = AliasOp.of([base], [kind])
+                alias = inherit(AliasOp.of([base], [kind]), views[-1])
                 func.block.insert_op_before(alias, user)
                 user.operands[position] = alias.result
                 if not is_in_memory(base):

@@ -18,6 +18,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from fuser.dialects.fusion.ops import ElementwiseOp
+from fuser.dialects.locations import inherit
 from fuser.dialects.sched.body import ReduceOp
 from fuser.dialects.sched.kernel import KernelOp, kernels_of
 from fuser.dialects.tensor import Tensor
@@ -70,7 +71,7 @@ def _saves_a_read(kernel: KernelOp, total: ReduceOp, facts: Facts) -> bool:
 def _merge(top: ReduceOp, total: ReduceOp) -> None:
     exp = total.operands[0].owner
     both = ReduceOp.of(top.operands, [Tensor(top.dtype)] * 2, kind="softmax", over=top.over)
-    Rewriter.replace_op(top, both, both.results[:1])
+    Rewriter.replace_op(top, inherit(both, total), both.results[:1])
     Rewriter.replace_op(total, (), both.results[1:])
     assert isinstance(exp, ElementwiseOp)
     for op in (exp, exp.operands[0].owner):

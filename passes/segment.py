@@ -44,7 +44,7 @@ class SegmentPass(ModulePass):
 
         host: list[Operation] = []
         moved: dict[SSAValue, SSAValue] = {}
-        for roots in sorted(_groups(graph), key=lambda roots: isinstance(roots[0], UpdateOp)):
+        for roots in sorted(groups_of(graph), key=lambda roots: isinstance(roots[0], UpdateOp)):
             if isinstance(roots[0], GraphOp):
                 segment, name = graph.segment(roots), next(names)
                 op.body.block.add_op(_outline(name, segment))
@@ -61,7 +61,7 @@ class SegmentPass(ModulePass):
         entry.block.add_ops(host)
 
 
-def _groups(graph: Graph) -> list[list[Operation]]:
+def groups_of(graph: Graph) -> list[list[Operation]]:
     choose_roots(graph)
     host = [op for op in graph.ops if not isinstance(op, GraphOp)]
     roots = [op for op in graph.ops if op in graph.roots]

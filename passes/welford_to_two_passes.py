@@ -17,6 +17,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import Expr
 from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, CastOp
+from fuser.dialects.locations import OpT, inherit
 from fuser.dialects.sched.body import IndexOp, ReduceOp
 from fuser.dialects.sched.kernel import kernels_of
 from fuser.dialects.tensor import Tensor
@@ -42,11 +43,14 @@ class WelfordToTwoPassesPass(ModulePass):
                 if is_inner and problem.walks_rows_again and holds_rows(problem):
                     count = facts.known.compact(problem.extent(problem.reduced))
                     for welford in welfords:
-                        _two_passes(welford, count)
+                        two_passes(welford, count)
 
 
-def _two_passes(op: ReduceOp, count: Expr) -> None:
-    add, element, x = (Builder(InsertPoint.before(op)).insert, Tensor(op.dtype), op.operands[0])
+def two_passes(op: ReduceOp, count: Expr) -> None:
+    def add(new: OpT) -> OpT:
+        return Builder(InsertPoint.before(op)).insert(inherit(new, op))
+
+    element, x = Tensor(op.dtype), op.operands[0]
     size = add(CastOp.get(add(IndexOp.of((), [Tensor(DType.i64)], value=count)).result, op.dtype))
     total = add(ReduceOp.of([x], [element], kind="sum", over=op.over))
     mean = add(ELEMENTWISE_OPS["div"].get(total.results[0], size.result)).result

@@ -34,13 +34,14 @@ class Binary:
 
 def compile_source(source: str, arch: int) -> Binary:
     start = time.perf_counter()
+    line_tables = ["-lineinfo"] if "\n#line " in source else []  # they change no machine code
     attempts = [
         (source, []),
         (ptxas_fault.FRESH_CONDITIONS + source, []),
         (source, ["--ptxas-options=-O0"]),
     ]
     for text, extra_options in attempts:
-        binary = _compile(text, [f"-arch=sm_{arch}", *_OPTIONS, *extra_options])
+        binary = _compile(text, [f"-arch=sm_{arch}", *_OPTIONS, *line_tables, *extra_options])
         if _VERSION >= ptxas_fault.FIXED_IN or not ptxas_fault.may_be_miscompiled(binary.cubin):
             return replace(binary, seconds=time.perf_counter() - start)
         logging.getLogger("fuser").info("NVRTC may have lost a predicate; compiling another way")

@@ -1,4 +1,4 @@
 // A device-side assertion, as torch raises for a bad index.
-DEVICE void check_index(bool is_in_range) {
-  if (!is_in_range) __assertfail("index out of range", "fuser", 0, "gather", 1);
+DEVICE void check_index(bool is_in_range, const char* file = "fuser", int line = 0) {
+  if (!is_in_range) __assertfail("index out of range", file, line, "gather", 1);
 }

@@ -8,6 +8,7 @@ answered once, so a value that is wanted at two indices is computed twice.
 from __future__ import annotations
 
 from collections.abc import Generator, Hashable, Iterable
+from typing import cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -27,6 +28,7 @@ from fuser.dialects.fusion.ops import (
     ViewOp,
     WhereOp,
 )
+from fuser.dialects.locations import inherit
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.simplify import Simplifier
 from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
@@ -54,6 +56,8 @@ class BodyBuilder:
         self._answers: dict[Request, SSAValue] = {}
         self._emitted: dict[Hashable, Operation] = {}
         self._subscripts: dict[Hashable, Expr] = {}
+        self._serving: Operation | None = None
+        """The op whose location new ops get. A load is its reader's."""
         self._budget = REQUESTS_PER_OP * len(segment.ops) + len(kinds) + SPARE_REQUESTS
         self._reductions = {
             op: homes.of_reduction(op) for op in segment.ops if isinstance(op, ReductionOp)
@@ -64,7 +68,13 @@ class BodyBuilder:
             buffer.name_hint = "out"
             index = homes.of_output(value, kind)
             result = self._request((value, index, ()))
-            self.block.add_op(StoreOp.of([result, buffer], at=known.simplify(kind.address(index))))
+            store = StoreOp.of([result, buffer], at=known.simplify(kind.address(index)))
+            self.block.add_op(inherit(store, value.owner))
+
+    def answers_for(self, value: SSAValue) -> list[SSAValue]:
+        """The body's values for a tensor: one for each index at which it was wanted."""
+        answers = (answer for request, answer in self._answers.items() if request[0] is value)
+        return list(dict.fromkeys(answers))
 
     def _request(self, first: Request) -> SSAValue:
         """Runs `_answer` on a stack of its own, since graphs are deeper than Python's."""
@@ -78,6 +88,10 @@ class BodyBuilder:
                     stack.append((request, self._answer(*request)))
             if not stack:
                 return self._answers[self._normal(first)]
+            if isinstance(owner := stack[-1][0][0].owner, Operation):
+                self._serving = owner
+            elif len(stack) > 1:
+                self._serving = cast(Operation, stack[-2][0][0].owner)
             try:
                 request = next(stack[-1][1]) if result is None else stack[-1][1].send(result)
             except StopIteration as done:
@@ -125,7 +139,7 @@ class BodyBuilder:
     def _emit(self, op: Operation, result: int = 0) -> SSAValue:
         original = self._emitted.setdefault(op_key(op), op)
         if original is op:
-            self.block.add_op(op)
+            self.block.add_op(inherit(op, self._serving))
         else:
             op.erase()
         return original.results[result]
@@ -195,7 +209,8 @@ class BodyBuilder:
             name = f"subscript.{len(self._subscripts)}"
             self._subscripts[key] = symbol(name)
             self._known.declare(name, size)
-            self.block.add_op(SubscriptOp.of([position], named=name, below=size, mask=mask or None))
+            subscript = SubscriptOp.of([position], named=name, below=size, mask=mask or None)
+            self.block.add_op(inherit(subscript, op))
         return (yield (op.input, (*index[:dim], self._subscripts[key], *index[dim + 1 :]), mask))
 
     def _reduce(self, op: ReductionOp, result: int, index: Index) -> Answer:

@@ -27,11 +27,11 @@ def build_kernel(name: str, segment: Segment, facts: Facts) -> KernelOp:
         if not space.refine([expr for op in body.ops for expr in exprs_of(op)], known):
             break
     axes = order_by_stride(coalesce(space.axes, body, facts.known), body, facts)
-    _mark_carried(axes, body)
+    mark_carried(axes, body)
     return KernelOp.get(name, rename(axes, body, facts), body)
 
 
-def _mark_carried(axes: dict[str, Expr], body: Block) -> None:
+def mark_carried(axes: dict[str, Expr], body: Block) -> None:
     """With reductions over two sets of axes, those along the innermost make the rows."""
     reductions = [op for op in body.ops if isinstance(op, ReduceOp)]
     if len({op.axes for op in reductions}) > 1:

@@ -13,6 +13,7 @@ from itertools import count, pairwise
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
+from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.passes.segmentation.graph import Graph
 
@@ -45,6 +46,7 @@ class Merger:
         self._refused: set[tuple[Group, int, Group, int]] = set()
         self._pairs: dict[Operation, list[Operation]] = {}
         last_effect: Group | None = None
+        last_collective: Group | None = None
         for rank, op in enumerate(graph.ops):
             if op in graph.roots or not isinstance(op, GraphOp):
                 group = Group([op], rank, dict.fromkeys(graph.inputs(graph.body([op]))))
@@ -52,6 +54,9 @@ class Merger:
                 sources = [
                     self._group[v.owner] for v in group.inputs if isinstance(v.owner, Operation)
                 ]
+                if isinstance(op, CollectiveOp):  # every rank must make them in the same order
+                    sources += [last_collective] if last_collective else []
+                    last_collective = group
                 for source in sources + ([last_effect] if last_effect else []):
                     source.after[group] = group.before[source] = None
                 if not op.results:  # it writes memory, so nothing may move ahead of it

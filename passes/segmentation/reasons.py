@@ -15,7 +15,7 @@ from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import entry_of
 from fuser.dialects.tensor import tensor
 from fuser.passes.layouts import Layouts
-from fuser.passes.segment import _groups
+from fuser.passes.segment import groups_of
 from fuser.passes.segmentation.graph import Graph
 from fuser.passes.segmentation.legalize import legalize
 
@@ -36,7 +36,7 @@ def cuts_of(module: ModuleOp) -> list[Cut]:
     """`module` is what `segment` would be given, and is spoilt."""
     facts, entry = legalize(Context(), module), entry_of(module)
     graph = Graph(entry, Layouts(entry, facts), facts)
-    groups = [roots for roots in _groups(graph) if roots[0] is not entry.terminator]
+    groups = [roots for roots in groups_of(graph) if roots[0] is not entry.terminator]
     groups.sort(key=lambda roots: isinstance(roots[0], UpdateOp))
     inputs = [graph.inputs(graph.body(roots)) for roots in groups]
     followers = _followers(groups, inputs)
