@@ -87,3 +87,9 @@ def test_segmentation_needs_no_pass_before_it(is_static):
     zeros = torch.zeros(3, device=DEVICE)
     want = [single[:, 0], zeros, x + single, x.repeat(1, 20), inputs[2]]
     torch.testing.assert_close(Program(module)(inputs), want)
+
+
+def test_a_mean_of_row_results_is_a_kernel_of_its_own():
+    x = torch.empty(8192, 128256, device="meta")
+    fd = define(lambda ops, x: ops.sum(ops.log(ops.sum(ops.exp(x), [1]))), [x])
+    assert "inner_outer" not in schedulers(fd, [x])

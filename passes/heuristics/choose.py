@@ -42,6 +42,8 @@ def objection(problem: Problem) -> str | None:
     if sum(op.state_size * op.dtype.itemsize for op in by_column) > _MAX_COLUMN_STATE:
         return "the columns have too many accumulators"
     if flow.carried:
+        if all(flow.domain[op] != flow.space for op in flow.reductions if op.carried):
+            return "a loop over the rows would save only one value for each row"
         return None if inner_outer(problem) else "the columns' partial results do not fit"
     heuristic = rows if is_inner else columns
     return None if heuristic.fills_card(problem) else "the rows are too few or too long for a block"
