@@ -85,7 +85,7 @@ class Simplifier:
             _, kind, args = simplified.atoms[0]
             if kind == "mod" and args[1].constant and len(args[0].terms) == 1:
                 self._multiples.append((next(iter(args[0].terms)), args[1].constant))
-                self._multiples.sort(key=lambda rule: len(rule[0]))
+                self._multiples.sort(key=lambda rule: _factor_count(rule[0]))
         for expr in dict.fromkeys((condition.expr, simplified)):
             self._assume_non_negative(expr)
             if condition.is_equality:
@@ -372,6 +372,14 @@ class Simplifier:
 def is_intricate(expr: Expr) -> bool:
     """Whether proofs about `expr` should wait until its minima and maxima are resolved."""
     return sum(atom.kind in ("min", "max") for atom in expr.nested_atoms()) > 2
+
+
+def _factor_count(monomial: Monomial) -> int:
+    """Counts those in a dividend, so that a rule for `m*n/8` follows the one that exposes it."""
+    return sum(
+        max(map(_factor_count, atom.args[0].terms), default=1) if atom.args else 1
+        for atom in monomial
+    )
 
 
 def _file(index: dict[str, tuple[Expr, ...]], fact: Expr) -> None:

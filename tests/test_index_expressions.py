@@ -138,3 +138,9 @@ def test_reshape_there_and_back_leaves_no_division(sizes):
     known = Simplifier([at_most(1, symbol(name)) for name in "mn"], variables)
     assert list(map(known.simplify, delinearize(linearize(index, extents), extents))) == index
     assert known.simplify(linearize(delinearize(symbol("p"), extents), extents)) == symbol("p")
+
+
+def test_a_product_can_turn_out_to_have_a_further_factor():
+    size = symbol("m") * symbol("n")
+    known = Simplifier([equal(size % 8, 0), equal(size // 8 % 2, 0)])
+    assert known.alignment(size, 64) == 16
