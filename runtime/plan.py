@@ -16,6 +16,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
 from fuser.dialects.expr import Condition, Expr
+from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, CheckOp, GuardOp, entry_of
 from fuser.dialects.locations import NO_ORIGIN, Place, origin
@@ -326,6 +327,9 @@ def _step(op: Operation, slots: Mapping[SSAValue, int]) -> Step:
                 op.options.data if op.options else "",
             )
             return LibraryCall(op.function.data, args, sizes, options, results, origin(op))
+        case CollectiveOp():
+            args, results = (tuple(slots[v] for v in values) for values in (op.args, op.results))
+            return LibraryCall(op.function, args, (), op.options, results, origin(op))
         case cuda.LaunchOp():
             args = tuple(slots[arg] for arg in op.args)
             sizes = op.sizes.data if op.sizes else ()
