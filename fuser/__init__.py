@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fuser.frontend.layouts import compute_tensor_descriptor
     from fuser.frontend.lru import LRUCache, LruFusionCache
     from fuser.frontend.profiler import PythonProfiler
+    from fuser.frontend.torch_backend.report import report
     from fuser.runtime.counters import stats
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "clone",
     "compute_tensor_descriptor",
     "load",
+    "report",
     "stats",
 ]
 __version__ = "0.1.0"
@@ -48,6 +50,7 @@ _HOMES = {
     "clone": "fuser.frontend.definition",
     "compute_tensor_descriptor": "fuser.frontend.layouts",
     "load": "fuser.frontend.definition",
+    "report": "fuser.frontend.torch_backend.report",
     "stats": "fuser.runtime.counters",
 }
 

@@ -16,22 +16,25 @@ from fuser.dialects.fusion.ops import ElementwiseOp
 from fuser.dialects.text import make_context
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["docs/architecture.md", "docs/ir.md", "docs/tools.md"]
+PAGES = ["docs/architecture.md", "docs/explain.md", "docs/ir.md", "docs/tools.md"]
 SESSION = re.compile(r"^```console\n\$ ((?:.*\\\n)*.*)\n((?:.*\n)*?)```$", re.MULTILINE)
 
 
-def refreshed(text):
+def output_of(command, folder, **variables):
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    result = subprocess.run(
+        ["bash", "-c", f"exec 2>&1; {command}"],
+        cwd=folder,
+        env=os.environ | {"PATH": path} | variables,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    return result.stdout.rstrip()
 
+
+def refreshed(text, folder=ROOT, **variables):
     def session(match):
-        result = subprocess.run(
-            ["bash", "-c", f"exec 2>&1; {match[1]}"],
-            cwd=ROOT,
-            env=os.environ | {"PATH": path},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        return f"```console\n$ {match[1]}\n{result.stdout.rstrip()}\n```"
+        return f"```console\n$ {match[1]}\n{output_of(match[1], folder, **variables)}\n```"
 
     return SESSION.sub(session, text)
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 
+from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.program import with_named_sizes
 from fuser.dialects.tensor import Passing, Tensor
 from fuser.frontend.explain.endings import Endings
@@ -28,9 +29,17 @@ class Analysis:
         self.steps = [step for step in self.plan.steps if isinstance(step, Work)]
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         is_on_device = all(each.device == device or not each.ndim for each in tensors)
-        self.can_time = device.type == "cuda" and is_on_device and not is_abstract(inputs)
-        kept = inputs if self.can_time else ()
+        self._has_data = device.type == "cuda" and is_on_device and not is_abstract(inputs)
+        kept = inputs if self._has_data else ()
         self._inputs = [v.detach() if isinstance(v, torch.Tensor) else v for v in kept]
+
+    @cached_property
+    def why_not_timed(self) -> str | None:
+        if not self._has_data:
+            return "that needs CUDA inputs"
+        if any(isinstance(part.op, CollectiveOp) for part in self.levels.parts):
+            return "a collective would wait for the other ranks"
+        return None
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -56,7 +65,7 @@ class Analysis:
     @cached_property
     def _timings(self) -> dict[int, Timing]:
         timed = [id(step) for step in self.steps if isinstance(step, Launch | LibraryCall)]
-        if not (self.can_time and timed):
+        if self.why_not_timed or not timed:
             return {}
         timings = time_steps(self.program, self._inputs, self.device)
         self._inputs = []

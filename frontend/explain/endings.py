@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from xdsl.ir import Operation
 
+from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.program import AliasOp, ReturnOp
 from fuser.frontend.explain.levels import Levels, Part, Work
@@ -25,6 +26,8 @@ class Endings:
 
     def of(self, step: Work) -> list[str]:
         match step:
+            case LibraryCall() if isinstance(self._levels.part_of(step).op, CollectiveOp):
+                return [f"{step.function} talks to other ranks, through torch.distributed"]
             case LibraryCall():
                 return [f"{step.function} has no generated kernel, so torch runs it"]
             case Alias():
@@ -57,7 +60,7 @@ class Endings:
         reasons = []
         for user in (use.operation for result in op.results for use in result.uses):
             match user:
-                case LibraryOp():
+                case LibraryOp() | CollectiveOp():
                     name = self._name(self._parts[user].steps[0])
                     reasons.append(f"{name} is a library call, which reads its result from memory")
                 case UpdateOp():

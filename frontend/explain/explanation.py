@@ -12,7 +12,9 @@ from pathlib import Path
 import torch
 
 from fuser.frontend.explain.analysis import Analysis
+from fuser.frontend.explain.page import page
 from fuser.frontend.explain.reports import KernelReport, StepReport
+from fuser.frontend.explain.table import table
 from fuser.runtime.plan import Launch
 from fuser.runtime.program import Program
 from fuser.runtime.torch_types import Input
@@ -52,17 +54,15 @@ class Explanation:
     @property
     def time_us(self) -> float | None:
         """Of all kernels and library calls. None unless the inputs are on a GPU."""
-        return sum(step.time_us or 0.0 for step in self.steps) if self._analysis.can_time else None
+        if self._analysis.why_not_timed:
+            return None
+        return sum(step.time_us or 0.0 for step in self.steps)
 
     def __repr__(self) -> str:
-        from fuser.frontend.explain.table import table
-
         return table(self)
 
     def html(self, path: str | PathLike[str] | None = None) -> str:
         """A page that needs no network. It is written to `path`, if there is one."""
-        from fuser.frontend.explain.page import page
-
         text = page(self)
         if path is not None:
             Path(path).write_text(text, encoding="utf-8")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean
 
 _GAP, _LANE_GAP = 12.0, 7.0
@@ -81,7 +82,7 @@ def _lanes(boxes: Sequence[Box]) -> list[Box]:
 def _spread(row: list[Box], wanted: dict[Box, float]) -> None:
     """As near to `wanted` as the order allows: boxes that would overlap move as one run."""
     offsets = [0.0]
-    for left, right in zip(row, row[1:]):
+    for left, right in pairwise(row):
         gap = _GAP if left.width or right.width else _LANE_GAP
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + gap)
     runs: list[tuple[float, int]] = []

@@ -12,6 +12,7 @@ from xdsl.ir import Operation
 from xdsl.printer import Printer
 
 from fuser.dialects import cuda
+from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, entry_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
@@ -79,7 +80,7 @@ def _has_calls(module: ModuleOp) -> bool:
 def _parts(segmented: ModuleOp, plan: Plan) -> list[Part]:
     """The plan has the entry's steps in the same order, and any finishing launches among them."""
     bodies = {op.sym_name.data: op for op in segmented.ops if isinstance(op, FuncOp | KernelOp)}
-    kinds = (*_CALLS, LibraryOp, AliasOp, UpdateOp)
+    kinds = (*_CALLS, LibraryOp, CollectiveOp, AliasOp, UpdateOp)
     ops = [op for op in entry_of(segmented).block.ops if isinstance(op, kinds)]
     callees = {op: op.callee.root_reference.data for op in ops if isinstance(op, _CALLS)}
     called, pending, parts = set(callees.values()), iter(ops), list[Part]()

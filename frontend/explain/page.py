@@ -68,7 +68,7 @@ class _Page:
         figures = [
             (wording.census(explanation), f"for {wording.card(explanation)}"),
             (f"{wording.size(moved)} moved", wording.against_floor(moved, floor)),
-            ("not timed", "that needs CUDA inputs")
+            ("not timed", self._analysis.why_not_timed or "")
             if time is None
             else (wording.duration(time), "in kernels and library calls"),
         ]

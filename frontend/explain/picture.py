@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
@@ -17,6 +17,7 @@ from fuser.frontend.explain.levels import Part
 from fuser.frontend.explain.markup import LineKeys, Markup, tag
 from fuser.frontend.explain.reports import is_shown, op_name
 from fuser.frontend.explain.wording import short
+from fuser.runtime.plan import Launch, LibraryCall
 
 _HEIGHT, _PITCH, _HEAD, _MARGIN, _MIN_WIDTH = 30, 44, 24, 14, 300
 _MAX_OPS = 600  # beyond this, a segment is drawn as one box
@@ -44,6 +45,7 @@ class Picture:
             self._band = self._bands[part] = []
             if part:
                 self._add_part(part)
+                self._name_results(part)
             for n, value in list(outputs.items()):
                 if value in self._nodes or not part:
                     self._add(f"out{n}", value, self._sources([outputs.pop(n)]), is_port=True)
@@ -69,7 +71,24 @@ class Picture:
                 else:  # a constant or a size, which is otherwise not drawn
                     self._nodes[result] = self._add("fill", result, [])
 
-    def _sources(self, values: list[SSAValue] | tuple[SSAValue, ...]) -> list[Box]:
+    def _name_results(self, part: Part) -> None:
+        """Those that go to memory on their way to another step, as the tables call them."""
+        match step := part.steps[0]:
+            case Launch():
+                slots = step.args[len(part.op.operands) :]
+            case LibraryCall():
+                slots = step.results
+            case _:
+                slots = (step.slot,)
+        for result, slot in zip(part.op.results, slots):
+            if slot not in self._analysis.plan.outputs:
+                node = self._nodes[result]
+                node.label += (
+                    f"{',' if '→' in node.label else ' →'} {self._analysis.slot_names[slot]}"
+                )
+                node.width = _width(node.label, node.detail)
+
+    def _sources(self, values: Sequence[SSAValue]) -> list[Box]:
         for value in values:
             if value not in self._nodes and value in self._inputs:
                 name = f"in{self._inputs.index(value)}"
@@ -85,8 +104,7 @@ class Picture:
         is_port: bool = False,
     ) -> _Node:
         detail = self._analysis.describe(tensor(value)) if value else ""
-        width = 14 + max(6.8 * len(label), 5.5 * len(detail), 30)
-        where = place(op) if op else None
+        width, where = _width(label, detail), place(op) if op else None
         node = _Node(width, sources, label=label, detail=detail, is_port=is_port, place=where)
         self._band.append(node)
         return node
@@ -105,25 +123,22 @@ class Picture:
             rows = max(node.row for node in nodes) + 1 - len(tops)
             tops += (y + _HEAD + row * _PITCH for row in range(rows))
             height = _HEAD + rows * _PITCH - 4
+            names = [self._analysis.name(step) for step in part.steps] if part else []
+            shared = {"style": styles[part], "data_step": names[0] if names else None}
             if part:
-                behind.append(self._backdrop(part, styles[part], y, width, height))
+                backdrop = tag("rect", y=y, width=f"{width:.0f}", height=height, rx=8)
+                behind.append(tag("g.band.tinted", backdrop, **shared))
+            caption = tag("text.caption", " + ".join(names), x=10, y=y + 16)
             drawn = (_node(node, tops[node.row], keys) for node in nodes)
-            step = self._analysis.name(part.steps[0]) if part else None
-            ahead.append(tag("g.tinted", drawn, style=styles[part], data_step=step))
+            ahead.append(tag("g.tinted", caption, drawn, **shared))
             y += height + 6
         edges = tag("path.edges", d="".join(_edges(boxes, tops)))
         size = {"viewBox": f"0 0 {width:.0f} {y}", "style": f"--width: {width:.0f}px"}
         return tag("svg", behind, edges, ahead, role="img", aria_label="The graph", **size)
 
-    def _backdrop(self, part: Part, style: str, y: int, width: float, height: int) -> Markup:
-        names = [self._analysis.name(step) for step in part.steps]
-        return tag(
-            "g.band.tinted",
-            tag("rect", y=y, width=f"{width:.0f}", height=height, rx=8),
-            tag("text", " + ".join(names), x=10, y=y + 16),
-            style=style,
-            data_step=names[0],
-        )
+
+def _width(label: str, detail: str) -> float:
+    return 14 + max(6.8 * len(label), 5.5 * len(detail), 30)  # the fonts have a fixed pitch
 
 
 def _first_result(op: Operation) -> SSAValue | None:

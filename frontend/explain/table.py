@@ -22,7 +22,8 @@ def table(explanation: Explanation) -> str:
     summary = (
         f"{wording.size(moved)} moved, {wording.against_floor(moved, explanation.floor_bytes)}"
     )
-    summary += "; no time without CUDA inputs" if time is None else f"; {wording.duration(time)}"
+    why_not = explanation._analysis.why_not_timed
+    summary += f"; not timed: {why_not}" if time is None else f"; {wording.duration(time)}"
     blocks = [[head, summary], _columns([wording.overview(step) for step in explanation.steps])]
     blocks += (list(_details(step)) for step in explanation.steps)
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
