@@ -28,7 +28,7 @@ def validate(
     """Without `expected`, the inputs that are overwritten are checked too, after the outputs."""
     symbols = program.bind(inputs)
     module = program.module.clone()
-    targets = _also_return_updates(module)
+    targets = also_return_updates(module)
     estimates = estimate(module, inputs, choose_device(inputs, device))
     outputs = run()
     if expected is None:
@@ -54,7 +54,7 @@ def _estimates(program: Program, inputs: Sequence[Input]) -> list[Estimate]:
     return estimate(program.module, inputs, choose_device(inputs, None))
 
 
-def _also_return_updates(module: ModuleOp) -> list[int]:
+def also_return_updates(module: ModuleOp) -> list[int]:
     """Gives the positions of the updated inputs."""
     entry = entry_of(module)
     updates = [op for op in entry.block.ops if isinstance(op, UpdateOp)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
+from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.base import retype
 from fuser.dialects.expr import ZERO, as_expr
@@ -23,6 +24,10 @@ from fuser.runtime.diagnostics import Dump, dump_root, leaving_repro, traced
 from fuser.runtime.identity import digest
 from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.plan import Hint, Plan, abstract_plan_of, plan_of
+
+
+class Refusal(PassFailedException, RuntimeError):
+    """A pass cannot do what the IR asks for, and says why."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,10 @@ def run_passes(
         context = make_context()
         for each in passes:
             with traced(f"pass {each.name}"):
-                each.apply(context, module)
+                try:
+                    each.apply(context, module)
+                except PassFailedException as error:
+                    raise Refusal(*error.args) from None
             if dump:
                 dump.write_ir(each.name, str(module))
             try:

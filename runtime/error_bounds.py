@@ -58,7 +58,7 @@ def estimate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) ->
     """The inputs and torch's generator stay as they are, and a later run changes no estimate."""
     with evaluation(module, inputs, device) as (evaluator, args):
         exact = [Estimate(arg, None) for arg in args]
-        results = walk(entry_of(module), exact, partial(_run, evaluator))
+        results = walk(entry_of(module), exact, partial(propagate, evaluator))
     return [Estimate(value.clone(), radius) for value, radius in results]
 
 
@@ -83,7 +83,7 @@ def _magnitude(x: Tensor) -> Tensor:
     return _wide(x).abs().nan_to_num(0, 0)
 
 
-def _radius(x: Estimate) -> Tensor:
+def radius_of(x: Estimate) -> Tensor:
     return torch.zeros_like(x.value, dtype=torch.float64) if x.radius is None else x.radius
 
 
@@ -103,7 +103,7 @@ def _rounding(value: Tensor, steps: float) -> Tensor:
     return size * (steps * unit + (info.eps if is_narrow(value.dtype) else 0))
 
 
-def _run(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list[Estimate]:
+def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list[Estimate]:
     values = evaluator.run(op, [arg.value for arg in args])
     is_exact = all(arg.radius is None for arg in args)
     radii: Sequence[Tensor | None] = [None] * len(values)
@@ -149,10 +149,10 @@ def _of_elementwise(
         steps = _OWN_ERROR.get(name, _FUNCTION_ERROR) if dtype.is_float else 0
     steps = 0 if op.ROW.is_predicate else steps
     if (name, dtype.category) in _BACKWARD_STABLE:
-        args = [Estimate(x.value, _radius(x) + _rounding(x.value, _FUNCTION_ERROR)) for x in args]
+        args = [Estimate(x.value, radius_of(x) + _rounding(x.value, _FUNCTION_ERROR)) for x in args]
     if all(arg.radius is None for arg in args):
         return _rounding(value, steps) if steps else None
-    slack = sum(map(_radius, args[1:]), _radius(args[0])).expand(value.shape)
+    slack = sum(map(radius_of, args[1:]), radius_of(args[0])).expand(value.shape)
     if name in ("eq", "ne"):
         return ((slack > 0) & (distance(args[0].value, args[1].value) <= slack)).double()
     if dtype.category < Category.FLOAT:
@@ -169,7 +169,7 @@ def _of_elementwise(
 
 
 def _of_cast(source: Estimate, value: Tensor) -> Tensor:
-    radius = _radius(source)
+    radius = radius_of(source)
     if _epsilon(source.value.dtype):
         spread = _spread(partial(convert, dtype=value.dtype), [source], value)
         # The ends of the range may round alike though a quick function errs a little more.
@@ -178,7 +178,7 @@ def _of_cast(source: Estimate, value: Tensor) -> Tensor:
 
 
 def _of_move(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> Tensor:
-    radii = list(map(_radius, args))
+    radii = list(map(radius_of, args))
     if isinstance(op, ops.WhereOp):
         chosen = torch.where(args[0].value, radii[1], radii[2])
         either = distance(args[1].value, args[2].value) + torch.maximum(radii[1], radii[2])
@@ -194,7 +194,7 @@ def _of_reduction(
 ) -> Sequence[Tensor | None]:
     unit = _epsilon(x.value.dtype)
     is_rounded = unit and op.KIND not in ("max", "min")
-    rows, radii = rows_of(op, _wide(x.value)), rows_of(op, _radius(x))
+    rows, radii = rows_of(op, _wide(x.value)), rows_of(op, radius_of(x))
     if not (count := rows.shape[-1]) or (x.radius is None and not is_rounded):
         return [None] * len(values)
     sizes, drift = _magnitude(rows), math.sqrt(count)
@@ -225,7 +225,7 @@ def _of_library(
     if is_exact and not (name in _GROWING_CALLS and _epsilon(values[0].dtype)):
         return [None] * len(values)
     index = {"grouped_mm": 2, "scatter": 1, "index_put_accumulate": 1}.get(name)
-    if index is not None and _radius(args[index]).any():
+    if index is not None and radius_of(args[index]).any():
         return [torch.full_like(values[0], math.inf, dtype=torch.float64)]
 
     def call_on(image: Callable[[Estimate], Tensor]) -> Tensor:
@@ -233,10 +233,10 @@ def _of_library(
         return evaluator.compute(op, operands)[0]
 
     if name == "scatter":
-        return [call_on(_radius)]
+        return [call_on(radius_of)]
     if name in _GROWING_CALLS:  # these grow with the magnitude of each operand
         size = call_on(lambda arg: _magnitude(arg.value))
-        passed_on = call_on(lambda arg: _magnitude(arg.value) + _radius(arg)) - size
+        passed_on = call_on(lambda arg: _magnitude(arg.value) + radius_of(arg)) - size
         own = _epsilon(values[0].dtype) * _SUM_ERROR * math.sqrt(max(args[0].value.shape))
         return [passed_on.abs() + own * size + _rounding(values[0], 0)]
     return _of_ordering(args[0], op.constants["dim"], values, name)
@@ -246,7 +246,7 @@ def _of_ordering(x: Estimate, dim: int, values: Sequence[Tensor], name: str) -> 
     """No order statistic moves more than its row does. Elements within reach may swap places."""
     if not x.value.ndim or not x.value.numel():
         return [None] * len(values)
-    reach = _radius(x).amax(dim, keepdim=True)
+    reach = radius_of(x).amax(dim, keepdim=True)
     gaps = _wide(x.value).sort(dim).values.diff(dim=dim)
     may_swap = (gaps < 2 * reach).any(dim, keepdim=True)
     of_indices = torch.zeros_like(reach).masked_fill(may_swap, math.inf)
@@ -262,6 +262,6 @@ def _of_attention(args: list[Estimate], value: Tensor) -> Tensor:
     def peak(x: Tensor) -> float:
         return float(_magnitude(x).max()) if x.numel() else 0.0
 
-    errors = [peak(_radius(arg)) / (peak(arg.value) or 1) for arg in args]
+    errors = [peak(radius_of(arg)) / (peak(arg.value) or 1) for arg in args]
     relative = _FUNCTION_ERROR * (max(errors) + torch.finfo(args[0].value.dtype).eps)
     return torch.full_like(value, relative * peak(value), dtype=torch.float64)

@@ -19,6 +19,7 @@ from fuser.runtime.identity import COMPILER_ID, digest, sources_are_unchanged
 from fuser.runtime.plan import Guards, LoweredModule, Plan
 from fuser.runtime.signature import Measures
 from fuser.runtime.torch_types import Input
+from fuser.runtime.tunings import Edits, Tunings
 
 MAX_PLANS = 128
 """For one definition."""
@@ -35,12 +36,15 @@ class Variant(NamedTuple):
     by_value: tuple[int, ...] = ()
     """The positions of 0-dim CPU tensors that go along with a call on a GPU."""
     is_abstract: bool = False
+    edits: Edits = ()
+    """The settings that autotuning found for the call."""
 
 
 class PlanCache:
     def __init__(self, key: str) -> None:
         self.compiling = threading.RLock()
         """Held from a miss until the plan is added, so that two threads do not both compile it."""
+        self.tunings = Tunings(key)
         self._key = key
         # Replaced and never changed, so that a look-up needs no lock.
         self._plans: dict[Variant, tuple[Executable, ...]] = {}
@@ -57,6 +61,12 @@ class PlanCache:
         pairs = [(variant, each) for variant, plans in self._plans.items() for each in plans]
         return sorted(pairs, key=lambda pair: -pair[1].last_used)
 
+    def edits_of(self, plan: Plan) -> Edits:
+        """Copies of a plan share its IR."""
+        return next(
+            (variant.edits for variant, each in self.items() if each.plan.ir is plan.ir), ()
+        )
+
     def add(self, variant: Variant, executable: Executable) -> None:
         with self.compiling:
             executable.last_used = next(_clock)
@@ -69,6 +79,7 @@ class PlanCache:
     def clear(self) -> None:
         with self.compiling:
             self._plans = {}
+            self.tunings.clear()
 
     def read(self, variant: Variant, inputs: Sequence[Input]) -> Executable | None:
         """An entry starts with its guards, so only the one that fits is decoded in full."""

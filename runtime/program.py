@@ -10,14 +10,25 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from weakref import WeakSet
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.dialects.fusion.program import CheckOp, GuardOp, entry_of, functions_of, with_named_sizes
+from fuser.dialects.fusion.program import (
+    CheckOp,
+    GuardOp,
+    entry_of,
+    functions_of,
+    is_sharded,
+    with_named_sizes,
+)
+from fuser.dialects.locations import mark_origins
 from fuser.dialects.sched.card import Card, CardOp, card_of
+from fuser.dialects.sched.params import add_params
 from fuser.dialects.tensor import Passing
+from fuser.dialects.text import place_of
 from fuser.passes.facts import Facts, state_requirements
 from fuser.runtime import binaries, compiler, plan_cache, profiler
 from fuser.runtime.compiler import Options
@@ -25,14 +36,18 @@ from fuser.runtime.counters import COUNTERS
 from fuser.runtime.devices import SIMULATOR, DeviceLike, card_for, choose_device, parse_device
 from fuser.runtime.diagnostics import InternalError, dump_root, is_tracing, trace, traced
 from fuser.runtime.dispatch import signature_function
+from fuser.runtime.distributed.dtensors import has_dtensors
+from fuser.runtime.distributed.sharded import ShardedProgram
 from fuser.runtime.executable import BoundPlan, Executable
 from fuser.runtime.identity import digest
 from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.limits import check_limits
+from fuser.runtime.lines import Lines
 from fuser.runtime.plan import Plan
 from fuser.runtime.plan_cache import Match, Variant
 from fuser.runtime.signature import Binding, Measures, fake_mode_of, is_abstract, measure
 from fuser.runtime.torch_types import Input
+from fuser.runtime.tunings import Edits, Occasion, Tuning, by_kernel
 
 __all__ = ["MAX_SIGNATURES", "Options", "Program", "clear_caches"]
 
@@ -55,7 +70,9 @@ class Program:
         self.key = digest(self.text, repr(options))
         """Equal for programs that are structurally equal."""
         self.cache = plan_cache.cache_for(self.key)
+        self.lines = Lines(module)
         self._module, self._has_checks = module, False
+        self._has_mesh = is_sharded(module)
         has_card = any(isinstance(op, CardOp) for op in module.ops)
         self._card = options.card or (card_of(module) if has_card else None)
         self._signature = signature_function(self.inputs)
@@ -75,6 +92,9 @@ class Program:
         return bound.run(inputs)
 
     def _call_slowly(self, inputs: Sequence[Input], device: DeviceLike) -> list[torch.Tensor]:
+        if self.is_sharded_for(inputs):
+            return self.sharded(inputs, device)
+
         def prepare() -> BoundPlan:
             bound = self._last = self.prepare(inputs, device)
             return bound
@@ -85,6 +105,17 @@ class Program:
         with fake_mode_of(inputs) or nullcontext():
             return bound.run(inputs)
 
+    @cached_property
+    def sharded(self) -> ShardedProgram:
+        return ShardedProgram(self, lambda part: Program(part, self.options))
+
+    def is_sharded_for(self, inputs: Sequence[Input]) -> bool:
+        return self._has_mesh or has_dtensors(inputs)
+
+    def on_this_rank(self, inputs: Sequence[Input]) -> tuple[Program, Sequence[Input]]:
+        """The program that this process runs for `inputs`, and its inputs."""
+        return self.sharded.on_this_rank(inputs) if self.is_sharded_for(inputs) else (self, inputs)
+
     def prepare(self, inputs: Sequence[Input], device: DeviceLike = None) -> BoundPlan:
         """All of a call but the running."""
         device = None if device is None else parse_device(device)
@@ -93,8 +124,9 @@ class Program:
             COUNTERS.signature_hits += 1
             return bound
         measures, place = measure(self.inputs, inputs), choose_device(inputs, device)
-        variant = self._variant(inputs, place, is_abstract(inputs))
-        bound = BoundPlan(*self._match(inputs, measures, variant, place.type == "cuda"), place)
+        variant = self._variant(inputs, measures, place, is_abstract(inputs))
+        shared, values = self._match(inputs, measures, variant, place.type == "cuda")
+        bound = BoundPlan(self.lines.executable(shared), values, place)
         if key is not None:
             with _lock:
                 if len(self._calls) >= MAX_SIGNATURES:
@@ -105,7 +137,7 @@ class Program:
     def plan(self, inputs: Sequence[Input], device: torch.device) -> tuple[Plan, dict[str, int]]:
         """The plan that `device` would run, and the symbols' values. Meta tensors will do."""
         measures = measure(self.inputs, inputs)
-        executable, values = self._match(inputs, measures, self._variant(inputs, device))
+        executable, values = self._match(inputs, measures, self._variant(inputs, measures, device))
         return executable.plan, values
 
     @property
@@ -119,7 +151,7 @@ class Program:
 
     def is_compiled(self, inputs: Sequence[Input], device: DeviceLike = None) -> bool:
         measures = measure(self.inputs, inputs)
-        variant = self._variant(inputs, choose_device(inputs, device))
+        variant = self._variant(inputs, measures, choose_device(inputs, device))
         return self.cache.find(variant, measures) is not None
 
     @property
@@ -127,6 +159,7 @@ class Program:
         """With its ops' requirements as checks. Plans have them too, so a hit never needs this."""
         if not self._has_checks:
             with working_on_ir():
+                mark_origins(self._module)
                 facts = Facts(self._module)
                 for func in functions_of(self._module):
                     state_requirements(func, facts)
@@ -139,7 +172,7 @@ class Program:
         binding.values = with_named_sizes(self.module, binding.values)
         for op in self.module.ops:
             if isinstance(op, CheckOp):
-                binding.check(op.condition.data, op.otherwise.data)
+                binding.check(op.condition.data, place_of(op) + op.otherwise.data)
             elif isinstance(op, GuardOp):
                 binding.check(op.condition.data, "the module was compiled for other inputs")
         return binding.values
@@ -150,29 +183,61 @@ class Program:
         """A copy of the module with the hints and the card that a pipeline needs."""
         return compiler.specialize(self.module, self.bind(inputs), card, by_value)
 
+    def specialize_call(
+        self, inputs: Sequence[Input], device: torch.device, is_tuned: bool = True
+    ) -> ModuleOp:
+        """The module that a call on `device` would compile."""
+        variant = self._variant(inputs, measure(self.inputs, inputs), device)
+        return self._specialize(inputs, variant if is_tuned else variant._replace(edits=()))
+
     def specialize_for(self, plan: Plan) -> ModuleOp:
         """The module that `plan` was compiled from."""
         pairs = enumerate(zip(self.inputs, plan.inputs))
         by_value = [position for position, (a, b) in pairs if a.passing is not b.passing]
         values = {hint.name: hint.value for hint in plan.hints}
-        return compiler.specialize(self.module, values, plan.card, by_value)
+        module = compiler.specialize(self.module, values, plan.card, by_value)
+        return add_params(module, by_kernel(self.cache.edits_of(plan)))
+
+    def adopt(self, inputs: Sequence[Input], device: torch.device, edits: Edits) -> None:
+        """Calls just like this one get `edits` from now on, in equal programs too."""
+        tuning = Tuning(Occasion.of(device, measure(self.inputs, inputs).numbers), edits)
+        self.remember([tuning])
+        self.cache.tunings.write(tuning)
+
+    def remember(self, tunings: Sequence[Tuning]) -> None:
+        with self.cache.compiling, _lock:
+            for tuning in tunings:
+                self.cache.tunings.add(tuning)
+            for program in _programs:
+                if tunings and program.key == self.key:
+                    program._calls.clear()
 
     def lower(self, module: ModuleOp) -> ModuleOp:
         return compiler.run_passes(module, self.options.pipeline.passes(module), self.options)
 
+    def _specialize(self, inputs: Sequence[Input], variant: Variant) -> ModuleOp:
+        module = self.specialize(inputs, variant.card, variant.by_value)
+        return add_params(module, by_kernel(variant.edits))
+
     def _variant(
-        self, inputs: Sequence[Input], device: torch.device, is_abstract: bool = False
+        self,
+        inputs: Sequence[Input],
+        measures: Measures,
+        device: torch.device,
+        is_abstract: bool = False,
     ) -> Variant:
         # The outputs' layouts are the same on every card, and fake tensors may name an absent one.
         card = card_for(SIMULATOR if is_abstract else device, self._card)
+        winners = None if is_abstract else self.cache.tunings.winners
+        edits = winners.get(Occasion.of(device, measures.numbers), ()) if winners else ()
         if device.type == "cpu":
-            return Variant(card, (), is_abstract)
+            return Variant(card, (), is_abstract, edits)
         by_value = tuple(
             position
             for position, (value, kind) in enumerate(zip(inputs, self.inputs))
             if kind.passing is Passing.MEMORY and isinstance(value, torch.Tensor) and value.is_cpu
         )
-        return Variant(card, by_value, is_abstract)
+        return Variant(card, by_value, is_abstract, edits)
 
     def _match(
         self, inputs: Sequence[Input], measures: Measures, variant: Variant, for_gpu: bool = False
@@ -203,15 +268,16 @@ class Program:
 
     def _compile(self, inputs: Sequence[Input], variant: Variant, for_gpu: bool) -> Executable:
         def specialized() -> ModuleOp:
-            return self.specialize(inputs, variant.card, variant.by_value)
+            return self._specialize(inputs, variant)
 
         if variant.is_abstract:
             with traced("inferring the outputs"):
                 return Executable(compiler.infer_outputs(specialized, self.options))
-        with traced("compiling"):
+        with traced("compiling"), self.lines.locating_refusals():
             plan = compiler.compile_plan(specialized, self.options)
         if for_gpu:
-            binaries.request(plan.kernels, plan.card.arch)  # NVRTC runs beside what follows
+            # NVRTC runs beside what follows.
+            binaries.request(self.lines.plan(plan).kernels, plan.card.arch)
             plan.ir.keep_only_text()
         self.cache.write(variant, plan)
         return Executable(plan)
@@ -220,6 +286,8 @@ class Program:
         others = self.cache.items()
         if last := next((each for other, each in others if other == variant), None):
             return f"the last one does not fit: {last.plan.guards.objection(inputs)}"
+        if variant.edits:
+            return "these inputs were autotuned"
         return "its plans are for another card or kind of input" if others else "it has none yet"
 
 

@@ -25,6 +25,7 @@ from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.nvrtc import Binary
 from fuser.runtime.plan_cache import Variant, plan_from_json, plan_to_json
 from fuser.runtime.program import Options, Program
+from fuser.runtime.tunings import Edit, Tuning
 
 _FORMAT, _VERSION = "fuser", 1
 _MAX_HEADER_BYTES = 1024
@@ -64,10 +65,11 @@ def load(path: str | os.PathLike[str]) -> list[Saved]:
             loaded = [_definition_from_json(d, has_plans) for d in content["definitions"]]
         except (LookupError, TypeError, ValueError, RecursionError) as error:
             raise SavedFileError(f"{path} has bad contents: {error!r}") from None
-    for entry, plans in loaded:
+    for entry, plans, tunings in loaded:
         for variant, executable in reversed(plans):
             entry.program.cache.add(variant, executable)
-    return [entry for entry, _ in loaded]
+        entry.program.remember(tunings)
+    return [entry for entry, *_ in loaded]
 
 
 def _checksum(body: bytes) -> str:
@@ -94,25 +96,30 @@ def _definition_to_json(entry: Saved) -> dict[str, Any]:
     program = entry.program
     plans = [_plan_to_json(*pair) for pair in program.cache.items() if not pair[0].is_abstract]
     options = asdict(program.options)
-    return {"ir": program.text, "options": options, "extra": entry.extra, "plans": plans}
+    tunings = [encode(Tuning(*pair), Tuning) for pair in program.cache.tunings.winners.items()]
+    private = {"plans": plans, "tunings": tunings}
+    return {"ir": program.text, "options": options, "extra": entry.extra, **private}
 
 
 def _plan_to_json(variant: Variant, executable: Executable) -> dict[str, Any]:
     compiled = {name: encode(each, Binary) for name, each in executable.binaries().items()}
-    return {**plan_to_json(executable.plan), "by_value": variant.by_value, "binaries": compiled}
+    key = {"by_value": variant.by_value, "edits": [asdict(edit) for edit in variant.edits]}
+    return {**plan_to_json(executable.plan), **key, "binaries": compiled}
 
 
 def _definition_from_json(
     data: Any, has_plans: bool
-) -> tuple[Saved, list[tuple[Variant, Executable]]]:
+) -> tuple[Saved, list[tuple[Variant, Executable]], list[Tuning]]:
     options = decode({"value": data["options"], "exprs": []}, Options)
     with working_on_ir():
         program = Program(parse_module(data["ir"], "<saved definition>"), options)
     plans = [_plan_from_json(each) for each in data["plans"]] if has_plans else []
-    return Saved(program, data["extra"]), plans
+    tunings = [decode(each, Tuning) for each in data["tunings"]] if has_plans else []
+    return Saved(program, data["extra"]), plans, tunings
 
 
 def _plan_from_json(data: Any) -> tuple[Variant, Executable]:
     plan = plan_from_json(data)
     compiled = {k.name: decode(data["binaries"][k.name], Binary) for k in plan.kernels}
-    return Variant(plan.card, tuple(data["by_value"])), Executable(plan, compiled)
+    edits = tuple(Edit(**each) for each in data["edits"])
+    return Variant(plan.card, tuple(data["by_value"]), edits=edits), Executable(plan, compiled)

@@ -3,16 +3,18 @@
 import io
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import DEVICE
 
 from fuser.tools import opt, run
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SOFTMAX = str(EXAMPLES / "softmax.mlir")
-PIPELINE = [name for name in opt.PASSES if name != "fusion-to-gpu"]
+PIPELINE = list(takewhile("fusion-to-gpu".__ne__, opt.PASSES))
 
 
 @pytest.fixture
@@ -148,7 +150,32 @@ def test_check_sees_the_input_before_its_update(command):
     assert "matches the reference" in command(run, "update.mlir", "--check")
 
 
-def test_kernels_need_a_reference_file(command):
+def test_a_dumped_schedule_runs_after_an_edit_by_hand(command, monkeypatch):
+    monkeypatch.setenv("FUSER_DUMP", "dump")
+    command(run, SOFTMAX, "--size", "m=6", "--size", "n=512")
+    monkeypatch.delenv("FUSER_DUMP")
+    (dumped,) = Path("dump").glob("*/*[0-9]-schedule.mlir")
+    text = dumped.read_text()
+    assert "blocks of 128 threads" in command(run, str(dumped), "--check", "--bench")
+
+    edited = text.replace("split i by 2", "split i by 6")
+    Path("edited.mlir").write_text(edited)
+    output = command(run, "edited.mlir", "--check", "--bench")
+    assert "matches the reference" in output and "blocks of 384 threads" in output
+    assert ("GB/s" if DEVICE == "cuda" else "not timed") in output
+
+    Path("edited.mlir").write_text(text.replace("split i by 2", "split i by 60"))
+    assert "the card allows 1024" in command(run, "edited.mlir", "--check", "--bench", fails=True)
+
+
+def test_check_of_a_schedule_finds_a_difference(command):
+    Path("graph.mlir").write_text(Path(SOFTMAX).read_text().replace("32768, n = 4096", "3, n = 50"))
+    command(opt, "graph.mlir", "-p", "fusion-to-gpu", "--stop-after", "schedule", "-o", "a.mlir")
+    Path("b.mlir").write_text(Path("a.mlir").read_text().replace("reduce sum", "reduce max"))
+    assert "output 0 differs" in command(run, "b.mlir", "--reference", "a.mlir", fails=True)
+
+
+def test_the_gpu_level_needs_a_reference_file(command):
     command(opt, SOFTMAX, "-p", "fusion-to-gpu", "-o", "gpu.mlir")
     assert "--reference FILE" in command(run, "gpu.mlir", "--check", fails=True)
 

@@ -22,11 +22,18 @@ from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.lowering.pipeline import FusionToGpuPass
 from fuser.lowering.printer import CudaTarget
 from fuser.passes.pipeline import graph_passes, kernel_passes
+from fuser.passes.sharding.pipeline import sharding_passes
 from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: type(each)
-    for each in (*graph_passes(), *kernel_passes(), LowerToGpuPass(), FusionToGpuPass())
+    for each in (
+        *graph_passes(),
+        *kernel_passes(),
+        LowerToGpuPass(),
+        FusionToGpuPass(),
+        *sharding_passes(),
+    )
 }
 TARGETS: dict[str, type[Target]] = {"mlir": MLIRTarget, "cuda": CudaTarget}
 _SEPARATOR = "// -----"

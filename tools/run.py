@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from fuser.dialects import cuda
 from fuser.dialects.text import IRError, parse_module
-from fuser.runtime import error_bounds
+from fuser.runtime import kernel_reference
 from fuser.runtime.comparison import check_estimates
 from fuser.runtime.devices import choose_device
 from fuser.runtime.diagnostics import InternalError
@@ -21,6 +22,7 @@ from fuser.runtime.program import Options, Program
 from fuser.runtime.signature import InputError
 from fuser.runtime.simulator import SimulationError
 from fuser.runtime.torch_types import Input
+from fuser.tools.bench import print_times
 from fuser.tools.command import CommandError, locating_errors, read_text, run_command
 from fuser.tools.inputs import file_dtype, loaded_inputs, random_inputs
 
@@ -35,7 +37,8 @@ def _arguments() -> argparse.ArgumentParser:
     add("file", help="the IR; - for standard input")
     add("inputs", nargs="*", help="a .npy file for each input; without them, random inputs")
     add("--check", action="store_true", help="compare with the reference evaluator")
-    add("--reference", metavar="FILE", help="the fusion IR to check a lower level against")
+    add("--reference", metavar="FILE", help="other IR to check against, such as the fusion IR")
+    add("--bench", action="store_true", help="describe each kernel, and time it on a GPU")
     add("--size", action="append", default=[], metavar="NAME=N", help="overrides a fusion.hint")
     add("--device", help="cuda, cuda:N, or cpu for the simulator")
     add("--seed", type=int, default=0, help="for random inputs (default 0)")
@@ -79,12 +82,25 @@ def _execute(module: ModuleOp, graph: ModuleOp | None, options: argparse.Namespa
     program, inputs = Program(module, Options(verify_each=True)), _inputs(module, options, device)
     if graph is None:
         _show(program(inputs, device), options.save)
-        return
+    else:
+        _check(program, graph, inputs, device, options.save)
+    if options.bench:
+        print_times(program, inputs, device)
+
+
+def _check(
+    program: Program,
+    graph: ModuleOp,
+    inputs: Sequence[Input],
+    device: torch.device,
+    folder: str | None,
+) -> None:
     oracle = Program(graph)
     oracle.bind(inputs)
-    expected = error_bounds.estimate(oracle.module, inputs, device)  # before an input is updated
+    # First, since the program may update an input.
+    expected = kernel_reference.estimate(oracle.module, inputs, device)
     outputs = program(inputs, device)
-    _show(outputs, options.save)
+    _show(outputs, folder)
     try:
         check_estimates(outputs, expected)
     except AssertionError as error:
@@ -95,10 +111,10 @@ def _execute(module: ModuleOp, graph: ModuleOp | None, options: argparse.Namespa
 def _run(options: argparse.Namespace) -> int:
     module = _read(options.file)
     graph = _read(options.reference) if options.reference else module if options.check else None
-    if graph is not None and any(op.name.endswith(".launch") for op in graph.walk()):
+    if graph is not None and any(isinstance(op, cuda.LaunchOp) for op in graph.walk()):
         raise CommandError(
-            f"{options.reference or options.file} holds kernels, which the reference evaluator "
-            "cannot run; name the fusion IR with --reference FILE"
+            f"{options.reference or options.file} is at the GPU level, which the reference "
+            "evaluator cannot run; name the fusion or sched IR with --reference FILE"
         )
     with locating_errors(module):
         try:
