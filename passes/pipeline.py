@@ -15,6 +15,8 @@ from fuser.passes.layouts import PropagateLayoutsPass
 from fuser.passes.mark_aliases import MarkAliasesPass
 from fuser.passes.move_pad import MovePadPass
 from fuser.passes.move_split_cat import MoveSplitCatPass
+from fuser.passes.one_hot_sums import OneHotSumsPass
+from fuser.passes.philox_blocks import PhiloxBlocksPass
 from fuser.passes.remove_broadcast_squeeze import RemoveBroadcastSqueezePass
 from fuser.passes.remove_empty import RemoveEmptyPass
 from fuser.passes.running_softmax import RunningSoftmaxPass
@@ -32,6 +34,7 @@ def graph_passes() -> list[ModulePass]:
         ConcretizePass(),  # shows which sizes are 0 or 1
         RemoveEmptyPass(),
         TrivialReductionsPass(),  # leaves reshapes to fold
+        OneHotSumsPass(),  # leaves casts and views to fold
         CanonicalizePass(),  # drops idle casts, which would hide chains of views
         FoldCastsPass(),
         RemoveBroadcastSqueezePass(),
@@ -52,5 +55,6 @@ def kernel_passes(index_bits: int | None = None) -> list[ModulePass]:
         RunningSoftmaxPass(),  # these two change how often a row is walked
         WelfordToTwoPassesPass(),
         SchedulePass(),
+        PhiloxBlocksPass(),  # after the heuristics, which need not see its quotients
         FinishGridReductionsPass(),
     ]
