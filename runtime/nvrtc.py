@@ -42,7 +42,9 @@ def compile_source(source: str, arch: int) -> Binary:
     ]
     for text, extra_options in attempts:
         binary = _compile(text, [f"-arch=sm_{arch}", *_OPTIONS, *line_tables, *extra_options])
-        if _VERSION >= ptxas_fault.FIXED_IN or not ptxas_fault.may_be_miscompiled(binary.cubin):
+        if _VERSION >= ptxas_fault.FIXED_IN or not ptxas_fault.may_be_miscompiled(
+            binary.cubin, arch
+        ):
             return replace(binary, seconds=time.perf_counter() - start)
         logging.getLogger("fuser").info("NVRTC may have lost a predicate; compiling another way")
     raise CompileError(f"this NVRTC miscompiles a kernel; install 13.3 or later:\n{source}")

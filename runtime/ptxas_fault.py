@@ -16,7 +16,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
 
 FIXED_IN = (13, 3)
 
@@ -33,41 +32,58 @@ __device__ __forceinline__ bool fresh(bool condition) {
 """
 
 # Instructions have 16 bytes, with these opcodes in the low 12 bits, on every card that we support.
-_SAVE, _BRANCH, _RESTORES = 0x803, 0x947, (0x20C, 0x804)  # P2R, BRA, (ISETP, R2P)
+_SAVE, _BRANCH, _COMPARE, _UNPACK = 0x803, 0x947, 0x20C, 0x804  # P2R, BRA, ISETP, R2P
 _EXECUTABLE = 0x4  # a section's flag
 
 
-class _Instruction(NamedTuple):
-    opcode: int
-    target: int
-    source: int
-    immediate: int
-    conditions: int
-    """As a mask, the predicate that guards it and the second one that a branch can test."""
+class _Instruction(int):
+    """Sets of predicates are masks, without the bit of the one that is always true."""
 
-    @classmethod
-    def decode(cls, low: int, high: int) -> _Instruction:
-        conditions = (1 << (low >> 12 & 7) | 1 << (high >> 23 & 7)) & 0x7F
-        return cls(low & 0xFFF, low >> 16 & 0xFF, low >> 24 & 0xFF, low >> 32, conditions)
+    def field(self, start: int, width: int) -> int:
+        return self >> start & (1 << width) - 1
+
+    @property
+    def opcode(self) -> int:
+        return self.field(0, 12)
+
+    @property
+    def conditions(self) -> int:
+        """A branch can test a second predicate, besides the one that guards it."""
+        return (1 << self.field(12, 3) | 1 << self.field(87, 3)) & 0x7F
+
+    def saves(self) -> tuple[int, int]:
+        """A register, and the predicates that go into it."""
+        return self.field(16, 8), self.field(32, 7) if self.opcode == _SAVE else 0
+
+    def restores(self) -> tuple[int, int]:
+        """A register, and the predicates that are set from it."""
+        masks = {_COMPARE: 1 << self.field(81, 3), _UNPACK: self.field(32, 7)}
+        return self.field(24, 8), masks.get(self.opcode, 0)
+
+    def skips(self, arch: int) -> int | None:
+        """How many instructions a branch jumps over; None if it goes backwards."""
+        words = self.field(34, 47) << 8 | self.field(16, 8) if arch >= 90 else self.field(34, 47)
+        return None if self.field(81, 1) else words // 4
 
 
-def may_be_miscompiled(cubin: bytes) -> bool:
-    """Whether a branch's predicate is saved before it and restored after it. That is harmless if
-    the target does not need the old value, which this does not work out."""
+def may_be_miscompiled(cubin: bytes, arch: int) -> bool:
+    """Whether a branch's predicate is saved before it, and restored on one side only. That is
+    harmless if the other side does not need the old value, which this does not work out."""
     for code in _code_sections(cubin):
         for (*before, branch), after in pairwise(_runs(code)):
-            saves = (each for each in before if each.opcode == _SAVE)
-            slots = {save.target for save in saves if save.immediate & branch.conditions}
-            if any(each.opcode in _RESTORES and each.source in slots for each in after):
-                return True
+            saved = [pair for each in before if (pair := each.saves())[1] & branch.conditions]
+            for each in after[: branch.skips(arch)] if saved else ():
+                source, restored = each.restores()
+                if any(slot == source and mask & restored for slot, mask in saved):
+                    return True
     return False
 
 
 def _runs(code: bytes) -> Iterator[list[_Instruction]]:
     """The instructions, cut after each branch."""
     run: list[_Instruction] = []
-    for words in struct.iter_unpack("<QQ", code):
-        run.append(_Instruction.decode(*words))
+    for start in range(0, len(code), 16):
+        run.append(_Instruction.from_bytes(code[start : start + 16], "little"))
         if run[-1].opcode == _BRANCH:
             yield run
             run = []
