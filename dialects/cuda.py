@@ -262,6 +262,16 @@ class AsyncWaitOp(IRDLOperation):
 
 
 @irdl_op_definition
+class PrefetchOp(IRDLOperation):
+    """Asks the L2 cache for the line that holds an element, and does not wait for it."""
+
+    name = "cuda.prefetch"
+    memref = operand_def(MemRefType)
+    index = operand_def(IndexType)
+    assembly_format = "$memref `[` $index `]` attr-dict `:` type($memref)"
+
+
+@irdl_op_definition
 class KeepPackedOp(IRDLOperation):
     """Hides a local array's contents from the CUDA compiler, which would otherwise hold their
     widened copies from one stage to the next, in three times the registers."""
@@ -326,6 +336,7 @@ Cuda = Dialect(
         ShiftedLoadOp,
         AsyncCopyOp,
         AsyncWaitOp,
+        PrefetchOp,
         KeepPackedOp,
         CheckIndexOp,
         LaunchOp,

@@ -6,3 +6,4 @@ template <class P> DEVICE void async_copy(P* shared, const void* global) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(global), "n"(sizeof(P)) : "memory");
 }
 DEVICE void async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
