@@ -3,6 +3,7 @@ functions that act on a current fusion."""
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, cast
@@ -10,35 +11,18 @@ from typing import Any, ClassVar, Self, cast
 import torch
 
 from fuser.compat.legacy.spellings import with_dropout_fourth
-from fuser.compat.placeholders import (
-    CacheOp,
-    CommunicatorBackend,
-    CompileParams,
-    HeuristicParams,
-    IdMappingMode,
-    IterDomain,
-    KernelExecutor,
-    LaunchParams,
-    LoadStoreOpType,
-    MatmulParams,
-    MemoryType,
-    Merge,
-    ParallelType,
-    PointwiseParams,
-    ReductionParams,
-    SchedulerType,
-    Split,
-    TensorDomain,
-    execute_with_dtensors,
-)
+from fuser.compat.placeholders import CommunicatorBackend, IdMappingMode, MatmulParams
 from fuser.compat.versions import NvfuserVersion, answering_to
 from fuser.frontend import definition, validation
+from fuser.frontend import multidevice as multidevice
 from fuser.frontend.data_type import DataType
 from fuser.frontend.executor import FusionExecutorCache, Inputs, flatten
 from fuser.frontend.fusion import Fusion
 from fuser.frontend.handles import Statement, TensorView, Val
+from fuser.frontend.kernel_executor import KernelExecutor
 from fuser.frontend.layouts import compute_tensor_descriptor
 from fuser.frontend.lru import LRUCache, LruFusionCache
+from fuser.frontend.multidevice import execute_with_dtensors
 from fuser.frontend.ops import Operators
 from fuser.frontend.profiler import (
     FusionProfile,
@@ -51,7 +35,20 @@ from fuser.frontend.recording import BroadcastCall as BroadcastOp
 from fuser.frontend.recording import Call as Expr
 from fuser.frontend.recording import ReshapeCall as ReshapeOp
 from fuser.frontend.recording import SqueezeCall as SqueezeOp
+from fuser.frontend.recording import handles_in
+from fuser.frontend.scheduling.calls import Sched
+from fuser.frontend.scheduling.domains import IterDomain, Merge, Split, TensorDomain
+from fuser.frontend.scheduling.types import CacheOp, LoadStoreOpType, MemoryType, ParallelType
 from fuser.frontend.source import Naming, function_source
+from fuser.frontend.tuning import (
+    CompileParams,
+    HeuristicParams,
+    LaunchParams,
+    PointwiseParams,
+    ReductionParams,
+    SchedulerType,
+)
+from fuser.runtime.program import Program
 
 __all__ = [
     "BroadcastOp", "CacheOp", "CommunicatorBackend", "CompileParams", "DataType", "Expr", "Fusion",
@@ -124,6 +121,12 @@ class _Ops:
             return self._ops.sdpfa_fwd(*args, **kwargs)
         return with_dropout_fourth(self._ops.sdpfa_fwd, *args, **kwargs)
 
+    def take_along_axis(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
+        """nvFuser converts a Float index, and Thunder's cross entropy counts on that."""
+        if isinstance(index, TensorView) and index.dtype() is DataType.Float:
+            index = cast(TensorView, self._ops.cast(index, DataType.Int))
+        return self._ops.take_along_axis(arg, index, dim)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
@@ -143,7 +146,23 @@ class _CurrentOps:
         return op
 
 
+class _CurrentSched:
+    """The module `schedule`. A call acts on the fusion of its tensors, or else the current one."""
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(inspect.getattr_static(Sched, name), staticmethod):
+            return getattr(Sched, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = next(handles_in([*args, *kwargs.values()]), None)
+            graph = (given or _current(name))._graph
+            return getattr(Sched(graph), name)(*args, **kwargs)
+
+        return call
+
+
 current_ops = _CurrentOps()
+current_sched = _CurrentSched()
 
 
 class FusionDefinition(definition.FusionDefinition):
@@ -161,17 +180,21 @@ class FusionDefinition(definition.FusionDefinition):
         self._fusion_guard.__exit__()
 
 
+def _reference_of(fusion: Fusion) -> Program:
+    return FusionExecutorCache(fusion, auto_schedule=not fusion._is_scheduled)._program()
+
+
 def translate_fusion(fusion: Fusion) -> str:
     return function_source(fusion._graph.recording, Naming())
 
 
 def get_val_tolerances(fusion: Fusion, inputs: Inputs) -> list[tuple[float, float]]:
     """The absolute and the relative tolerance that `validate` gives each output."""
-    return validation.tolerances(FusionExecutorCache(fusion)._program(), flatten(inputs))
+    return validation.tolerances(_reference_of(fusion), flatten(inputs))
 
 
 def validate_with_auto_inferred_outputs(
     fusion: Fusion, outputs: Sequence[torch.Tensor], inputs: Inputs
 ) -> None:
     """Raises `AssertionError` unless `outputs` match the fusion, evaluated op by op in torch."""
-    validation.check(FusionExecutorCache(fusion)._program(), flatten(inputs), outputs)
+    validation.check(_reference_of(fusion), flatten(inputs), outputs)

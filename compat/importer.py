@@ -30,12 +30,12 @@ _SOURCES = {
     "nvfuser_direct._C_DIRECT": "direct",
     "nvfuser_direct.benchmark_utils": "placeholders:benchmark_utils",
     "nvfuser_direct.idm": "placeholders:idm",
-    "nvfuser_direct.multidevice": "placeholders:multidevice",
+    "nvfuser_direct.multidevice": "direct:multidevice",
     "nvfuser_direct.nvf_cutlass": "placeholders:nvf_cutlass",
     "nvfuser_direct.nvfuser_direct_version": "versions",
     "nvfuser_direct.ops": "direct:current_ops",
     "nvfuser_direct.pytorch_utils": "pytorch_utils",
-    "nvfuser_direct.schedule": "placeholders:schedule",
+    "nvfuser_direct.schedule": "direct:current_sched",
 }
 
 

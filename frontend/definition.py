@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from typing import Any, ClassVar, Self
 
 import torch
 
-from fuser.frontend import validation
+from fuser.frontend import multidevice_validation, tuning, validation
 from fuser.frontend.builder import Builder
 from fuser.frontend.data_type import DataType
-from fuser.frontend.executor import FusionExecutorCache, Inputs, check_options, flatten
+from fuser.frontend.executor import FusionExecutorCache, Inputs, check_options, flatten, target_of
+from fuser.frontend.explain import Explanation
 from fuser.frontend.fusion import Fusion
+from fuser.frontend.kernel_executor import KernelExecutor
+from fuser.frontend.scheduling.calls import Sched
 from fuser.frontend.segments import Segmentation
 from fuser.frontend.source import Naming, function_source, repro_script
-from fuser.frontend.unsupported import MANUAL_SCHEDULING, SCHEDULE, refused_function
 from fuser.runtime import saved
 from fuser.runtime.devices import DeviceLike, choose_device
 from fuser.runtime.program import Options, Program
@@ -25,18 +26,6 @@ from fuser.runtime.signature import is_abstract
 from fuser.runtime.torch_types import Input
 
 _INDEX_BITS = {None: None, DataType.Int32: 32, DataType.Int: 64}
-
-
-@dataclass(frozen=True)
-class KernelReport:
-    scheduler: str
-    source: str
-
-
-@dataclass(frozen=True)
-class Explanation:
-    kernels: list[KernelReport]
-    """In the order of their launches."""
 
 
 class FusionDefinition(Builder):
@@ -56,10 +45,11 @@ class FusionDefinition(Builder):
         self._fusion = Fusion()
         self._fusion._options = Options(exact=exact, index_bits=_INDEX_BITS[index_type])
         super().__init__(self._fusion._graph, self._fusion._builder.ops)
-        self.sched = SCHEDULE
+        self.sched = Sched(self._graph)
         self.segments: list[FusionDefinition] = []
         self._executor: FusionExecutorCache | None = None
         self._run: Callable[[Inputs, DeviceLike], list[torch.Tensor]] | None = None
+        self._by_hand: FusionExecutorCache | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -87,6 +77,15 @@ class FusionDefinition(Builder):
             self._graph.is_finished = True  # what was added would never run
         self._executor, self._run, self.segments = executor, executor._run, []
 
+    @property
+    def ke(self) -> KernelExecutor:
+        """Exists once `manual_execute` has run."""
+        if self._by_hand is None:
+            raise AttributeError("ke exists only once manual_execute has run")
+        executor = KernelExecutor()
+        executor._executor = self._by_hand
+        return executor
+
     def execute(
         self,
         inputs: Inputs,
@@ -97,12 +96,9 @@ class FusionDefinition(Builder):
         _disable_options: Sequence[str] | None = None,
     ) -> list[torch.Tensor]:
         """Runs on the GPU that holds the inputs, or on the simulator if they are CPU tensors."""
-        if _enable_options or _disable_options:
-            check_options(_enable_options, _disable_options)
-        if save_repro_inputs:
-            inputs = flatten(inputs)
-            self.fake_inputs = _without_data(inputs)
-        return (self._run or self._any_executor()._run)(inputs, device)
+        if save_repro_inputs or _enable_options or _disable_options:
+            inputs = self._prepare(inputs, save_repro_inputs, _enable_options, _disable_options)
+        return (self._run or self._first_run)(inputs, device)
 
     def validate(
         self,
@@ -115,17 +111,64 @@ class FusionDefinition(Builder):
         those, the graph is evaluated op by op in torch. `kwargs` go to `execute`."""
         values = flatten(inputs)
         run = partial(self.execute, values, device=device, **kwargs)
-        return validation.validate(self._program(), values, device, run, reference_outputs)
+        return checked_run(self._automatic()._program(), values, device, run, reference_outputs)
+
+    def manual_execute(
+        self,
+        inputs: Inputs,
+        heuristic_params: tuning.HeuristicParams | None = None,
+        *,
+        device: DeviceLike = None,
+    ) -> list[torch.Tensor]:
+        """Runs the fusion as one kernel, with the schedule that its scheduling calls or a
+        scheduler's parameters give it. Axes that have none are serial loops."""
+        if self._run is not None:
+            raise AssertionError("execute has run this definition; manual_execute needs its own")
+        executor = self._by_hand or FusionExecutorCache(self.fusion, auto_schedule=False)
+        executor._params = heuristic_params
+        outputs = executor._run(inputs, device)
+        self._by_hand = executor
+        return outputs
+
+    def manual_validate(
+        self,
+        inputs: Inputs,
+        reference_outputs: Sequence[torch.Tensor] | None = None,
+        *,
+        device: DeviceLike = None,
+    ) -> list[torch.Tensor]:
+        """As `validate`, for `manual_execute`."""
+        values, program = flatten(inputs), self.fusion._manual_program(None, None)
+        run = partial(self.manual_execute, values, device=device)
+        return checked_run(program, values, device, run, reference_outputs)
+
+    def autotune(
+        self,
+        inputs: Inputs,
+        *,
+        device: DeviceLike = None,
+        candidates: int = tuning.CANDIDATES,
+        progress: bool = True,
+    ) -> tuning.TuningReport:
+        """Times up to `candidates` schedules for each kernel on the GPU. From then on, `execute`
+        uses the winners for inputs with these sizes and strides, in later processes too."""
+        if self.segments:
+            raise RuntimeError("autotune: execute runs fd.segments now; autotune each of those")
+        values = flatten(inputs)
+        program = self._whole_program(values, "autotune")
+        return tuning.autotune(
+            program, values, device=device, candidates=candidates, progress=progress
+        )
 
     def validate_definition(self) -> tuple[bool, str | None]:
         """Whether the definition can run and, if not, why."""
         reason = self.fusion._graph.incompleteness()
         return reason is None, reason
 
-    def explain(self, inputs: Inputs) -> Explanation:
-        """The kernels that these inputs would get. Without a CUDA input, those for an H100."""
-        plan = self._any_executor()._plan(flatten(inputs))
-        return Explanation([KernelReport(k.scheduler, k.source) for k in plan.kernels])
+    def explain(self, inputs: Inputs, *, device: DeviceLike = None) -> Explanation:
+        """What these inputs would run, and why. Without a CUDA input, on an H100."""
+        program, values = self._program().on_this_rank(flatten(inputs))
+        return Explanation(program, values, target_of(values, device))
 
     def segment(self, inputs: Inputs) -> list[FusionDefinition]:
         """One definition for each kernel or library call, or none if there is only one.
@@ -133,7 +176,9 @@ class FusionDefinition(Builder):
         They are kept in `segments`, and `execute` runs them in order from now on. A segment takes
         the tensors and scalars that it reads, and then any sizes that those do not give.
         """
-        self._segment(flatten(inputs))
+        values = flatten(inputs)
+        self._whole_program(values, "segment")
+        self._segment(values)
         return self.segments
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -143,15 +188,14 @@ class FusionDefinition(Builder):
     def repro_script_for(self, inputs: Inputs | None = None) -> str:
         """A script that rebuilds the definition and runs it on random tensors like `inputs`."""
         values = None if inputs is None else flatten(inputs)
-        return repro_script(self._graph.recording, Naming(), self._PACKAGE, self._options, values)
+        method = "manual_execute" if self._is_manual else "execute"
+        recording = self._graph.recording
+        return repro_script(recording, Naming(), self._PACKAGE, self._options, values, method)
 
     def last_repro_script(self) -> str:
         if not hasattr(self, "fake_inputs"):
             raise AssertionError("no inputs are saved; call execute with save_repro_inputs=True")
         return self.repro_script_for(self.fake_inputs)
-
-    manual_execute = refused_function("manual_execute", MANUAL_SCHEDULING)
-    manual_validate = refused_function("manual_validate", MANUAL_SCHEDULING)
 
     @property
     def _options(self) -> Options:
@@ -162,18 +206,57 @@ class FusionDefinition(Builder):
         self.fusion._options = options
         self.fusion._graph.version += 1
 
+    @property
+    def _is_manual(self) -> bool:
+        return self._by_hand is not None or self.fusion._is_scheduled
+
     def _any_executor(self) -> FusionExecutorCache:
+        """The one that runs this definition, or would."""
+        if self._is_manual:
+            return self._by_hand or FusionExecutorCache(self.fusion, auto_schedule=False)
+        return self._automatic()
+
+    def _automatic(self) -> FusionExecutorCache:
+        if self._by_hand is not None:
+            raise AssertionError("manual_execute has run this definition; execute needs its own")
         if self._executor is None:
             executor = FusionExecutorCache(self._fusion)
             executor._program()  # `fec` exists only for a definition that can run
-            self.fec = executor
-        return self.fec
+            self._executor = executor
+        return self._executor
+
+    def _prepare(
+        self,
+        inputs: Inputs,
+        save_repro_inputs: bool | None,
+        enable: Sequence[str] | None,
+        disable: Sequence[str] | None,
+    ) -> Inputs:
+        check_options(enable, disable)
+        if save_repro_inputs:
+            inputs = flatten(inputs)
+            self.fake_inputs = _without_data(inputs)
+        return inputs
+
+    def _first_run(self, inputs: Inputs, device: DeviceLike) -> list[torch.Tensor]:
+        run = self._automatic()._run
+        outputs = run(inputs, device)
+        self._run = run
+        return outputs
+
+    def _whole_program(self, inputs: Sequence[Input], name: str) -> Program:
+        """For what only the automatic schedulers on one device can do."""
+        if self._is_manual:
+            raise RuntimeError(f"{name}: this definition is scheduled by hand, as one kernel")
+        if (program := self._program()).is_sharded_for(inputs):
+            raise NotImplementedError(f"{name} is not supported for a sharded definition")
+        return program
 
     def _program(self) -> Program:
         return self._any_executor()._program()
 
     def _segment(self, inputs: Sequence[Input]) -> None:
-        executor = self._any_executor()
+        executor = self._automatic()
         segmentation = Segmentation(executor._specialize(inputs), self._options)
         self.segments, self._run = [], executor._run
         if len(segmentation.modules) > 1:
@@ -193,6 +276,18 @@ class FusionDefinition(Builder):
         place = choose_device(values, device)
         runners = [partial(segment.execute, device=place) for segment in self.segments]
         return segmentation.run(values, sizes, runners)
+
+
+def checked_run(
+    program: Program,
+    inputs: Sequence[Input],
+    device: DeviceLike,
+    run: Callable[[], list[torch.Tensor]],
+    expected: Sequence[torch.Tensor] | None,
+) -> list[torch.Tensor]:
+    if program.is_sharded_for(inputs):
+        return multidevice_validation.validate(program, inputs, run, expected)
+    return validation.validate(program, inputs, device, run, expected)
 
 
 def from_ir(text: str, options: Options) -> FusionDefinition:

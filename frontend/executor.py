@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from fuser.frontend import multidevice
 from fuser.frontend.fusion import Fusion
-from fuser.frontend.unsupported import MANUAL_SCHEDULING, refusal
-from fuser.passes.pipeline import graph_passes, kernel_passes
+from fuser.frontend.tuning import CompileParams, HeuristicParams, LaunchParams
 from fuser.runtime.compiler import run_passes
 from fuser.runtime.devices import SIMULATOR, DeviceLike, card_for, parse_device
 from fuser.runtime.plan import Plan
@@ -42,17 +42,19 @@ _OPTIONS_THAT_CHANGE_VALUES = frozenset({"fma", "io_to_lower_precision"})
 
 class FusionExecutorCache:
     """A kernel's text always has its device functions, and scheduled IR its loop transforms,
-    whatever `intrinsic_code` and `tensor_transforms` say."""
+    whatever `intrinsic_code` and `tensor_transforms` say. With `auto_schedule=False`, it runs the
+    fusion as `manual_execute` does."""
 
     def __init__(self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True) -> None:
         if not isinstance(fusion, Fusion):
             raise TypeError(f"expected a Fusion, such as fd.fusion, got {type(fusion).__name__}")
-        if not auto_schedule:
-            raise refusal("auto_schedule=False", MANUAL_SCHEDULING)
         self.fusion_id = fusion_id
         self._fusion, self._graph = fusion, fusion._graph
         self._version = self._input_count = -1
         self._compiled: Program
+        self._auto_schedule = auto_schedule
+        self._params: HeuristicParams | None = None
+        self._index_bits: int | None = None
 
     def fusion(self) -> Fusion:
         return self._fusion
@@ -69,7 +71,8 @@ class FusionExecutorCache:
         return self._run(inputs, device)
 
     def is_compiled(self, inputs: Inputs, device: DeviceLike = None) -> bool:
-        return self._program().is_compiled(flatten(inputs), device)
+        program, values = self._program().on_this_rank(flatten(inputs))
+        return program.is_compiled(values, device)
 
     def get_cuda_kernel(
         self, inputs: Inputs, intrinsic_code: bool = False, device: DeviceLike = None
@@ -79,14 +82,16 @@ class FusionExecutorCache:
     def get_scheduled_ir(
         self, inputs: Inputs, tensor_transforms: bool = False, device: DeviceLike = None
     ) -> str:
-        return self._scheduled_ir(self._specialize(flatten(inputs), device))
+        program, values = self._program().on_this_rank(flatten(inputs))
+        return _scheduled_ir(program, program.specialize_call(values, target_of(values, device)))
 
     def get_most_recent_scheduled_ir(self, tensor_transforms: bool = False) -> str:
-        return self._scheduled_ir(self._program().specialize_for(self._last_plan()))
+        program = self._last_program()
+        return _scheduled_ir(program, program.specialize_for(self._last_plan()))
 
-    def get_output_shardings(self) -> list[Any]:
-        """Empty, as in nvFuser for a fusion on one device."""
-        return []
+    def get_output_shardings(self) -> list[multidevice.Sharding]:
+        """Those of the last call. Empty, as in nvFuser, for a fusion on one device."""
+        return multidevice.output_shardings(self._program())
 
     def _run(self, inputs: Any, device: DeviceLike) -> list[torch.Tensor]:
         """Every warm call passes here, so it looks at no single input."""
@@ -100,38 +105,56 @@ class FusionExecutorCache:
         return program(flatten(inputs), device)
 
     def _program(self) -> Program:
-        graph = self._graph
-        if self._version != graph.version:
-            if reason := graph.incompleteness():
-                raise NotImplementedError(reason)
-            self._compiled = Program(graph.module(), self._fusion._options)
-            self._input_count, self._version = len(graph.inputs), graph.version
+        graph, fusion = self._graph, self._fusion
+        if self._version == graph.version:
+            return self._compiled
+        self._input_count = len(graph.inputs)
+        if not self._auto_schedule:  # parameters may be edited between calls, so ask each time
+            return fusion._manual_program(self._params, self._index_bits)
+        if reason := graph.incompleteness():
+            raise NotImplementedError(reason)
+        if fusion._is_scheduled:
+            raise RuntimeError(
+                "execute chooses its own schedule, and would ignore this definition's scheduling "
+                "calls; use manual_execute"
+            )
+        self._compiled, self._version = Program(fusion._module(), fusion._options), graph.version
         return self._compiled
 
+    def _constrain(self, launch: LaunchParams | None, compiling: CompileParams | None) -> None:
+        if launch is not None or compiling is not None:
+            bits = self._fusion._index_bits(self._params, launch, compiling)
+            self._index_bits = bits or self._index_bits
+
     def _plan(self, inputs: Sequence[Input], device: DeviceLike = None) -> Plan:
-        return self._program().plan(inputs, _target(inputs, device))[0]
+        program, values = self._program().on_this_rank(inputs)
+        return program.plan(values, target_of(values, device))[0]
+
+    def _last_program(self) -> Program:
+        program = self._program()
+        return call.partition.program if (call := program.sharded.last) else program
 
     def _last_plan(self) -> Plan:
-        plan = self._program().last_plan
+        plan = self._last_program().last_plan
         if plan is None:
             raise RuntimeError("the fusion has not been executed; call execute first")
         return plan
 
     def _specialize(self, inputs: Sequence[Input], device: DeviceLike = None) -> ModuleOp:
-        card = card_for(_target(inputs, device), self._fusion._options.card)
+        card = card_for(target_of(inputs, device), self._fusion._options.card)
         return self._program().specialize(inputs, card)
 
-    def _scheduled_ir(self, module: ModuleOp) -> str:
-        options = self._fusion._options
-        passes = [*graph_passes(), *kernel_passes(options.index_bits)]
-        return f"{run_passes(module, passes, options)!s}\n"
+
+def _scheduled_ir(program: Program, module: ModuleOp) -> str:
+    *passes, _lowering = program.options.pipeline.passes(module)
+    return f"{run_passes(module, passes, program.options)!s}\n"
 
 
 def cuda_source(plan: Plan) -> str:
     return "\n".join(kernel.source for kernel in plan.kernels)
 
 
-def _target(inputs: Sequence[Input], device: DeviceLike) -> torch.device:
+def target_of(inputs: Sequence[Input], device: DeviceLike = None) -> torch.device:
     """Whose card to compile for. Meta and CPU tensors get the simulator's."""
     if device is not None:
         return parse_device(device)
@@ -160,4 +183,4 @@ def check_options(enable: Sequence[str] | None, disable: Sequence[str] | None) -
                 choices = ", ".join(sorted(known))
                 raise RuntimeError(f"{keyword}: unknown option {name!r}; expected one of {choices}")
             if name in _OPTIONS_THAT_CHANGE_VALUES:
-                warnings.warn(f"{keyword}: {name!r} has no effect in fuser", stacklevel=3)
+                warnings.warn(f"{keyword}: {name!r} has no effect in fuser", stacklevel=4)

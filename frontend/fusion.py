@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fuser.dialects.fusion.ops import ConstantOp, SizeOp
 from fuser.dialects.fusion.program import FuncOp, entry_of
+from fuser.frontend import tuning
 from fuser.frontend.builder import Builder
 from fuser.frontend.graph import Graph
 from fuser.frontend.handles import TensorView, Val
-from fuser.frontend.unsupported import refused_function
+from fuser.frontend.scheduling.examples import EXAMPLE_SIZE, example_inputs
+from fuser.frontend.scheduling.resolution import is_scheduled, scheduled_module
+from fuser.frontend.shardings import declare_shardings
+from fuser.frontend.source import Naming, statement_source
+from fuser.frontend.tuning import CompileParams, HeuristicParams, LaunchParams
+from fuser.frontend.tuning.params import INDEX_BITS
+from fuser.frontend.unsupported import refusal
 from fuser.passes.graph_pass import erase_dead_ops
-from fuser.runtime.program import Options
+from fuser.runtime.devices import SIMULATOR
+from fuser.runtime.program import Options, Program
+from fuser.runtime.signature import InputError
+
+if TYPE_CHECKING:
+    from fuser.frontend.executor import Inputs
 
 
 class Fusion:
@@ -24,6 +38,9 @@ class Fusion:
         self._graph = Graph()
         self._builder = Builder(self._graph)
         self._options = Options()
+        self._heuristics: HeuristicParams | None = None
+        """What `sched.schedule` has applied."""
+        self._by_hand: tuple[object, Program] | None = None
 
     def inputs(self) -> list[Val]:
         return list(self._graph.inputs)
@@ -43,18 +60,100 @@ class Fusion:
         self._builder.add_output(output, alias_input)
 
     def print_math(self, from_outputs_only: bool = True) -> str:
-        """The `fusion` IR, which `fuser-opt` and `define_ir` read."""
-        module = self._graph.module()
+        """The `fusion` IR with its schedule, which `fuser-opt` and `define_ir` read. Comments give
+        the loop domain of each tensor that is scheduled."""
+        notes = self._loop_domains()
+        try:
+            by_hand = is_scheduled(self._graph) and not self._graph.incompleteness()
+            module = scheduled_module(self._graph) if by_hand else self._module()
+        except RuntimeError as reason:  # it may be printed between two scheduling calls
+            module = self._graph.module()
+            notes.append(f"This cannot run yet: {reason}")
         if from_outputs_only:
             erase_dead_ops(entry_of(module))
-        return f"{module!s}\n"
+        return "".join([f"{module!s}\n", *(f"// {note}\n" for note in notes)])
 
-    print_kernel = refused_function(
-        "Fusion.print_kernel", "kernels depend on the inputs; use fd.explain(inputs)"
-    )
+    def print_kernel(
+        self, compile_params: CompileParams | None = None, *, inputs: Inputs | None = None
+    ) -> str:
+        """The CUDA that `manual_execute` runs: for `inputs`, or else for those of its last call, or
+        else for dense tensors whose open sizes are 32."""
+        from fuser.frontend.executor import cuda_source, flatten, target_of
+
+        program = self._manual_program(None, self._index_bits(None, None, compile_params))
+        if inputs is not None:
+            values = flatten(inputs)
+            return cuda_source(program.plan(values, target_of(values))[0])
+        try:
+            plan = program.last_plan or program.plan(example_inputs(program), SIMULATOR)[0]
+        except InputError as error:
+            raise RuntimeError(
+                f"print_kernel: sizes of {EXAMPLE_SIZE} do not suit this fusion ({error}); "
+                "pass inputs=[...]"
+            ) from None
+        return cuda_source(plan)
+
+    @property
+    def _is_scheduled(self) -> bool:
+        return self._heuristics is not None or is_scheduled(self._graph)
+
+    def _module(self) -> ModuleOp:
+        """With its shardings, and no schedule."""
+        module = self._graph.module()
+        declare_shardings(module, self._graph)
+        return module
+
+    def _manual_program(self, params: HeuristicParams | None, index_bits: int | None) -> Program:
+        graph = self._graph
+        if reason := graph.incompleteness():
+            raise NotImplementedError(reason)
+        params, by_hand = params or self._heuristics, is_scheduled(graph)
+        if by_hand and params and (params.is_edited or self._heuristics):
+            raise RuntimeError("a fusion takes either scheduling calls or a scheduler's parameters")
+        if params and not by_hand:
+            return tuning.program_for(self, params)
+        state = graph.version, index_bits
+        if self._by_hand is None or self._by_hand[0] != state:
+            is_sharded = any(domain.is_sharding for domain in graph.recording.domains.values())
+            module = self._module() if is_sharded and not by_hand else scheduled_module(graph)
+            options = replace(self._options, index_bits=index_bits or self._options.index_bits)
+            self._by_hand = state, Program(module, options)
+        return self._by_hand[1]
+
+    def _index_bits(
+        self,
+        params: HeuristicParams | None,
+        launch: LaunchParams | None,
+        compiling: CompileParams | None,
+    ) -> int | None:
+        """All that these can still decide once there is a schedule. The rest is refused."""
+        params = params or self._heuristics
+        if launch not in (None, LaunchParams(), params and params.lparams):
+            raise refusal("launch_constraints", "the schedule gives the launch its shape")
+        if compiling in (None, CompileParams(), params and params.cparams):
+            return None
+        if not isinstance(compiling, CompileParams):
+            raise TypeError(f"expected CompileParams, got {type(compiling).__name__}")
+        if params or compiling != CompileParams(compiling.index_type):
+            remedy = "a hand schedule takes only index_type, and a scheduler has its own cparams"
+            raise refusal(repr(compiling), remedy)
+        return INDEX_BITS[compiling.index_type]
+
+    def _loop_domains(self) -> list[str]:
+        domains = self._graph.recording.domains.values()
+        return [each.describe() for each in domains if each.is_scheduled or each.is_sharding]
 
     def _structure(self) -> Hashable:
-        return _structure(self._graph.module()), self._options
+        recording = self._graph.recording
+        schedule = (
+            statement_source(recording, c, Naming()) for c in recording.calls if c.is_scheduling
+        )
+        return (
+            _structure(self._graph.module()),
+            self._options,
+            tuple(schedule),
+            self._heuristics is None,
+        )
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Fusion):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Self
 
 from xdsl.ir import SSAValue
 
@@ -10,11 +11,16 @@ from fuser.dialects.dtypes import Number
 from fuser.dialects.expr import Expr
 from fuser.dialects.tensor import Tensor, tensor
 from fuser.frontend.data_type import DataType
-from fuser.frontend.unsupported import MANUAL_SCHEDULING, MULTI_DEVICE, refused_function
+from fuser.frontend.scheduling.types import CacheOp, LoadStoreOpType, MemoryType
+from fuser.frontend.unsupported import NO_TMA_OR_MMA, refusal, refused_function
 
 if TYPE_CHECKING:
     from fuser.frontend.graph import Graph
     from fuser.frontend.recording import Call
+    from fuser.frontend.scheduling.calls import Sched
+    from fuser.frontend.scheduling.domains import IterDomain, TensorDomain
+
+_NO_SWIZZLES = f"fuser lays out shared memory itself, and {NO_TMA_OR_MMA}"
 
 
 class Statement:
@@ -70,21 +76,90 @@ class TensorView(Val):
     def size(self, dim: int) -> Val:
         return self._graph.recording.call("ops.size", TensorView._size_of, self, dim)
 
+    def split(self, axis: int, factor: int | Val, inner_split: bool = True) -> Self:
+        self._sched.split(self, axis, factor, inner_split)
+        return self
+
+    def inner_split(self, axis: int, factor: int | Val) -> Self:
+        return self.split(axis, factor, True)
+
+    def outer_split(self, axis: int, factor: int | Val) -> Self:
+        return self.split(axis, factor, False)
+
+    def merge(self, axis_o: int, axis_i: int | None = None) -> Self:
+        self._sched.merge(self, axis_o, axis_i)
+        return self
+
+    def reorder(self, old2new: Mapping[int, int] | None = None) -> Self:
+        self._sched.reorder(self, {} if old2new is None else old2new)
+        return self
+
+    def rfactor(self, axes: Sequence[int]) -> TensorView:
+        return self._sched.rfactor(self, axes)
+
+    def cache_before(self, op_type: LoadStoreOpType = LoadStoreOpType.set) -> TensorView:
+        return self._sched.cache_before(self, op_type)
+
+    def cache_after(
+        self,
+        op_type: LoadStoreOpType = LoadStoreOpType.set,
+        cache_op: CacheOp = CacheOp.unspecified,
+        propagate_allocation_domain: bool = True,
+        cached_uses: Sequence[Call] = (),
+    ) -> TensorView:
+        """A cache has no layout, so there is none to propagate."""
+        if cached_uses and set(cached_uses) != set(self.uses()):
+            raise refusal("caching for some uses", "all ops that read a tensor share its cache")
+        return self._sched.cache_after(self, op_type, cache_op)
+
+    def set_memory_type(self, memory_type: MemoryType) -> None:
+        self._sched.set_memory_type(self, memory_type)
+
+    def set_allocation_domain(
+        self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool = True
+    ) -> None:
+        """Kernels are compiled for the real strides, so they need no promise of contiguity."""
+        axes = self.domain().axes
+        if not all(axis in axes for axis in new_allocation_domain):
+            raise RuntimeError(f"set_allocation_domain: expected axes of {self.domain()}")
+        self._sched._set_allocation_domain(self, list(map(axes.index, new_allocation_domain)))
+
+    def set_device_mesh(self, mesh: object) -> None:
+        self._sched.set_device_mesh(self, mesh)
+
+    swizzle = refused_function("TensorView.swizzle", _NO_SWIZZLES)
+    swizzle1d = refused_function("TensorView.swizzle1d", _NO_SWIZZLES)
+
+    def domain(self) -> TensorDomain:
+        return self._sched._domain(self, "domain")
+
+    def axis(self, index: int) -> IterDomain:
+        domain = self.domain()
+        return domain.loop[domain.position(index, "axis")]
+
+    def get_loop_domain(self) -> list[IterDomain]:
+        return list(self.domain().loop)
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        return list(self.domain().logical)
+
+    def get_root_domain(self) -> list[IterDomain]:
+        return list(self.domain().root or ())
+
+    def has_root(self) -> bool:
+        return self.domain().root is not None
+
+    @property
+    def _sched(self) -> Sched:
+        from fuser.frontend.scheduling.calls import Sched  # which needs the handles
+
+        return Sched(self._graph)
+
     def _sizes(self) -> list[Val]:
         return [self._graph.size(extent) for extent in self._type.shape]
 
     def _size_of(self, dim: int) -> Val:
         return self._graph.size(self._type.shape[wrap_dim(dim, self.ndim, "size")])
-
-
-for _names, _remedy in (
-    ("split inner_split outer_split merge reorder rfactor swizzle swizzle1d", MANUAL_SCHEDULING),
-    ("cache_before cache_after set_memory_type set_allocation_domain", MANUAL_SCHEDULING),
-    ("axis domain has_root get_loop_domain get_logical_domain get_root_domain", MANUAL_SCHEDULING),
-    ("set_device_mesh", MULTI_DEVICE),
-):
-    for _name in _names.split():
-        setattr(TensorView, _name, refused_function(f"TensorView.{_name}", _remedy))
 
 
 Operand = Val | Number

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from fuser.frontend.unsupported import MANUAL_SCHEDULING, refusal
 from fuser.runtime.profiler import CallRecord, KernelRecord, record
 
 
@@ -92,8 +91,8 @@ class PythonProfiler:
     _latest: PythonProfiler | None = None
 
     def __init__(self, auto_scheduled: bool = True) -> None:
-        if not auto_scheduled:
-            raise refusal("auto_scheduled=False", MANUAL_SCHEDULING)
+        """With `auto_scheduled=False`, each kernel's scheduler is reported as "user"."""
+        self._auto_scheduled = auto_scheduled
         self._calls: list[CallRecord] = []
         self._stack = ExitStack()
 
@@ -109,7 +108,11 @@ class PythonProfiler:
     def profile(self) -> FusionProfile:
         if not self._calls:
             raise RuntimeError("nothing was profiled; call execute inside the profiler's block")
-        return FusionProfile.of(self._calls[-1])
+        profile = FusionProfile.of(self._calls[-1])
+        if self._auto_scheduled:
+            return profile
+        kernels = [replace(kernel, scheduler="user") for kernel in profile.kernel_profiles]
+        return replace(profile, kernel_profiles=kernels)
 
 
 def get_fusion_profile() -> FusionProfile:

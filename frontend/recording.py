@@ -1,22 +1,26 @@
 """The calls that made a definition, as the user wrote them.
 
-Only `repr`, `clone` and the handles' `definition` and `uses` read them. The compiler reads the IR.
+Only `repr`, `clone` and the handles' `definition` and `uses` read them. The compiler reads the IR,
+into which `scheduling/resolution.py` writes what the scheduling calls left in `domains`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from xdsl.dialects.builtin import LocationAttr
 
 from fuser.frontend.data_type import DataType
-from fuser.frontend.handles import Statement, Val
+from fuser.frontend.handles import Statement, TensorView, Val
+from fuser.frontend.locations import located_at
 
 if TYPE_CHECKING:
     from fuser.frontend.graph import Graph
+    from fuser.frontend.scheduling.domains import TensorDomain
 
 T = TypeVar("T")
 
@@ -30,16 +34,21 @@ class Call(Statement):
     args: list[Any]
     kwargs: dict[str, Any]
     result: Any
+    location: LocationAttr
 
     @property
     def is_op(self) -> bool:
         return self.target.startswith("ops.")
 
+    @property
+    def is_scheduling(self) -> bool:
+        return self.target.startswith("sched.")
+
     def inputs(self) -> list[Val]:
-        return list(_handles_in([*self.args, *self.kwargs.values()]))
+        return list(handles_in([*self.args, *self.kwargs.values()]))
 
     def outputs(self) -> list[Val]:
-        return list(_handles_in(self.result))
+        return list(handles_in(self.result))
 
     def input(self, index: int) -> Val:
         return self._pick(self.inputs(), index, "input")
@@ -78,6 +87,8 @@ class Recording:
         self.calls: list[Call] = []
         self.numbers: dict[Val, int] = {}
         """Handles count from 0, in the order in which the user got them."""
+        self.domains: dict[TensorView, TensorDomain] = {}
+        """What the scheduling calls have made of each tensor's axes."""
         self._graph = graph
         self._is_inside_call = False
 
@@ -96,7 +107,8 @@ class Recording:
         finally:
             self._is_inside_call = False
         kept = result.copy() if isinstance(result, list) else result
-        self.calls.append(call := _CALL_CLASSES.get(target, Call)(target, positional, named, kept))
+        kind = _CALL_CLASSES.get(target, Call)
+        self.calls.append(call := kind(target, positional, named, kept, self._graph.location))
         self.number(call.outputs())
         return result
 
@@ -104,7 +116,8 @@ class Recording:
         for handle in handles:
             self.numbers.setdefault(handle, len(self.numbers))
 
-    def replay(self, definition: object) -> None:
+    def replay(self, definition: object) -> dict[Val, Val]:
+        """Gives the handle of `definition` for each of these."""
         copies: dict[Val, Val] = {}
 
         def copy(value: Any) -> Any:
@@ -114,8 +127,10 @@ class Recording:
 
         for call in self.calls:
             named = {key: copy(value) for key, value in call.kwargs.items()}
-            result = attrgetter(call.target)(definition)(*copy(call.args), **named)
-            copies.update(zip(call.outputs(), _handles_in(result)))
+            with located_at(call.location):
+                result = attrgetter(call.target)(definition)(*copy(call.args), **named)
+            copies.update(zip(call.outputs(), handles_in(result)))
+        return copies
 
 
 class RecordedOps:
@@ -155,15 +170,17 @@ def _plain(value: Any, op: str) -> Any:
             return kind(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [_plain(item, op) for item in value]
+    if isinstance(value, Mapping) and op == "reorder":
+        return {_plain(key, op): _plain(item, op) for key, item in value.items()}
     raise TypeError(
         f"{op}: expected handles of this definition, numbers or lists of them, "
         f"got {type(value).__module__}.{type(value).__name__}"
     )
 
 
-def _handles_in(value: object) -> Iterator[Val]:
+def handles_in(value: object) -> Iterator[Val]:
     if isinstance(value, Val):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _handles_in(item)
+            yield from handles_in(item)

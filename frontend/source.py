@@ -28,7 +28,13 @@ class Naming:
 
 def function_source(recording: Recording, naming: Naming) -> str:
     """It needs only `FusionDefinition` and `DataType` in scope."""
+    body = (
+        "\n".join(statement_source(recording, call, naming) for call in recording.calls) or "pass"
+    )
+    return f"def {naming.function}(fd : FusionDefinition) -> None :\n{indent(body, _INDENT)}\n"
 
+
+def statement_source(recording: Recording, call: Call, naming: Naming) -> str:
     def spell(value: object) -> str:
         if isinstance(value, Val):
             stem = naming.tensor if value.is_tensor() else naming.scalar
@@ -42,13 +48,9 @@ def function_source(recording: Recording, naming: Naming) -> str:
             return f"[{', '.join(map(target, result))}]"
         return spell(result) if isinstance(result, Val) else "_"
 
-    def statement(call: Call) -> str:
-        named = (f"{key}={spell(value)}" for key, value in call.kwargs.items())
-        text = f"fd.{call.target}({', '.join([*map(spell, call.args), *named])})"
-        return f"{target(call.result)} = {text}" if call.outputs() else text
-
-    body = "\n".join(map(statement, recording.calls)) or "pass"
-    return f"def {naming.function}(fd : FusionDefinition) -> None :\n{indent(body, _INDENT)}\n"
+    named = (f"{key}={spell(value)}" for key, value in call.kwargs.items())
+    text = f"fd.{call.target}({', '.join([*map(spell, call.args), *named])})"
+    return f"{target(call.result)} = {text}" if call.outputs() else text
 
 
 def _literal(value: object) -> str:
@@ -67,6 +69,7 @@ def repro_script(
     package: str,
     options: Options,
     inputs: Sequence[Input] | None,
+    method: str = "execute",
 ) -> str:
     devices = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
     lines = [
@@ -89,7 +92,7 @@ def repro_script(
     ]
     if inputs is not None:
         items = (f"{_INDENT}{_random_like(value)}," for value in inputs)
-        lines += ["", "inputs = [", *items, "]", "fd.execute(inputs)"]
+        lines += ["", "inputs = [", *items, "]", f"fd.{method}(inputs)"]
     return "\n".join([*lines, ""])
 
 

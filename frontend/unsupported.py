@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-MANUAL_SCHEDULING = "fuser schedules every kernel itself; drop the scheduling calls and use execute"
-MULTI_DEVICE = "a definition runs on one device; pass each rank's local tensors to execute"
+NO_TMA_OR_MMA = (
+    "there is no TMA or MMA scheduling; use plain loads, and execute for matrix products"
+)
 
 
 def refusal(name: str, remedy: str) -> NotImplementedError:
@@ -39,6 +40,3 @@ class RefusedNamespace:
         if name.startswith("_"):
             raise AttributeError(name)
         return refused_function(f"{self._name}.{name}", self._remedy)
-
-
-SCHEDULE = RefusedNamespace("sched", MANUAL_SCHEDULING)

@@ -71,8 +71,11 @@ class KernelLowering:
             raise PassFailedException(
                 f"@{self._name} has a carried reduction, so it needs a schedule"
             )
-        if not all(facts.holds(limit) for limit in nest.assumptions):
-            raise PassFailedException(f"in @{self._name}, the hints exceed a sched.bound")
+        if broken := next((each for each in nest.assumptions if not facts.holds(each)), None):
+            raise PassFailedException(
+                f"in @{self._name}, the hints exceed a sched.bound or leave a split no positive "
+                f"factor: {broken} does not hold"
+            )
         pieces = nest.pieces()
         extents = {loop.name: loop.extent for piece in pieces for loop in piece.loops}
         extents |= {op.named.data: op.below.data for op in kernel.ops_of(SubscriptOp)}

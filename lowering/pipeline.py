@@ -9,9 +9,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fuser.dialects.fusion.ops import GraphOp
-from fuser.dialects.fusion.program import entry_of
+from fuser.dialects.fusion.program import entry_of, is_sharded
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
-from fuser.passes.pipeline import graph_passes, kernel_passes
+from fuser.passes.hand_schedule import is_scheduled_by_hand
+from fuser.passes.pipeline import graph_passes, hand_passes, kernel_passes
+from fuser.passes.sharding.pipeline import sharding_passes
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,16 @@ class FusionToGpuPass(ModulePass):
     exact: bool = False
 
     def passes(self, module: ModuleOp) -> list[ModulePass]:
+        late = [*kernel_passes(self.index_bits), LowerToGpuPass(self.exact)]
+        if is_scheduled_by_hand(module):
+            return [*hand_passes(self.index_bits), *late]
+        if is_sharded(module):
+            return [*sharding_passes(), *graph_passes(), *late]
         entry = entry_of(module)
         is_segmented = not any(isinstance(op, GraphOp) for op in entry.block.ops) and any(
             op.regions for op in module.ops if op is not entry
         )
-        early = [] if is_segmented else graph_passes()
-        return [*early, *kernel_passes(self.index_bits), LowerToGpuPass(self.exact)]
+        return late if is_segmented else [*graph_passes(), *late]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for each in self.passes(op):

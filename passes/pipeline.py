@@ -11,6 +11,7 @@ from fuser.passes.finish_grid_reductions import FinishGridReductionsPass
 from fuser.passes.fold_casts import FoldCastsPass
 from fuser.passes.fold_views import FoldViewsPass
 from fuser.passes.form_kernels import FormKernelsPass
+from fuser.passes.hand_schedule import ApplyHandSchedulePass
 from fuser.passes.layouts import PropagateLayoutsPass
 from fuser.passes.mark_aliases import MarkAliasesPass
 from fuser.passes.move_pad import MovePadPass
@@ -46,6 +47,21 @@ def graph_passes() -> list[ModulePass]:
         MarkAliasesPass(),  # before layouts, since an alias can have any
         PropagateLayoutsPass(),
         SegmentPass(),
+    ]
+
+
+def hand_passes(index_bits: int | None = None) -> list[ModulePass]:
+    """For a graph that carries a schedule: those that leave its tensors and reductions in place."""
+    return [
+        UnifyExtentsPass(),
+        ConcretizePass(),
+        RemoveEmptyPass(),
+        TrivialReductionsPass(),
+        CanonicalizePass(),
+        FoldCastsPass(),
+        CsePass(),
+        PropagateLayoutsPass(),
+        ApplyHandSchedulePass(index_bits),
     ]
 
 

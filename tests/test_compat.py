@@ -307,13 +307,6 @@ def test_profiles_and_debug_output_are_those_of_the_last_call(nvfuser):
         fd.profile()
 
 
-def test_a_user_schedule_is_refused_unless_overridden(nvfuser):
-    fd, x = transposing(nvfuser, schedule=lambda self: None), randn(3, 5)
-    with pytest.raises(NotImplementedError, match="override_user_schedule"):
-        fd.execute([x])
-    assert_close(fd.execute([x], override_user_schedule=True), [2 * x])
-
-
 def test_the_errors_of_the_second_generation(nvfuser):
     with pytest.raises(NotImplementedError, match="definition"):
         nvfuser.FusionDefinition().execute([])
@@ -461,13 +454,8 @@ def test_device_properties(direct):
 @pytest.mark.parametrize(
     "use",
     [
-        "KernelExecutor()",
         "MatmulParams()",
-        "PythonProfiler(False)",
-        "schedule.transform_like(None)",
-        "multidevice.DeviceMesh([0])",
-        "multidevice.Communicator.instance()",
-        "execute_with_dtensors(None, [])",
+        "schedule.warp_specialize(None)",
         "idm.IdModel(None)",
         "nvf_cutlass.nvfp4_scaled_mm()",
     ],

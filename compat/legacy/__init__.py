@@ -12,23 +12,7 @@ from fuser.compat.legacy.cache import (
 )
 from fuser.compat.legacy.definition import Fusion, FusionDefinition, clone
 from fuser.compat.legacy.handles import Scalar, Tensor, Vector
-from fuser.compat.placeholders import (
-    CacheOp,
-    Communicator,
-    CommunicatorBackend,
-    CompileParams,
-    DeviceMesh,
-    HeuristicParams,
-    LaunchParams,
-    LoadStoreOpType,
-    MatmulParams,
-    MemoryType,
-    ParallelType,
-    PointwiseParams,
-    ReductionParams,
-    SchedulerType,
-    Sharding,
-)
+from fuser.compat.placeholders import CommunicatorBackend, MatmulParams
 from fuser.compat.versions import NvfuserVersion, answering_to
 from fuser.frontend.data_type import DataType
 from fuser.frontend.layouts import (
@@ -37,7 +21,17 @@ from fuser.frontend.layouts import (
     compute_tensor_descriptor,
     contiguity_in,
 )
+from fuser.frontend.multidevice import Communicator, DeviceMesh, Sharding
 from fuser.frontend.profiler import FusionProfile, KernelProfile
+from fuser.frontend.scheduling.types import CacheOp, LoadStoreOpType, MemoryType, ParallelType
+from fuser.frontend.tuning import (
+    CompileParams,
+    HeuristicParams,
+    LaunchParams,
+    PointwiseParams,
+    ReductionParams,
+    SchedulerType,
+)
 
 __all__ = [
     "CacheOp", "Communicator", "CommunicatorBackend", "CompileParams", "DataType", "DeviceMesh",

@@ -14,19 +14,20 @@ import torch
 
 from fuser.compat.legacy.cache import FusionCache
 from fuser.compat.legacy.handles import Scalar, Tensor, Vector, unwrap, wrap
+from fuser.compat.legacy.sched import SchedOperators
 from fuser.compat.legacy.spellings import Spellings
 from fuser.compat.placeholders import CommunicatorBackend
 from fuser.frontend import definition as core
 from fuser.frontend import validation
 from fuser.frontend.data_type import DataType
-from fuser.frontend.executor import Inputs, cuda_source, flatten
+from fuser.frontend.executor import FusionExecutorCache, Inputs, cuda_source, flatten
 from fuser.frontend.handles import Val
 from fuser.frontend.profiler import FusionProfile
 from fuser.frontend.source import Naming, function_source, repro_script
-from fuser.frontend.unsupported import MANUAL_SCHEDULING, MULTI_DEVICE, SCHEDULE, refusal
 from fuser.runtime import profiler
 from fuser.runtime.devices import DeviceLike
 from fuser.runtime.diagnostics import log
+from fuser.runtime.torch_types import Input
 
 
 class Fusion:
@@ -45,7 +46,8 @@ class Fusion:
         return self._definition().id()
 
     def execute(self, inputs: Inputs) -> list[torch.Tensor]:
-        return self._definition().execute(inputs)
+        outputs: list[torch.Tensor] = self._definition().execute(inputs)
+        return outputs
 
     def print(self) -> None:
         print(self._definition().fusion_ir(), end="")
@@ -73,7 +75,11 @@ class _Ops:
 
 
 class FusionDefinition:
-    """Define it in a `with` block, or override `definition`. `id` names a cached definition."""
+    """Define it in a `with` block, or override `definition`. `id` names a cached definition.
+
+    A subclass may also have `schedule` or `multidevice_schedule`, which the first `execute` runs.
+    torch.distributed chooses the transport, whatever the last two parameters say.
+    """
 
     def __init__(
         self,
@@ -82,9 +88,8 @@ class FusionDefinition:
         use_multidevice_executor: bool = False,
         backend_type: CommunicatorBackend = CommunicatorBackend.nccl,
     ) -> None:
-        if use_multidevice_executor or backend_type is not CommunicatorBackend.nccl:
-            raise refusal("the multi-device executor", MULTI_DEVICE)
-        self.ops, self.sched = _Ops(self), SCHEDULE
+        self.ops, self.sched = _Ops(self), SchedOperators(self)
+        self._scheduled: core.FusionDefinition | None = None
         self._segments: list[FusionDefinition] = []
         self._max_length, self._length = max_length, 0
         self._handle = id if isinstance(id, Fusion) else None
@@ -179,34 +184,38 @@ class FusionDefinition:
         save_repro_inputs: bool | None = False,
         _enable_options: Sequence[str] | None = None,
         _disable_options: Sequence[str] | None = None,
-    ) -> list[torch.Tensor]:
+    ) -> Any:
+        """Gives the outputs and, with a `multidevice_schedule`, their shardings beside them."""
         fd = self._defined()
-        if hasattr(self, "multidevice_schedule"):
-            raise refusal("multidevice_schedule", MULTI_DEVICE)
-        if hasattr(self, "schedule") and not override_user_schedule:
-            raise refusal("schedule", f"{MANUAL_SCHEDULING}, or pass override_user_schedule=True")
+        if self._has_schedule(override_user_schedule):
+            fd = self._user_scheduled(inputs := flatten(inputs))
         if print_repro:
             print(self.repro_script_for(inputs := flatten(inputs)))
         with ExitStack() as stack:
             calls = stack.enter_context(profiler.record()) if profile else None
             trace = stack.enter_context(_captured_trace()) if capture_debug_output else None
-            outputs = fd.execute(
-                inputs,
-                device=device,
-                save_repro_inputs=save_repro_inputs,
-                _enable_options=_enable_options,
-                _disable_options=_disable_options,
+            inputs = self._core._prepare(
+                inputs, save_repro_inputs, _enable_options, _disable_options
             )
+            by_hand = fd is self._scheduled and hasattr(self, "schedule")
+            outputs = (fd.manual_execute if by_hand else fd.execute)(inputs, device=device)
         self._profile = FusionProfile.of(calls[-1], self._id or 0) if calls else None
         self._debug_output = None if trace is None else trace.getvalue()
+        if hasattr(self, "multidevice_schedule"):
+            return outputs, fd._any_executor().get_output_shardings()
         return outputs
 
     def validate(
         self, inputs: Inputs, reference_outputs: Sequence[torch.Tensor] | None = None, **kwargs: Any
     ) -> list[torch.Tensor]:
-        values, program = flatten(inputs), self._defined()._program()
-        run = partial(self.execute, values, **kwargs)
-        return validation.validate(program, values, kwargs.get("device"), run, reference_outputs)
+        values, is_sharded = flatten(inputs), hasattr(self, "multidevice_schedule")
+        program = self._executor(values, override_user_schedule=True)._program()
+
+        def run() -> list[torch.Tensor]:
+            result = self.execute(values, **kwargs)
+            return list(result[0] if is_sharded else result)
+
+        return core.checked_run(program, values, kwargs.get("device"), run, reference_outputs)
 
     def getValTolerances(self, inputs: Inputs) -> list[tuple[float, float]]:
         return validation.tolerances(self._defined()._program(), flatten(inputs))
@@ -240,22 +249,24 @@ class FusionDefinition:
     def cuda_code_for(
         self, inputs: Inputs, intrinsic_code: bool = False, override_user_schedule: bool = False
     ) -> str:
-        return self._defined()._any_executor().get_cuda_kernel(inputs)
+        values = flatten(inputs)
+        return self._executor(values, override_user_schedule).get_cuda_kernel(values)
 
     def last_cuda_code(
         self, intrinsic_code: bool = False, override_user_schedule: bool = False
     ) -> str:
-        return cuda_source(self._defined()._any_executor()._last_plan())
+        return cuda_source(self._executor(None, override_user_schedule)._last_plan())
 
     def scheduled_fusion_ir_for(
         self, inputs: Inputs, tensor_transforms: bool = False, override_user_schedule: bool = False
     ) -> str:
-        return self._defined()._any_executor().get_scheduled_ir(inputs)
+        values = flatten(inputs)
+        return self._executor(values, override_user_schedule).get_scheduled_ir(values)
 
     def last_scheduled_fusion_ir(
         self, tensor_transforms: bool = False, override_user_schedule: bool = False
     ) -> str:
-        return self._defined()._any_executor().get_most_recent_scheduled_ir()
+        return self._executor(None, override_user_schedule).get_most_recent_scheduled_ir()
 
     def repro_script_for(self, inputs: Inputs | None = None) -> str:
         fd, values = self._core, None if inputs is None else flatten(inputs)
@@ -270,6 +281,30 @@ class FusionDefinition:
     def last_repro_script(self) -> str:
         """Without saved inputs, the script only defines the fusion."""
         return self.repro_script_for(getattr(self, "fake_inputs", None))
+
+    def _has_schedule(self, override_user_schedule: bool) -> bool:
+        is_by_hand = hasattr(self, "schedule") and not override_user_schedule
+        return is_by_hand or hasattr(self, "multidevice_schedule")
+
+    def _user_scheduled(self, inputs: Sequence[Input]) -> core.FusionDefinition:
+        if self._scheduled is None:
+            with self.sched._scheduling(inputs) as copy:
+                for name in ("multidevice_schedule", "schedule"):
+                    if method := getattr(self, name, None):
+                        method()
+            self._scheduled = copy
+        return self._scheduled
+
+    def _executor(
+        self, inputs: Sequence[Input] | None, override_user_schedule: bool
+    ) -> FusionExecutorCache:
+        """Without `inputs`, the one that has run."""
+        fd = self._defined()
+        if self._has_schedule(override_user_schedule):
+            fd = self._scheduled or fd if inputs is None else self._user_scheduled(inputs)
+        if fd is self._scheduled and hasattr(self, "schedule"):
+            return FusionExecutorCache(fd.fusion, auto_schedule=False)
+        return fd._any_executor()
 
     def _start(self, inner: core.FusionDefinition | None = None) -> None:
         self._core, self._length = inner or core.FusionDefinition(), 0

@@ -2,12 +2,13 @@
 
 from xdsl.ir import Dialect
 
-from fuser.dialects.sched import body, card, kernel, schedule
+from fuser.dialects.sched import body, card, kernel, params, schedule
 
 Sched = Dialect(
     "sched",
     [
         card.CardOp,
+        params.ParamsOp,
         kernel.KernelOp,
         kernel.LaunchOp,
         body.LoadOp,
@@ -16,16 +17,18 @@ Sched = Dialect(
         body.HoldsOp,
         body.SubscriptOp,
         body.ReduceOp,
+        schedule.SpaceOp,
         schedule.SplitOp,
         schedule.PeelOp,
         schedule.MergeOp,
         schedule.BoundOp,
         schedule.LoopsOp,
         schedule.KeepOp,
+        schedule.StageOp,
         schedule.ExchangeOp,
         schedule.BufferOp,
         schedule.StartEarlyOp,
         schedule.OccupancyOp,
     ],
-    [schedule.LoopsAttr],
+    [schedule.LoopsAttr, params.SettingsAttr],
 )

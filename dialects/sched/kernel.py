@@ -19,6 +19,7 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import HasParent, IsolatedFromAbove, NoTerminator, SymbolOpInterface
+from xdsl.utils.exceptions import VerifyException
 
 from fuser.dialects.attributes import BindingsAttr, CountAttr, NameAttr
 from fuser.dialects.base import ClauseOp, exprs_of, require
@@ -36,12 +37,26 @@ from fuser.dialects.sched.body import IndexOp, LoadOp, MaskedOp, ReduceOp, Store
 from fuser.dialects.sched.card import Card, card_of
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.nest import LoopNest, count
-from fuser.dialects.sched.schedule import Binding, BufferOp, ExchangeOp, KeepOp, LoopsOp, ScheduleOp
+from fuser.dialects.sched.schedule import (
+    Binding,
+    BufferOp,
+    ExchangeOp,
+    KeepOp,
+    LoopsOp,
+    OccupancyOp,
+    ScheduleOp,
+    StageOp,
+)
 from fuser.dialects.tensor import Passing, TensorType, tensor
 
 OpT = TypeVar("OpT", bound=Operation)
 _BODY_OPS = (ConstantOp, ElementwiseOp, CastOp, WhereOp, MaskedOp, IndexOp, ReduceOp, ScheduleOp)
+_PLACEMENTS = (KeepOp, StageOp, ExchangeOp)
 _ON_BUFFERS = (LoadOp, StoreOp, BufferOp, ExchangeOp)  # their last operand may be one
+
+MAX_UNROLLED = 1024
+"""Iterations for each thread. Registers spill long before, and NVRTC's time grows with each."""
+_MAX_BLOCKS = 2**31 - 1
 
 
 @irdl_op_definition
@@ -129,8 +144,17 @@ class KernelOp(IRDLOperation):
         _verify_launch(nest, card_of(module))
         if self.is_scheduled:
             _verify_reductions(flow, nest)
+        if self.is_scheduled and self.index_bits.data == 32 and (wide := nest.wide_axes()):
+            raise VerifyException(
+                f"the loops along {wide[0]} count past 32 bits; use index_bits 64"
+            )
+        _verify_occupancy(self.ops_of(OccupancyOp), nest, card_of(module))
+        placed = [op.operands[0] for op in self.block.ops if isinstance(op, _PLACEMENTS)]
+        require(len(set(placed)) == len(placed), "a value is kept, staged or exchanged twice")
         for keep in self.ops_of(KeepOp):
             _verify_keep(keep, flow, nest)
+        for stage in self.ops_of(StageOp):
+            _verify_stage(stage, flow, nest)
         for buffer in self.ops_of(BufferOp):
             _verify_buffer(self, buffer, nest)
         exchanges = self.ops_of(ExchangeOp)
@@ -162,13 +186,31 @@ class KernelOp(IRDLOperation):
 
 
 def _verify_launch(nest: LoopNest, card: Card) -> None:
-    for binding, limit in (
-        (Binding.THREAD, card.block_threads),
-        (Binding.CLUSTER, card.cluster_blocks),
+    for binding, unit, limit in (
+        (Binding.THREAD, "threads in a block", card.block_threads),
+        (Binding.CLUSTER, "blocks in a cluster", card.cluster_blocks),
+        (Binding.GRID, "blocks in a grid", _MAX_BLOCKS),
     ):
-        size = count(nest.bound_to(binding))
+        size = count(loop for loop in nest.bound_to(binding) if loop.extent.constant is not None)
         require(
-            size <= limit, f"the {binding} loops have {size} iterations; the card allows {limit}"
+            size <= limit,
+            f"the {binding} loops have {size} iterations; the card allows {limit} {unit}",
+        )
+    size = count(nest.bound_to(Binding.UNROLL, Binding.VECTOR))
+    require(
+        size <= MAX_UNROLLED,
+        f"the unroll and vector loops have {size} iterations; a thread can have {MAX_UNROLLED}",
+    )
+
+
+def _verify_occupancy(ops: list[OccupancyOp], nest: LoopNest, card: Card) -> None:
+    require(len(ops) <= 1, "sched.occupancy is given twice")
+    threads = count(nest.bound_to(Binding.THREAD))
+    for op in ops:
+        require(
+            op.blocks.data * threads <= card.sm_threads,
+            f"{op.blocks.data} blocks of {threads} threads do not fit on a multiprocessor, "
+            f"which runs {card.sm_threads} threads",
         )
 
 
@@ -202,12 +244,25 @@ def _verify_reductions(flow: Dataflow, nest: LoopNest) -> None:
 
 def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
     op = producer(keep.value)
+    require(not isinstance(op, ReduceOp), "the result of a reduction is held anyway")
+    require(op not in flow.epilogue, "what follows a carried reduction is computed only once")
     require(flow.reduced and flow.axes(op) & flow.reduced, "only a value along a row can be kept")
     for loop in nest.bound_to(Binding.SERIAL):
         require(
             not loop.axes & flow.reduced,
             f"a value cannot be kept across serial loop {loop.name}; bound and unroll it",
         )
+
+
+def _verify_stage(stage: StageOp, flow: Dataflow, nest: LoopNest) -> None:
+    op = producer(stage.value)
+    require(not isinstance(op, ReduceOp), "the result of a reduction cannot be staged")
+    waits_for = flow.carried if op in flow.epilogue else flow.reduced if flow.stage[op] else None
+    require(
+        not waits_for or not any(loop.axes <= waits_for for loop in nest.bound_to(Binding.GRID)),
+        "what follows a reduction across the grid is computed by a second kernel, "
+        "so it cannot be in this one's shared memory",
+    )
 
 
 def _verify_buffer(kernel: KernelOp, buffer: BufferOp, nest: LoopNest) -> None:

@@ -25,6 +25,9 @@ from fuser.dialects.expr import (
 )
 from fuser.dialects.sched.schedule import Binding, BoundOp, LoopsOp, MergeOp, PeelOp, SplitOp
 
+MAX_OVERSHOOT = 2**27
+"""How far the last tile of a kernel with 32-bit indices may reach past the end of an axis."""
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -104,7 +107,7 @@ class LoopNest:
         self._masked: set[str] = set()
         self._is_ordered = False
         self.assumptions: list[Condition] = []
-        """What the bounds take for granted."""
+        """What the bounds and the factors take for granted."""
         for step in steps:
             self.apply(step)
 
@@ -133,6 +136,17 @@ class LoopNest:
         if wider & self.peeled_axes:
             wider = wider.union(*(k.axes for k in self.phase_loops if not k.binding.is_parallel))
         return axes if wider == axes else self.closure(wider)
+
+    def wide_axes(self) -> list[str]:
+        """Those whose loops may count past 32 bits even if the tensors are small enough: iterations
+        past the end do nothing, but their indices are computed to find that out."""
+
+        def is_wide(axis: str) -> bool:
+            loops = [loop for loop in self.loops if axis in loop.axes]
+            fixed = [loop for loop in loops if loop.extent.constant is not None]
+            return count(fixed) > (2**31 - 1 if fixed == loops else MAX_OVERSHOOT)
+
+        return list(filter(is_wide, self._body.index))
 
     def pieces(self) -> list[Piece]:
         body = replace(self._body, loops=self.loops)
@@ -164,7 +178,7 @@ class LoopNest:
         self._is_ordered = True
         for loop in self.loops:
             require(
-                loop.binding in (Binding.GRID, Binding.SERIAL) or loop.extent.constant is not None,
+                not loop.binding.needs_constant_extent or loop.extent.constant is not None,
                 f"{loop.binding} loop {loop.name} needs a constant extent, not {loop.extent}; "
                 "split or bound it",
             )
@@ -199,6 +213,8 @@ class LoopNest:
     def _split(self, step: SplitOp) -> None:
         loop, factor = self._take(step.loop.data), step.by.data
         require(factor.names.isdisjoint(self.names), "a factor cannot depend on a loop")
+        if factor.constant is None:
+            self.assumptions.append(at_most(1, factor))
         outer = self._add(step.into.data[0], loop.extent.ceil_div(factor), loop.axes)
         inner = self._add(step.into.data[1], factor, loop.axes)
         self._substitute({loop.name: outer * factor + inner}, *self._end_of(loop))

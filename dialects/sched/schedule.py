@@ -5,9 +5,11 @@ from __future__ import annotations
 from enum import StrEnum
 from typing import ClassVar, Self
 
-from xdsl.ir import SSAValue
-from xdsl.irdl import irdl_attr_definition, irdl_op_definition, operand_def, prop_def
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import irdl_attr_definition, irdl_op_definition, operand_def, prop_def, traits_def
 from xdsl.parser import AttrParser
+from xdsl.traits import HasParent, OpTrait
 
 from fuser.dialects.attributes import (
     BareAttr,
@@ -20,7 +22,8 @@ from fuser.dialects.attributes import (
     parse_name,
 )
 from fuser.dialects.base import ClauseOp, require
-from fuser.dialects.tensor import TensorType
+from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.tensor import TensorType, tensor
 
 
 class Binding(StrEnum):
@@ -36,6 +39,10 @@ class Binding(StrEnum):
     @property
     def is_parallel(self) -> bool:
         return self in (Binding.GRID, Binding.CLUSTER, Binding.THREAD)
+
+    @property
+    def needs_constant_extent(self) -> bool:
+        return self not in (Binding.GRID, Binding.SERIAL)
 
 
 class Memory(StrEnum):
@@ -60,8 +67,30 @@ class LoopsAttr(BareAttr[tuple[tuple[str, Binding], ...]]):
         return format_list(f"{name}: {binding}" for name, binding in self.data)
 
 
+class _IsInsideBody(OpTrait):
+    def verify(self, op: Operation) -> None:
+        require(not isinstance(op.parent_op(), ModuleOp), "a schedule belongs inside its kernel")
+
+
 class ScheduleOp(ClauseOp):
     """A decision that changes how a kernel runs and not what it computes."""
+
+    traits = traits_def(_IsInsideBody())
+
+
+@irdl_op_definition
+class SpaceOp(ScheduleOp):
+    """Starts the schedule of a whole graph: it is to be one kernel, whose axes are the dimensions
+    of this tensor. The decisions after it name tensors where those of a kernel name values."""
+
+    name = "sched.space"
+    value = operand_def(TensorType)
+    over = prop_def(NamesAttr)
+    traits = traits_def(HasParent(FuncOp))
+
+    def verify_(self) -> None:
+        names, rank = self.over.data, tensor(self.value).rank
+        require(len(set(names)) == len(names) == rank, f"expected {rank} distinct names")
 
 
 @irdl_op_definition
@@ -155,6 +184,15 @@ class KeepOp(ScheduleOp):
 
 
 @irdl_op_definition
+class StageOp(ScheduleOp):
+    """Passes a value through shared memory on the way to its uses. Unlike `keep`, it holds only
+    what the unrolled loops cover, so serial loops may run around it."""
+
+    name = "sched.stage"
+    value = operand_def(TensorType)
+
+
+@irdl_op_definition
 class ExchangeOp(ScheduleOp):
     """Computes a value with the block's loops bound another way, and passes it on through shared
     memory. This is how a transposed operand is read along its own rows. Given an output argument,
@@ -189,3 +227,6 @@ class OccupancyOp(ScheduleOp):
     name = "sched.occupancy"
     LEADING: ClassVar = "blocks"
     blocks = prop_def(CountAttr)
+
+    def verify_(self) -> None:
+        require(self.blocks.data > 0, "expected at least one block")

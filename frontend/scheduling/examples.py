@@ -1,0 +1,37 @@
+"""Inputs to compile for when the user shows none."""
+
+from __future__ import annotations
+
+import torch
+
+from fuser.dialects.fusion.program import entry_of
+from fuser.dialects.tensor import Passing, Tensor
+from fuser.passes.unify_extents import UnifyExtentsPass
+from fuser.runtime.compiler import run_passes
+from fuser.runtime.program import Program
+from fuser.runtime.torch_types import TORCH_DTYPES, Input
+
+EXAMPLE_SIZE = 32
+"""A warp, so that any two axes of this size can be bound to threads."""
+
+
+def example_inputs(program: Program) -> list[Input]:
+    """Dense meta tensors. A size that the definition leaves open is `EXAMPLE_SIZE`."""
+    module = run_passes(program.module.clone(), [UnifyExtentsPass()], program.options)
+    return [_example(kind) for kind in entry_of(module).inputs]
+
+
+def _example(kind: Tensor) -> Input:
+    if kind.passing is Passing.SCALAR:
+        return kind.dtype.coerce(EXAMPLE_SIZE)
+    dtype = TORCH_DTYPES[kind.dtype]
+    if kind.passing is Passing.HOST:
+        return torch.zeros((), dtype=dtype)
+    values = {name: EXAMPLE_SIZE for size in kind.shape for name in size.names}
+    shape = [size.evaluate(values) for size in kind.shape]
+    dense = 1
+    for dim in reversed(range(kind.rank)):  # an arbitrary stride is a symbol of its own
+        values |= dict.fromkeys(kind.layout[dim].names - values.keys(), dense)
+        dense = max(dense, kind.layout[dim].evaluate(values) * shape[dim])
+    strides = [stride.evaluate(values) for stride in kind.layout]
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
