@@ -5,30 +5,61 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fuser.frontend import multidevice
     from fuser.frontend.data_type import DataType
     from fuser.frontend.definition import FusionDefinition, clone, load
     from fuser.frontend.executor import FusionExecutorCache
     from fuser.frontend.fusion import Fusion
     from fuser.frontend.handles import TensorView, Val
+    from fuser.frontend.kernel_executor import KernelExecutor
     from fuser.frontend.layouts import compute_tensor_descriptor
     from fuser.frontend.lru import LRUCache, LruFusionCache
+    from fuser.frontend.multidevice import execute_with_dtensors
     from fuser.frontend.profiler import PythonProfiler
+    from fuser.frontend.scheduling.domains import IterDomain
+    from fuser.frontend.scheduling.types import CacheOp, LoadStoreOpType, MemoryType, ParallelType
     from fuser.frontend.torch_backend.report import report
+    from fuser.frontend.tuning import (
+        CompileParams,
+        HeuristicParams,
+        LaunchParams,
+        PointwiseParams,
+        ReductionParams,
+        SchedulerType,
+        TransposeParams,
+        TuningReport,
+    )
     from fuser.runtime.counters import stats
 
 __all__ = [
+    "CacheOp",
+    "CompileParams",
     "DataType",
     "Fusion",
     "FusionDefinition",
     "FusionExecutorCache",
+    "HeuristicParams",
+    "IterDomain",
+    "KernelExecutor",
     "LRUCache",
+    "LaunchParams",
+    "LoadStoreOpType",
     "LruFusionCache",
+    "MemoryType",
+    "ParallelType",
+    "PointwiseParams",
     "PythonProfiler",
+    "ReductionParams",
+    "SchedulerType",
     "TensorView",
+    "TransposeParams",
+    "TuningReport",
     "Val",
     "clone",
     "compute_tensor_descriptor",
+    "execute_with_dtensors",
     "load",
+    "multidevice",
     "report",
     "stats",
 ]
@@ -38,24 +69,42 @@ _IMPORTED_AT = time.time()  # the disk cache distrusts source files that change 
 
 # Imported on first use, so that `fuser-opt` starts without torch.
 _HOMES = {
+    "CacheOp": "fuser.frontend.scheduling.types",
+    "CompileParams": "fuser.frontend.tuning",
     "DataType": "fuser.frontend.data_type",
     "Fusion": "fuser.frontend.fusion",
     "FusionDefinition": "fuser.frontend.definition",
     "FusionExecutorCache": "fuser.frontend.executor",
+    "HeuristicParams": "fuser.frontend.tuning",
+    "IterDomain": "fuser.frontend.scheduling.domains",
+    "KernelExecutor": "fuser.frontend.kernel_executor",
     "LRUCache": "fuser.frontend.lru",
+    "LaunchParams": "fuser.frontend.tuning",
+    "LoadStoreOpType": "fuser.frontend.scheduling.types",
     "LruFusionCache": "fuser.frontend.lru",
+    "MemoryType": "fuser.frontend.scheduling.types",
+    "ParallelType": "fuser.frontend.scheduling.types",
+    "PointwiseParams": "fuser.frontend.tuning",
     "PythonProfiler": "fuser.frontend.profiler",
+    "ReductionParams": "fuser.frontend.tuning",
+    "SchedulerType": "fuser.frontend.tuning",
     "TensorView": "fuser.frontend.handles",
+    "TransposeParams": "fuser.frontend.tuning",
+    "TuningReport": "fuser.frontend.tuning",
     "Val": "fuser.frontend.handles",
     "clone": "fuser.frontend.definition",
     "compute_tensor_descriptor": "fuser.frontend.layouts",
+    "execute_with_dtensors": "fuser.frontend.multidevice",
     "load": "fuser.frontend.definition",
     "report": "fuser.frontend.torch_backend.report",
     "stats": "fuser.runtime.counters",
 }
+_SUBMODULES = {"multidevice": "fuser.frontend.multidevice"}
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(_SUBMODULES[name])
     if name not in _HOMES:
         raise AttributeError(f"module 'fuser' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)
@@ -63,4 +112,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *__all__})
