@@ -11,6 +11,8 @@ from fuser.dialects.dtypes import DType, Number
 from fuser.dialects.expr import ONE, ZERO, Expr, as_expr, total
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.distributed import AllGatherOp, AllReduceOp, AllToAllOp, ReduceScatterOp
+from fuser.dialects.fusion.program import AllocOp
+from fuser.dialects.locations import inherit
 from fuser.dialects.sharding import REPLICATED, Partial, Placement, Sharding, Split
 from fuser.dialects.tensor import Shape, Tensor, tensor
 from fuser.passes.sharding.mesh import Mesh, as_stored, is_transposition, placed
@@ -19,9 +21,11 @@ from fuser.passes.sharding.mesh import Mesh, as_stored, is_transposition, placed
 class LocalWriter:
     def __init__(self, block: Block, mesh: Mesh, coordinates: Sequence[Expr]) -> None:
         self.block, self.mesh, self.coordinates = block, mesh, coordinates
+        self.origin: Operation | None = None
+        """The op whose location the new ones get."""
 
     def add(self, op: Operation) -> SSAValue:
-        self.block.add_op(op)
+        self.block.add_op(inherit(op, self.origin))
         return op.results[0]
 
     def apply(self, name: str, *args: SSAValue) -> SSAValue:
@@ -62,6 +66,9 @@ class LocalWriter:
 
     def reshard(self, value: SSAValue, kind: Tensor, want: Sharding) -> SSAValue:
         """`kind` is the global type of `value`. What is expanded travels only once."""
+        if kind.is_empty:
+            nothing = self.local_type(replace(kind.logical(), sharding=want))
+            return self.add(AllocOp.of((), [nothing]))
         have, target = (
             tuple(as_stored(kind, each) for each in sharding)
             for sharding in (self.mesh.sharding(kind), want)

@@ -65,7 +65,7 @@ class Mesh:
     def price(self, kind: Tensor, have: Placement, want: Placement, axis: int) -> float:
         """In bytes that a rank sends, latency included. It is 0 if no collective is needed."""
         have, want = as_stored(kind, have), as_stored(kind, want)
-        if have in (want, REPLICATED):
+        if have in (want, REPLICATED) or kind.is_empty:
             return 0
         size = self.facts.estimate(kind.stored_bytes)
         if isinstance(have, Partial):

@@ -137,6 +137,7 @@ class _Partitioner(LocalWriter):
         for each in self.coordinates:
             self._argument(Tensor(DType.i64, passing=Passing.SCALAR, binds=each), each.name)
         for op in whole.block.ops:
+            self.origin = op
             for old, new in zip(op.results, self._convert(op)):
                 self._local[old], new.name_hint = new, new.name_hint or old.name_hint
         outputs = zip(whole.outputs.data, map(tensor, whole.terminator.operands))

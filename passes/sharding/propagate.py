@@ -12,9 +12,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import Rewriter
+from xdsl.ir import Operation, SSAValue, Use
+from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.attributes import format_list
@@ -23,7 +24,8 @@ from fuser.dialects.expr import equal
 from fuser.dialects.fusion.distributed import ReshardOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.ops import CastOp, GraphOp, ProdOp, SumOp
-from fuser.dialects.fusion.program import CheckOp, FuncOp, ReturnOp, TensorsAttr
+from fuser.dialects.fusion.program import AllocOp, CheckOp, FuncOp, ReturnOp, TensorsAttr
+from fuser.dialects.locations import inherit
 from fuser.dialects.sharding import REPLICATED, Sharding, splits_of
 from fuser.dialects.tensor import Tensor, tensor
 from fuser.passes.facts import Facts
@@ -54,7 +56,7 @@ class PropagateShardingsPass(GraphPass):
 
 def require_plain_graph(func: FuncOp) -> None:
     for op in func.block.ops:
-        if not isinstance(op, GraphOp | LibraryOp | UpdateOp | ReturnOp):
+        if not isinstance(op, GraphOp | LibraryOp | UpdateOp | AllocOp | ReturnOp):
             raise PassFailedException(f"{op.name} cannot be sharded; give the graph unsegmented")
 
 
@@ -100,7 +102,8 @@ def _widen_reductions(func: FuncOp) -> None:
         if isinstance(op, SumOp | ProdOp) and op.type.dtype.is_narrow_float:
             wide = CastOp.get(op.input, op.type.dtype.widened)
             total = op.get(wide.result, op.dims.data)
-            Rewriter.replace_op(op, [wide, total, CastOp.get(total.results[0], op.type.dtype)])
+            narrow = CastOp.get(total.results[0], op.type.dtype)
+            Rewriter.replace_op(op, [inherit(new, op) for new in (wide, total, narrow)])
 
 
 def _apply(func: FuncOp, mesh: Mesh, choices: Sequence[Choices]) -> None:
@@ -114,7 +117,8 @@ def _apply(func: FuncOp, mesh: Mesh, choices: Sequence[Choices]) -> None:
     asked = [op for op in ops if isinstance(op, ReshardOp)]
     place = {op: position for position, op in enumerate(ops)}
     for value in (*func.block.args, *(result for op in ops for result in op.results)):
-        _reshard(value, mesh, wanted, place)
+        uses = sorted(value.uses, key=lambda use: (place[use.operation], use.index))
+        _reshard(value, [(use, wanted[use.operation][use.index]) for use in uses], mesh)
     for op in asked:
         if isinstance(op.input.owner, ReshardOp):
             Rewriter.replace_op(op, (), (op.input,))
@@ -126,28 +130,26 @@ def _brief(sharding: Sharding) -> Sharding:
     return () if set(sharding) == {REPLICATED} else sharding
 
 
-def _reshard(
-    value: SSAValue,
-    mesh: Mesh,
-    wanted: dict[Operation, list[Sharding]],
-    place: dict[Operation, int],
-) -> None:
-    """Gives each reader the sharding it wants. The widest comes first, to serve the others."""
+def _reshard(value: SSAValue, demands: Sequence[tuple[Use, Sharding]], mesh: Mesh) -> None:
+    """Gives each reader, in order, the sharding that it wants, made from the nearest other one."""
     kind = tensor(value)
     forms = {mesh.sharding(kind): value}
-    demands = {use: wanted[use.operation][use.index] for use in value.uses}
-    if not demands:
-        return
-    first = min((use.operation for use in demands), key=place.__getitem__)
-    for want in sorted(set(demands.values()), key=lambda s: (-s.count(REPLICATED), str(s))):
+    sources: dict[Sharding, Sharding] = {}
+
+    def price(want: Sharding, have: Sharding) -> float:
+        return sum(mesh.price(kind, *change) for change in zip(have, want, mesh.axes))
+
+    # The widest come first, since the others can be cut from them.
+    for _, want in sorted(demands, key=lambda demand: -demand[1].count(REPLICATED)):
+        if want not in (known := (*forms, *sources)):
+            sources[want] = min(known, key=partial(price, want))
+
+    def form(want: Sharding, reader: Operation) -> SSAValue:
         if want not in forms:
-            prices = {
-                have: sum(map(mesh.price, [kind] * len(want), have, want, mesh.axes))
-                for have in forms
-            }
-            op = ReshardOp.to(forms[min(forms, key=prices.__getitem__)], _brief(want))
-            assert first.parent is not None
-            first.parent.insert_op_before(op, first)
+            op = inherit(ReshardOp.to(form(sources[want], reader), _brief(want)), reader)
+            Rewriter.insert_op(op, InsertPoint.before(reader))
             forms[want] = op.result
-    for use, want in demands.items():
-        use.operation.operands[use.index] = forms[want]
+        return forms[want]
+
+    for use, want in demands:
+        use.operation.operands[use.index] = form(want, use.operation)

@@ -9,7 +9,7 @@ is therefore never gathered in order to be reduced, however small it is.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -87,7 +87,8 @@ class Search:
         if isinstance(op, ReshardOp | UpdateOp):
             return [Strategy.uniform(op, self._declared(op.result))]
         if isinstance(op, ReturnOp):
-            return [Strategy(tuple(self._returned(op, *pair) for pair in enumerate(holdings)), ())]
+            returned = (self._returned(n, held.made) for n, held in enumerate(holdings))
+            return [Strategy(tuple(returned), ())]
         kept = [
             (position, placement)
             for position, held in enumerate(holdings)
@@ -112,16 +113,21 @@ class Search:
         shardings = zip(*((*each.operands, *each.results) for each in strategies))
         return not self._earlier or all(map(self._mesh.allows, shardings))
 
-    def _returned(self, op: Operation, position: int, held: _Held) -> Placement:
-        """Unless asked to, a function returns nothing partial and nothing cut into blocks."""
+    def _returned(self, position: int, made: Placement) -> Placement:
+        """Unless asked to, a function returns nothing partial, and no blocks but the inputs'."""
+        end = self._func.terminator
         if declared := self._func.outputs.data[position].sharding:
             return declared[self._axis]
-        owner, made = op.operands[position].owner, held.made
+        owner = end.operands[position].owner
         if owner is self._func.block or isinstance(owner, ReshardOp | UpdateOp):
             return made
-        before = tuple(choices[op].operands[position] for choices in self._earlier)
-        is_plain = isinstance(made, Split) and made.blocks == self._mesh.parts(before, made.dim)
-        return made if is_plain else REPLICATED
+        if not isinstance(made, Split):
+            return REPLICATED
+        before = tuple(choices[end].operands[position] for choices in self._earlier)
+        given = map(self._declared, self._func.block.args)
+        is_given = any(isinstance(each, Split) and each.blocks == made.blocks for each in given)
+        is_plain = made.blocks == self._mesh.parts(before, made.dim)
+        return made if is_plain or is_given else REPLICATED
 
     def _extend(self, path: _Path, op: Operation, strategy: Strategy) -> _Path:
         cost, state = path.cost, dict(path.state)
@@ -150,17 +156,26 @@ class Search:
     def _narrow(self, choices: Choices) -> None:
         """A replicated op whose readers all want one shard of it computes only that. Where this
         reaches a partial result, an all-reduce becomes a reduce-scatter."""
-        for op in reversed(self._ops[:-1]):
-            if isinstance(op, ReshardOp | UpdateOp) or len(op.results) != 1:
+        *ops, end = self._ops
+        returned = list(choices[end].operands)
+        for op in reversed(ops):
+            is_fixed = isinstance(op, ReshardOp | UpdateOp) or len(op.results) != 1
+            if is_fixed or choices[op] != Strategy.uniform(op, REPLICATED):
                 continue
-            if choices[op] != Strategy.uniform(op, REPLICATED):
+            uses = list(op.results[0].uses)
+            positions = [use.index for use in uses if use.operation is end]
+            demands = {
+                choices[use.operation].operands[use.index]
+                for use in uses
+                if use.operation is not end
+            }
+            want = next(iter(demands)) if demands else returned[positions[0]]
+            demands.update(self._returned(position, want) for position in positions)
+            if demands != {want} or not isinstance(want, Split):
                 continue
-            want = _sole_demand(op.results[0], choices)
-            strategy = self._rules.yielding(op, want) if isinstance(want, Split) else None
+            strategy = self._rules.yielding(op, want)
             if strategy and self._suits_earlier_axes(op, strategy):
                 choices[op] = strategy
-
-
-def _sole_demand(value: SSAValue, choices: Mapping[Operation, Strategy]) -> Placement | None:
-    demands = {choices[use.operation].operands[use.index] for use in value.uses}
-    return demands.pop() if len(demands) == 1 else None
+                for position in positions:
+                    returned[position] = want
+        choices[end] = Strategy(tuple(returned), ())

@@ -72,15 +72,12 @@ class Partitions:
     ) -> None:
         self._options, self._known = options, list[Partition]()
         with working_on_ir():
-            self._module = module = module.clone()
+            self._module = module = with_dense_inputs(module)
             for op in [op for op in module.ops if isinstance(op, MeshOp | HintOp)]:
                 Rewriter.erase_op(op)
             _prepend(module, MeshOp.of(shape=tuple(shape)))
-            kinds = entry_of(module).inputs
-            self._inputs = [
-                replace(kind, strides=None, offset=ZERO, sharding=sharding)
-                for kind, sharding in zip(kinds, shardings)
-            ]
+            pairs = zip(entry_of(module).inputs, shardings)
+            self._inputs = [replace(kind, sharding=sharding) for kind, sharding in pairs]
             _retype_inputs(module, self._inputs)
 
     def find(self, wholes: Sequence[Input], compile: Compile) -> Partition:
@@ -131,6 +128,15 @@ class Partitions:
         updated = tuple(target.index for target in targets if isinstance(target, BlockArgument))
         has_dropout = any(map(draws_dropout, ops))
         return Partition(guards, outputs, compile(module), collectives, updated, has_dropout)
+
+
+def with_dense_inputs(module: ModuleOp) -> ModuleOp:
+    """A copy that says nothing of how the inputs lie in memory."""
+    with working_on_ir():
+        module = module.clone()
+        kinds = entry_of(module).inputs
+        _retype_inputs(module, [replace(kind, strides=None, offset=ZERO) for kind in kinds])
+        return module
 
 
 def _prepend(module: ModuleOp, op: MeshOp | HintOp) -> None:

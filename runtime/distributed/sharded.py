@@ -9,13 +9,11 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 
 from fuser.dialects.attributes import format_list
 from fuser.dialects.expr import as_expr
@@ -25,59 +23,22 @@ from fuser.dialects.tensor import Passing, Tensor
 from fuser.runtime.devices import DeviceLike, choose_device
 from fuser.runtime.distributed import dtensors
 from fuser.runtime.distributed.agreement import agree, announce_failure, note_of
-from fuser.runtime.distributed.collectives import TEAMS
-from fuser.runtime.distributed.dtensors import is_dtensor
+from fuser.runtime.distributed.dtensors import has_dtensors, is_dtensor
 from fuser.runtime.distributed.partitions import Compile, Partition, Partitions
+from fuser.runtime.distributed.seat import Seat
 from fuser.runtime.distributed.world import (
     Grid,
-    Team,
     World,
     current_world,
     joined_world,
-    timeout_of,
 )
 from fuser.runtime.signature import Binding, InputError, is_abstract
 from fuser.runtime.torch_types import TORCH_DTYPES, Input
 
 if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
     from fuser.runtime.program import Program
 
 _MAX_CALLS = 1024
-
-
-class Seat:
-    """This process in one mesh."""
-
-    def __init__(self, world: World, grid: Grid, mesh: DeviceMesh | None) -> None:
-        self.world, self.grid, self.mesh = world, grid, mesh
-        self.coordinates = grid.coordinates(world.rank)
-
-    @cached_property
-    def along_axes(self) -> list[Team | None]:
-        axes, mesh = range(len(self.grid.shape)), self.mesh
-        if mesh is None or self.coordinates is None:
-            return [None if mesh else self.world.team(self.grid, axis) for axis in axes]
-        return [Team(self._own_ranks([axis]), mesh.get_group(axis)) for axis in axes]
-
-    def teams(self, axes: Sequence[int]) -> list[Team]:
-        """Several axes take one collective if they span the world, which has a group already."""
-        teams = [team for axis in axes if (team := self.along_axes[axis])]
-        everyone = self.world.group
-        if everyone and len(teams) > 1 and prod(len(t.ranks) for t in teams) == self.world.size:
-            backends = {dist.get_backend(team.group) for team in teams if team.group}
-            if backends == {dist.get_backend(everyone)}:
-                return [Team(self._own_ranks(axes), everyone)]
-        return teams
-
-    @cached_property
-    def timeout(self) -> timedelta:
-        groups = [self.world.group, *(self.mesh.get_all_groups() if self.mesh else ())]
-        return min((timeout_of(group) for group in groups if group), default=timedelta.max)
-
-    def _own_ranks(self, axes: Sequence[int]) -> tuple[int, ...]:
-        return next(ranks for ranks in self.grid.teams(axes) if self.world.rank in ranks)
 
 
 @dataclass(frozen=True)
@@ -117,37 +78,40 @@ class ShardedProgram:
 
     def __call__(self, inputs: Sequence[Input], device: DeviceLike) -> list[torch.Tensor]:
         shards = shards_of(inputs)
-        is_real = not is_abstract(shards)
-        seat = self._seat(inputs, joined_world() if is_real else current_world())
-        if not is_real:
-            call = self.last = self._call(seat, inputs, shards)
+        if is_abstract(shards):
+            call = self.last = self._describe(inputs, shards)
             return self._wrap(call, call.partition.program(call.arguments(shards), device))
-        seat.world.require(seat.grid)
-        if seat.coordinates is None:
-            return self._stand_by(seat, inputs, shards)
-        call = self.last = self._agreed_call(seat, inputs, shards, device)
-        seat.along_axes  # noqa: B018 (the groups are made now, when all ranks are here)
-        token = TEAMS.set(seat.teams)
-        try:
+        if (agreed := self._agreed_call(inputs, shards, device)) is None:
+            return self._outputs_outside_the_mesh(inputs, shards)
+        call = self.last = agreed
+        with call.seat.communicating():
             outputs = call.partition.program(call.arguments(shards), device)
-        finally:
-            TEAMS.reset(token)
         for position in call.partition.updated:
             if is_dtensor(value := inputs[position]):
                 torch.autograd.graph.increment_version(value)
         return self._wrap(call, outputs)
 
-    def describe(self, inputs: Sequence[Input]) -> Call:
-        """Needs no other rank, and no process group."""
-        return self._call(self._seat(inputs, current_world()), inputs, shards_of(inputs))
-
     def on_this_rank(self, inputs: Sequence[Input]) -> tuple[Program, list[Input]]:
-        call = self.describe(inputs)
-        return call.partition.program, call.arguments(shards_of(inputs))
+        """Needs no other rank, and no process group."""
+        shards = shards_of(inputs)
+        call = self._describe(inputs, shards)
+        return call.partition.program, call.arguments(shards)
+
+    def agreed_call(self, inputs: Sequence[Input]) -> Call | None:
+        """All of a call but the running. A rank outside the mesh gets None."""
+        return self._agreed_call(inputs, shards_of(inputs), None)
+
+    def _describe(self, inputs: Sequence[Input], shards: Sequence[Input]) -> Call:
+        return self._call(self._seat(inputs, current_world()), inputs, shards)
 
     def _agreed_call(
-        self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input], device: DeviceLike
-    ) -> Call:
+        self, inputs: Sequence[Input], shards: Sequence[Input], device: DeviceLike
+    ) -> Call | None:
+        seat = self._seat(inputs, joined_world())
+        seat.world.require(seat.grid)
+        if seat.coordinates is None:
+            seat.connect()
+            return None
         try:
             call = self._call(seat, inputs, shards)
             call.partition.program.prepare(call.arguments(shards), device)
@@ -159,17 +123,16 @@ class ShardedProgram:
             topic = "the state of the generator, which attention with dropout needs to be equal"
             note = note_of({**call.facts, topic: _generator_state(choose_device(shards, device))})
         agree(seat.world, seat.grid, note, seat.timeout)
+        seat.connect()
         return call
 
-    def _stand_by(
-        self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input]
+    def _outputs_outside_the_mesh(
+        self, inputs: Sequence[Input], shards: Sequence[Input]
     ) -> list[torch.Tensor]:
-        """A rank outside the mesh helps to make its groups, and gets outputs without elements."""
-        seat.along_axes  # noqa: B018
         device = next((v.device for v in shards if isinstance(v, torch.Tensor)), None)
         kinds = entry_of(self._whole.module).outputs.data
-        outputs = [torch.empty(0, dtype=TORCH_DTYPES[k.dtype], device=device) for k in kinds]
-        return self._wrap(self._call(seat, inputs, shards), outputs) if seat.mesh else outputs
+        empty = [torch.empty(0, dtype=TORCH_DTYPES[kind.dtype], device=device) for kind in kinds]
+        return self._wrap(self._describe(inputs, shards), empty) if has_dtensors(inputs) else empty
 
     def _wrap(self, call: Call, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if (mesh := call.seat.mesh) is None:

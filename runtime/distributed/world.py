@@ -33,7 +33,10 @@ class Grid:
         return cls(tuple(ranks.shape), tuple(ranks.flatten().tolist()))
 
     def __str__(self) -> str:
-        return str(np.reshape(self.ranks, self.shape).tolist())
+        return str(self.tolist())
+
+    def tolist(self) -> list[Any]:
+        return list(np.reshape(self.ranks, self.shape).tolist())
 
     def coordinates(self, rank: int) -> tuple[int, ...] | None:
         if rank not in self.ranks:
@@ -75,10 +78,10 @@ class World:
             advice = "" if self.group else "; start the processes with torchrun"
             raise InputError(f"the mesh is {grid}, but the world size is {self.size}{advice}")
 
-    def team(self, grid: Grid, axis: int) -> Team | None:
+    def group_along(self, grid: Grid, axis: int) -> dist.ProcessGroup | None:
         """This rank's. All ranks of the world must ask, since each takes part in making a group."""
-        teams = [Team(ranks, self._group(frozenset(ranks))) for ranks in grid.teams([axis])]
-        return next((team for team in teams if self.rank in team.ranks), None)
+        groups = {ranks: self._group(frozenset(ranks)) for ranks in grid.teams([axis])}
+        return next((group for ranks, group in groups.items() if self.rank in ranks), None)
 
     def _group(self, ranks: frozenset[int]) -> dist.ProcessGroup | None:
         if len(ranks) in (1, self.size):
