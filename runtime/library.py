@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fuser.dialects.fusion.library import KEYWORDS
 from fuser.runtime import attention
+from fuser.runtime.distributed.collectives import COLLECTIVES
 from fuser.runtime.philox import take_state
 from fuser.runtime.torch_elementwise import from_order, in_order
 from fuser.runtime.torch_types import BITS, is_narrow
@@ -154,4 +155,5 @@ _FUNCTIONS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "index_put_accumulate": _index_put_accumulate,
     "philox_state": take_state,
     "refuse": _refuse,
+    **COLLECTIVES,
 }
