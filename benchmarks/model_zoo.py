@@ -8,6 +8,9 @@ import torch
 import transformers
 from torch import nn
 
+# Left unset, a model's first call sets it, and so Dynamo compiles the second call again.
+_CLASSIFICATION = "single_label_classification"
+
 
 @dataclass
 class Task:
@@ -24,10 +27,10 @@ def gpt2(device, is_toy=False, dropout=0.1):
     toy = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 16, "vocab_size": 101}
     config = transformers.GPT2Config(
         **(toy if is_toy else {}),
+        problem_type=_CLASSIFICATION,
         pad_token_id=0,
         bos_token_id=None,
         eos_token_id=None,
-        use_cache=False,
         attn_pdrop=dropout,
         embd_pdrop=dropout,
         resid_pdrop=dropout,
@@ -46,7 +49,6 @@ def llama(device, is_toy=False, dropout=0.0):
         num_key_value_heads=2 if is_toy else 8,
         vocab_size=101 if is_toy else 128_256,
         attention_dropout=dropout,
-        use_cache=False,
     )
 
     def batch():
@@ -60,6 +62,7 @@ def bert(device, is_toy=False, dropout=0.1):
     toy = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "vocab_size": 101}
     config = transformers.BertConfig(
         **(toy | {"num_attention_heads": 2} if is_toy else {}),
+        problem_type=_CLASSIFICATION,
         hidden_dropout_prob=dropout,
         attention_probs_dropout_prob=dropout,
     )

@@ -13,13 +13,17 @@ _lock = threading.RLock()
 
 @contextmanager
 def working_on_ir() -> Iterator[None]:
-    """Holds the lock, and holds off the garbage collector: building IR would set off full
-    collections, each of which walks all of torch's objects too."""
-    with _lock:
-        was_enabled = gc.isenabled()
-        try:
-            gc.disable()
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+    with _lock, garbage_collector_paused():
+        yield
+
+
+@contextmanager
+def garbage_collector_paused() -> Iterator[None]:
+    """Building a graph would set off full collections, which walk all of torch's objects too."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import aot_module_simplified
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves
 
-from fuser.frontend.torch_backend import aten
+from fuser.frontend.torch_backend import aten, unused_outputs
+from fuser.frontend.torch_backend.cse import merge_equal_nodes
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.host import Boxed, HostWriter
 from fuser.frontend.torch_backend.nodes import is_item, kind_of
@@ -22,31 +24,28 @@ from fuser.frontend.torch_backend.partition import partition
 from fuser.frontend.torch_backend.regions import Region, Split, split
 from fuser.frontend.torch_backend.runner import Runner
 from fuser.runtime.diagnostics import traced
-from fuser.runtime.ir_lock import working_on_ir
+from fuser.runtime.ir_lock import garbage_collector_paused
+
+_hidden_from_dynamo: Callable[[Any], Any] = torch.compiler.disable
 
 
 class Compiler:
     """For one graph from Dynamo."""
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self.backward: fx.GraphModule | None = None
         self._module, self._options = module, options
-        self._device_type = "cuda" if _uses_cuda(module) or not options.simulate else "cpu"
+        examples = [n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes]
+        self._examples = [each for each in tree_leaves(examples) if isinstance(each, torch.Tensor)]
+        self._device_type = "cuda" if any(each.is_cuda for each in self._examples) else "cpu"
         self._objections: dict[Hashable, str | None] = {}
 
     def compile(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if not self._options.simulate and not _uses_cuda(self._module):
+        if self._device_type == "cpu" and not self._options.simulate:
             return self._module.forward
-        backend = aot_autograd(
-            fw_compiler=partial(self._compile_graph, kind="forward"),
-            bw_compiler=partial(self._compile_graph, kind="backward"),
-            inference_compiler=self._compile_inference,
-            partition_fn=self.partition,
-            decompositions=aten.decompositions(),
-            keep_inference_input_mutations=True,
-        )
-        # We overwrite no saved tensor, so a backward pass may always keep its graph.
-        with functorch_config.patch(donated_buffer=False):
-            return backend(self._module, inputs)
+        if any(isinstance(each, list | tuple | dict) for each in inputs):  # from compiled autograd
+            return flatten_graph_inputs(self._module, inputs, self._trace)
+        return self._trace(self._module, inputs)
 
     def objection(self, node: fx.Node) -> str | None:
         """Why `node` stays with ATen, if it does."""
@@ -60,12 +59,6 @@ class Compiler:
                 reason = f"its result is on the {place} device"
             self._objections[key] = reason
         return self._objections[key]
-
-    def partition(
-        self, joint: fx.GraphModule, inputs: Any, **settings: Any
-    ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        with traced("partitioning the joint graph"):
-            return partition(joint, inputs, self._is_fusible, **settings)
 
     def write_host(self, module: fx.GraphModule, kind: str) -> Boxed:
         steps, runners = self.compile_regions(module)
@@ -84,20 +77,54 @@ class Compiler:
             runners[region] = distinct[key]
         return steps, runners
 
-    def _compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any], kind: str) -> Boxed:
-        with traced(f"the {kind} graph"), unset_fake_temporarily(), working_on_ir():
-            run = self.write_host(module, kind)
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+    def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        # We overwrite no saved tensor, so a backward pass may always keep its graph.
+        with functorch_config.patch(donated_buffer=False, cse=False), garbage_collector_paused():
+            run = aot_module_simplified(
+                module,
+                inputs,
+                fw_compiler=lambda graph, _: _boxed(self._compile_graph(graph, "forward")),
+                bw_compiler=self._compile_backward,
+                inference_compiler=self._compile_inference,
+                partition_fn=self._partition,
+                decompositions=aten.decompositions(),
+                keep_inference_input_mutations=True,
+            )
+        if self.backward and unused_outputs.can_omit_gradients(self.backward.graph, self._examples):
+            run = unused_outputs.omitting_gradients(run)
+        hidden: Callable[..., Any] = _hidden_from_dynamo(run)
+        return hidden
+
+    def _partition(
+        self, joint: fx.GraphModule, inputs: Any, **settings: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        _prepare(joint.graph)
+        with traced("partitioning the joint graph"):
+            forward, self.backward = partition(joint, inputs, self._is_fusible, **settings)
+        return forward, self.backward
 
     def _compile_inference(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
-        aten.share_random_keys(module.graph)
-        return self._compile_graph(module, inputs, "inference")
+        _prepare(module.graph)
+        return _boxed(self._compile_graph(module, "inference"))
+
+    def _compile_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
+        compile_graph = partial(self._compile_graph, kind="backward")
+        run = unused_outputs.for_given_gradients(module, compile_graph)
+        return _boxed(_hidden_from_dynamo(run))
+
+    def _compile_graph(self, module: fx.GraphModule, kind: str) -> Boxed:
+        with traced(f"the {kind} graph"), unset_fake_temporarily(), garbage_collector_paused():
+            return self.write_host(module, kind)
 
     def _is_fusible(self, node: fx.Node) -> bool:
         return self.objection(node) is None
 
 
-def _uses_cuda(module: fx.GraphModule) -> bool:
-    examples = (node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes)
-    return any(isinstance(v, torch.Tensor) and v.is_cuda for v in tree_leaves(list(examples)))
+def _prepare(graph: fx.Graph) -> None:
+    aten.share_random_keys(graph)
+    merge_equal_nodes(graph)
+
+
+def _boxed(run: Boxed) -> Boxed:
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

@@ -15,7 +15,7 @@ from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.nodes import is_item, op_name, value_of
 
 # Drawing a random number again costs about as much as storing a mask and reading it.
-_DEAR_OPS = frozenset({"fuser.uniform", "fuser.normal"})
+_DEAR_OPS = frozenset({"fuser.uniform"})
 
 
 class _OpTypes:
@@ -38,13 +38,13 @@ class _OpTypes:
     def is_recomputable(self, node: fx.Node) -> bool:
         """Ops with several results, such as norms, return the statistics that backward needs."""
         is_single = not isinstance(value_of(node), tuple | list)
-        return self.is_fusible(node) and is_single and op_name(node) not in _DEAR_OPS
+        is_cheap = self.is_fusible(node) and is_single and op_name(node) not in _DEAR_OPS
+        return is_cheap and not aten.is_matched_exactly(node)
 
 
 def partition(
     joint: fx.GraphModule, inputs: Any, is_fusible: Callable[[fx.Node], bool], **settings: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    aten.share_random_keys(joint.graph)
     op_types = _OpTypes(partitioners.get_default_op_list(), is_fusible)
     # The partitioner has no parameter for this. Dynamo compiles in one thread at a time.
     with patch.object(partitioners, "get_default_op_list", lambda: op_types):

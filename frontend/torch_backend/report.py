@@ -120,20 +120,13 @@ class _Reporter(Compiler):
     def __init__(self, module: fx.GraphModule, graphs: list[GraphReport]) -> None:
         super().__init__(module, Options(simulate=True))
         self._graphs = graphs
-        self._backward: fx.GraphModule | None = None
-
-    def partition(
-        self, joint: fx.GraphModule, inputs: Any, **settings: Any
-    ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        forward, self._backward = super().partition(joint, inputs, **settings)
-        return forward, self._backward
 
     def write_host(self, module: fx.GraphModule, kind: str) -> Boxed:
         split, runners = self.compile_regions(module)
         if kind != "backward":
             self._describe(kind, split.flow, runners)
-        if kind == "forward" and self._backward is not None:  # which may never be called
-            later, later_runners = self.compile_regions(self._backward)
+        if kind == "forward" and self.backward is not None:  # which may never be called
+            later, later_runners = self.compile_regions(self.backward)
             self._describe("backward", later.flow, later_runners)
         for runner in set(runners.values()):
             runner.use_aten()

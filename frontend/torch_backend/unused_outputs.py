@@ -1,0 +1,89 @@
+"""Spares the backward pass the gradients of outputs that the loss does not depend on.
+
+Autograd fills those with zeros. For a language model that returns its logits beside its loss, that
+is the largest tensor of the step, written and read for nothing. So forward asks autograd to pass
+None, and backward is compiled for the gradients that it is really given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from fuser.frontend.torch_backend.host import Boxed
+from fuser.frontend.torch_backend.nodes import is_dense, value_of
+
+
+def gradient_inputs(backward: fx.Graph) -> dict[int, fx.Node]:
+    """By their positions."""
+    inputs = enumerate(backward.find_nodes(op="placeholder"))
+    return {position: node for position, node in inputs if node.name.startswith("tangents")}
+
+
+def can_omit_gradients(backward: fx.Graph, tensors: Sequence[torch.Tensor]) -> bool:
+    """`tensors` are those that Dynamo saw. A subclass needs a real gradient to take apart."""
+    gradients, sizes = [*map(value_of, gradient_inputs(backward).values())], _sizes(backward)
+    return (
+        len(gradients) > 1
+        and not any(map(is_traceable_wrapper_subclass, tensors))
+        and all(map(is_dense, gradients))
+        and all(type(n) is int or str(n) in sizes for each in gradients for n in each.shape)
+    )
+
+
+def omitting_gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        started = torch._C._autograd._get_sequence_nr()
+        outputs = forward(*args)
+        if not torch._dynamo.config.compiled_autograd:  # which traces the whole backward graph
+            for output in outputs:
+                node: Any = getattr(output, "grad_fn", None)
+                # An input that is passed through has an older node.
+                if isinstance(node, BackwardCFunction) and node._sequence_nr() >= started:  # type: ignore[attr-defined]
+                    node.set_materialize_grads(False)
+                    break
+        return outputs
+
+    return run
+
+
+def for_given_gradients(
+    backward: fx.GraphModule, compile_graph: Callable[[fx.GraphModule], Boxed]
+) -> Boxed:
+    positions = list(gradient_inputs(backward.graph))
+
+    @cache
+    def variant(missing: tuple[int, ...]) -> Boxed:
+        return compile_graph(with_zero_gradients(backward, missing))
+
+    def run(args: list[Any]) -> Sequence[Any]:
+        return variant(tuple([position for position in positions if args[position] is None]))(args)
+
+    return run
+
+
+def with_zero_gradients(backward: fx.GraphModule, positions: Sequence[int]) -> fx.GraphModule:
+    """A copy of the graph that ignores the inputs at `positions`."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(backward.graph, {}))
+    inputs, sizes = graph.find_nodes(op="placeholder"), _sizes(graph)
+    for node in (inputs[position] for position in positions):
+        value = node.meta.pop("val")
+        shape = [size if type(size) is int else sizes[str(size)] for size in value.shape]
+        with graph.inserting_after(inputs[-1]):
+            settings = {"dtype": value.dtype, "device": value.device}
+            zeros = graph.call_function(torch.ops.aten.zeros.default, (shape,), settings)
+        zeros.meta["val"] = value
+        node.replace_all_uses_with(zeros)
+    return fx.GraphModule(backward, graph)
+
+
+def _sizes(graph: fx.Graph) -> dict[str, fx.Node]:
+    values = ((node, value_of(node)) for node in graph.find_nodes(op="placeholder"))
+    return {str(value): node for node, value in values if isinstance(value, torch.SymInt)}

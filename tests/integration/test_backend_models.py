@@ -1,0 +1,52 @@
+"""Small configurations of whole models, beside eager."""
+
+import copy
+
+import pytest
+import torch
+from backend_support import aten_calls, compiled, fresh_dynamo  # noqa: F401
+from model_zoo import MODELS
+from support import DEVICE
+
+# All that may run in ATen during a step. No pointwise op and no reduction is among it.
+LIBRARY = {"mm", "bmm", "addmm", "convolution", "max_pool2d_with_indices", "embedding_dense"}
+SCATTERS = {"index_put"}
+NO_ARITHMETIC = {"empty", "empty_strided", "detach", "as_strided", "view", "ones_like", "alias"}
+
+
+def unexpected(calls):
+    names = {name.removesuffix("_backward") for name in calls} - LIBRARY - SCATTERS - NO_ARITHMETIC
+    return {name for name in names if not name.startswith("_scaled_dot_product")}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_outputs_and_gradients_match_eager_and_come_from_our_kernels(name):
+    task = MODELS[name](DEVICE, is_toy=True, dropout=0.0)
+    reference, model = copy.deepcopy(task.model), compiled(task.model)
+    task.loss(model, task.batch()).backward()  # compiles
+    task.model.zero_grad()
+
+    batch = task.batch()
+    with aten_calls() as calls:
+        actual = model(**batch)
+        actual["loss"].backward()
+    expected = reference(**batch)
+    expected["loss"].backward()
+
+    for key in ("loss", "logits"):
+        torch.testing.assert_close(actual[key], expected[key], rtol=1e-4, atol=1e-5)
+    gradients = ({n: p.grad for n, p in m.named_parameters()} for m in (task.model, reference))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+    assert calls["mm"] and not unexpected(calls)
+
+
+def test_training_in_bfloat16_with_dropout_lowers_the_loss():
+    task = MODELS["gpt2"](DEVICE, is_toy=True)
+    model, batch, losses = compiled(task.model.bfloat16()), task.batch(), []
+    optimizer = torch.optim.AdamW(task.model.parameters(), lr=1e-2)
+    for _ in range(6):
+        optimizer.zero_grad()
+        losses.append(task.loss(model, batch))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
