@@ -13,6 +13,7 @@ from xdsl.utils.exceptions import PassFailedException, VerifyException
 from fuser.dialects.attributes import NameAttr
 from fuser.dialects.sched.kernel import KernelOp, kernels_of
 from fuser.dialects.sched.params import ParamsOp, Settings
+from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.passes.facts import Facts
 from fuser.passes.heuristics.edits import decide
 from fuser.passes.heuristics.problem import Problem
@@ -39,6 +40,11 @@ class SchedulePass(ModulePass):
 
 
 def schedule(kernel: KernelOp, facts: Facts, edits: Settings | None = None) -> None:
+    if steps := kernel.ops_of(ScheduleOp):
+        raise PassFailedException(
+            f"@{kernel.sym_name.data} has a {steps[0].name} but no sched.loops; "
+            "bind its loops, or remove its schedule"
+        )
     problem = Problem(kernel, facts)
     decision = decide(problem, edits or {})
     kernel.block.add_ops(decision.steps(problem))

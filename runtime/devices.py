@@ -73,6 +73,11 @@ def card_for(device: torch.device, limits: Card | None = None) -> Card:
 
 
 @cache
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "simulator"
+
+
+@cache
 def _query(device: torch.device) -> Card:
     found: Any = torch.cuda.get_device_properties(device)
     arch = 10 * found.major + found.minor

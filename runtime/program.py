@@ -33,7 +33,14 @@ from fuser.passes.facts import Facts, state_requirements
 from fuser.runtime import binaries, compiler, plan_cache, profiler
 from fuser.runtime.compiler import Options
 from fuser.runtime.counters import COUNTERS
-from fuser.runtime.devices import SIMULATOR, DeviceLike, card_for, choose_device, parse_device
+from fuser.runtime.devices import (
+    SIMULATOR,
+    DeviceLike,
+    card_for,
+    choose_device,
+    name_of,
+    parse_device,
+)
 from fuser.runtime.diagnostics import InternalError, dump_root, is_tracing, trace, traced
 from fuser.runtime.dispatch import signature_function
 from fuser.runtime.distributed.dtensors import has_dtensors
@@ -200,7 +207,7 @@ class Program:
 
     def adopt(self, inputs: Sequence[Input], device: torch.device, edits: Edits) -> None:
         """Calls just like this one get `edits` from now on, in equal programs too."""
-        tuning = Tuning(Occasion.of(device, measure(self.inputs, inputs).numbers), edits)
+        tuning = Tuning(self._occasion(inputs, measure(self.inputs, inputs), device), edits)
         self.remember([tuning])
         self.cache.tunings.write(tuning)
 
@@ -229,15 +236,22 @@ class Program:
         # The outputs' layouts are the same on every card, and fake tensors may name an absent one.
         card = card_for(SIMULATOR if is_abstract else device, self._card)
         winners = None if is_abstract else self.cache.tunings.winners
-        edits = winners.get(Occasion.of(device, measures.numbers), ()) if winners else ()
+        edits = winners.get(self._occasion(inputs, measures, device), ()) if winners else ()
+        return Variant(card, self._by_value(inputs, device), is_abstract, edits)
+
+    def _by_value(self, inputs: Sequence[Input], device: torch.device) -> tuple[int, ...]:
         if device.type == "cpu":
-            return Variant(card, (), is_abstract, edits)
-        by_value = tuple(
+            return ()
+        return tuple(
             position
             for position, (value, kind) in enumerate(zip(inputs, self.inputs))
             if kind.passing is Passing.MEMORY and isinstance(value, torch.Tensor) and value.is_cpu
         )
-        return Variant(card, by_value, is_abstract, edits)
+
+    def _occasion(
+        self, inputs: Sequence[Input], measures: Measures, device: torch.device
+    ) -> Occasion:
+        return Occasion(name_of(device), tuple(measures.numbers), self._by_value(inputs, device))
 
     def _match(
         self, inputs: Sequence[Input], measures: Measures, variant: Variant, for_gpu: bool = False

@@ -8,10 +8,6 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from functools import cache
-from typing import Self
-
-import torch
 
 from fuser.dialects.sched.params import Settings, Value, complaint
 from fuser.runtime import disk_cache
@@ -50,10 +46,7 @@ class Occasion:
     machine: str
     numbers: tuple[int, ...]
     """The inputs' sizes, strides and alignments."""
-
-    @classmethod
-    def of(cls, device: torch.device, numbers: list[int]) -> Self:
-        return cls(_machine(device), tuple(numbers))
+    by_value: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -97,8 +90,3 @@ class Tunings:
                 disk_cache.mark_used(path)
                 winners[tuning.occasion] = tuning.edits
         return winners
-
-
-@cache
-def _machine(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "simulator"

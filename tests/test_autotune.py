@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from support import DEVICE, define, needs_gpu, randn
 
 import fuser
 from fuser.dialects.sched.card import Card
+from fuser.dialects.sched.params import SETTINGS
 from fuser.frontend import tuning
 from fuser.frontend.tuning.draft import Draft
 from fuser.runtime import plan_cache, saved, tunings
@@ -252,7 +255,14 @@ def test_real_times(shape):
 def test_real_times_find_a_gain_where_the_heuristic_is_misled():
     inputs = [randn(1 << 26)]
     fd = exp(inputs)
-    fd._options = replace(fd._options, card=Card(block_threads=32))
+    fd._options = replace(fd._options, card=Card(sms=100_000, block_threads=32))
     report = fd.autotune(inputs, candidates=8, progress=False)
     assert report.speedup > 1.05, report
     fd.validate(inputs)
+
+
+@pytest.mark.filterwarnings("ignore:autotuning needs a GPU")
+def test_the_manual_runs():
+    page = (Path(__file__).parents[1] / "docs/tuning.md").read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert all(f"`{name}`" in page for name in SETTINGS)

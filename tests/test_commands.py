@@ -168,6 +168,12 @@ def test_a_dumped_schedule_runs_after_an_edit_by_hand(command, monkeypatch):
     assert "the card allows 1024" in command(run, "edited.mlir", "--check", "--bench", fails=True)
 
 
+def test_half_a_schedule_is_refused(command):
+    text = command(opt, SOFTMAX, "-p", "fusion-to-gpu", "--stop-after", "schedule")
+    Path("half.mlir").write_text(text.replace("sched.loops", "// sched.loops"))
+    assert "sched.loops" in command(opt, "half.mlir", "-p", "fusion-to-gpu", fails=True)
+
+
 def test_check_of_a_schedule_finds_a_difference(command):
     Path("graph.mlir").write_text(Path(SOFTMAX).read_text().replace("32768, n = 4096", "3, n = 50"))
     command(opt, "graph.mlir", "-p", "fusion-to-gpu", "--stop-after", "schedule", "-o", "a.mlir")

@@ -1,7 +1,9 @@
 """nvFuser's questions to its schedulers, and edits to what they choose."""
 
+import copy
 import random
 
+import numpy as np
 import pytest
 from support import DEVICE, TOY_CARD, checked, define, randn
 from workloads import WORKLOADS
@@ -80,7 +82,7 @@ def test_each_compatible_scheduler_runs_the_fusion(name):
             "pointwise",
             "2 kernels.*boundary",
         ),
-        (lambda ops, x, y: (ops.exp(x), ops.exp(y)), "pointwise", "2 kernels.*share no data"),
+        (lambda ops, x, y: (ops.exp(x), ops.exp(y)), "pointwise", "2 kernels.*does not fit"),
         (lambda ops, x, y: ops.exp(x), "none", "no scheduler"),
     ],
 )
@@ -116,7 +118,7 @@ def test_pointwise_edits_reach_the_kernel():
     kernel = applied(fd, params, inputs)
     assert (kernel.config.threads, kernel.config.index_bits) == (96, 64)
     assert 56 < 65536 / (96 * kernel.config.min_blocks) <= 64
-    assert "Pack<f32, 2>" in kernel.source and "Pack<f32, 4>" not in kernel.source
+    assert "vector<2xf32>" in kernel.ir.text and "vector<4xf32>" not in kernel.ir.text
     with fuser.PythonProfiler(auto_scheduled=False) as profiler:
         fd.manual_execute([randn(300, 70)])
     assert profiler.profile.kernel_profiles[0].grid_str == "[3, 1, 1]"
@@ -130,6 +132,17 @@ def test_an_edit_after_scheduling_counts_too():
     assert tuning.program_for(fd.fusion, params).last_plan.kernels[0].config.threads == 32
     params.lparams, params.cparams = LaunchParams(), CompileParams()
     assert not params.is_edited
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_has_its_own_edits(duplicate):
+    fd, inputs, params = start("pointwise")
+    params.pack = np.int64(2)
+    other = duplicate(params)
+    assert other == params
+    other.lparams.bdimx = 64
+    assert other != params and (other.pack, params.inner_threads) == (2, 256)
+    assert applied(fd, other, inputs).config.threads == 64
 
 
 def test_fewer_threads_hold_more_of_a_row():
@@ -148,7 +161,7 @@ def test_fewer_threads_hold_more_of_a_row():
 @pytest.mark.parametrize(
     ("name", "edit", "error", "message"),
     [
-        ("pointwise", "p.vectorisation = 2", AttributeError, "fields to edit are vectorization"),
+        ("pointwise", "p.vectorisation = 2", AttributeError, "fields to edit are pack"),
         ("pointwise", "p.vectorization_factor = 3", ValueError, "one of 1, 2, 4, 8, 16, got 3"),
         ("pointwise", "p.unroll_factor_inner = 2.0", ValueError, "must be an integer"),
         ("pointwise", "p.unroll_factor_inner = 10**6", RuntimeError, "256 is the most"),

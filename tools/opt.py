@@ -21,7 +21,7 @@ from fuser.dialects.text import IRError, make_context, parse_module, verify
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.lowering.pipeline import FusionToGpuPass
 from fuser.lowering.printer import CudaTarget
-from fuser.passes.pipeline import graph_passes, kernel_passes
+from fuser.passes.pipeline import graph_passes, hand_passes, kernel_passes
 from fuser.passes.sharding.pipeline import sharding_passes
 from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
@@ -32,6 +32,7 @@ PASSES: dict[str, type[ModulePass]] = {
         *kernel_passes(),
         LowerToGpuPass(),
         FusionToGpuPass(),
+        *hand_passes(),
         *sharding_passes(),
     )
 }
@@ -53,7 +54,7 @@ def _arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fuser-opt",
         description="Run passes on an IR file, and print IR or CUDA.",
-        epilog=f"passes, in the order that fusion-to-gpu runs them:\n{listing}",
+        epilog=f"passes; fusion-to-gpu runs those above it, in this order:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -8,11 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any, ClassVar
+from numbers import Integral
+from typing import Any, ClassVar, Self
 
+from fuser.dialects.sched.kernel import kernels_of
 from fuser.dialects.sched.params import SETTINGS, Settings, Value, complaint
 from fuser.frontend.data_type import DataType
 from fuser.frontend.tuning.draft import Draft
+from fuser.passes.heuristics.edits import decide
+from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.program import Program
 
 SchedulerType = Enum(
@@ -22,7 +26,11 @@ SchedulerType = Enum(
 )
 
 INDEX_BITS = {DataType.Int32: 32, DataType.Int: 64}
+_INDEX_TYPES = {bits: index_type for index_type, bits in INDEX_BITS.items()}
 _UNSET = -1
+
+_Fields = tuple[Mapping[str, str], Mapping[str, object]]
+"""Other names for settings, and the values that cannot be edited."""
 
 
 class _View:
@@ -80,7 +88,7 @@ class _View:
         return ", ".join(self._aliases) or "none"
 
     def _assign(self, name: str, setting: str, value: Any) -> None:
-        value = int(value) if isinstance(value, bool) else value
+        value = int(value) if isinstance(value, Integral) else value
         if reason := complaint(setting, value):
             raise ValueError(reason if name == setting else f"{name}: {reason}")
         if self._chosen is not None and setting not in self._chosen:
@@ -143,7 +151,7 @@ class CompileParams(_View):
             super()._assign(name, setting, value)
         elif value is None:
             self._edits.pop(setting, None)
-        elif value in INDEX_BITS:
+        elif isinstance(value, DataType) and value in INDEX_BITS:
             self._edits[setting] = value
         else:
             raise ValueError(f"index_type must be DataType.Int32 or DataType.Int, got {value!r}")
@@ -151,6 +159,14 @@ class CompileParams(_View):
 
 class HeuristicParams(_View):
     """From `compute_heuristics`. Each setting of the kernel is a field."""
+
+    _GIVEN: ClassVar[Settings] = {}
+    """The settings that pick this kind of schedule."""
+    _draft: Draft
+    _source: str
+    _compiled: tuple[object, Program] | None
+    _lparams: LaunchParams
+    _cparams: CompileParams
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(f"{type(self).__name__} come from sched.compute_heuristics")
@@ -175,28 +191,43 @@ class HeuristicParams(_View):
     def is_edited(self) -> bool:
         return bool(self._edits)
 
-    def _start(
-        self,
-        scheduler_type: SchedulerType,
-        draft: Draft,
-        given: Settings,
-        chosen: Mapping[str, Any],
-    ) -> None:
-        """`given` are the settings that pick this scheduler."""
+    @classmethod
+    def _of(cls, scheduler_type: SchedulerType, draft: Draft, source: str) -> Self:
+        """`draft` has one kernel or none. `source` is the key of its program."""
+        chosen: dict[str, Any] = {}
+        with working_on_ir():
+            for problem, kernel in zip(draft.problems.values(), kernels_of(draft.module)):
+                chosen |= decide(problem, cls._GIVEN).settings(problem)
+                chosen["index_type"] = _INDEX_TYPES[kernel.index_bits.data]
+        self = cls.__new__(cls)
         _View.__init__(self, chosen, {})
-        self._draft, self._given = draft, given
-        self._compiled: tuple[object, Program] | None = None
-        self._fixed["scheduler_type"] = scheduler_type
-        own = {name: name for name in SETTINGS if name in chosen and name != "transpose"}
-        self._aliases = {k: v for k, v in self._aliases.items() if v in chosen} | own
+        self._draft, self._source, self._compiled = draft, source, None
         self._lparams, self._cparams = LaunchParams(), CompileParams()
         for part in (self._lparams, self._cparams):
             part._chosen, part._edits = chosen, self._edits
 
+        aliases, fixed = self._nvfuser_fields(chosen)
+        self._aliases = {name: name for name in SETTINGS if name in chosen and name != "transpose"}
+        self._aliases |= {name: setting for name, setting in aliases.items() if setting in chosen}
+        self._fixed = {name: 1 for name in aliases if name not in self._aliases}
+        self._fixed |= {"scheduler_type": scheduler_type, **fixed}
+        return self
+
+    def _nvfuser_fields(self, chosen: Settings) -> _Fields:
+        return {}, {}
+
     def _settings(self) -> dict[str, dict[str, Value]]:
         """By the kernel's name."""
         edits = {name: value for name, value in self._edits.items() if name in SETTINGS}
-        return {kernel: {**self._given, **edits} for kernel in self._draft.problems}
+        return {kernel: {**self._GIVEN, **edits} for kernel in self._draft.problems}
+
+    def __copy__(self) -> Self:
+        other = self._of(self.scheduler_type, self._draft, self._source)
+        other._edits.update(self._edits)
+        return other
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
 
     def __repr__(self) -> str:
         own = (name for name, setting in self._aliases.items() if name == setting)
@@ -215,45 +246,28 @@ def _copy_edits(source: _View, target: _View) -> None:
 
 
 class PointwiseParams(HeuristicParams):
-    _ALIASES: ClassVar = {
-        "vectorization_factor": "pack",
-        "unroll_factor_inner": "inner_unroll",
-        "unroll_factor_outer": "outer_unroll",
-    }
-    _FIXED: ClassVar = {"split_grid_y_dim": False, "flip_grid_binding": False}
+    _GIVEN: ClassVar = {"transpose": 0}
 
-    def _start(
-        self,
-        scheduler_type: SchedulerType,
-        draft: Draft,
-        given: Settings,
-        chosen: Mapping[str, Any],
-    ) -> None:
-        super()._start(scheduler_type, draft, given, chosen)
+    def _nvfuser_fields(self, chosen: Settings) -> _Fields:
         has_rows = "outer_threads" in chosen
-        self._fixed |= {"break_point": int(has_rows), "split_block": has_rows}
-        self._fixed |= {name: 1 for name in self._ALIASES if name not in self._aliases}
+        return _POINTWISE, {
+            "break_point": int(has_rows),
+            "split_block": has_rows,
+            "split_grid_y_dim": False,
+            "flip_grid_binding": False,
+        }
 
 
 class TransposeParams(HeuristicParams):
-    _ALIASES: ClassVar = {"vectorization_factor": "pack", "tile_size": "tile"}
+    def _nvfuser_fields(self, chosen: Settings) -> _Fields:
+        return {"vectorization_factor": "pack", "tile_size": "tile"}, {}
 
 
 class ReductionParams(HeuristicParams):
-    def _start(
-        self,
-        scheduler_type: SchedulerType,
-        draft: Draft,
-        given: Settings,
-        chosen: Mapping[str, Any],
-    ) -> None:
-        super()._start(scheduler_type, draft, given, chosen)
-        (problem,) = draft.problems.values()
+    def _nvfuser_fields(self, chosen: Settings) -> _Fields:
+        (problem,) = self._draft.problems.values()
         is_inner = problem.innermost in problem.reduced
-        aliases = _INNER_REDUCTION if is_inner else _OUTER_REDUCTION
-        self._aliases |= {name: setting for name, setting in aliases.items() if setting in chosen}
-        self._fixed |= {name: 1 for name in aliases if name not in self._aliases}
-        self._fixed |= {
+        return _INNER_REDUCTION if is_inner else _OUTER_REDUCTION, {
             "fastest_dim": is_inner,
             "persistent_kernel": problem.walks_rows_again,
             "vectorize_inner_reduction": is_inner,
@@ -263,6 +277,11 @@ class ReductionParams(HeuristicParams):
         }
 
 
+_POINTWISE = {
+    "vectorization_factor": "pack",
+    "unroll_factor_inner": "inner_unroll",
+    "unroll_factor_outer": "outer_unroll",
+}
 _INNER_REDUCTION = {
     "unroll_factor_inner_reduction": "pack",
     "unroll_factor_top_of_vectorization": "inner_unroll",

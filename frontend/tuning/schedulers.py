@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.ops import CatOp, PadOp, SliceOp
 from fuser.dialects.fusion.program import entry_of
-from fuser.dialects.sched.kernel import kernels_of
-from fuser.dialects.sched.params import Settings, add_params
+from fuser.dialects.sched.params import add_params
 from fuser.dialects.text import make_context
-from fuser.frontend.data_type import DataType
 from fuser.frontend.tuning.draft import Draft
 from fuser.frontend.tuning.params import (
     INDEX_BITS,
@@ -81,17 +79,8 @@ def compute_heuristics(
     survey = _Survey(fusion, inputs)
     if reason := survey.objection(scheduler_type):
         raise RuntimeError(reason)
-    kind, draft = _PARAMS.get(scheduler_type, ReductionParams), survey.draft
-    given: Settings = {"transpose": 0} if kind is PointwiseParams else {}
-    chosen: dict[str, Any] = {}
-    with working_on_ir():
-        for problem, kernel in zip(draft.problems.values(), kernels_of(draft.module)):
-            index_type = DataType.Int if kernel.index_bits.data == 64 else DataType.Int32
-            chosen = {**decide(problem, given).settings(problem), "index_type": index_type}
-    params = kind.__new__(kind)
-    params._start(scheduler_type, draft, given, chosen)
-    params._source = survey.program.key
-    return params
+    kind = _PARAMS.get(scheduler_type, ReductionParams)
+    return kind._of(scheduler_type, survey.draft, survey.program.key)
 
 
 def schedule(
@@ -122,7 +111,7 @@ def program_for(fusion: Fusion, params: HeuristicParams) -> Program:
         options = fusion._options
         if index_type := params._edits.get("index_type"):
             options = replace(options, index_bits=INDEX_BITS[index_type])
-        module = add_params(fusion._graph.module(), params._settings())
+        module = add_params(fusion._module(), params._settings())
         params._compiled = state, Program(module, options)
     return params._compiled[1]
 
@@ -130,7 +119,7 @@ def program_for(fusion: Fusion, params: HeuristicParams) -> Program:
 def _program(fusion: Fusion) -> Program:
     if reason := fusion._graph.incompleteness():
         raise NotImplementedError(reason)
-    return Program(fusion._graph.module(), fusion._options)
+    return Program(fusion._module(), fusion._options)
 
 
 def _checked(scheduler_type: object) -> SchedulerType:
@@ -194,7 +183,10 @@ class _Survey:
         takers = [SchedulerType.pointwise]
         if decide(problem, {}).choice.scheduler == "transpose":
             takers.append(SchedulerType.transpose)
-        if any(isinstance(op, PadOp | SliceOp | CatOp) for op in self.program.module.walk()):
+        resizes = (
+            op for op in self.program.module.walk() if isinstance(op, PadOp | SliceOp | CatOp)
+        )
+        if any(op.type.numel != 1 for op in resizes):  # random ops pick their seed by a slice
             takers.append(SchedulerType.resize)
         return takers
 

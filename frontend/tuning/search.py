@@ -14,7 +14,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from fuser.dialects.sched.params import Settings
 from fuser.frontend.tuning.draft import Draft
@@ -73,7 +73,7 @@ def autotune(
     if not draft.problems:
         return TuningReport({})
     total = candidates * len(draft.problems)
-    with tqdm(total=total, desc="autotuning", unit="kernel", disable=not progress) as bar:
+    with tqdm(total=total, desc="autotuning", unit="trial", disable=not progress) as bar:
         report = _Search(program, inputs, place, draft, timer, bar).run(candidates)
     program.adopt(inputs, place, edits_of(report.settings))
     program.prepare(inputs, device)  # so that the disk has the plan too
@@ -94,7 +94,7 @@ class _Search:
         device: torch.device,
         draft: Draft,
         timer: Timer | None,
-        bar: Any,
+        bar: tqdm[Any],
     ) -> None:
         self._draft, self._device, self._bar = draft, device, bar
         self._values = program.bind(inputs)
