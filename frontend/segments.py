@@ -12,7 +12,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from fuser.dialects.base import retype
-from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import ZERO, symbol
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.program import (
@@ -25,9 +24,10 @@ from fuser.dialects.fusion.program import (
     callee_of,
     entry_of,
 )
-from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
+from fuser.dialects.tensor import Passing, tensor
 from fuser.passes.facts import names_in
 from fuser.passes.pipeline import graph_passes
+from fuser.passes.segmentation.standalone import take_as_scalars
 from fuser.runtime.compiler import Options, run_passes
 from fuser.runtime.signature import Binding, InputError
 from fuser.runtime.torch_types import Input
@@ -92,11 +92,7 @@ class Segmentation:
                     ZERO if size == 1 else symbol(next(names)) for size in kind.stored_shape
                 )
                 retype(argument, replace(kind, strides=strides or None, offset=symbol(next(names))))
-        bound = {expr.name for kind in func.inputs for expr in kind.exprs()}
-        self._size_inputs[op] = sorted(names_in(func) - bound)
-        for name in self._size_inputs[op]:
-            scalar = Tensor(DType.i64, passing=Passing.SCALAR, binds=symbol(name))
-            func.block.insert_arg(TensorType(scalar), len(func.block.args)).name_hint = name
+        self._size_inputs[op] = take_as_scalars(func, names_in(func))
         return ModuleOp([func])
 
 

@@ -33,6 +33,7 @@ _STATEMENTS = {
     "cuda.await_previous": "await_previous_kernel();",
     "cuda.async_copy": "async_copy({2} + {3}, {0} + {1});",
     "cuda.async_wait": "async_wait();",
+    "cuda.prefetch": "prefetch({0} + {1});",
     "cuda.keep_packed": "keep_packed({0});",
     "cuda.check_index": "check_index({0});",
     "memref.store": "{1}[{2}] = {0};",

@@ -157,6 +157,14 @@ def test_why_a_segment_ends(function, reason):
     assert any(re.search(reason, text) for text in first.reasons), first.reasons
 
 
+def test_empty_output_does_not_shift_the_reasons():
+    def function(ops, empty, x):
+        return ops.neg(empty), ops.div(x, ops.sum(x))
+
+    first = explain(function, meta(0), meta(*BIG)).kernels[0]
+    assert any("segment1, which reads its result" in text for text in first.reasons)
+
+
 def overwriting(x):
     with fuser.FusionDefinition() as fd:
         t = fd.from_pytorch(x)

@@ -8,8 +8,8 @@ from xdsl.ir import Operation
 
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
-from fuser.dialects.fusion.program import AliasOp, ReturnOp
-from fuser.frontend.explain.levels import Levels, Part, Work
+from fuser.dialects.fusion.program import AliasOp, ReturnOp, entry_of
+from fuser.frontend.explain.levels import Levels, Work
 from fuser.passes.segmentation.reasons import Cut
 from fuser.runtime.plan import Alias, LibraryCall, Update
 
@@ -20,9 +20,10 @@ class Endings:
     def __init__(self, levels: Levels, name: Namer) -> None:
         self._levels, self._name = levels, name
         self._parts = {part.op: part for part in levels.parts}
-        self._cuts: dict[Part, list[Cut]] = {}
+        self._ops = list(entry_of(levels.segmented).block.ops)
+        self._cuts: dict[Operation, list[Cut]] = {}
         for cut in levels.cuts or ():
-            self._cuts.setdefault(levels.parts[cut.first], []).append(cut)
+            self._cuts.setdefault(self._ops[cut.first], []).append(cut)
 
     def of(self, step: Work) -> list[str]:
         match step:
@@ -41,11 +42,11 @@ class Endings:
         ]
         if self._levels.cuts is None:
             return [*finishing, "its ops were chosen by hand, and not by segmentation"]
-        reasons = [*map(self._cut, self._cuts.get(part, ())), *self._readers(part.op)]
+        reasons = [*map(self._cut, self._cuts.get(part.op, ())), *self._readers(part.op)]
         return [*finishing, *dict.fromkeys(reasons)]
 
     def _first_name(self, position: int) -> str:
-        return self._name(self._levels.parts[position].steps[0])
+        return self._name(self._parts[self._ops[position]].steps[0])
 
     def _cut(self, cut: Cut) -> str:
         if cut.between is not None:

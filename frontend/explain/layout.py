@@ -13,6 +13,7 @@ from statistics import fmean
 
 _GAP, _LANE_GAP = 12.0, 7.0
 _SWEEPS = 6
+_PULL = 0.9  # towards the middle, or a long graph would drift sideways
 _MAX_LANE_ROWS = 64  # a longer edge goes straight, or the lanes could outnumber the boxes squared
 
 
@@ -56,7 +57,7 @@ def arrange(boxes: Sequence[Box]) -> list[Box]:
             near = {box: readers[box] if sweep % 2 else box.sources for box in row}
             if sweep >= _SWEEPS:  # the order has settled; now straighten the edges
                 near = {box: [*box.sources, *readers[box]] for box in row}
-            wanted = {box: fmean(other.x for other in near[box] or [box]) for box in row}
+            wanted = {box: _PULL * fmean(other.x for other in near[box] or [box]) for box in row}
             row.sort(key=wanted.__getitem__)
             _spread(row, wanted)
     left = min((box.x - box.width / 2 for box in boxes), default=0.0)

@@ -10,6 +10,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import entry_of
@@ -62,6 +63,9 @@ def _followers(groups: list[list[Operation]], inputs: list[list[SSAValue]]) -> l
     for reader, values in enumerate(inputs):
         for writer in dict.fromkeys(writers[value] for value in values if value in writers):
             followers[writer].append(reader)
+    collectives = (n for n, roots in enumerate(groups) if isinstance(roots[0], CollectiveOp))
+    for earlier, later in pairwise(collectives):
+        followers[earlier].append(later)
     return followers
 
 

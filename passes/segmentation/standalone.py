@@ -18,8 +18,14 @@ def standalone(module: ModuleOp, segment: FuncOp) -> ModuleOp:
     """
     facts = [op.clone() for op in module.ops if not op.regions]
     func = segment.clone()
-    bound = {expr.name for kind in func.inputs for expr in kind.exprs()}
-    for name in sorted(names_in(entry_of(module)) - bound):
+    take_as_scalars(func, names_in(entry_of(module)))
+    return ModuleOp([*facts, func])
+
+
+def take_as_scalars(func: FuncOp, symbols: set[str]) -> list[str]:
+    """Appends an argument for each of `symbols` that no argument binds yet, and returns those."""
+    unbound = sorted(symbols - {expr.name for kind in func.inputs for expr in kind.exprs()})
+    for name in unbound:
         scalar = Tensor(DType.i64, passing=Passing.SCALAR, binds=symbol(name))
         func.block.insert_arg(TensorType(scalar), len(func.block.args)).name_hint = name
-    return ModuleOp([*facts, func])
+    return unbound

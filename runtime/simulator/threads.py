@@ -17,7 +17,14 @@ from fuser.runtime.simulator.mailboxes import MAILBOX_OPS, Mailboxes
 from fuser.runtime.simulator.memory import Memory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, numpy_type, semantics
 
-_NO_EFFECT = scf.YieldOp, gpu.ReturnOp, cuda.KeepPackedOp, cuda.ReleaseNextOp, cuda.AwaitPreviousOp
+_NO_EFFECT = (
+    scf.YieldOp,
+    gpu.ReturnOp,
+    cuda.KeepPackedOp,
+    cuda.PrefetchOp,
+    cuda.ReleaseNextOp,
+    cuda.AwaitPreviousOp,
+)
 
 
 def _width(kind: Attribute) -> int:
