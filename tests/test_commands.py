@@ -1,6 +1,7 @@
 """`fuser-opt` and `fuser-run`, as a user at a shell meets them."""
 
 import io
+import re
 import subprocess
 import sys
 from itertools import takewhile
@@ -170,8 +171,8 @@ def test_a_dumped_schedule_runs_after_an_edit_by_hand(command, monkeypatch):
 
 def test_half_a_schedule_is_refused(command):
     text = command(opt, SOFTMAX, "-p", "fusion-to-gpu", "--stop-after", "schedule")
-    Path("half.mlir").write_text(text.replace("sched.loops", "// sched.loops"))
-    assert "sched.loops" in command(opt, "half.mlir", "-p", "fusion-to-gpu", fails=True)
+    Path("half.mlir").write_text(re.sub(r"sched\.(loops|keep).*", "", text))
+    assert "no sched.loops" in command(opt, "half.mlir", "-p", "fusion-to-gpu", fails=True)
 
 
 def test_check_of_a_schedule_finds_a_difference(command):
