@@ -211,6 +211,12 @@ class Program:
         self.remember([tuning])
         self.cache.tunings.write(tuning)
 
+    def keep_line_tables(self) -> None:
+        """Kernels are compiled with the definition's lines from now on."""
+        if self.lines.keep_tables():
+            with _lock:
+                self._calls.clear()
+
     def remember(self, tunings: Sequence[Tuning]) -> None:
         with self.cache.compiling, _lock:
             for tuning in tunings:
