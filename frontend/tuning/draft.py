@@ -12,6 +12,7 @@ from fuser.passes.facts import Facts
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.schedule import SchedulePass
 from fuser.runtime.compiler import Options, run_passes
+from fuser.runtime.diagnostics import leaving_repro
 from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.plan import Plan, plan_of
 
@@ -32,6 +33,10 @@ class Draft:
 
     def plan(self, edits: Mapping[str, Settings]) -> Plan:
         """Raises `Refusal` for edits that make no kernel."""
-        with working_on_ir():
-            module = add_params(self.module.clone(), edits)
-            return plan_of(run_passes(module, self._remaining, self._options))
+
+        def edited() -> ModuleOp:
+            return add_params(self.module.clone(), edits)
+
+        spec = str(self._options.pipeline.spec())
+        with working_on_ir(), leaving_repro(lambda: str(edited()), spec):
+            return plan_of(run_passes(edited(), self._remaining, self._options))

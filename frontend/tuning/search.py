@@ -24,7 +24,7 @@ from fuser.frontend.tuning.testbed import Testbed, keeping_random_state
 from fuser.runtime import binaries
 from fuser.runtime.compiler import Refusal
 from fuser.runtime.devices import DeviceLike, choose_device
-from fuser.runtime.diagnostics import log, trace
+from fuser.runtime.diagnostics import InternalError, log, trace
 from fuser.runtime.executable import BoundPlan, Executable
 from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.plan import Plan
@@ -121,18 +121,19 @@ class _Search:
     def _climb(self, kernel: str, start: _Candidate, budget: int) -> _Candidate:
         problem, best = self._draft.problems[kernel], start
         gains: list[Settings] = []
-        seen: list[Settings | None] = [None]
+        with working_on_ir():
+            seen = [None, outcome(problem, {})]
 
         def is_new(edits: Settings) -> bool:
             seen.append(outcome(problem, edits))
             return seen[-1] not in seen[:-1]
 
-        while budget:
+        def proposals() -> list[Settings]:
             with working_on_ir():
-                edits = best.edits.get(kernel, {})
-                is_new(edits)
-                proposals = chain(_combinations(gains), neighbours(problem, edits))
-                batch = list(islice(filter(is_new, proposals), budget))
+                nearby = neighbours(problem, best.edits.get(kernel, {}))
+                return list(islice(filter(is_new, chain(_combinations(gains), nearby)), budget))
+
+        while batch := proposals():
             budget -= len(batch)
             rivals = [*dict.fromkeys([start, best]), *self._build(kernel, start, batch)]
             scores = {
@@ -159,7 +160,7 @@ class _Search:
             edits = start.edits | {kernel: settings}
             try:
                 started.append((edits, self._start(edits)))
-            except Refusal as error:
+            except (Refusal, InternalError) as error:
                 self._reject(kernel, settings, error)
             self._bar.update()
         for edits, plan in started:
