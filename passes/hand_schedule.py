@@ -23,7 +23,7 @@ from fuser.dialects.attributes import CountAttr, NameAttr
 from fuser.dialects.expr import ZERO, symbol
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ReductionOp
-from fuser.dialects.fusion.program import AllocOp, FuncOp, entry_of
+from fuser.dialects.fusion.program import AllocOp, FuncOp, ReturnOp, entry_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.sched.schedule import ScheduleOp, SpaceOp
 from fuser.dialects.tensor import tensor
@@ -41,6 +41,7 @@ from fuser.passes.segment import SegmentPass
 from fuser.passes.segmentation.legalize import legalize
 
 _KERNEL = "segment0"
+_IN_A_GRAPH = GraphOp, ScheduleOp, LibraryOp, AllocOp, UpdateOp, ReturnOp
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def _check_ops(entry: FuncOp) -> None:
             _refuse("segment_set asks for a cut")
         if isinstance(op, LibraryOp) and op.operands:
             _refuse(f"{op.function.data} is a call into torch, and there is no MMA scheduling")
-        if not isinstance(op, GraphOp | ScheduleOp | LibraryOp | UpdateOp) and op.next_op:
+        if not isinstance(op, _IN_A_GRAPH):
             _refuse(f"{op.name} runs on the host")
 
 

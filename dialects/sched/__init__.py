@@ -27,6 +27,7 @@ Sched = Dialect(
         schedule.StageOp,
         schedule.ExchangeOp,
         schedule.BufferOp,
+        schedule.PrefetchOp,
         schedule.StartEarlyOp,
         schedule.OccupancyOp,
     ],

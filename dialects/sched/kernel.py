@@ -44,6 +44,7 @@ from fuser.dialects.sched.schedule import (
     KeepOp,
     LoopsOp,
     OccupancyOp,
+    PrefetchOp,
     ScheduleOp,
     StageOp,
 )
@@ -157,6 +158,10 @@ class KernelOp(IRDLOperation):
             _verify_stage(stage, flow, nest)
         for buffer in self.ops_of(BufferOp):
             _verify_buffer(self, buffer, nest)
+        if self.ops_of(PrefetchOp):
+            serial = nest.bound_to(Binding.SERIAL)
+            is_over_rows = len(serial) == 1 and not serial[0].axes & flow.swept
+            require(is_over_rows, "sched.prefetch needs one serial loop, which is over rows")
         exchanges = self.ops_of(ExchangeOp)
         require(len({op.loops for op in exchanges}) <= 1, "all exchanges must bind the loops alike")
         for exchange in exchanges:

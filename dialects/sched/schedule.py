@@ -213,6 +213,14 @@ class BufferOp(ScheduleOp):
 
 
 @irdl_op_definition
+class PrefetchOp(ScheduleOp):
+    """In a loop over rows, sends for the next row once this one is loaded. It waits in the L2
+    cache, so memory stays busy while the threads combine their results."""
+
+    name = "sched.prefetch"
+
+
+@irdl_op_definition
 class StartEarlyOp(ScheduleOp):
     """Puts the blocks on the card while the previous kernel still runs, to wait there for its end.
     That hides the launch, which is much of a short kernel's time. Cards before sm_90 ignore it."""

@@ -1,0 +1,39 @@
+"""The scheduling pages run, and the tutorial ends at the automatic kernels."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from tutorial import FUSIONS, PAGE, define, run_page
+
+
+@pytest.fixture(scope="module")
+def page():
+    return run_page()
+
+
+def test_shown_ir_is_real(page):
+    (shown,) = re.findall(r"```mlir\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    assert define(page, "row_sum", "threads_along_row").fusion.print_math() == shown
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_last_step_is_the_automatic_kernel_but_for_its_names(page, fusion):
+    shapes, dtype, steps = FUSIONS[fusion]
+    inputs = [torch.empty(shape, device="meta", dtype=dtype) for shape in shapes]
+
+    def code(step):
+        (kernel,) = define(page, fusion, step).explain(inputs).kernels
+        lines = (line for line in kernel.source.splitlines() if not line.startswith("#line"))
+        return re.sub(r"\br_\w+", "loop", "\n".join(lines))
+
+    assert code(steps[-1]) == code(None)
+
+
+def test_reference_page_runs():
+    text, names = (Path(PAGE).parent / "scheduling.md").read_text(), {}
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert blocks
+    for block in blocks:
+        exec(block, names)
