@@ -79,7 +79,7 @@ KINDS = {
         WORKLOADS["layernorm_bwd"], (131, 263), "inner_outer", ("_phase",), launches=2
     ),
     "inner-outer cluster": Kind(
-        WORKLOADS["layernorm_bwd"], (37, 2048), "inner_outer", (_CLUSTER,), launches=2
+        WORKLOADS["layernorm_bwd"], (37, 2048), "inner_outer", (_CLUSTER, "prefetch("), launches=2
     ),
     "peeled columns": Kind(
         WORKLOADS["gelu_bwd_bias_grad"], (131, 263), "outer_reduction", ("_phase",), launches=2

@@ -23,7 +23,7 @@ from xdsl.transforms.dead_code_elimination import is_trivially_dead
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects import cuda
-from fuser.dialects.expr import ZERO, Expr, delinearize, product, symbol
+from fuser.dialects.expr import ZERO, Expr, delinearize, less, product, symbol
 from fuser.dialects.fusion.ops import ConstantOp
 from fuser.dialects.sched.body import ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
@@ -36,6 +36,7 @@ from fuser.dialects.sched.schedule import (
     KeepOp,
     Memory,
     OccupancyOp,
+    PrefetchOp,
     StageOp,
     StartEarlyOp,
 )
@@ -188,12 +189,20 @@ class KernelLowering:
             self._sweep([op for op in now if op not in along], helds)
             self._start(reductions)
             self._sweep(along, helds)
+            if rows and [stage] == flow.row_stages[:1] and self._kernel.ops_of(PrefetchOp):
+                self._prefetch(rows[0])
             if reductions:
                 self._pin(helds[self._body])
                 is_for_all = any(
                     flow.stage[op] > stage for op in (*flow.row_sinks, *flow.reductions)
                 )
                 self._combine(reductions, helds, rows, is_for_all)
+
+    def _prefetch(self, row: Loop) -> None:
+        flow, following = self._flow, row.variable + 1
+        piece = self._body.substitute({row.name: following})
+        with self._out.when(self._out.test([less(following, row.extent)])):
+            Sweep(self._context, piece, flow.space, dict(self._arguments)).prefetch()
 
     def _sweep(self, sinks: Sequence[Operation], helds: Helds) -> None:
         context = self._context

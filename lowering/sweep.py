@@ -21,7 +21,7 @@ from xdsl.ir import Operation, SSAValue
 from fuser.dialects import cuda
 from fuser.dialects.base import exprs_of
 from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import Condition, Expr, as_expr, equal, symbol
+from fuser.dialects.expr import ZERO, Condition, Expr, as_expr, equal, symbol
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes
@@ -89,6 +89,16 @@ class Sweep:
         for op in self._flow.needed_for(producers_of(values), known=producers_of(self._held)):
             self._emit(op)
         self._held.update((value, self._values[value]) for value in values)
+
+    def prefetch(self) -> None:
+        """Sends for the packs of each plain load that varies along all of this sweep's axes."""
+        out, flow, start = self._out, self._flow, {self._lane.name: ZERO} if self._lane else {}
+        loads = [op for op in flow.ops if flow.is_plain_load(op) and flow.axes(op) == self._axes]
+        with out.loops(self._unrolled), out.when(out.test(self._mask)):
+            for access in (self._access(op) for op in loads if isinstance(op, LoadOp)):
+                if not access.mask and not cuda.is_shared(access.memory):
+                    at = out.index(access.address.substitute(start))
+                    out.op(cuda.PrefetchOp, (access.memory, at))
 
     def _stage(self, roots: Sequence[Operation]) -> list[Operation]:
         """Puts the staged values that `roots` need in shared memory. Gives the ops that remain."""

@@ -26,7 +26,7 @@ def checked(fd, card=None, **options):
 def define(function, inputs, card=None, **options):
     """A definition with symbolic sizes, from `function(fd.ops, *handles)`."""
     with fuser.FusionDefinition() as fd:
-        scalar_types = {bool: "Bool", int: "Int", float: "Double"}
+        scalar_types = {bool: "Bool", int: "Int", float: "Double", complex: "ComplexDouble"}
         handles = [
             fd.from_pytorch(value)
             if isinstance(value, torch.Tensor)

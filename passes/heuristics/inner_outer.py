@@ -19,10 +19,11 @@ _MAX_COLUMNS = 16
 _BLOCK = 128
 _ROW_THREADS = 384  # above this, an SM holds only one block, which cannot overlap with another
 _MAX_ROW_THREADS = 512
+_LARGE_CLUSTER = 8
 
 
 def inner_outer(problem: Problem) -> Tiling | None:
-    """None if the rows are too long for a cluster's registers."""
+    """None if the rows are too long for a cluster's registers, or nearly so and odd."""
     card, packing = problem.card, problem.column_packing(problem.reduced, problem.kept)
     side = _row(problem, packing)
     if side is None or problem.flow.carried != set(problem.kept):
@@ -39,10 +40,23 @@ def inner_outer(problem: Problem) -> Tiling | None:
         clusters = clusters * 7 // 8
     phases = packing.phases_along(problem.kept)
     turns = problem.extent(problem.kept).ceil_div(phases * per_block * unroll)
-    blocks = minimum(turns, max(clusters // phases, 1))
+    if phases > clusters and side.cluster > _LARGE_CLUSTER:  # a second read beats several waves
+        return None
+    blocks = minimum(turns, _blocks_for_each(phases, max(clusters, 1)))
     outer = Side(problem.kept, Packing(), per_block, unroll, 1, blocks, Binding.SERIAL, phases)
     keep = Memory.REGISTERS if problem.walks_rows_again else None
-    return Tiling("inner_outer", outer, side, keep, resident)
+    # Three full blocks on an SM hide each other's waits, and a prefetch then only gets in the way.
+    has_gaps = side.cluster > 1 or resident < 3 or per_block > 1
+    prefetches = has_gaps and packing.width > 1
+    return Tiling("inner_outer", outer, side, keep, resident, prefetches=prefetches)
+
+
+def _blocks_for_each(phases: int, places: int) -> int:
+    """Enough to leave at most a sixth of the places empty, in as few waves as that takes."""
+    blocks = max(places // phases, 1)
+    while 5 * (-blocks * phases % places) > blocks * phases:
+        blocks += 1
+    return blocks
 
 
 def _registers(problem: Problem, packing: Packing) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from fuser.dialects.sched.schedule import (
     MergeOp,
     OccupancyOp,
     PeelOp,
+    PrefetchOp,
     SplitOp,
 )
 from fuser.passes.heuristics.problem import Packing, Problem
@@ -53,6 +54,7 @@ class Tiling:
     is_buffered: bool = False
     keeps_weights: bool = False
     """Loads what later stages need along with the row, so that there is one wait for memory."""
+    prefetches: bool = False
 
     def steps(self, problem: Problem) -> list[Operation]:
         writer = Writer(problem)
@@ -66,6 +68,8 @@ class Tiling:
             held = problem.row_loads if self.keep is Memory.SHARED else problem.row_values
             held = [*held, *problem.late_loads] if self.keeps_weights else held
             steps += [KeepOp.get(op.results[0], self.keep) for op in held]
+        if self.prefetches:
+            steps.append(PrefetchOp.of())
         if self.is_buffered:
             steps += [BufferOp.of([argument]) for argument in problem.dense_arguments]
         return steps
