@@ -93,3 +93,9 @@ def test_a_mean_of_row_results_is_a_kernel_of_its_own():
     x = torch.empty(8192, 128256, device="meta")
     fd = define(lambda ops, x: ops.sum(ops.log(ops.sum(ops.exp(x), [1]))), [x])
     assert "inner_outer" not in schedulers(fd, [x])
+
+
+def test_rows_too_long_to_hold_are_read_twice_and_not_three_times():
+    workload = WORKLOADS["layernorm_bwd"]
+    inputs = workload.make_inputs("meta", (1100, 1 << 20))
+    assert schedulers(workload.define(fuser, inputs), inputs)[0] == "inner_reduction"

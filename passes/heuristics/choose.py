@@ -29,6 +29,13 @@ def choose(problem: Problem) -> Choice:
     return columns.columns(problem)
 
 
+def reads_rows_again(problem: Problem) -> bool:
+    """Whether a later stage would fetch its rows from memory, as a kernel of its own would."""
+    if not problem.walks_rows_again or problem.flow.carried:
+        return False
+    return problem.innermost in problem.reduced and not rows.holds_rows(problem)
+
+
 def objection(problem: Problem) -> str | None:
     """Why the ops should rather be several kernels, if they should."""
     flow = problem.flow

@@ -91,6 +91,11 @@ class Graph:
 
     def objection(self, roots: Iterable[Operation]) -> str | None:
         """Why `roots` cannot make one good kernel, if they cannot."""
+        outcome = self.trial(roots)
+        return outcome if isinstance(outcome, str) else None
+
+    def trial(self, roots: Iterable[Operation]) -> Problem | str:
+        """The kernel that `roots` would make, or else the objection to it."""
         segment = self.segment(roots)
         if len(segment.ops) > MAX_OPS or len(segment.inputs) + len(segment.outputs) > MAX_TENSORS:
             return "the kernel would be too large"
@@ -108,7 +113,8 @@ class Graph:
             return str(reason)
         if _parameter_count(kernel, self.facts) > MAX_PARAMETERS:
             return "the kernel would have too many parameters"
-        return objection(Problem(kernel, self.facts))
+        problem = Problem(kernel, self.facts)
+        return objection(problem) or problem
 
 
 def _parameter_count(kernel: KernelOp, facts: Facts) -> int:

@@ -15,6 +15,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.ops import GraphOp
+from fuser.passes.heuristics.choose import reads_rows_again
 from fuser.passes.segmentation.graph import Graph
 
 # Groups further apart than this are not worth a search for a path between them.
@@ -37,13 +38,22 @@ class Group:
         return not isinstance(self.roots[0], GraphOp)
 
 
+Attempt = frozenset[tuple[Group, int]]
+
+
+def _attempt(*groups: Group) -> Attempt:
+    """Tells a pair from the same pair after either has grown."""
+    return frozenset((group, len(group.roots)) for group in groups)
+
+
 class Merger:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._group: dict[Operation, Group] = {}
         self._queue: list[tuple[int, int, int, Operation, Operation]] = []
         self._ticket = count()
-        self._refused: set[tuple[Group, int, Group, int]] = set()
+        self._refused: set[Attempt] = set()
+        self._put_off: set[Attempt] = set()
         self._pairs: dict[Operation, list[Operation]] = {}
         last_effect: Group | None = None
         last_collective: Group | None = None
@@ -101,20 +111,30 @@ class Merger:
         for writer, reader in ((a, b), (b, a)):
             passed = (value for value in reader.inputs if self._writer(value) is writer)
             saved += 2 * sum(map(self._graph.bytes_of, passed))
+        if _attempt(a, b) in self._put_off:
+            saved = 0
         return -saved.bit_length(), len(a.roots) + len(b.roots)
 
     def _writer(self, value: SSAValue) -> Group | None:
         return self._group.get(value.op) if isinstance(value, OpResult) else None
 
-    def _try_merge(self, first: Group, second: Group) -> bool:
-        attempt = first, len(first.roots), second, len(second.roots)
+    def _try_merge(self, first: Group, second: Group) -> None:
+        attempt = _attempt(first, second)
         if attempt in self._refused:
-            return False
+            return
         later = self._between(first, second, forwards=True)
         earlier = self._between(second, first, forwards=False)
-        if later is None or earlier is None or self._graph.objection(first.roots + second.roots):
+        if (
+            later is None
+            or earlier is None
+            or isinstance(kernel := self._graph.trial(first.roots + second.roots), str)
+        ):
             self._refused.add(attempt)
-            return False
+            return
+        if attempt not in self._put_off and reads_rows_again(kernel):
+            self._put_off.add(attempt)  # it saves only a launch, and may block a better merge
+            self._enqueue(first.roots[0], second.roots[0])
+            return
         # Only the groups that depend on `first` or feed `second` change places.
         ranks = sorted(group.rank for group in (first, second, *earlier, *later))
         for group, rank in zip((*earlier, first), ranks):
@@ -122,7 +142,6 @@ class Merger:
         for group, rank in zip(reversed(later), reversed(ranks)):
             group.rank = rank
         self._absorb(first, second)
-        return True
 
     def _between(self, start: Group, end: Group, forwards: bool) -> list[Group] | None:
         """The groups ranked between the two that `start` reaches; None if they reach `end`."""
