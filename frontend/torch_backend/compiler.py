@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,14 +19,16 @@ from fuser.frontend.torch_backend import aten, unused_outputs
 from fuser.frontend.torch_backend.cse import merge_equal_nodes
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.host import Boxed, HostWriter
-from fuser.frontend.torch_backend.nodes import is_item, kind_of
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.partition import partition
 from fuser.frontend.torch_backend.regions import Region, Split, split
 from fuser.frontend.torch_backend.runner import Runner
+from fuser.runtime import workers
 from fuser.runtime.diagnostics import traced
 from fuser.runtime.ir_lock import garbage_collector_paused
 
+# Tracing a graph of this many nodes takes about as long as a worker takes to start.
+_LARGE_GRAPH = 50
 _hidden_from_dynamo: Callable[[Any], Any] = torch.compiler.disable
 
 
@@ -38,7 +41,7 @@ class Compiler:
         examples = [n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes]
         self._examples = [each for each in tree_leaves(examples) if isinstance(each, torch.Tensor)]
         self._device_type = "cuda" if any(each.is_cuda for each in self._examples) else "cpu"
-        self._objections: dict[Hashable, str | None] = {}
+        self._runners: dict[Hashable, Runner] = {}
 
     def compile(self, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._device_type == "cpu" and not self._options.simulate:
@@ -49,16 +52,10 @@ class Compiler:
 
     def objection(self, node: fx.Node) -> str | None:
         """Why `node` stays with ATen, if it does."""
-        if is_item(node):
-            return self.objection(node.all_input_nodes[0])
-        # Asking means translating the node, and a model's layers repeat the same few.
-        key = node.target, kind_of(node), repr(fx.map_arg((node.args, node.kwargs), kind_of))
-        if key not in self._objections:
-            reason = aten.objection(node)
-            if reason is None and (place := aten.device_of(node).type) != self._device_type:
-                reason = f"its result is on the {place} device"
-            self._objections[key] = reason
-        return self._objections[key]
+        reason = aten.objection(node)
+        if reason is None and (place := aten.device_of(node).type) != self._device_type:
+            return f"its result is on the {place} device"
+        return reason
 
     def write_host(self, module: fx.GraphModule, kind: str) -> Boxed:
         steps, runners = self.compile_regions(module)
@@ -69,15 +66,16 @@ class Compiler:
 
     def compile_regions(self, module: fx.GraphModule) -> tuple[Split, dict[Region, Runner]]:
         steps = split(module.graph, self._is_fusible)
-        distinct: dict[Hashable, Runner] = {}
         runners: dict[Region, Runner] = {}
         for region in steps.regions:
-            if (key := region.key()) not in distinct:
-                distinct[key] = Runner(region, self._options.strict)
-            runners[region] = distinct[key]
+            if (key := region.key()) not in self._runners:
+                self._runners[key] = Runner(region, self._options.strict)
+            runners[region] = self._runners[key]
         return steps, runners
 
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self._device_type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
+            workers.start()
         # We overwrite no saved tensor, so a backward pass may always keep its graph.
         with functorch_config.patch(donated_buffer=False, cse=False), garbage_collector_paused():
             run = aot_module_simplified(
@@ -90,8 +88,13 @@ class Compiler:
                 decompositions=aten.decompositions(),
                 keep_inference_input_mutations=True,
             )
-        if self.backward and unused_outputs.can_omit_gradients(self.backward.graph, self._examples):
-            run = unused_outputs.omitting_gradients(run)
+        if backward := self.backward:
+            can_omit = unused_outputs.can_omit_gradients(backward.graph, self._examples)
+            run = unused_outputs.omitting_gradients(run) if can_omit else run
+            if workers.are_ready():  # they can work on backward while forward runs
+                omitted = unused_outputs.likely_omitted(backward.graph) if can_omit else []
+                with _compiling("backward"):
+                    self.compile_regions(unused_outputs.with_zero_gradients(backward, omitted))
         hidden: Callable[..., Any] = _hidden_from_dynamo(run)
         return hidden
 
@@ -113,11 +116,17 @@ class Compiler:
         return _boxed(_hidden_from_dynamo(run))
 
     def _compile_graph(self, module: fx.GraphModule, kind: str) -> Boxed:
-        with traced(f"the {kind} graph"), unset_fake_temporarily(), garbage_collector_paused():
+        with _compiling(kind):
             return self.write_host(module, kind)
 
     def _is_fusible(self, node: fx.Node) -> bool:
         return self.objection(node) is None
+
+
+@contextmanager
+def _compiling(kind: str) -> Iterator[None]:
+    with traced(f"the {kind} graph"), unset_fake_temporarily(), garbage_collector_paused():
+        yield
 
 
 def _prepare(graph: fx.Graph) -> None:

@@ -36,7 +36,7 @@ class Region:
         return aten.device_of(self.outputs[0])
 
     def key(self) -> Hashable:
-        """Equal for regions of one graph that compute the same, as a model's layers do."""
+        """Equal for regions from one trace that compute the same, as a model's layers do."""
         places = {node: place for place, node in enumerate((*self.inputs, *self.nodes))}
 
         def operands(node: fx.Node) -> str:

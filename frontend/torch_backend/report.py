@@ -145,7 +145,7 @@ class _Reporter(Compiler):
                 reason = f"the compiler failed: {runner.failure.splitlines()[0]}"
                 left.update([(op_name(node), reason) for node in ops] * count)
             else:
-                regions.append(_region_report(examples[runner], ops, runner.plan, count))
+                regions.append(_region_report(examples[runner], ops, runner.plan(), count))
         calls = (AtenReport(count, *pair) for pair, count in left.most_common())
         self._graphs.append(GraphReport(kind, tuple(regions), tuple(calls)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from threading import Event
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fuser.frontend.torch_backend.host import with_strides
 from fuser.frontend.torch_backend.nodes import hint, is_static, value_of
 from fuser.frontend.torch_backend.regions import Region
 from fuser.frontend.torch_backend.repro import write_repro
-from fuser.runtime import binaries
+from fuser.runtime import binaries, workers
 from fuser.runtime.diagnostics import InternalError
 from fuser.runtime.plan import Plan
 from fuser.runtime.program import Program
@@ -30,11 +31,10 @@ class Runner:
 
     def __init__(self, region: Region, strict: bool) -> None:
         self.run: Run = self._run_first
-        self.plan: Plan | None = None
-        """For the inputs that were traced, unless their sizes depend on data."""
         self.failure: str | None = None
         self._region, self._strict, self._device = region, strict, region.device
         self._program: Program
+        self._compiled: Event | None = None
         try:
             definition = aten.translate(region.inputs, region.nodes, region.outputs)
             self._program = definition._program()
@@ -53,16 +53,25 @@ class Runner:
 
         self.run = run
 
-    def _compile_ahead(self) -> None:
-        """Runs the passes now, so that NVRTC works on all of a graph's regions side by side."""
+    def plan(self) -> Plan | None:
+        """For the inputs that were traced, unless their sizes depend on data."""
+        if self._compiled:
+            self._compiled.wait()
         examples = example_inputs(self._region)
-        if examples is not None:
-            self.plan, _ = self._program.plan(examples, self._device)
-            if self._device.type == "cuda":
-                binaries.request(self.plan.kernels, self.plan.card.arch)
-                self.plan.ir.keep_only_text()
+        return None if examples is None else self._program.plan(examples, self._device)[0]
+
+    def _compile_ahead(self) -> None:
+        """Starts the passes now, so that all of a graph's regions compile side by side."""
+        if (examples := example_inputs(self._region)) is None:
+            return
+        self._compiled = workers.compile_ahead(self._program, examples, self._device)
+        if not self._compiled and (plan := self.plan()) and self._device.type == "cuda":
+            binaries.request(self._program.lines.plan(plan).kernels, plan.card.arch)
+            plan.ir.keep_only_text()
 
     def _run_first(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+        if self._compiled:
+            self._compiled.wait()
         results = self._run_any(inputs)
         if self.failure is None:
             self.run = self._run_any

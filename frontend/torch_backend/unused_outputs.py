@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.autograd.function import BackwardCFunction
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fuser.frontend.torch_backend.host import Boxed
@@ -35,6 +36,13 @@ def can_omit_gradients(backward: fx.Graph, tensors: Sequence[torch.Tensor]) -> b
         and all(map(is_dense, gradients))
         and all(type(n) is int or str(n) in sizes for each in gradients for n in each.shape)
     )
+
+
+def likely_omitted(backward: fx.Graph) -> list[int]:
+    """A graph that returns a scalar has most likely computed the loss itself."""
+    gradients = gradient_inputs(backward)
+    others = [position for position, node in gradients.items() if value_of(node).ndim]
+    return others if len(others) < len(gradients) else []
 
 
 def omitting_gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +89,7 @@ def with_zero_gradients(backward: fx.GraphModule, positions: Sequence[int]) -> f
             zeros = graph.call_function(torch.ops.aten.zeros.default, (shape,), settings)
         zeros.meta["val"] = value
         node.replace_all_uses_with(zeros)
-    return fx.GraphModule(backward, graph)
+    return _LazyGraphModule(backward, graph)  # which writes no Python code
 
 
 def _sizes(graph: fx.Graph) -> dict[str, fx.Node]:
