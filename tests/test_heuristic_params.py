@@ -145,6 +145,16 @@ def test_a_copy_has_its_own_edits(duplicate):
     assert applied(fd, other, inputs).config.threads == 64
 
 
+def test_a_prefetch_goes_with_the_loop_over_rows():
+    fd, inputs, params = start("both ways")
+    assert params.prefetch and "prefetch" in applied(fd, params, inputs).ir.text
+    params.outer_blocks = 0
+    assert "prefetch" not in applied(fd, params, inputs).ir.text
+    params.prefetch = True
+    with pytest.raises(RuntimeError, match="needs one serial loop"):
+        applied(fd, params, inputs)
+
+
 def test_fewer_threads_hold_more_of_a_row():
     fd, inputs, params = start("softmax", (3, 1000))
     assert params.fastest_dim and params.persistent_kernel and params.keep == "registers"

@@ -24,6 +24,7 @@ SETTINGS: dict[str, range | tuple[Value, ...]] = {
     "keep": ("none", "registers", "shared"),
     "keep_weights": _SWITCH,
     "buffer": _SWITCH,
+    "prefetch": _SWITCH,
     "occupancy": _COUNT,
     "max_registers": range(16, 256),
     "start_early": _SWITCH,

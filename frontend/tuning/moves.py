@@ -74,7 +74,7 @@ def _moves(problem: Problem, choice: Choice, now: Settings) -> Iterator[Settings
         full = problem.card.sm_threads // (sides["inner"].threads * sides["outer"].threads)
         yield from ({"occupancy": blocks} for blocks in (full, full * 3 // 4))
     is_packed = int(now.get("pack", 1)) > 2 and not now.get("buffer")  # so a buffer adds nothing
-    for name in ("keep", "keep_weights", "buffer", "start_early"):
+    for name in ("prefetch", "keep", "keep_weights", "buffer", "start_early"):
         if name in now and not (name == "buffer" and is_packed):
             yield from ({name: value} for value in SETTINGS[name] if value != now[name])
 

@@ -85,6 +85,8 @@ def _settings_of(tiling: Tiling, problem: Problem) -> dict[str, Value]:
             found["keep_weights"] = int(tiling.keeps_weights)
     if problem.dense_arguments:
         found["buffer"] = int(tiling.is_buffered)
+    if problem.flow.carried:
+        found["prefetch"] = int(tiling.prefetches)
     registers = problem.card.sm_registers // max(_threads(tiling) * tiling.occupancy, 1)
     return found | {"occupancy": tiling.occupancy, "max_registers": min(registers, 255)}
 
@@ -117,7 +119,11 @@ def _edited_tiling(tiling: Tiling, edits: Settings, problem: Problem) -> Tiling:
         packs <= _MAX_UNROLL, f"a thread would unroll {packs} packs; {_MAX_UNROLL} is the most"
     )
     is_buffered = bool(edits.get("buffer", tiling.is_buffered))
-    edited = replace(tiling, inner=inner, outer=outer, is_buffered=is_buffered)
+    loops_over_rows = outer.rest is Binding.SERIAL and inner.rest is not Binding.SERIAL
+    prefetches = bool(edits.get("prefetch", tiling.prefetches and loops_over_rows))
+    edited = replace(
+        tiling, inner=inner, outer=outer, is_buffered=is_buffered, prefetches=prefetches
+    )
     return replace(edited, occupancy=_occupancy(tiling, _threads(edited), edits, problem))
 
 
