@@ -3,11 +3,9 @@
 import math
 
 import torch
-from support import DEVICE, checked
+from support import DEVICE, define
 
-import fuser
 from fuser.dialects.sched.card import Card
-from fuser.frontend.data_type import from_torch
 from fuser.runtime.nvrtc import compile_source
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -40,21 +38,6 @@ def on_device(x):
         return x
     storage = torch.tensor([], dtype=torch.uint8).set_(x.untyped_storage()).to(DEVICE, copy=True)
     return storage.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
-
-
-def define(function, inputs, card=None):
-    with fuser.FusionDefinition() as fd:
-        scalars = {bool: "Bool", int: "Int", float: "Double", complex: "ComplexDouble"}
-        handles = [
-            fd.define_tensor(sizes=x.shape, strides=x.stride(), dtype=from_torch(x.dtype))
-            if isinstance(x, torch.Tensor)
-            else fd.define_scalar(getattr(fuser.DataType, scalars[type(x)]))
-            for x in inputs
-        ]
-        outputs = function(fd.ops, *handles)
-        for output in outputs if isinstance(outputs, list | tuple) else [outputs]:
-            fd.add_output(output)
-    return checked(fd, card)
 
 
 def run(function, *inputs, card=None, arch=None):

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from op_support import define, on_device, run
-from support import DEVICE, TOY_CARD
+from op_support import on_device, run
+from support import DEVICE, TOY_CARD, define
 
 from fuser import DataType
 from fuser.runtime.comparison import check_estimates

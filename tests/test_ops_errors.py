@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from op_support import define, on_device, run
-from support import DEVICE
+from op_support import on_device, run
+from support import DEVICE, define
 
 from fuser import DataType, FusionDefinition
 

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from op_support import define, on_device, run
-from support import DEVICE, TOY_CARD, needs_gpu
+from op_support import on_device, run
+from support import DEVICE, TOY_CARD, define, needs_gpu
 
 from fuser import DataType
 from fuser.frontend.data_type import from_torch

@@ -10,13 +10,12 @@ from op_support import (
     FLOATS,
     assert_matches,
     check_cases,
-    define,
     on_device,
     run,
     sample,
     wide,
 )
-from support import TOY_CARD
+from support import TOY_CARD, define
 from torch.nn import functional
 
 from fuser import DataType
