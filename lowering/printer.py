@@ -165,13 +165,18 @@ class _Printer:
     def _block(self, block: Block, targets: tuple[SSAValue, ...] = ()) -> None:
         outer = self._place
         for op in block.ops:
-            self._place = self._places(op) or outer
+            self._place = self._place_of(op) or outer
             if isinstance(op, scf.YieldOp):
                 for target, value in zip(targets, op.operands):
                     self._line(f"{self._text[target]} = {self._text[value]};")
             elif not isinstance(op, gpu.ReturnOp):
                 self._op(op)
         self._place = outer
+
+    def _place_of(self, op: Operation) -> Place | None:
+        """Putting a value aside for later is part of computing it."""
+        source = op.value.owner if isinstance(op, memref.StoreOp) else None
+        return self._places(op) or (self._places(source) if isinstance(source, Operation) else None)
 
     def _nested(self, head: str, block: Block, targets: tuple[SSAValue, ...] = ()) -> None:
         self._line(head)

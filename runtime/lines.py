@@ -46,6 +46,13 @@ class Lines:
         with working_on_ir():
             return {NO_ORIGIN: None} | dict(enumerate(map(place, defining_ops(self._module))))
 
+    def keep_tables(self) -> bool:
+        """Turns line tables on, and says whether they were off."""
+        was_off, self._has_line_tables = not self._has_line_tables, True
+        if was_off:
+            self._copies.clear()
+        return was_off
+
     def place(self, origin: int) -> Place | None:
         return self._places.get(origin)
 

@@ -78,6 +78,27 @@ def test_shared_plan_is_explained_at_the_sizes_of_the_call():
     assert second.ops[0].type == "f32[8192, 4096]"
 
 
+def test_explanations_compare_by_their_kernels():
+    first = explain(lambda ops, x: ops.neg(x), meta(*BIG))
+    second = explain(lambda ops, x: ops.neg(x), meta(*BIG))
+    assert first == second != explain(softmax, meta(*BIG))
+    assert first.kernels[0].source != second.kernels[0].source
+
+
+def test_hand_schedule_is_explained():
+    with fuser.FusionDefinition() as fd:
+        total = fd.ops.sum(fd.ops.exp(fd.from_pytorch(x := meta(64, 256))), [1])
+        fd.add_output(total)
+        total.split(1, 32)
+        total.axis(0).parallelize(fuser.ParallelType.grid_x)
+        total.axis(-1).parallelize(fuser.ParallelType.block_x)
+    explanation = fd.explain([x])
+    (kernel,) = explanation.kernels
+    assert [op.name for op in kernel.ops] == ["exp", "sum"]
+    assert [loop[1:] for loop in kernel.loops] == [(64, "grid"), (32, "thread"), (8, "serial")]
+    assert "by hand" in explanation.html()
+
+
 def test_each_access_has_its_own_width():
     strided = meta(4096, 8192)[:, ::2]
     (kernel,) = explain(lambda ops, a, b: ops.add(a, b), meta(*BIG), strided).kernels
@@ -180,7 +201,7 @@ def test_timing_changes_neither_tensors_nor_random_state():
     whole = randn(9, 130)
     x, before, states = whole[1:, 1:], whole.clone(), random_states()
     fd = overwriting(x)
-    timings = time_steps(fd._program(), [x], x.device)
+    timings = time_steps(fd._program().prepare([x]), [x])
     text = str(fd.explain([x]))
     assert len(timings) == 2 and all(timing.microseconds > 0 for timing in timings)
     assert "update0" in text and "philox_state0" in text

@@ -134,6 +134,14 @@ def test_profiled_binaries_have_line_tables(monkeypatch, variable):
         assert b".debug_line" in binary.cubin and file.encode() in binary.cubin
 
 
+def test_option_of_nvfuser_asks_for_line_tables():
+    fd = define(written_in("/a/model.py", SOFTMAX), [x := randn(8, 64)])
+    fd.execute([x])
+    assert "#line" not in running_kernels(fd, [x])[0].unit
+    fd.execute([x], _enable_options=["kernel_lineinfo"])
+    assert lines_with("expf(", running_kernels(fd, [x])[0].unit) == {("/a/model.py", 4)}
+
+
 @pytest.mark.parametrize(
     "file",
     ['/a"b\\.py', "/é中/??/ */.py\\", "/a\n#error b\r\udcff.py", '/extern "C" __global__ v1.py'],

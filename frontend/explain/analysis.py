@@ -15,6 +15,7 @@ from fuser.frontend.explain.endings import Endings
 from fuser.frontend.explain.levels import Levels, Work
 from fuser.frontend.explain.timing import Timing, time_steps
 from fuser.runtime import binaries
+from fuser.runtime.executable import BoundPlan, Executable
 from fuser.runtime.nvrtc import Binary
 from fuser.runtime.plan import Alias, Launch, LibraryCall, Update
 from fuser.runtime.program import Program
@@ -26,9 +27,10 @@ class Analysis:
     def __init__(self, program: Program, inputs: Sequence[Input], device: torch.device) -> None:
         self.program, self.device = program, device
         self.plan, self._values = program.plan(inputs, device)
+        self._module = program.specialize_for(self.plan)
         self.steps = [step for step in self.plan.steps if isinstance(step, Work)]
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-        is_on_device = all(each.device == device or not each.ndim for each in tensors)
+        is_on_device = all(v.device == device or (v.is_cpu and not v.ndim) for v in tensors)
         self._has_data = device.type == "cuda" and is_on_device and not is_abstract(inputs)
         kept = inputs if self._has_data else ()
         self._inputs = [v.detach() if isinstance(v, torch.Tensor) else v for v in kept]
@@ -43,11 +45,11 @@ class Analysis:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return with_named_sizes(self.program.module, self._values)
+        return with_named_sizes(self._module, self._values)
 
     @cached_property
     def levels(self) -> Levels:
-        return Levels(self.program, self.plan)
+        return Levels(self._module, self.program.options, self.plan)
 
     @cached_property
     def endings(self) -> Endings:
@@ -67,7 +69,9 @@ class Analysis:
         timed = [id(step) for step in self.steps if isinstance(step, Launch | LibraryCall)]
         if self.why_not_timed or not timed:
             return {}
-        timings = time_steps(self.program, self._inputs, self.device)
+        # Not by a call, which may have another plan by now if the definition was tuned.
+        executable = Executable(self.program.lines.plan(self.plan), self.binaries)
+        timings = time_steps(BoundPlan(executable, self._values, self.device), self._inputs)
         self._inputs = []
         return dict(zip(timed, timings, strict=True))
 

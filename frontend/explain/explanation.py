@@ -58,6 +58,9 @@ class Explanation:
             return None
         return sum(step.time_us or 0.0 for step in self.steps)
 
+    def __eq__(self, other: object) -> bool:
+        return self.kernels == other.kernels if isinstance(other, Explanation) else NotImplemented
+
     def __repr__(self) -> str:
         return table(self)
 

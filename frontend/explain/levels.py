@@ -19,10 +19,9 @@ from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.passes.segment import SegmentPass
 from fuser.passes.segmentation.reasons import Cut, cuts_of
-from fuser.runtime.compiler import run_passes
+from fuser.runtime.compiler import Options, run_passes
 from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.plan import Alias, Launch, LibraryCall, Plan, Update
-from fuser.runtime.program import Program
 
 Work = Launch | LibraryCall | Alias | Update
 """The steps of a plan that stand for ops of the definition."""
@@ -44,19 +43,19 @@ class Part:
 
 
 class Levels:
-    def __init__(self, program: Program, plan: Plan) -> None:
+    def __init__(self, defined: ModuleOp, options: Options, plan: Plan) -> None:
+        """`plan` was compiled from `defined`."""
+        self.defined = self.segmented = defined
         with working_on_ir():
-            module = program.specialize_for(plan)
-            self.defined = module.clone()
-            self.segmented = self.defined
+            module = defined.clone()
             self._unsegmented: ModuleOp | None = None
-            for each in program.options.pipeline.passes(module):
+            for each in options.pipeline.passes(module):
                 if isinstance(each, LowerToGpuPass):
                     break
                 if isinstance(each, SegmentPass):
                     self._unsegmented = module.clone()
                 was_segmented = _has_calls(module)
-                run_passes(module, [each], program.options)
+                run_passes(module, [each], options)
                 if isinstance(each, SegmentPass) or _has_calls(module) > was_segmented:
                     self.segmented = module.clone()
         self.kernels = {kernel.sym_name.data: kernel for kernel in kernels_of(module)}
@@ -82,7 +81,9 @@ def _parts(segmented: ModuleOp, plan: Plan) -> list[Part]:
     bodies = {op.sym_name.data: op for op in segmented.ops if isinstance(op, FuncOp | KernelOp)}
     kinds = (*_CALLS, LibraryOp, CollectiveOp, AliasOp, UpdateOp)
     ops = [op for op in entry_of(segmented).block.ops if isinstance(op, kinds)]
-    callees = {op: op.callee.root_reference.data for op in ops if isinstance(op, _CALLS)}
+    callees: dict[Operation, str] = {
+        op: op.callee.root_reference.data for op in ops if isinstance(op, _CALLS)
+    }
     called, pending, parts = set(callees.values()), iter(ops), list[Part]()
     for step in plan.steps:
         if isinstance(step, Launch) and step.kernel.name not in called:

@@ -130,7 +130,7 @@ class _Page:
         """Radio buttons, so that they work where scripts do not."""
         group = f"tabs{next(self._ids)}"
         chosen = chosen if chosen in listings else next(iter(listings), "")
-        tabs = []
+        tabs: list[Markup] = []
         for name, listing in listings.items():
             checked = " checked" * (name == chosen)
             button = Markup(f'<input type="radio" name="{group}"{checked}>')

@@ -11,7 +11,7 @@ from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.ops import ConstantOp, SizeOp
 from fuser.dialects.fusion.program import ReturnOp
 from fuser.dialects.locations import Place, place
-from fuser.dialects.sched.body import ReduceOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.dialects.tensor import Passing, tensor
 from fuser.frontend.explain.analysis import Analysis
@@ -61,7 +61,7 @@ class StepReport:
         return [
             Op(op_name(op), analysis.describe(tensor(op.results[0])), place(op))
             for op in self._own_ops()
-            if op.results and is_shown(op)
+            if op.results and is_shown(op) and not isinstance(op, LoadOp)
         ]
 
     @property
@@ -122,6 +122,15 @@ class KernelReport(StepReport):
         self.blocks = step.blocks.evaluate(analysis.sizes)
         self.threads, self.cluster = config.threads, config.cluster
         self.shared_bytes = config.shared_bytes
+
+    def __eq__(self, other: object) -> bool:
+        """Equal kernels have the same code, whichever lines they come from."""
+        if not isinstance(other, KernelReport):
+            return NotImplemented
+        return (self.scheduler, self.plain_source) == (other.scheduler, other.plain_source)
+
+    def __hash__(self) -> int:
+        return hash(self.plain_source)
 
     @cached_property
     def source(self) -> str:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from fuser.runtime import profiler
+from fuser.runtime.executable import BoundPlan
 from fuser.runtime.gpu import peak_bandwidth
 from fuser.runtime.plan import Launch, Plan, Update
-from fuser.runtime.program import Program
 from fuser.runtime.signature import misalignment
 from fuser.runtime.torch_types import Input
 
@@ -24,15 +24,14 @@ class Timing(NamedTuple):
     """The memory's nominal bandwidth."""
 
 
-def time_steps(program: Program, inputs: Sequence[Input], device: torch.device) -> list[Timing]:
+def time_steps(bound: BoundPlan, inputs: Sequence[Input]) -> list[Timing]:
     """The median for each launch and library call, in order, after a run that warms up."""
-    bound = program.prepare(inputs, device)
-    overwritten = _overwritten(bound.plan)
+    device, overwritten = bound.device, _overwritten(bound.plan)
     calls: list[profiler.CallRecord] = []
     with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
         for _ in range(1 + RUNS):
             spare = [_copy(value) if n in overwritten else value for n, value in enumerate(inputs)]
-            profiler.measure(program.key, lambda: bound, spare, calls)
+            profiler.measure("explain", lambda: bound, spare, calls)
     peak = peak_bandwidth(device.index) / 1e9 if device.type == "cuda" else 0.0
     steps = zip(*(call.kernels for call in calls[1:]))
     return [Timing(1e3 * median(run.time_ms for run in runs), peak) for runs in steps]

@@ -58,7 +58,9 @@ def cuts_of(module: ModuleOp) -> list[Cut]:
 
 
 def _followers(groups: list[list[Operation]], inputs: list[list[SSAValue]]) -> list[list[int]]:
-    writers = {v: n for n, roots in enumerate(groups) for op in roots for v in op.results}
+    writers: dict[SSAValue, int] = {
+        v: n for n, roots in enumerate(groups) for op in roots for v in op.results
+    }
     followers: list[list[int]] = [[] for _ in groups]
     for reader, values in enumerate(inputs):
         for writer in dict.fromkeys(writers[value] for value in values if value in writers):
