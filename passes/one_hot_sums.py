@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
+from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import ONE, ZERO, less
 from fuser.dialects.fusion.ops import (
     ELEMENTWISE_OPS,
@@ -51,13 +52,13 @@ class TakeTheOneValue(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: SumOp, rewriter: PatternRewriter, /) -> None:
-        choice = op.input.owner
-        choice = choice.input.owner if isinstance(choice, CastOp) else choice
+        summed, dtypes = _before_casts(op.input)
+        choice = summed.owner
         if not isinstance(choice, WhereOp) or len(op.dims.data) != 1:
             return
         (dim,), shape = op.dims.data, op.source.shape
         target = _compared_with_position(choice.condition, dim)
-        if target is None or constant_of(choice.if_false) != 0:
+        if target is None or constant_of(_before_casts(choice.if_false)[0]) != 0:
             return
         if not (_is_uniform(target, dim) and _is_uniform(choice.if_true, dim)):
             return
@@ -80,9 +81,20 @@ class TakeTheOneValue(RewritePattern):
         place, zero = for_each_row(target), add(ConstantOp.get(0, op.type.dtype))
         start, end = add(SizeOp.get(ZERO)), add(SizeOp.get(shape[dim]))
         is_inside = apply("bitwise_and", apply("ge", place, start), apply("lt", place, end))
-        value = add(CastOp.get(for_each_row(choice.if_true), op.type.dtype))
+        value = for_each_row(choice.if_true)
+        for dtype in dtypes:
+            value = add(CastOp.get(value, dtype))
         # Adding zero turns -0.0 into 0.0, as the sum does.
         rewriter.replace(op, WhereOp.get(is_inside, apply("add", value, zero), zero))
+
+
+def _before_casts(value: SSAValue) -> tuple[SSAValue, list[DType]]:
+    """What was cast, and the dtypes that it went through. A zero stays zero in each."""
+    dtypes: list[DType] = []
+    while isinstance(value.owner, CastOp):
+        dtypes.insert(0, value.owner.type.dtype)
+        value = value.owner.input
+    return value, dtypes
 
 
 def _compared_with_position(condition: SSAValue, dim: int) -> SSAValue | None:

@@ -12,6 +12,7 @@ from fuser.frontend.torch_backend.aten.decompose import decompositions
 from fuser.frontend.torch_backend.aten.random import share_random_keys
 from fuser.frontend.torch_backend.aten.translation import (
     device_of,
+    is_matched_exactly,
     is_view,
     objection,
     translate,
@@ -21,6 +22,7 @@ from fuser.frontend.torch_backend.aten.translation import (
 __all__ = [
     "decompositions",
     "device_of",
+    "is_matched_exactly",
     "is_view",
     "objection",
     "share_random_keys",

@@ -23,7 +23,7 @@ _BY_TORCH = """
     _fused_rms_norm.default _fused_rms_norm_backward _log_softmax _log_softmax_backward_data
     _prelu_kernel _prelu_kernel_backward _weight_norm_interface addr binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits celu channel_shuffle
-    count_nonzero cudnn_batch_norm cudnn_batch_norm_backward deg2rad elu_backward glu glu_backward
+    count_nonzero deg2rad elu_backward glu glu_backward
     hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh_backward
     heaviside huber_loss huber_loss_backward leaky_relu_backward linalg_cross linspace
     log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward logsumexp
@@ -33,12 +33,26 @@ _BY_TORCH = """
     smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus
     softplus_backward softshrink special_entr special_xlog1py trace xlogy
 """
-_PER_TENSOR = """
-    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div erf erfc exp
-    expm1 floor frac lerp lgamma log log10 log1p log2 maximum minimum mul neg pow reciprocal round
-    rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc zero
+_NAMESAKES = """
+    abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp
+    lgamma log log10 log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
+    tan tanh trunc
 """
-_MEAN, _NONE = 1, 0
+_PER_TENSOR: dict[str, Callable[..., Tensor]] = {
+    **{f"_foreach_{name}": getattr(torch, name) for name in _NAMESAKES.split()},
+    "_foreach_addcmul.Scalar _foreach_addcmul.ScalarList": (
+        lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value)
+    ),
+    "_foreach_addcdiv.Scalar _foreach_addcdiv.ScalarList": (
+        lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value)
+    ),
+    "_foreach_maximum": torch.clamp_min,  # which takes scalars too
+    "_foreach_minimum": torch.clamp_max,
+    "_foreach_norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
+    "_foreach_copy": torch.ops.aten.copy,
+    "_foreach_zero": torch.zeros_like,
+}
+_MEAN = 1  # of torch's enum of reductions
 
 
 @cache
@@ -50,8 +64,7 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     ours = {
         **RANDOM_DECOMPOSITIONS,
         "nll_loss_backward nll_loss2d_backward": _nll_loss_backward,
-        "_foreach_norm.Scalar": partial(_for_each, torch.linalg.vector_norm),
-        **{f"_foreach_{name}": _for_each_of(name) for name in _PER_TENSOR.split()},
+        **{names: partial(_for_each, function) for names, function in _PER_TENSOR.items()},
     }
     return table | {op: function for names, function in ours.items() for op in overloads(names)}
 
@@ -78,28 +91,8 @@ def _nll_loss_backward(
     return torch.where(classes == target.unsqueeze(dim), grad.unsqueeze(dim), 0)
 
 
-def _for_each_of(name: str) -> Callable[..., Any]:
-    def with_value(*operands: Tensor, value: Any = 1) -> Any:
-        x, a, b, factor = (*operands, value)[:4]
-        if isinstance(factor, Tensor):
-            return x + factor * (a * b if name == "addcmul" else a / b)
-        return getattr(torch, name)(x, a, b, value=factor)
-
-    special: dict[str, Callable[..., Any]] = {
-        "addcmul": with_value,
-        "addcdiv": with_value,
-        "maximum": torch.clamp_min,  # which takes scalars too
-        "minimum": torch.clamp_max,
-        "copy": torch.ops.aten.copy,
-        "zero": torch.zeros_like,
-    }
-    return partial(_for_each, special.get(name) or getattr(torch, name))
-
-
-def _for_each(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
-    """A list gives each call one item. So does a vector, which holds scalars."""
-    if any(isinstance(arg, Tensor) and arg.ndim for arg in args):
-        return NotImplemented
+def _for_each(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+    """A list gives each call one item, and any other argument goes to all."""
     count = next(len(arg) for arg in args if isinstance(arg, Sequence))
     columns = [arg if isinstance(arg, Sequence) else [arg] * count for arg in args]
     return [function(*row, **kwargs) for row in zip(*columns)]

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch.fx import Graph, Node
 
 from fuser.dialects.dtypes import DType
@@ -106,7 +105,7 @@ def _fractions(size: Sequence[int], dtype: torch.dtype, device: torch.device | N
 
 def _fractions_like(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Neighbours in memory share a Philox block."""
-    order, _ = compute_elementwise_output_logical_to_physical_perm(x)
+    order = list(x.dim_order())
     fractions = _fractions([x.shape[dim] for dim in order], dtype, x.device)
     if order == sorted(order):
         return fractions

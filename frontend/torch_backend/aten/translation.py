@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import VerifyException
@@ -28,6 +29,7 @@ from fuser.frontend.torch_backend.aten.rules import (
     SETTLED,
     Result,
     Untranslatable,
+    overloads,
     refuse_if,
 )
 from fuser.frontend.torch_backend.aten.sizes import Sizes, expressions_in
@@ -35,6 +37,7 @@ from fuser.frontend.torch_backend.aten.values import Body, Value, compute_type
 from fuser.passes.graph_pass import erase_dead_ops
 from fuser.runtime.torch_types import DTYPES
 
+UNDECLARED_VIEWS = overloads("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _SCALAR_TYPES = {
     **dict.fromkeys((bool, torch.SymBool), DType.i1),
     **dict.fromkeys((int, torch.SymInt), DType.i64),
@@ -50,6 +53,8 @@ def objection(node: Node) -> str | None:
     node = _producer(node)
     if node.op != "call_function" or node.target not in RULES:
         return "no translation for this op"
+    if not is_view(node) and _is_addressed(node) and not all(map(_fills_storage, _tensors(node))):
+        return "as_strided reads the storage around its result"
     key = node.target, repr(map_arg((node, node.args, node.kwargs), _describe))
     if key not in _objections:
         if len(_objections) >= _MAX_OBJECTIONS:
@@ -71,6 +76,20 @@ def _try_translating(node: Node) -> str | None:
     return None
 
 
+def _is_addressed(node: Node) -> bool:
+    return any(
+        str(user.target).startswith("aten.as_strided") or (is_view(user) and _is_addressed(user))
+        for user in node.users
+    )
+
+
+def _fills_storage(example: torch.Tensor) -> bool:
+    """`copy` and the `_scatter` ops keep the gaps and the offset of their first operand."""
+    return statically_known_true(
+        example.numel() * example.itemsize == example.untyped_storage().nbytes()
+    )
+
+
 def _describe(node: Node) -> list[Any]:
     """All that a translation may ask about the node's value."""
 
@@ -79,7 +98,7 @@ def _describe(node: Node) -> list[Any]:
             return type(x), x
         if not _is_dense(x):
             return "not dense"
-        return x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()
+        return x.dtype, x.device, x.shape, x.stride(), x.is_conj(), x.is_neg()
 
     return [describe(example) for example in _examples(node)]
 
@@ -90,8 +109,16 @@ def _is_dense(example: torch.Tensor) -> bool:
 
 def is_view(node: Node) -> bool:
     target = _producer(node).target
-    is_unsafe_view = target is torch.ops.aten._unsafe_view.default
-    return isinstance(target, OpOverload) and (target.is_view or is_unsafe_view)
+    return isinstance(target, OpOverload) and (target.is_view or target in UNDECLARED_VIEWS)
+
+
+def is_matched_exactly(node: Node) -> bool:
+    """Whether `node` must be saved rather than computed again. Another kernel may round it
+    otherwise, and the gradient of a maximum looks for it with `==`."""
+    return any(
+        is_matched_exactly(user) if is_view(user) else user.target is torch.ops.aten.eq.Tensor
+        for user in node.users
+    ) and any(example.is_floating_point() for example in _tensors(node))
 
 
 def device_of(node: Node) -> torch.device:
@@ -150,7 +177,6 @@ class _Translation:
         return ModuleOp([func])
 
     def declare(self, example: torch.Tensor) -> Tensor:
-        refuse_if(self._size(example.storage_offset()) != 0, "its result has a storage offset")
         kind, strides = self._type(example), tuple(map(self._size, example.stride()))
         expanded = {d for d, stride in enumerate(strides) if stride == 0 and kind.shape[d] != 1}
         return replace(kind, strides=strides or None, expanded=frozenset(expanded))

@@ -1,0 +1,146 @@
+"""A seeded subset of what `tests/aten_opinfo.py` checks in full."""
+
+import random
+import re
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from aten_opinfo import Call, calls_of, check, opinfos, outcome, translated_ops
+from support import DEVICE, randn
+
+from fuser.frontend.torch_backend.aten import decompositions
+from fuser.frontend.torch_backend.aten.rules import RULES, overloads
+
+# These take long, and call our ops only in passing.
+LIBRARY_CALLS = re.compile(
+    r"linalg\.(?!vector_norm|cross)|fft|sparse|lowrank|conv|pool|grid_sampl|attention|interpolate"
+    r"|upsample|ormqr|^(lu|svd|qr|cov|corrcoef|cholesky|masked\.|histogram)"
+)
+CUDA_ONLY = {*overloads("_fused_rms_norm_backward")}
+"""torch has no CPU kernel to compare with."""
+
+
+def ints(*values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def pair():
+    return [randn(3, 2), randn(5)]
+
+
+NO_OPINFO = {
+    "OpInfo's samples give this operand as a tensor only": {
+        "bitwise_and.Scalar bitwise_or.Scalar bitwise_xor.Scalar": lambda: (ints(5, -6, 7), 3),
+        "bitwise_left_shift.Tensor_Scalar bitwise_right_shift.Tensor_Scalar": (
+            lambda: (ints(5, -60), 2)
+        ),
+        "bitwise_and.Scalar_Tensor bitwise_or.Scalar_Tensor bitwise_xor.Scalar_Tensor"
+        " bitwise_left_shift.Scalar_Tensor bitwise_right_shift.Scalar_Tensor": (
+            lambda: (-77, ints(0, 1, 5))
+        ),
+        "clamp_max.default floor_divide.Scalar fmod.Scalar special_xlog1py.other_scalar"
+        " xlogy.Scalar_Other": lambda: (randn(9), 0.3),
+        "remainder.Scalar_Tensor special_xlog1py.self_scalar xlogy.Scalar_Self": (
+            lambda: (2.5, randn(9))
+        ),
+        "div.Scalar_mode": lambda: (randn(9), 0.3, {"rounding_mode": "floor"}),
+    },
+    "OpInfo's samples give this operand as a number only": {
+        "fill.Tensor": lambda: (randn(3, 2), randn()),
+        "bernoulli.Tensor": lambda: (randn(3, 20), randn(20).sigmoid()),
+    },
+    "its OpInfo calls another op, or one in place": {
+        "__lshift__.Scalar __rshift__.Scalar": lambda: (ints(5, -60), 2),
+        "__lshift__.Tensor __rshift__.Tensor": lambda: (ints(5, -60), ints(1, 3)),
+        "_foreach_copy": lambda: (pair(), [x.half() for x in pair()]),
+        "_foreach_zero": lambda: (pair(),),
+        "_foreach_pow.ScalarAndTensor": lambda: (0.9, pair()),
+        "_fused_rms_norm.default": lambda: (randn(3, 8), [8], randn(8), 1e-5),
+        "native_dropout": lambda: (randn(4, 9).T, 0.3, True),
+        "rand_like.default": lambda: (randn(4, 9).T,),
+        "_weight_norm_interface": lambda: (randn(4, 6), randn(4, 1), 0),
+    },
+    "only tracing makes it": {
+        "detach_copy lift_fresh_copy": lambda: (randn(3, 2),),
+        "select_copy.int": lambda: (randn(3, 4), 1, -1),
+        "slice_copy": lambda: (randn(3, 9), 1, -7, 8, 2),
+        "split_copy": lambda: (randn(5, 2), 2),
+        "squeeze_copy.dims": lambda: (randn(1, 2, 1), [0, 1]),
+        "unsafe_split_with_sizes": lambda: (randn(2, 5), [1, 0, 4], -1),
+        "_reshape_alias _reshape_alias_copy": lambda: (randn(3, 4), [2, 6], [6, 1]),
+        "_unsafe_index": lambda: (randn(3, 4), [None, ints(3, 0)]),
+        "prims::broadcast_in_dim": lambda: (randn(3, 1), [2, 3, 4], [1, 2]),
+        "prims::convert_element_type": lambda: (randn(5), torch.bfloat16),
+        "prims::iota": lambda: (
+            5,
+            {
+                "start": 3,
+                "step": -2,
+                "dtype": torch.int32,
+                "device": DEVICE,
+                "requires_grad": False,
+            },
+        ),
+        "fuser::uniform": lambda: (ints(-5, 2**40), [3, 7], torch.float64),
+    },
+}
+OWN_SAMPLES = {
+    op: make
+    for group in NO_OPINFO.values()
+    for names, make in group.items()
+    for op in overloads(names)
+}
+
+
+@cache
+def calls_by_op(dtype):
+    found = defaultdict(list)
+    for name, info in opinfos().items():
+        if not LIBRARY_CALLS.search(name):
+            for call in calls_of(info, dtype, DEVICE, 40 if dtype is torch.float32 else 3):
+                found[call.op].append(call)
+    return found
+
+
+def test_every_op_is_reached_by_an_opinfo_or_has_a_sample_here():
+    reached = {
+        *calls_by_op(torch.float32),
+        *calls_by_op(torch.int64),
+        *calls_by_op(torch.complex64),
+    }
+    missing = translated_ops() - reached - OWN_SAMPLES.keys() - CUDA_ONLY
+    assert not sorted(map(str, missing))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "complex64"])
+def test_one_call_of_each_op(dtype):
+    dtype, chance = getattr(torch, dtype), random.Random(dtype)
+    results = []
+    for calls in calls_by_op(dtype).values():
+        # Most samples are tiny or empty, which the full run covers.
+        fitting = [c for c in calls if any(x.dtype is dtype and x.numel() > 1 for x in c.tensors)]
+        if fitting or dtype is torch.float32:
+            results.append(outcome(chance.choice(fitting or calls), chance.random() < 0.3))
+    assert not [detail for verdict, detail in results if verdict == "failed"]
+    left = [detail for verdict, detail in results if verdict == "left" and "complex" not in detail]
+    assert len(results) > 100 and len(left) <= 3, left
+
+
+@pytest.mark.parametrize("op", OWN_SAMPLES, ids=str)
+def test_op_without_an_opinfo(op):
+    args = OWN_SAMPLES[op]()
+    check(Call(op, args[:-1], args[-1]) if isinstance(args[-1], dict) else Call(op, args, {}))
+
+
+def test_the_docs_list_exactly_the_ops():
+    page = (Path(__file__).parents[2] / "docs/aten-ops.md").read_text()
+    tables = page[page.index("## Ops") : page.index("## What stays")]
+    cells = " ".join(re.findall(r"^\|[^|]*\| `([^`]*)`", tables, re.MULTILINE))
+    names = {op.overloadpacket.__name__ for op in (*RULES, *decompositions())}
+    twins = {name for name in names if name.removesuffix("_copy") in names - {name}}
+    per_tensor = {name for name in names if name.startswith("_foreach_")}
+    assert set(cells.split()) == names - twins - per_tensor
+    assert all(name.removeprefix("_foreach_") in page for name in per_tensor)
