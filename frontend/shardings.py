@@ -82,6 +82,12 @@ def declared_sharding(domain: TensorDomain, grid: Grid) -> Sharding:
             )
         if domain.value is not domain.tensor._value:  # its terms name the operand's dimensions
             dim = cast(ReductionOp, domain.tensor._value.owner).kept_dims.index(dim)
+        size, parts = domain.tensor._type.shape[dim], blocks * grid.shape[axis]
+        if (size % parts).constant:
+            raise RuntimeError(
+                f"{where}: dimension {dim} does not split evenly into {parts} parts, since its "
+                f"size is {size}; pad or replicate it"
+            )
         placements[axis] = Split(dim, blocks)
     return tuple(placements)
 

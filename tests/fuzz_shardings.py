@@ -12,32 +12,31 @@ from dataclasses import replace
 import fuzz_graphs
 import torch
 from graph_generator import INEXACT_STEPS, generate
+from support import checked
 
 from fuser.dialects.expr import as_expr
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import UpdateOp
-from fuser.dialects.fusion.program import TensorsAttr, entry_of
-from fuser.dialects.sharding import REPLICATED, Partial, Split, map_blocks
-from fuser.runtime.compiler import Options
-from fuser.runtime.distributed.partitions import Partitions
+from fuser.dialects.fusion.program import MeshOp, TensorsAttr, entry_of
+from fuser.dialects.sharding import REPLICATED, Partial, Split
+from fuser.runtime.distributed.partitions import retype_inputs
 from fuser.runtime.distributed.shards import shard_of
 from fuser.runtime.distributed.world import Grid
 from fuser.runtime.program import Program
 from fuser.runtime.reference import Evaluator
-from fuser.runtime.signature import Binding
 
 MESHES = [(2,), (2,), (3,), (4,), (1,), (2, 2), (2, 2), (2, 3), (2, 1, 2)]
 _FOLDS = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}
 
 
-def random_sharding(shape, mesh, rng, partial=None):
+def random_sharding(shape, mesh, rng, may_be_partial=False):
     """Splits of one dimension nest in either order, and some leave blocks."""
     sharding, parts = [REPLICATED] * len(mesh), [1] * len(shape)
     for axis in rng.sample(range(len(mesh)), len(mesh)):
         skip = rng.choice((1, 1, 1, 2))
         dims = [d for d, n in enumerate(shape) if n and n % (parts[d] * skip * mesh[axis]) == 0]
-        if partial and rng.random() < 0.2:
-            sharding[axis] = partial
+        if may_be_partial and rng.random() < 0.2:
+            sharding[axis] = Partial()
         elif dims and rng.random() < 0.85:
             dim = rng.choice(dims)
             sharding[axis] = Split(dim, as_expr(parts[dim] * skip))
@@ -54,8 +53,10 @@ def local_input(whole, sharding, grid, rank):
     return shard
 
 
-def in_lockstep(program, grid, inputs):
-    """Each rank's results, with the updated inputs in place, from the reference evaluator."""
+def in_lockstep(whole, inputs):
+    """The call, and each rank's results from the reference evaluator. Updates change `inputs`."""
+    call = whole.sharded.describe(inputs[0])
+    program, grid = call.partition.program, call.seat.grid
     entry, ranks = entry_of(program.module), grid.ranks
     given = [[*inputs[rank], *grid.coordinates(rank)] for rank in ranks]
     evaluators = [Evaluator(program.bind(args), torch.device("cpu")) for args in given]
@@ -73,7 +74,7 @@ def in_lockstep(program, grid, inputs):
     for op in (op for op in ops if isinstance(op, UpdateOp)):
         for rank in ranks:
             inputs[rank][op.target.index] = values[rank][op.result]
-    return [[values[rank][value] for value in end.operands] for rank in ranks]
+    return call, [[values[rank][value] for value in end.operands] for rank in ranks]
 
 
 def _collect(op, stack, place):
@@ -81,73 +82,69 @@ def _collect(op, stack, place):
     return stack if op.GIVES_STACK else _FOLDS[op.kind.data](stack, 0).to(stack.dtype)
 
 
-def partitioned(module, mesh, shardings, wholes):
-    """The partition, and the shardings of its outputs."""
-    options = Options(verify_each=True)
-    kinds, metas = entry_of(module).inputs, []
-    for kind, whole in zip(kinds, wholes):
-        stored = [1 if dim in kind.expanded else n for dim, n in enumerate(whole.shape)]
-        metas.append(torch.empty(stored, dtype=whole.dtype, device="meta").expand(whole.shape))
-    partition = Partitions(module, mesh, shardings, options).find(
-        metas, lambda part: Program(part, options)
-    )
-    sizes = Binding(partition.guards.inputs, metas).values
-    outputs = [
-        map_blocks(kind.sharding, lambda blocks: as_expr(blocks.evaluate(sizes)))
-        for kind in partition.outputs
-    ]
-    return partition, outputs
+def on_mesh(fd, mesh, inputs, outputs=None):
+    """The program of `fd`, with these shardings declared."""
+    module = fd._program().module.clone()
+    entry = entry_of(module)
+    pairs = zip(entry.inputs, inputs, strict=True)
+    retype_inputs(module, [replace(kind, sharding=sharding) for kind, sharding in pairs])
+    if outputs:
+        pairs = zip(entry.outputs.data, outputs, strict=True)
+        entry.outputs = TensorsAttr(tuple(replace(kind, sharding=each) for kind, each in pairs))
+    module.body.block.insert_op_before(MeshOp.of(shape=mesh), entry)
+    return Program(module, fd._options)
 
 
-def is_safe_to_split_up(whole):
+def grid_of(mesh):
+    return Grid(mesh, tuple(range(math.prod(mesh))))
+
+
+class Case:
+    """A random graph on a mesh. Its outputs' shardings are declared for odd seeds."""
+
+    def __init__(self, seed, mesh=None):
+        rng = random.Random(seed)
+        self.graph = graph = generate(seed)
+        self.grid = grid_of(mesh := mesh or rng.choice(MESHES))
+        self.wholes = [each.clone() for each in graph.tensors(0, "cpu")[1]]
+        self.values = graph.apply(fuzz_graphs.OnTorch(), self.wholes)
+        self.shardings = [
+            random_sharding(
+                whole.shape, mesh, rng, _may_be_partial(whole) and n not in graph.updates
+            )
+            for n, whole in zip(graph.inputs, self.wholes)
+        ]
+        outputs = [random_sharding(self.values[n].shape, mesh, rng) for n in graph.outputs]
+        fd = checked(fuzz_graphs.define(graph))
+        self.program = on_mesh(fd, mesh, self.shardings, outputs if seed % 2 else None)
+
+    def inputs(self, rank):
+        return [local_input(*pair, self.grid, rank) for pair in zip(self.wholes, self.shardings)]
+
+    def compare(self, rank, call, inputs, outputs):
+        graph = self.graph
+        found = list(zip(outputs, graph.outputs, call.outputs, strict=True))
+        given = zip(inputs, graph.inputs, self.shardings)
+        found += [(got, graph.updates[n], each) for got, n, each in given if n in graph.updates]
+        for got, number, sharding in found:
+            is_exact = getattr(graph.nodes[number], "name", None) not in INEXACT_STEPS
+            want, tolerance = local_input(self.values[number], sharding, self.grid, rank), 1e-4
+            tolerances = dict.fromkeys(("rtol", "atol"), 0 if is_exact else tolerance)
+            torch.testing.assert_close(got.cpu(), want, equal_nan=True, **tolerances)
+
+
+def _may_be_partial(whole):
     return whole.dtype in (torch.float32, torch.float64, torch.int64) and whole.isfinite().all()
 
 
 def check(seed):
     """Gives the number of collectives."""
-    rng, graph = random.Random(seed), generate(seed)
-    mesh = rng.choice(MESHES)
-    grid = Grid(mesh, tuple(range(math.prod(mesh))))
-    wholes = [each.clone() for each in graph.tensors(0, "cpu")[1]]
-    values = graph.apply(fuzz_graphs.OnTorch(), wholes)
-    shardings = [
-        random_sharding(
-            whole.shape,
-            mesh,
-            rng,
-            Partial() if is_safe_to_split_up(whole) and number not in graph.updates else None,
-        )
-        for number, whole in zip(graph.inputs, wholes)
-    ]
-    module = fuzz_graphs.define(graph)._program().module.clone()
-    entry = entry_of(module)
-    entry.outputs = TensorsAttr(
-        tuple(
-            replace(kind, sharding=random_sharding(values[number].shape, mesh, rng))
-            for kind, number in zip(entry.outputs.data, graph.outputs)
-        )
-        if seed % 2
-        else entry.outputs.data
-    )
-    partition, output_shardings = partitioned(module, mesh, shardings, wholes)
-    inputs = [[local_input(*pair, grid, r) for pair in zip(wholes, shardings)] for r in grid.ranks]
-    results = in_lockstep(partition.program, grid, inputs)
-
-    def compare(shards, number, sharding):
-        is_exact = getattr(graph.nodes[number], "name", None) not in INEXACT_STEPS
-        for rank in grid.ranks:
-            want = local_input(values[number], sharding, grid, rank)
-            tolerance = 0 if is_exact else 1e-4
-            torch.testing.assert_close(
-                shards[rank], want, rtol=tolerance, atol=tolerance, equal_nan=True
-            )
-
-    for position, (number, sharding) in enumerate(zip(graph.outputs, output_shardings)):
-        compare([each[position] for each in results], number, sharding)
-    for position, (number, sharding) in enumerate(zip(graph.inputs, shardings)):
-        if number in graph.updates:
-            compare([each[position] for each in inputs], graph.updates[number], sharding)
-    return len(partition.collectives)
+    case = Case(seed)
+    inputs = [case.inputs(rank) for rank in case.grid.ranks]
+    call, results = in_lockstep(case.program, inputs)
+    for rank in case.grid.ranks:
+        case.compare(rank, call, inputs[rank], results[rank])
+    return len(call.partition.collectives)
 
 
 def main():

@@ -8,7 +8,6 @@ from fuser.passes.canonicalize import CanonicalizePass
 from fuser.passes.concretize import ConcretizePass
 from fuser.passes.cse import CsePass
 from fuser.passes.fold_views import FoldViewsPass
-from fuser.passes.remove_empty import RemoveEmptyPass
 from fuser.passes.sharding.combine import CombineCollectivesPass
 from fuser.passes.sharding.partition import PartitionPass
 from fuser.passes.sharding.propagate import PropagateShardingsPass
@@ -21,7 +20,6 @@ def whole_program_passes() -> list[ModulePass]:
     return [
         UnifyExtentsPass(),
         ConcretizePass(),  # shows which dimensions stretch, and how reshapes group them
-        RemoveEmptyPass(),
         TrivialReductionsPass(),
         CanonicalizePass(),
         FoldViewsPass(),  # a split may survive two views that it survives neither of

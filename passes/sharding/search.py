@@ -160,9 +160,9 @@ class Search:
         returned = list(choices[end].operands)
         for op in reversed(ops):
             is_fixed = isinstance(op, ReshardOp | UpdateOp) or len(op.results) != 1
-            if is_fixed or choices[op] != Strategy.uniform(op, REPLICATED):
+            uses = [] if is_fixed else list(op.results[0].uses)
+            if not uses or choices[op] != Strategy.uniform(op, REPLICATED):
                 continue
-            uses = list(op.results[0].uses)
             positions = [use.index for use in uses if use.operation is end]
             demands = {
                 choices[use.operation].operands[use.index]

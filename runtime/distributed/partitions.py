@@ -78,7 +78,7 @@ class Partitions:
             _prepend(module, MeshOp.of(shape=tuple(shape)))
             pairs = zip(entry_of(module).inputs, shardings)
             self._inputs = [replace(kind, sharding=sharding) for kind, sharding in pairs]
-            _retype_inputs(module, self._inputs)
+            retype_inputs(module, self._inputs)
 
     def find(self, wholes: Sequence[Input], compile: Compile) -> Partition:
         """`wholes` are the inputs, with meta tensors of the global shapes."""
@@ -135,7 +135,7 @@ def with_dense_inputs(module: ModuleOp) -> ModuleOp:
     with working_on_ir():
         module = module.clone()
         kinds = entry_of(module).inputs
-        _retype_inputs(module, [replace(kind, strides=None, offset=ZERO) for kind in kinds])
+        retype_inputs(module, [replace(kind, strides=None, offset=ZERO) for kind in kinds])
         return module
 
 
@@ -144,7 +144,7 @@ def _prepend(module: ModuleOp, op: MeshOp | HintOp) -> None:
     module.body.block.insert_op_before(op, module.body.block.first_op)
 
 
-def _retype_inputs(module: ModuleOp, kinds: Sequence[Tensor]) -> None:
+def retype_inputs(module: ModuleOp, kinds: Sequence[Tensor]) -> None:
     entry = entry_of(module)
     for argument, kind in zip(entry.block.args, kinds):
         retype(argument, kind)
@@ -163,6 +163,6 @@ def _free_layouts(module: ModuleOp) -> None:
                 for dim in range(kind.rank)
             )
             kinds[n] = replace(kind, strides=strides or None, offset=symbol(fresh(f"offset_{n}")))
-    _retype_inputs(module, kinds)
+    retype_inputs(module, kinds)
     for op in [op for op in module.ops if isinstance(op, HintOp)]:
         Rewriter.erase_op(op)

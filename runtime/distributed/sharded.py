@@ -79,7 +79,7 @@ class ShardedProgram:
     def __call__(self, inputs: Sequence[Input], device: DeviceLike) -> list[torch.Tensor]:
         shards = shards_of(inputs)
         if is_abstract(shards):
-            call = self.last = self._describe(inputs, shards)
+            call = self.last = self.describe(inputs)
             return self._wrap(call, call.partition.program(call.arguments(shards), device))
         if (agreed := self._agreed_call(inputs, shards, device)) is None:
             return self._outputs_outside_the_mesh(inputs, shards)
@@ -92,17 +92,16 @@ class ShardedProgram:
         return self._wrap(call, outputs)
 
     def on_this_rank(self, inputs: Sequence[Input]) -> tuple[Program, list[Input]]:
-        """Needs no other rank, and no process group."""
-        shards = shards_of(inputs)
-        call = self._describe(inputs, shards)
-        return call.partition.program, call.arguments(shards)
+        call = self.describe(inputs)
+        return call.partition.program, call.arguments(shards_of(inputs))
 
     def agreed_call(self, inputs: Sequence[Input]) -> Call | None:
         """All of a call but the running. A rank outside the mesh gets None."""
         return self._agreed_call(inputs, shards_of(inputs), None)
 
-    def _describe(self, inputs: Sequence[Input], shards: Sequence[Input]) -> Call:
-        return self._call(self._seat(inputs, current_world()), inputs, shards)
+    def describe(self, inputs: Sequence[Input]) -> Call:
+        """Needs no other rank, and no process group."""
+        return self._call(self._seat(inputs, current_world()), inputs, shards_of(inputs))
 
     def _agreed_call(
         self, inputs: Sequence[Input], shards: Sequence[Input], device: DeviceLike
@@ -132,7 +131,7 @@ class ShardedProgram:
         device = next((v.device for v in shards if isinstance(v, torch.Tensor)), None)
         kinds = entry_of(self._whole.module).outputs.data
         empty = [torch.empty(0, dtype=TORCH_DTYPES[kind.dtype], device=device) for kind in kinds]
-        return self._wrap(self._describe(inputs, shards), empty) if has_dtensors(inputs) else empty
+        return self._wrap(self.describe(inputs), empty) if has_dtensors(inputs) else empty
 
     def _wrap(self, call: Call, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if (mesh := call.seat.mesh) is None:
@@ -172,7 +171,10 @@ class ShardedProgram:
         key = grid.shape, shardings
         if key not in self._partitions:
             self._partitions[key] = Partitions(self._whole.module, *key, self._whole.options)
-        partition = self._partitions[key].find(wholes, self._compile)
+        try:
+            partition = self._partitions[key].find(wholes, self._compile)
+        except InputError as error:
+            raise InputError(f"{error}{_note_on_shards(inputs, wholes)}") from None
 
         sizes = Binding(partition.guards.inputs, wholes).values
         given, made = (
@@ -227,6 +229,17 @@ def _whole(kind: Tensor, value: Input, sharding: Sharding, grid: Grid) -> Input:
         shape = [size * _parts(sharding, dim, grid) for dim, size in enumerate(shape)]
     stored = [1 if dim in kind.expanded else size for dim, size in enumerate(shape)]
     return torch.empty(stored, dtype=value.dtype, device="meta").expand(shape)
+
+
+def _note_on_shards(inputs: Sequence[Input], wholes: Sequence[Input]) -> str:
+    """Errors give the sizes of whole tensors, which the caller may never have seen."""
+    return "".join(
+        f"; input {n} is this rank's shard {list(value.shape)} of a tensor {list(whole.shape)}"
+        for n, (value, whole) in enumerate(zip(inputs, wholes))
+        if isinstance(value, torch.Tensor)
+        and isinstance(whole, torch.Tensor)
+        and value.shape != whole.shape
+    )
 
 
 def _evaluated(kind: Tensor, sizes: dict[str, int], grid: Grid) -> Sharding:

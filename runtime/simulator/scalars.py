@@ -45,7 +45,8 @@ def numpy_type(kind: Attribute, index_bits: int) -> np.dtype[Any]:
 def as_array(value: torch.Tensor) -> Array:
     """A view of the tensor's memory, in the type that the simulator holds it in."""
     is_native = value.dtype in (torch.bool, torch.float32, torch.float64, torch.complex128)
-    return (value if is_native else value.view(BITS[value.itemsize])).numpy()
+    # `numpy` forbids resizing a storage for ever, and FSDP frees its weights that way.
+    return torch.from_dlpack(value if is_native else value.view(BITS[value.itemsize])).numpy()
 
 
 def _unsigned(x: Array) -> Array:

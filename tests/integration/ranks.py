@@ -29,8 +29,8 @@ _COLLECTIVES = {
 
 def run_ranks(size, checks, backend="gloo", timeout=120, dying=()):
     """Each rank runs each check. The ranks in `dying` are expected to end without a report."""
-    # The ranks are forked from one process that has imported torch, and has not touched CUDA.
-    context = multiprocessing.get_context("forkserver")
+    # Forking spares each rank the import of torch, but CUDA does not survive it.
+    context = multiprocessing.get_context("spawn" if DEVICE == "cuda" else "forkserver")
     context.set_forkserver_preload(["torch.distributed.tensor", "fuser.frontend.definition"])
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     pending, processes, failures = {}, [], []

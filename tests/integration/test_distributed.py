@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from fuzz_shardings import Case
 from ranks import assert_holds, collectives, mesh_of, run_ranks, shard, spread
 from support import DEVICE, define, needs_gpu, randn
 from torch.distributed.device_mesh import DeviceMesh
@@ -290,6 +291,13 @@ def weights_that_fsdp_has_split_again():
     assert_holds(y, x.cumsum(0))
 
 
+def random_graph(seed, mesh):
+    case, rank = Case(seed, mesh), dist.get_rank()
+    inputs = [each.to(DEVICE) for each in case.inputs(rank)]
+    outputs = case.program(inputs, DEVICE)
+    case.compare(rank, case.program.sharded.last, inputs, outputs)
+
+
 def row_sums():
     return define(lambda ops, x: ops.sum(x, [1]), [randn(4, 4)])
 
@@ -385,12 +393,14 @@ def test_two_ranks(tmp_path):
         partial(saved_definitions_keep_their_shardings, tmp_path),
         wrong_meshes_and_placements,
         dropout_in_attention_needs_equal_generators,
+        *(partial(random_graph, seed, (2,)) for seed in range(6)),
     ]
     run_ranks(2, [*MODELS, *OPS, *SEVERAL_RANKS, *others])
 
 
 def test_four_ranks():
     square = [mlp_on_a_2x2_mesh, reductions_on_a_2x2_mesh, weights_that_fsdp_has_split_again]
+    square += [partial(random_graph, seed, (2, 2)) for seed in (6, 7)]
     run_ranks(4, [*MODELS, *SEVERAL_RANKS, *square])
 
 

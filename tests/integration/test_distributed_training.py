@@ -94,20 +94,22 @@ def follows_one_process(parallelize):
     batch = torch.randint(VOCABULARY, (4, 9), device=DEVICE)
     expected = losses(copy.deepcopy(model), batch)
     own = batch if parallelize is under_tensor_parallelism else batch.chunk(size)[dist.get_rank()]
-    before = fuser.stats().signature_hits
+    before = fuser.stats()
     got = losses(parallelize(model), own)
     dist.all_reduce(got)
     torch.testing.assert_close(got / size, expected, rtol=1e-4, atol=1e-4)
     assert expected[-1] < expected[0] - 0.1
-    assert fuser.stats().signature_hits - before >= 4 * STEPS  # our kernels did the work
+    after = fuser.stats()  # the backend has made regions for the forward and the backward
+    assert after.compiles + after.plan_hits >= before.compiles + before.plan_hits + 4
 
 
 WAYS = under_ddp, under_fsdp, under_tensor_parallelism
 
 
-@pytest.mark.parametrize("parallelize", WAYS)
-def test_training_on_two_ranks(parallelize):
-    run_ranks(2, [partial(follows_one_process, parallelize)])
+# A GPU host has cores to spare. Elsewhere one group of processes does it all.
+@pytest.mark.parametrize("ways", [[way] for way in WAYS] if DEVICE == "cuda" else [WAYS])
+def test_training_on_two_ranks(ways):
+    run_ranks(2, [partial(follows_one_process, way) for way in ways])
 
 
 @needs_gpu
