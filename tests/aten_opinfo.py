@@ -31,6 +31,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from fuser.frontend.torch_backend import aten as translator
 from fuser.frontend.torch_backend.aten.rules import RULES
 from fuser.frontend.torch_backend.aten.translation import UNDECLARED_VIEWS
+from fuser.frontend.torch_backend.nodes import is_mutation
 
 aten = torch.ops.aten
 DTYPES = "float32 bfloat16 float16 float64 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
@@ -186,6 +187,7 @@ def compile_graph(module):
     nodes, inputs, outputs = [], [], []
     for node in graph:
         reason, example = translator.objection(node), node.meta.get("val")
+        assert not is_mutation(node), f"a decomposition left {node.target} in a functional graph"
         if not reason:
             nodes.append(node)
         elif isinstance(example, torch.types.py_sym_types) or is_given(node):

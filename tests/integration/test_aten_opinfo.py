@@ -8,8 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from aten_opinfo import Call, calls_of, check, opinfos, outcome, translated_ops
+from aten_opinfo import (
+    Call,
+    calls_of,
+    check,
+    compile_graph,
+    opinfos,
+    outcome,
+    tensors_in,
+    trace,
+    translated_ops,
+)
 from support import DEVICE, randn
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from fuser.frontend.torch_backend.aten import decompositions
 from fuser.frontend.torch_backend.aten.rules import RULES, overloads
@@ -19,8 +30,8 @@ LIBRARY_CALLS = re.compile(
     r"linalg\.(?!vector_norm|cross)|fft|sparse|lowrank|conv|pool|grid_sampl|attention|interpolate"
     r"|upsample|ormqr|^(lu|svd|qr|cov|corrcoef|cholesky|masked\.|histogram)"
 )
-CUDA_ONLY = {*overloads("_fused_rms_norm_backward")}
-"""torch has no CPU kernel to compare with."""
+CUDA_ONLY = {*overloads("_fused_rms_norm.default _fused_rms_norm_backward")}
+"""OpInfo reaches these on a GPU alone, so they have tests of their own."""
 
 
 def ints(*values):
@@ -46,6 +57,7 @@ NO_OPINFO = {
         "remainder.Scalar_Tensor special_xlog1py.self_scalar xlogy.Scalar_Self": (
             lambda: (2.5, randn(9))
         ),
+        "clamp.default": lambda: (randn(9), -0.3, 0.5),
         "div.Scalar_mode": lambda: (randn(9), 0.3, {"rounding_mode": "floor"}),
     },
     "OpInfo's samples give this operand as a number only": {
@@ -58,8 +70,8 @@ NO_OPINFO = {
         "_foreach_copy": lambda: (pair(), [x.half() for x in pair()]),
         "_foreach_zero": lambda: (pair(),),
         "_foreach_pow.ScalarAndTensor": lambda: (0.9, pair()),
-        "_fused_rms_norm.default": lambda: (randn(3, 8), [8], randn(8), 1e-5),
         "native_dropout": lambda: (randn(4, 9).T, 0.3, True),
+        "rand.default": lambda: ([4, 9], {"dtype": torch.float16, "device": DEVICE}),
         "rand_like.default": lambda: (randn(4, 9).T,),
         "_weight_norm_interface": lambda: (randn(4, 6), randn(4, 1), 0),
     },
@@ -74,6 +86,7 @@ NO_OPINFO = {
         "_unsafe_index": lambda: (randn(3, 4), [None, ints(3, 0)]),
         "prims::broadcast_in_dim": lambda: (randn(3, 1), [2, 3, 4], [1, 2]),
         "prims::convert_element_type": lambda: (randn(5), torch.bfloat16),
+        "prims::scalar_tensor": lambda: (2.5, {"dtype": torch.float16, "device": DEVICE}),
         "prims::iota": lambda: (
             5,
             {
@@ -133,6 +146,33 @@ def test_one_call_of_each_op(dtype):
 def test_op_without_an_opinfo(op):
     args = OWN_SAMPLES[op]()
     check(Call(op, args[:-1], args[-1]) if isinstance(args[-1], dict) else Call(op, args, {}))
+
+
+def test_rms_norm():
+    def forward(x, weight):
+        results = torch.ops.aten._fused_rms_norm.default(x, [8], weight, None)
+        return [results[0], results[1]]
+
+    # Where the op has no kernel, `trace` would break it up.
+    module, tensors = torch.fx.symbolic_trace(forward), [randn(3, 8) * 1e-3, randn(8)]
+    FakeTensorProp(module).propagate(*tensors)
+    torch.testing.assert_close(compile_graph(module)[0].execute(tensors), forward(*tensors))
+
+
+@pytest.mark.parametrize("weight_shape", [None, [4, 8]], ids=str)
+def test_rms_norm_backward(weight_shape):
+    grad, x = randn(3, 5, 4, 8), randn(3, 5, 4, 8).requires_grad_()
+    leaves = [x, randn(*weight_shape).requires_grad_()] if weight_shape else [x]
+    y = torch.nn.functional.rms_norm(x, [4, 8], *leaves[1:], eps=1e-5)
+    rstd = (x.square().mean((2, 3), keepdim=True) + 1e-5).rsqrt()
+
+    def backward(grad, rstd, x, *weight):
+        args = grad, x, [4, 8], rstd, *(weight or [None]), [True, bool(weight)]
+        return tensors_in(torch.ops.aten._fused_rms_norm_backward(*args))
+
+    tensors = [each.detach() for each in (grad, rstd, *leaves)]
+    definition, *_ = compile_graph(trace(backward, tensors))
+    torch.testing.assert_close(definition.execute(tensors), torch.autograd.grad(y, leaves, grad))
 
 
 def test_the_docs_list_exactly_the_ops():

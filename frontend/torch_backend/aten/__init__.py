@@ -9,7 +9,7 @@ from fuser.frontend.torch_backend.aten import (  # noqa: F401  (each fills the t
     views,
 )
 from fuser.frontend.torch_backend.aten.decompose import decompositions
-from fuser.frontend.torch_backend.aten.random import share_random_keys
+from fuser.frontend.torch_backend.aten.random import draw_keys, share_random_keys
 from fuser.frontend.torch_backend.aten.translation import (
     device_of,
     is_matched_exactly,
@@ -22,6 +22,7 @@ from fuser.frontend.torch_backend.aten.translation import (
 __all__ = [
     "decompositions",
     "device_of",
+    "draw_keys",
     "is_matched_exactly",
     "is_view",
     "objection",

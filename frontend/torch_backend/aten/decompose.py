@@ -20,7 +20,7 @@ from fuser.frontend.torch_backend.aten.random import RANDOM_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.rules import overloads
 
 _BY_TORCH = """
-    _fused_rms_norm.default _fused_rms_norm_backward _log_softmax _log_softmax_backward_data
+    _log_softmax _log_softmax_backward_data
     _prelu_kernel _prelu_kernel_backward _weight_norm_interface addr binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits celu channel_shuffle
     count_nonzero deg2rad elu_backward glu glu_backward

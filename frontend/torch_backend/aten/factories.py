@@ -8,7 +8,7 @@ from fuser.frontend.torch_backend.aten.rules import Result, rule
 from fuser.frontend.torch_backend.aten.values import Operand, Value
 
 
-@rule("full.default full_like new_full scalar_tensor fill", takes_complex=True)
+@rule("full.default full_like new_full scalar_tensor prims::scalar_tensor fill", takes_complex=True)
 def _full(out: Result, *args: Operand) -> Value:
     return out.of(args[-1])
 

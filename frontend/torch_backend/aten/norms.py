@@ -6,11 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuser.dialects.expr import Expr
+import torch
+
+from fuser.dialects.expr import ONE, Expr, as_expr
 from fuser.dialects.fusion.ops import MaxOp
 from fuser.frontend.torch_backend.aten.reductions import reduced_dims
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.values import Operand, Value, where
+from fuser.runtime.torch_types import TORCH_DTYPES
 
 Values = list[Value | None]
 
@@ -96,9 +99,31 @@ def _layer_norm_backward(
     return [dx, *_affine_gradients(grad, normal, range(split))]
 
 
+@rule("_fused_rms_norm.default")
+def _rms_norm(
+    out: Result, x: Value, shape: Sequence[int], weight: Value | None, eps: Operand | None
+) -> Values:
+    _refuse_empty(x)
+    x = x.wide()
+    eps = torch.finfo(TORCH_DTYPES[x.dtype]).eps if eps is None else eps
+    rstd = ((x * x).mean(range(x.rank - len(shape), x.rank)) + eps).rsqrt()
+    return _reshaped(out, [_affine(x * rstd, weight, None), rstd])
+
+
+@rule("_fused_rms_norm_backward")
+def _rms_norm_backward(
+    out: Result, grad: Value, x: Value, shape: Sequence[int], rstd: Value, weight: Value, _: object
+) -> Values:
+    split = x.rank - len(shape)
+    rstd = rstd.reshape([*x.shape[:split], *[ONE] * len(shape)])
+    scaled, normal = _affine(grad, weight, None), x * rstd
+    dx = (scaled - normal * (scaled * normal).mean(range(split, x.rank))) * rstd
+    return [dx, (grad * normal).sum(range(split), keepdim=False)]
+
+
 def _grouped(x: Value, groups: int) -> Value:
     """[batch, channels, ...] as [batch, groups, channels of a group, ...]."""
-    return x.wide().reshape([x.shape[0], Expr({(): groups}), x.shape[1] // groups, *x.shape[2:]])
+    return x.wide().reshape([x.shape[0], as_expr(groups), x.shape[1] // groups, *x.shape[2:]])
 
 
 def _per_channel(values: Value | None, like: Value) -> Value | None:

@@ -36,7 +36,8 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *
     torch.library.register_fake(f"fuser::{name}", fake, lib=_library)
 
 
-def _draw_keys(count: int, device: torch.device) -> Sequence[Tensor]:
+def draw_keys(count: int, device: torch.device) -> Sequence[Tensor]:
+    """`fuser.keys` in one kernel. The op itself copies, as its results may share no memory."""
     return torch.randint(*_KEY_RANGE, (count, 2), device=device).unbind()
 
 
@@ -53,7 +54,7 @@ def _uniform_in_torch(key: Tensor, size: Sequence[int], dtype: torch.dtype) -> T
 
 _define(
     "keys(int count, Device device) -> Tensor[]",
-    _draw_keys,
+    lambda count, device: [key.clone() for key in draw_keys(count, device)],
     lambda count, device: [torch.empty(2, dtype=torch.int64, device=device) for _ in range(count)],
     torch.Tag.nondeterministic_seeded,
 )
