@@ -80,10 +80,14 @@ def _blocks_along_rows(problem: Problem, outer: Side, inner: Side) -> Expr | Non
     else:
         is_whole = outer.unroll * problem.loaded_bytes(inner.packing) >= _BYTES_IN_FLIGHT
         per_sm = _ONE_WAVE if is_whole and not inner.packing.phase else _FEW_WAVES
-    wanted = -(-problem.card.sms * per_sm // outer.phases)
     spans = problem.packs(problem.kept, inner.packing).ceil_div(inner.threads * inner.unroll)
     rows = outer.phases * outer.threads * outer.unroll * _MIN_TURNS
     chunks = problem.extent(problem.reduced) // rows
+    if per_sm > _ONE_WAVE and not problem.at_least(
+        outer.phases * chunks * spans, 2 * _ONE_WAVE * problem.card.sms
+    ):
+        per_sm = _ONE_WAVE  # a second wave would leave most of the card idle
+    wanted = -(-problem.card.sms * per_sm // outer.phases)
     if not problem.at_least(chunks, 2) or problem.at_least(spans, wanted // 2 + 1):
         return None
     return minimum(chunks, as_expr(wanted) // spans)

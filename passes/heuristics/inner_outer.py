@@ -9,14 +9,15 @@ from __future__ import annotations
 from fuser.dialects.expr import minimum
 from fuser.dialects.sched.card import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
+from fuser.dialects.tensor import ALIGNMENT
 from fuser.passes.heuristics.problem import Packing, Problem
 from fuser.passes.heuristics.tiling import Side, Tiling, fine_ladder, ladder, power_of_two_below
 
 _COLUMN_REGISTERS = 96  # for a thread's operands and accumulators
 _BASE_REGISTERS, _ROW_REGISTERS = 10, 8  # what NVRTC takes besides, once and for each row in hand
-_END_REGISTERS = 16  # for the peeled ends
 _MAX_COLUMNS = 16
 _BLOCK = 128
+_TALL_ROWS = 256  # for each SM
 _ROW_THREADS = 384  # above this, an SM holds only one block, which cannot overlap with another
 _MAX_ROW_THREADS = 512
 _LARGE_CLUSTER = 8
@@ -24,15 +25,18 @@ _LARGE_CLUSTER = 8
 
 def inner_outer(problem: Problem) -> Tiling | None:
     """None if the rows are too long for a cluster's registers, or nearly so and odd."""
-    card, packing = problem.card, problem.column_packing(problem.reduced, problem.kept)
-    side = _row(problem, packing)
+    side = _row(problem, problem.column_packing(problem.reduced, problem.kept))
+    if side is None or side.cluster >= _LARGE_CLUSTER:  # whole packs let a thread take more
+        side = _row(problem, problem.column_packing(problem.reduced, problem.kept, ALIGNMENT))
     if side is None or problem.flow.carried != set(problem.kept):
         return None
-    per_block = max(min(_BLOCK, card.block_threads) // side.threads, 1)
+    card, packing = problem.card, side.packing
+    # Each block writes its columns' partial results, which counts where it gets only a few rows.
+    is_tall = problem.at_least(problem.extent(problem.kept), card.sms * _TALL_ROWS)
+    per_block = max(min(_BLOCK if is_tall else 2 * _BLOCK, card.block_threads) // side.threads, 1)
     unroll = min(power_of_two_below(_packs_per_thread(problem, packing) // side.unroll), 4)
     loads, fixed = _registers(problem, packing)
     registers = _BASE_REGISTERS + unroll * _ROW_REGISTERS + side.unroll * (unroll * loads + fixed)
-    registers += _END_REGISTERS if packing.phase else 0
     threads = per_block * side.threads
     resident = max(min(card.sm_registers // registers, card.sm_threads) // threads, 1)
     clusters = card.sms * resident // side.cluster
@@ -47,7 +51,7 @@ def inner_outer(problem: Problem) -> Tiling | None:
     keep = Memory.REGISTERS if problem.walks_rows_again else None
     # Three full blocks on an SM hide each other's waits, and a prefetch then only gets in the way.
     has_gaps = side.cluster > 1 or resident < 3 or per_block > 1
-    prefetches = has_gaps and packing.width > 1
+    prefetches = has_gaps and (packing.width > 1 or side.threads > WARP)
     return Tiling("inner_outer", outer, side, keep, resident, prefetches=prefetches)
 
 

@@ -148,11 +148,13 @@ class Problem:
         self._learn_alignments(inner, width)
         return Packing(width)
 
-    def column_packing(self, columns: Sequence[str], rows: Sequence[str]) -> Packing:
+    def column_packing(
+        self, columns: Sequence[str], rows: Sequence[str], peel_below: int = 4
+    ) -> Packing:
         """For threads that own columns. Peeling those takes a block for each phase of the rows, so
-        it pays only for many long rows whose narrow elements would else come one at a time."""
+        it pays only for many long rows whose packs would else have fewer bytes than `peel_below`."""
         packing = self.packing(columns)
-        is_narrow = all(access.itemsize * packing.width < 4 for access in self.streams)
+        is_narrow = all(access.itemsize * packing.width < peel_below for access in self.streams)
         is_plain = len(rows) == 1 and not any(access.op.conditions for access in self.streams)
         if is_narrow and is_plain and self.at_least(self.extent(rows), _PEELED_ROWS):
             return self.packing(columns, _PEELED_PACKS)
