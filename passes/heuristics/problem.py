@@ -152,7 +152,7 @@ class Problem:
         self, columns: Sequence[str], rows: Sequence[str], peel_below: int = 4
     ) -> Packing:
         """For threads that own columns. Peeling those takes a block for each phase of the rows, so
-        it pays only for many long rows whose packs would else have fewer bytes than `peel_below`."""
+        it pays only for many long rows whose packs would else be under `peel_below` bytes."""
         packing = self.packing(columns)
         is_narrow = all(access.itemsize * packing.width < peel_below for access in self.streams)
         is_plain = len(rows) == 1 and not any(access.op.conditions for access in self.streams)
