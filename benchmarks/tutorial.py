@@ -60,9 +60,8 @@ def report(page, fusion):
     times = [seconds_by_hand(define(page, fusion, step), inputs, expected) for step in steps]
     target = device_seconds(lambda: automatic.execute(inputs))
     for step, seconds in zip([*steps, "automatic"], [*times, target]):
-        print(
-            f"| `{fusion}` | `{step or 'serial'}` | {seconds * 1e6:,.1f} | {seconds / target:,.3f} |"
-        )
+        figures = f"{seconds * 1e6:,.1f} | {seconds / target:,.3f}"
+        print(f"| `{fusion}` | `{step or 'serial'}` | {figures} |")
     return times[-1] / target
 
 

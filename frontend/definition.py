@@ -12,7 +12,7 @@ import torch
 from fuser.frontend import multidevice_validation, tuning, validation
 from fuser.frontend.builder import Builder
 from fuser.frontend.data_type import DataType
-from fuser.frontend.executor import FusionExecutorCache, Inputs, check_options, flatten, target_of
+from fuser.frontend.executor import FusionExecutorCache, Inputs, flatten, target_of
 from fuser.frontend.explain import Explanation
 from fuser.frontend.fusion import Fusion
 from fuser.frontend.kernel_executor import KernelExecutor
@@ -188,7 +188,8 @@ class FusionDefinition(Builder):
     def repro_script_for(self, inputs: Inputs | None = None) -> str:
         """A script that rebuilds the definition and runs it on random tensors like `inputs`."""
         values = None if inputs is None else flatten(inputs)
-        method = "manual_execute" if self._is_manual else "execute"
+        has_params = self.fusion._heuristics or (self._by_hand and self._by_hand._params)
+        method = "manual_execute" if self._is_manual and not has_params else "execute"
         recording = self._graph.recording
         return repro_script(recording, Naming(), self._PACKAGE, self._options, values, method)
 
@@ -232,7 +233,8 @@ class FusionDefinition(Builder):
         enable: Sequence[str] | None,
         disable: Sequence[str] | None,
     ) -> Inputs:
-        check_options(enable, disable)
+        if enable or disable:
+            self._any_executor()._apply_options(enable, disable)
         if save_repro_inputs:
             inputs = flatten(inputs)
             self.fake_inputs = _without_data(inputs)
@@ -308,6 +310,7 @@ def clone(source: FusionDefinition, destination: FusionDefinition, /) -> None:
     if destination._graph.recording.calls:
         raise RuntimeError("clone: the destination is defined already; pass a new definition")
     source._graph.recording.replay(destination)
+    destination.fusion._heuristics = source.fusion._heuristics
 
 
 def load(path: str | PathLike[str]) -> FusionDefinition:

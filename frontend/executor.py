@@ -21,7 +21,7 @@ from fuser.runtime.torch_types import Input
 
 Inputs = Iterable[Input | Sequence[Input]]
 
-# These switch parts of nvFuser that have no counterpart here.
+# All but `kernel_lineinfo` switch parts of nvFuser that have no counterpart here.
 _ENABLE_OPTIONS = frozenset(
     """cutlass_scheduler fast_math fuse_matmul fuse_multiple_matmuls host_ir_jit host_ir_lowering
     id_model id_model_extra_validation infer_contiguity insert_resharding_after
@@ -67,7 +67,7 @@ class FusionExecutorCache:
         _enable_options: Sequence[str] = (),
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
-        check_options(_enable_options, _disable_options)
+        self._apply_options(_enable_options, _disable_options)
         return self._run(inputs, device)
 
     def is_compiled(self, inputs: Inputs, device: DeviceLike = None) -> bool:
@@ -121,6 +121,11 @@ class FusionExecutorCache:
         self._compiled, self._version = Program(fusion._module(), fusion._options), graph.version
         return self._compiled
 
+    def _apply_options(self, enable: Sequence[str] | None, disable: Sequence[str] | None) -> None:
+        _check_options(enable, disable)
+        if "kernel_lineinfo" in (enable or ()):
+            self._program().keep_line_tables()
+
     def _constrain(self, launch: LaunchParams | None, compiling: CompileParams | None) -> None:
         if launch is not None or compiling is not None:
             bits = self._fusion._index_bits(self._params, launch, compiling)
@@ -171,7 +176,7 @@ def flatten(inputs: Inputs) -> list[Input]:
     return values
 
 
-def check_options(enable: Sequence[str] | None, disable: Sequence[str] | None) -> None:
+def _check_options(enable: Sequence[str] | None, disable: Sequence[str] | None) -> None:
     for keyword, names, known in (
         ("_enable_options", enable, _ENABLE_OPTIONS),
         ("_disable_options", disable, _DISABLE_OPTIONS),
@@ -183,4 +188,4 @@ def check_options(enable: Sequence[str] | None, disable: Sequence[str] | None) -
                 choices = ", ".join(sorted(known))
                 raise RuntimeError(f"{keyword}: unknown option {name!r}; expected one of {choices}")
             if name in _OPTIONS_THAT_CHANGE_VALUES:
-                warnings.warn(f"{keyword}: {name!r} has no effect in fuser", stacklevel=4)
+                warnings.warn(f"{keyword}: {name!r} has no effect in fuser", stacklevel=5)

@@ -137,7 +137,7 @@ class Fusion:
         if params or compiling != CompileParams(compiling.index_type):
             remedy = "a hand schedule takes only index_type, and a scheduler has its own cparams"
             raise refusal(repr(compiling), remedy)
-        return INDEX_BITS[compiling.index_type]
+        return compiling.index_type and INDEX_BITS[compiling.index_type]
 
     def _loop_domains(self) -> list[str]:
         domains = self._graph.recording.domains.values()

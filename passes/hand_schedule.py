@@ -25,7 +25,7 @@ from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ReductionOp
 from fuser.dialects.fusion.program import AllocOp, FuncOp, ReturnOp, entry_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
-from fuser.dialects.sched.schedule import ScheduleOp, SpaceOp
+from fuser.dialects.sched.schedule import Binding, LoopsOp, ScheduleOp, SpaceOp
 from fuser.dialects.tensor import tensor
 from fuser.passes.facts import Facts
 from fuser.passes.form_kernels import index_bits_for
@@ -39,6 +39,7 @@ from fuser.passes.kernels.space import Homes, Space
 from fuser.passes.layouts import Layouts
 from fuser.passes.segment import SegmentPass
 from fuser.passes.segmentation.legalize import legalize
+from fuser.passes.unify_extents import Unifier
 
 _KERNEL = "segment0"
 _IN_A_GRAPH = GraphOp, ScheduleOp, LibraryOp, AllocOp, UpdateOp, ReturnOp
@@ -56,11 +57,14 @@ class ApplyHandSchedulePass(ModulePass):
             return
         entry = entry_of(op)
         _check_ops(entry)
-        facts = legalize(ctx, op)
+        facts = _equate_unrelated_sizes(legalize(ctx, op))
         space, *steps = (each for each in entry.block.ops if isinstance(each, ScheduleOp))
         assert isinstance(space, SpaceOp)
         segment = _whole(entry, facts)
-        if tensor(space.value).is_empty or not segment.outputs:  # no loop would run
+        is_empty = tensor(space.value).is_empty
+        if not is_empty and not segment.outputs and not all(map(_is_serial, steps)):
+            raise PassFailedException("the outputs are inputs, so there is no kernel to schedule")
+        if is_empty or not segment.outputs:  # no loop would run
             for each in (space, *steps):
                 entry.block.erase_op(each)
             erase_dead_ops(entry)
@@ -70,8 +74,8 @@ class ApplyHandSchedulePass(ModulePass):
             kernel = self._kernel(segment, space, steps, facts)
             op.body.block.add_op(kernel)
             kernel.verify()
-        except Unfusable as reason:
-            _refuse(str(reason))
+        except Unfusable as error:
+            _refuse(str(error))
         except VerifyException as error:
             reason = str(error).partition("\n")[0].removeprefix("Operation does not verify: ")
             raise PassFailedException(f"the schedule cannot run: {reason}") from None
@@ -135,15 +139,38 @@ def _check_ops(entry: FuncOp) -> None:
             _refuse(f"{op.name} runs on the host")
 
 
+def _is_serial(step: ScheduleOp) -> bool:
+    return isinstance(step, LoopsOp) and all(b is Binding.SERIAL for _, b in step.order.data)
+
+
+def _equate_unrelated_sizes(facts: Facts) -> Facts:
+    """Results that no op ties to the space can share its loops only while their sizes agree."""
+    unifier = Unifier(facts.module)
+    ops = list(unifier.func.block.ops)
+    shape = next(tensor(op.value).shape for op in ops if isinstance(op, SpaceOp))
+    names = {name for size in shape for name in size.names}
+    spans = [op.input for op in ops if isinstance(op, ReductionOp)]
+    for value in (*spans, *_computed_results(unifier.func)):
+        for size, axis in zip(reversed(tensor(value).stored_shape), reversed(shape)):
+            if size.name and size.name not in names and facts.estimate(size - axis) == 0:
+                unifier.solve(size - axis)
+    unifier.commit()
+    unifier.tidy()
+    return Facts(facts.module)
+
+
+def _computed_results(entry: FuncOp) -> list[SSAValue]:
+    readers = (op for op in entry.block.ops if not isinstance(op, GraphOp | ScheduleOp))
+    values = (value for op in readers for value in op.operands)
+    return list(dict.fromkeys(value for value in values if isinstance(value.owner, GraphOp)))
+
+
 def _whole(entry: FuncOp, facts: Facts) -> Segment:
     ops = [op for op in entry.block.ops if isinstance(op, GraphOp)]
-    readers = (op for op in entry.block.ops if not isinstance(op, GraphOp | ScheduleOp))
     inputs = (v for op in ops for v in op.operands if not isinstance(v.owner, GraphOp))
-    outputs = (v for op in readers for v in op.operands if isinstance(v.owner, GraphOp))
     storage = Layouts(entry, facts).storage
-    return Segment(
-        ops, {v: storage(v) for v in inputs}, [(v, storage(v)) for v in dict.fromkeys(outputs)]
-    )
+    outputs = [(value, storage(value)) for value in _computed_results(entry)]
+    return Segment(ops, {value: storage(value) for value in inputs}, outputs)
 
 
 def _launch(entry: FuncOp, segment: Segment) -> None:
@@ -154,7 +181,7 @@ def _launch(entry: FuncOp, segment: Segment) -> None:
     launch = LaunchOp.of([*segment.inputs, *buffers], callee=_KERNEL)
     ending = [op for op in entry.block.ops if isinstance(op, UpdateOp)]
     for update in ending:
-        update.detach()
+        entry.block.detach_op(update)
     entry.block.insert_ops_before([*allocs, launch, *ending], entry.terminator)
     for (value, _), buffer in zip(segment.outputs, buffers):
         value.replace_all_uses_with(buffer)

@@ -17,10 +17,12 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import CallOp, FuncOp, ReturnOp, entry_of
+from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.dialects.tensor import TensorType
 from fuser.passes.kernels.segment import Segment
 from fuser.passes.layouts import Layouts
@@ -37,6 +39,8 @@ class SegmentPass(ModulePass):
     name = "segment"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if any(isinstance(each, ScheduleOp) for each in entry_of(op).block.ops):
+            raise PassFailedException("the graph has a schedule; run apply-hand-schedule instead")
         facts, entry = legalize(ctx, op), entry_of(op)
         graph = Graph(entry, Layouts(entry, facts), facts)
         taken = {each.properties.get("sym_name") for each in op.ops}

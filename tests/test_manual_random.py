@@ -198,7 +198,9 @@ def draw(name, seed):
 
         loads = [each.cache_after() for each in handles if rng.random() < 0.5]
         stores = [y.cache_before() for y in outputs if y is not tv and rng.random() < 0.3]
-        for cache in loads + [each for each in stores if each.ndim > 1]:
+        # What follows a reduction across the grid is computed by a second kernel.
+        whole = [y for y in stores if y.ndim > 1 and not y.axis(0).is_broadcast()]
+        for cache in loads + whole:
             if rng.random() < 0.4:
                 cache.set_memory_type(MemoryType.shared)
         extents = [eval(size, sizes.copy()) for size in case.axes.split()]

@@ -212,6 +212,34 @@ def test_a_broadcast_axis_stands_for_what_it_is_stretched_to():
     assert len(x.get_loop_domain()) == 3
 
 
+def test_a_tensor_that_lacks_an_axis_joins_the_merged_loop():
+    with fuser.FusionDefinition() as fd:
+        x, bias = fd.define_tensor([-1, -1]), fd.define_tensor([-1])
+        fd.add_output(y := fd.ops.add(x, bias))
+        bind(y.merge(0, 1).split(0, 8), grid_x)
+        bind(bias.cache_after().split(0, 8), None, block_x)
+    assert launches(checked(fd), [randn(5, 7), randn(7)]) == [("[5, 1, 1]", "[8, 1, 1]", "user")]
+
+
+def test_unrelated_results_share_the_loops_while_their_sizes_agree():
+    with fuser.FusionDefinition() as fd:
+        for op in (fd.ops.exp, fd.ops.neg):
+            fd.add_output(y := op(fd.define_tensor([-1, -1])))
+            bind(y.merge(0, 1).split(0, 8), grid_x, block_x)
+    assert launches(checked(fd), [randn(3, 4), randn(3, 4)]) == [("[2, 1, 1]", "[8, 1, 1]", "user")]
+    with pytest.raises(RuntimeError, match="does not fit the iteration space"):
+        fd.manual_execute([randn(3, 4), randn(3, 5)])
+
+
+def test_a_schedule_needs_something_to_compute():
+    with fuser.FusionDefinition() as fd:
+        fd.add_output(x := fd.define_tensor([-1]))
+    fd.manual_validate([randn(5)])
+    x.split(0, 4)
+    with pytest.raises(RuntimeError, match="no kernel to schedule"):
+        fd.manual_execute([randn(5)])
+
+
 def test_tensors_on_both_sides_of_a_reshape_agree():
     with fuser.FusionDefinition() as fd:
         before = fd.ops.exp(fd.define_tensor([4, 6]))
@@ -341,7 +369,7 @@ def test_execute_and_manual_execute_do_not_mix():
     for method in ("execute", "validate", "segment", "autotune"):
         fd, _, _, y = chain()
         y.split(0, 2)
-        with pytest.raises(RuntimeError, match="manual_execute|scheduled by hand"):
+        with pytest.raises(RuntimeError, match=r"manual_execute|scheduled by hand"):
             getattr(fd, method)(inputs)
 
 
@@ -486,7 +514,7 @@ def test_a_schedule_method_schedules_only_its_own_definition(nvfuser):
     assert "scheduler inner_persistent" in fd.last_scheduled_fusion_ir(override_user_schedule=True)
     assert "scheduler inner_persistent" in plain.scheduled_fusion_ir_for(inputs)
     assert plain.id() == fd.id()
-    with pytest.raises(RuntimeError, match="in the schedule.. method"):
+    with pytest.raises(RuntimeError, match=r"in the schedule\(\) method"):
         plain.sched.merge(plain.x, 0)
 
 

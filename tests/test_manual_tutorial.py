@@ -1,7 +1,6 @@
 """The scheduling pages run, and the tutorial ends at the automatic kernels."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,14 +24,13 @@ def test_last_step_is_the_automatic_kernel_but_for_its_names(page, fusion):
 
     def code(step):
         (kernel,) = define(page, fusion, step).explain(inputs).kernels
-        lines = (line for line in kernel.source.splitlines() if not line.startswith("#line"))
-        return re.sub(r"\br_\w+", "loop", "\n".join(lines))
+        return re.sub(r"\br_\w+", "loop", kernel.plain_source)
 
     assert code(steps[-1]) == code(None)
 
 
 def test_reference_page_runs():
-    text, names = (Path(PAGE).parent / "scheduling.md").read_text(), {}
+    text, names = (PAGE.parent / "scheduling.md").read_text(), {}
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert blocks
     for block in blocks:

@@ -194,9 +194,9 @@ class FusionDefinition:
         with ExitStack() as stack:
             calls = stack.enter_context(profiler.record()) if profile else None
             trace = stack.enter_context(_captured_trace()) if capture_debug_output else None
-            inputs = self._core._prepare(
-                inputs, save_repro_inputs, _enable_options, _disable_options
-            )
+            inputs = fd._prepare(inputs, save_repro_inputs, _enable_options, _disable_options)
+            if save_repro_inputs:
+                self._core.fake_inputs = fd.fake_inputs
             by_hand = fd is self._scheduled and hasattr(self, "schedule")
             outputs = (fd.manual_execute if by_hand else fd.execute)(inputs, device=device)
         self._profile = FusionProfile.of(calls[-1], self._id or 0) if calls else None

@@ -24,10 +24,22 @@ from fuser.dialects.fusion.ops import (
 )
 from fuser.dialects.simplify import Simplifier
 from fuser.dialects.tensor import tensor
-from fuser.frontend.scheduling.terms import Dim, Term, dims_in, dims_of, merged, split, substitute
+from fuser.frontend.scheduling.terms import (
+    Dim,
+    Term,
+    dims_in,
+    dims_of,
+    merged,
+    split,
+    substitute,
+    subterms,
+)
 from fuser.passes.index_maps import reshape_groups
 
 Terms = tuple[Term | None, ...]
+
+# Each reshape after a permute can double a term. No kernel could index by a larger one.
+_MAX_TERM_SIZE = 200
 
 
 @dataclass(frozen=True)
@@ -136,7 +148,8 @@ def _regroup(sources: Sequence[Dim], targets: Sequence[Dim]) -> dict[Dim, Term |
 
 
 def _compose(outer: Terms, inner: Terms) -> Terms:
-    return tuple(substitute(term, lambda dim: inner[dim.index]) for term in outer)
+    terms = (substitute(term, lambda dim: inner[dim.index]) for term in outer)
+    return tuple(term if len(list(subterms(term))) <= _MAX_TERM_SIZE else None for term in terms)
 
 
 def upstream(values: Iterable[SSAValue]) -> set[SSAValue]:

@@ -30,7 +30,7 @@ from fuser.dialects.sched.schedule import (
 from fuser.frontend.graph import Graph
 from fuser.frontend.scheduling.domains import IterDomain, TensorDomain
 from fuser.frontend.scheduling.places import Places, upstream
-from fuser.frontend.scheduling.terms import Cut, Nest, Term, dims_of, merged, subterms
+from fuser.frontend.scheduling.terms import Cut, Dim, Nest, Term, dims_in, dims_of, merged, subterms
 from fuser.frontend.scheduling.types import MemoryType, ParallelType
 from fuser.passes.hand_schedule import is_scheduled_by_hand
 
@@ -96,21 +96,25 @@ class _Resolution:
         self._places = _space(graph)
         self._nest = Nest(self._places.dims)
         self._terms: dict[IterDomain, Term] = {}
-        for domain in reversed(self._domains):
+        for domain in self._domains:
+            if self._places.open_dims(domain.value):
+                self._places.guess(domain.value)
+        for domain in sorted(self._domains, key=lambda d: (-len(self._span(d)), -len(d.loop))):
             self._add(domain)
         self._names: dict[Term, str] = {}
         self._taken: set[str] = set()
 
+    def _span(self, domain: TensorDomain) -> set[Dim]:
+        return dims_in(*map(self._places.term, dims_of(domain.value)))
+
     def _add(self, domain: TensorDomain) -> None:
-        places = self._places
-        if places.open_dims(domain.value):
-            places.guess(domain.value)
+        places, span = self._places, self._span(domain)
         for axis in domain.loop:
             if (term := places.term(axis.meaning)) is None:
                 is_scheduled = axis.is_bound or axis not in domain.logical
                 if is_scheduled and not axis.is_broadcast() and places.open_dims(domain.value):
                     raise Conflict(f"axis {axis} of {domain} is none of the kernel's axes")
-            elif self._nest.add(term):
+            elif self._nest.add(term := self._nest.widened(term, span)):
                 self._terms[axis] = term
             else:
                 raise Conflict(
@@ -143,7 +147,7 @@ class _Resolution:
         loops = list(self._nest.loops)
 
         def order_in(domain: TensorDomain) -> list[Term]:
-            terms = (self._terms.get(axis) for axis in domain.loop)
+            terms = (self._terms[axis] for axis in domain.loop if axis in self._terms)
             return list(dict.fromkeys(k for term in terms for k in loops if term in subterms(k)))
 
         for domain in self._domains:

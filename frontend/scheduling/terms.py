@@ -7,7 +7,7 @@ and the merge that undoes it cancel. `None` stands for a loop of one iteration.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
@@ -144,6 +144,14 @@ class Nest:
         if isinstance(term, Part):
             return self.add(term.cut.source) and self._split(term.cut)
         return isinstance(term, Merged) and all(map(self.add, term.parts)) and self._merge(term)
+
+    def widened(self, term: Term, own: set[Dim]) -> Term:
+        """The loop of a tensor that has only the dimensions `own`, among tensors that have merged
+        those with others."""
+        if isinstance(term, Part):
+            return replace(term, cut=replace(term.cut, source=self.widened(term.cut.source, own)))
+        wider = self._widest(parts_of(term)[0])
+        return wider if dims_in(wider) & own == dims_in(term) != dims_in(wider) else term
 
     def _split(self, cut: Cut) -> bool:
         if cut.source not in self.loops:

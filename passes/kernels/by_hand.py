@@ -38,6 +38,7 @@ from fuser.passes.heuristics.problem import Problem
 from fuser.passes.welford_to_two_passes import two_passes
 
 Order = dict[str, Binding]
+_DECISIONS = LoopsOp, KeepOp, ExchangeOp, OccupancyOp, StartEarlyOp
 
 
 class HandSchedule:
@@ -100,10 +101,7 @@ class HandSchedule:
                 if name := self._name_of(step.loop.data):
                     self._add(BoundOp.of(loop=name, to=step.to))
             case _:
-                is_known = isinstance(
-                    step, LoopsOp | KeepOp | ExchangeOp | OccupancyOp | StartEarlyOp
-                )
-                require(is_known, f"{step.name} can only be part of a kernel's schedule")
+                require(isinstance(step, _DECISIONS), f"only a kernel can have a {step.name}")
 
     def _split(self, step: SplitOp) -> None:
         if name := self._name_of(step.loop.data):
@@ -176,7 +174,7 @@ class HandSchedule:
         """For a row that stays on the chip, that is cheaper than Welford's update."""
         problem = Problem(self._kernel, self._facts)
         flow = problem.flow
-        held = {value.owner for value in placed if _is_needed_again(value, flow)}
+        held = {producer(value) for value in placed if _is_needed_again(value, flow)}
         for op in flow.reductions:
             loads = (each for each in flow.needed_for([op], held) if isinstance(each, LoadOp))
             is_held = held and not any(flow.axes(load) & flow.reduced for load in loads)

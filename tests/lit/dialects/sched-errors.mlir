@@ -176,3 +176,53 @@ fusion.func @f(%x: f32[n, m]) -> () {
 }
 sched.kernel @k(%x: f32[m, n]) over [i = m, r = n] {
 }
+
+// -----
+// CHECK: error: sched.kernel: the unroll and vector loops have 2048 iterations
+sched.kernel @k() over [i = 512, j = 4] {
+  sched.loops [i: unroll, j: vector]
+}
+
+// -----
+// CHECK: error: sched.kernel: the grid loops have 4294967296 iterations
+sched.kernel @k() over [i = 65536, j = 65536] index_bits 64 {
+  sched.loops [i: grid, j: grid]
+}
+
+// -----
+// CHECK: error: sched.kernel: the loops along i count past 32 bits
+sched.kernel @k(%x: f32[n]) over [i = n] {
+  sched.split i by 1073741824 into [a, b]
+  sched.loops [a: serial, b: grid]
+}
+
+// -----
+// CHECK: error: sched.kernel: 4 blocks of 1024 threads do not fit on a multiprocessor
+sched.kernel @k() over [i = 1024] {
+  sched.loops [i: thread]
+  sched.occupancy 4
+}
+
+// -----
+// CHECK: error: sched.kernel: a value is kept, staged or exchanged twice
+sched.kernel @k(%x: f32[32]) over [r = 32] {
+  %v = sched.load %x at r : f32
+  %s = sched.reduce sum %v over [r] : f32
+  sched.loops [r: thread]
+  sched.keep %v in registers
+  sched.stage %v
+}
+
+// -----
+// CHECK: error: sched.kernel: what follows a reduction across the grid is computed by a second kernel
+sched.kernel @k(%x: f32[32]) over [r = 32] {
+  %v = sched.load %x at r : f32
+  %s = sched.reduce sum %v over [r] : f32
+  %t = fusion.neg %s : f32
+  sched.loops [r: grid]
+  sched.stage %t
+}
+
+// -----
+// CHECK: error: sched.split: a schedule belongs inside its kernel
+sched.split i by 4 into [a, b]
