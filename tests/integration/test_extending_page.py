@@ -3,6 +3,7 @@
 `PYTHONPATH=tests python tests/integration/test_extending_page.py` rewrites the page's output.
 """
 
+import os
 import re
 import shutil
 import tempfile
@@ -33,6 +34,11 @@ def follow_the_page(root):
     return root
 
 
+def ahead(root):
+    """A search path on which the copy hides the package."""
+    return os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+
+
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory):
     return follow_the_page(tmp_path_factory.mktemp("extended"))
@@ -41,17 +47,17 @@ def extended(tmp_path_factory):
 def test_shown_output_is_real(extended):
     text = PAGE.read_text()
     assert "['softplus', 'sum'] True" in text
-    assert text == refreshed(text, extended, PYTHONPATH=str(extended))
+    assert text == refreshed(text, extended, PYTHONPATH=ahead(extended))
 
 
 def test_lit_test_passes(extended):
     pytest.importorskip("filecheck")
     (command,) = re.findall(r"// RUN: (.*)", (extended / LIT_TEST).read_text())
     command = f"{command.replace('%s', LIT_TEST)} && echo passed"
-    assert output_of(command, extended, PYTHONPATH=str(extended)) == "passed"
+    assert output_of(command, extended, PYTHONPATH=ahead(extended)) == "passed"
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         root = follow_the_page(Path(folder))
-        PAGE.write_text(refreshed(PAGE.read_text(), root, PYTHONPATH=folder))
+        PAGE.write_text(refreshed(PAGE.read_text(), root, PYTHONPATH=ahead(root)))
