@@ -29,6 +29,11 @@ from fuser.runtime.ir_lock import garbage_collector_paused
 
 # Tracing a graph of this many nodes takes about as long as a worker takes to start.
 _LARGE_GRAPH = 50
+_AOT_SETTINGS = {
+    "cse": False,  # we have merged equal nodes by then
+    "donated_buffer": False,  # we overwrite no saved tensor, so backward may always keep its graph
+    "recompute_views": True,  # a saved weight then keeps its version counter, and views fold
+}
 _hidden_from_dynamo: Callable[[Any], Any] = torch.compiler.disable
 
 
@@ -76,8 +81,7 @@ class Compiler:
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._device_type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
             workers.start()
-        # We overwrite no saved tensor, so a backward pass may always keep its graph.
-        with functorch_config.patch(donated_buffer=False, cse=False), garbage_collector_paused():
+        with functorch_config.patch(_AOT_SETTINGS), garbage_collector_paused():
             run = aot_module_simplified(
                 module,
                 inputs,
@@ -106,13 +110,13 @@ class Compiler:
             forward, self.backward = partition(joint, inputs, self._is_fusible, **settings)
         return forward, self.backward
 
-    def _compile_inference(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
-        _prepare(module.graph)
-        return _boxed(self._compile_graph(module, "inference"))
+    def _compile_inference(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+        _prepare(gm.graph)
+        return _boxed(self._compile_graph(gm, "inference"))
 
-    def _compile_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
+    def _compile_backward(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         compile_graph = partial(self._compile_graph, kind="backward")
-        run = unused_outputs.for_given_gradients(module, compile_graph)
+        run = unused_outputs.for_given_gradients(gm, compile_graph)
         return _boxed(_hidden_from_dynamo(run))
 
     def _compile_graph(self, module: fx.GraphModule, kind: str) -> Boxed:

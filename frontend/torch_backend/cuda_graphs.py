@@ -48,7 +48,7 @@ def _cannot_be_captured(node: fx.Node) -> bool:
     if isinstance(target, OpOverload):
         return "c10d" in target.namespace or torch.Tag.data_dependent_output in target.tags
     if isinstance(target, HigherOrderOperator):
-        return not target.name().startswith("auto_functionalized")
+        return not target.__name__.startswith("auto_functionalized")
     return not all(map(is_dense, tensors_of(node)))
 
 
@@ -215,10 +215,23 @@ def _watch_for_waits(call: Callable[[], Sequence[Any]]) -> tuple[Sequence[Any], 
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            results = call()
+            results = _with_python_warnings(call)
         finally:
             torch.cuda.set_sync_debug_mode(previous)
     for each in caught:
         if not str(each.message).startswith((_WAITED, "Synchronization debug mode")):
             warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
     return results, any(str(each.message).startswith(_WAITED) for each in caught)
+
+
+def _with_python_warnings(call: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    """A warning from C++ reaches Python only as one of torch's bindings returns, and those of
+    `torch.ops` take no part in that. `apply_` does, and it calls back."""
+    results: list[Sequence[Any]] = []
+
+    def once(number: float) -> float:
+        results.append(call())
+        return number
+
+    torch.zeros(1, device="cpu").apply_(once)
+    return results[0]

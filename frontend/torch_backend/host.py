@@ -24,6 +24,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.dataflow import Role
 from fuser.frontend.torch_backend.nodes import is_item, is_static, value_of
 from fuser.frontend.torch_backend.regions import COPY, Region, Split, Step
@@ -45,6 +46,7 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     _aten.embedding.default: torch.embedding,
     _aten.mm.default: torch.mm,
     _aten.sym_size.int: torch.Tensor.size,
+    torch.ops.fuser.keys.default: aten.draw_keys,  # its results share memory, as no op's may
     COPY: torch.Tensor.copy_,
 }
 
@@ -226,6 +228,14 @@ def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     copy[distinct].copy_(tensor[distinct])
     return copy
+
+
+def with_plain_memory(value: Any) -> Any:
+    """`value`, copied if it is lazily conjugated, negated or zero, which tracing does not see."""
+    is_lazy = isinstance(value, torch.Tensor) and (
+        value.is_conj() or value.is_neg() or value._is_zerotensor()
+    )
+    return value.clone() if is_lazy else value
 
 
 def _name(node: fx.Node) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.multiprocessing.reductions import StorageWeakRef
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _NUMBERS = (*SYMBOLIC, int, float)
@@ -51,9 +50,9 @@ def is_static(value: Any) -> bool:
     )
 
 
-def storages_of(node: fx.Node) -> set[StorageWeakRef]:
+def storages_of(node: fx.Node) -> set[int]:
     """Values that alias each other have a storage in common."""
-    return {StorageWeakRef(each.untyped_storage()) for each in tensors_of(node) if is_dense(each)}
+    return {each.untyped_storage()._cdata for each in tensors_of(node) if is_dense(each)}
 
 
 def kind_of(node: fx.Node) -> str:

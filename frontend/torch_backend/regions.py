@@ -40,7 +40,7 @@ class Region:
         places = {node: place for place, node in enumerate((*self.inputs, *self.nodes))}
 
         def operands(node: fx.Node) -> str:
-            return repr(fx.map_arg((node.args, node.kwargs), lambda each: {places[each]}))
+            return repr(fx.map_arg((node.args, node.kwargs), lambda each: f"%{places[each]}"))
 
         return (
             tuple(kind_of(node) for node in (*self.inputs, *self.outputs)),

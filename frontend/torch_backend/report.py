@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._ops import HigherOrderOperator, OpOverload
 
@@ -18,11 +20,13 @@ from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.compiler import Compiler
 from fuser.frontend.torch_backend.dataflow import Dataflow, Role
 from fuser.frontend.torch_backend.host import Boxed, HostWriter
-from fuser.frontend.torch_backend.nodes import bytes_of, is_item, op_name
+from fuser.frontend.torch_backend.nodes import bytes_of, is_item, is_mutation, op_name
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.regions import Region
 from fuser.frontend.torch_backend.runner import Runner
 from fuser.runtime.plan import Launch, LibraryCall, Plan
+
+_LIBRARY_OP = re.compile(r"^aten\.\w*(mm$|mv$|convolution|attention)")
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ def report(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repor
         for buffer, value in saved:
             buffer.data.copy_(value)
         for code in traced:  # or reports would use up Dynamo's limit on recompiles
-            torch._dynamo.reset_code(code)
+            reset_code(code)
     return Report(tuple(graphs))
 
 
@@ -134,7 +138,7 @@ class _Reporter(Compiler):
 
     def _describe(self, kind: str, flow: Dataflow, runners: dict[Region, Runner]) -> None:
         left = Counter(
-            (op_name(node), self.objection(node) or "the host does it")
+            (op_name(node), self._reason(node))
             for node in flow.having(Role.CALL)
             if _does_work(node)
         )
@@ -148,6 +152,13 @@ class _Reporter(Compiler):
                 regions.append(_region_report(examples[runner], ops, runner.plan(), count))
         calls = (AtenReport(count, *pair) for pair, count in left.most_common())
         self._graphs.append(GraphReport(kind, tuple(regions), tuple(calls)))
+
+    def _reason(self, node: fx.Node) -> str:
+        if is_mutation(node):
+            return "it updates an input in place"
+        if _LIBRARY_OP.search(op_name(node)):
+            return "torch's library kernel is kept"
+        return self.objection(node) or "the host does it"
 
 
 def _does_work(node: fx.Node) -> bool:

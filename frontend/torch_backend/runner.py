@@ -11,7 +11,7 @@ import torch
 
 from fuser.dialects.tensor import ALIGNMENT
 from fuser.frontend.torch_backend import aten
-from fuser.frontend.torch_backend.host import with_strides
+from fuser.frontend.torch_backend.host import with_plain_memory, with_strides
 from fuser.frontend.torch_backend.nodes import hint, is_static, value_of
 from fuser.frontend.torch_backend.regions import Region
 from fuser.frontend.torch_backend.repro import write_repro
@@ -72,10 +72,11 @@ class Runner:
     def _run_first(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         if self._compiled:
             self._compiled.wait()
-        results = self._run_any(inputs)
+        results = self._run_any(inputs := list(map(with_plain_memory, inputs)))
         if self.failure is None:
             self.run = self._run_any
-            if all(is_static(value_of(node)) for node in self._region.inputs):
+            values = map(value_of, self._region.inputs)
+            if all(is_static(value) and not value.is_complex() for value in values):
                 bound = self._program.prepare(inputs, self._device)
                 self.run = _guarded(inputs, bound.run, self._run_any)
         return results
@@ -83,7 +84,11 @@ class Runner:
     def _run_any(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         try:
             bound = self._program.prepare(inputs, self._device)
-        except (InputError, MemoryError, torch.OutOfMemoryError):
+        except InputError:
+            if all(with_plain_memory(each) is each for each in inputs):
+                raise
+            return self._run_any(list(map(with_plain_memory, inputs)))
+        except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             self._fail(error)

@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from fuser.frontend.torch_backend.host import Boxed
+from fuser.frontend.torch_backend.host import Boxed, with_plain_memory
 from fuser.frontend.torch_backend.nodes import is_dense, value_of
 
 
@@ -53,7 +53,7 @@ def omitting_gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
             for output in outputs:
                 node: Any = getattr(output, "grad_fn", None)
                 # An input that is passed through has an older node.
-                if isinstance(node, BackwardCFunction) and node._sequence_nr() >= started:  # type: ignore[attr-defined]
+                if isinstance(node, BackwardCFunction) and node._sequence_nr() >= started:
                     node.set_materialize_grads(False)
                     break
         return outputs
@@ -71,6 +71,8 @@ def for_given_gradients(
         return compile_graph(with_zero_gradients(backward, missing))
 
     def run(args: list[Any]) -> Sequence[Any]:
+        for position in positions:
+            args[position] = with_plain_memory(args[position])
         return variant(tuple([position for position in positions if args[position] is None]))(args)
 
     return run

@@ -91,6 +91,7 @@ PROGRAMS = {
         lambda x: x * torch.tensor([1.0, 2.0, 3.0], device=DEVICE) + torch.tensor(2.0),
         lambda: [randn(2, 3)],
     ),
+    "complex": (lambda x: (torch.fft.rfft(x.sin()).conj() * 2).abs(), lambda: [randn(4, 4)]),
     "empty": (lambda x: (x.exp().sum(0), x[:, 1:] + 1), lambda: [randn(0, 3)]),
     "cond": (
         lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
@@ -103,6 +104,25 @@ PROGRAMS = {
 def test_results_strides_and_gradients(name):
     function, make_inputs = PROGRAMS[name]
     assert_like_eager(function, make_inputs())
+
+
+@pytest.mark.parametrize(
+    "after",
+    [torch.sgn, lambda y: torch.complex(y.detach(), y).conj().imag, torch.exp],
+    ids=["zero", "negated", "plain"],
+)
+def test_gradients_that_torch_keeps_lazily(after):
+    run, x = compiled(torch.sin), torch.tensor(0.5, device=DEVICE, requires_grad=True)
+    run(x).backward()
+    assert_close(*(torch.autograd.grad(after(f(x)), x) for f in (run, torch.sin)))
+
+
+def test_a_weight_that_changes_before_backward_is_noticed():
+    x, weight = (randn(4, 4).requires_grad_() for _ in range(2))
+    loss = compiled(lambda x, weight: F.linear(x, weight).sum())(x, weight)
+    weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_graph_breaks():

@@ -1,10 +1,15 @@
 """Small configurations of whole models, beside eager."""
 
 import copy
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from backend_support import aten_calls, compiled, fresh_dynamo  # noqa: F401
+from huggingface_hub import hf_hub_download
 from model_zoo import MODELS
 from support import DEVICE
 
@@ -50,3 +55,13 @@ def test_training_in_bfloat16_with_dropout_lowers_the_loss():
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0] / 2
+
+
+def test_distilgpt2_generates_eagers_tokens():
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json", etag_timeout=5)
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    example = Path(__file__).parents[2] / "examples/distilgpt2.py"
+    result = subprocess.run([sys.executable, example], capture_output=True, text=True)
+    assert re.search(r"eager's tokens. fuser compiled [1-9]", result.stdout), result.stderr
