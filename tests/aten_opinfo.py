@@ -29,8 +29,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from fuser.frontend.torch_backend import aten as translator
+from fuser.frontend.torch_backend.aten.nodes import UNDECLARED_VIEWS
 from fuser.frontend.torch_backend.aten.rules import RULES
-from fuser.frontend.torch_backend.aten.translation import UNDECLARED_VIEWS
 from fuser.frontend.torch_backend.nodes import is_mutation
 
 aten = torch.ops.aten
@@ -79,6 +79,12 @@ class Call:
 
         args, kwargs = tree_map_only(torch.Tensor, describe, (self.args, self.kwargs))
         return f"{self.op}{args}{kwargs or ''}".replace("torch.", "").replace("'", "")
+
+    @property
+    def key(self):
+        """Calls that differ only in ordinary values count as one."""
+        is_finite = [bool(x.isfinite().all()) for x in self.tensors if x.itemsize > 1]
+        return f"{self}{is_finite}"
 
     @property
     def tensors(self):
@@ -140,23 +146,21 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def calls_of(info, dtype, device, max_samples=None):
+def calls_of(info, dtype, device, max_samples=None, is_extreme=False):
     """The distinct calls to translated ops that the samples of `info` make."""
     if dtype not in info.supported_dtypes(device):
         return []
     has_grad = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
-    recorder = Recorder()
+    recorder, make = Recorder(), info.reference_inputs if is_extreme else info.sample_inputs
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # torch itself refuses some samples, and cannot make others with the libraries at hand.
         with suppress(Exception):
-            for sample in islice(
-                info.sample_inputs(device, dtype, requires_grad=has_grad), max_samples
-            ):
+            for sample in islice(make(device, dtype, requires_grad=has_grad), max_samples):
                 with suppress(Exception):
                     run_sample(info, sample, recorder)
-    return list({str(call): call for call in recorder.calls}.values())
+    return list({call.key: call for call in recorder.calls}.values())
 
 
 def run_sample(info, sample, recorder):
@@ -298,11 +302,11 @@ def run_opinfo(options, name):
     for dtype in (getattr(torch, each) for each in options.dtypes):
         if time.time() > options.deadline:
             return [*outcomes, (name, "unfinished", "")]
-        calls = calls_of(opinfos()[name], dtype, options.device, options.samples)
+        calls = calls_of(opinfos()[name], dtype, options.device, options.samples, options.extreme)
         random.Random(options.seed).shuffle(calls)
         counts = Counter()
         for call in calls:
-            text = str(call)
+            text = call.key
             if text in _seen or not re.search(options.ops, str(call.op)):
                 continue
             counts[call.op] += 1
@@ -321,6 +325,7 @@ def parse_arguments():
     add("--dtypes", nargs="+", default=DTYPES, choices=[*DTYPES, "int8", "int16", "complex128"])
     add("--only", default="", metavar="REGEX", help="the OpInfos to take samples from")
     add("--ops", default="", metavar="REGEX", help="the ATen ops to check")
+    add("--extreme", action="store_true", help="add OpInfo's odd layouts, infinities and NaN")
     add("--samples", type=int, help="at most this many for each OpInfo and dtype")
     add("--calls", type=int, default=sys.maxsize, help="at most this many to each op from those")
     add("--seconds", type=float, default=float("inf"), help="start nothing new after this time")

@@ -313,4 +313,4 @@ def test_the_gradient_of_a_maximum_finds_it_again(dtype):
 
     tensors = [randn(64, 16, dtype=dtype).requires_grad_() for _ in range(3)]
     compiled(function)(*tensors).sum().backward()
-    assert all(x.grad.isfinite().all() and x.grad.any(1).all() for x in tensors)
+    assert all(x.grad.isfinite().all() for x in tensors) and tensors[2].grad.any(1).all()

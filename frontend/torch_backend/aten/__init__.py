@@ -9,12 +9,10 @@ from fuser.frontend.torch_backend.aten import (  # noqa: F401  (each fills the t
     views,
 )
 from fuser.frontend.torch_backend.aten.decompose import decompositions
+from fuser.frontend.torch_backend.aten.nodes import device_of, is_matched_exactly, is_view
+from fuser.frontend.torch_backend.aten.objections import objection
 from fuser.frontend.torch_backend.aten.random import draw_keys, share_random_keys
 from fuser.frontend.torch_backend.aten.translation import (
-    device_of,
-    is_matched_exactly,
-    is_view,
-    objection,
     translate,
     unbound_symbols,
 )

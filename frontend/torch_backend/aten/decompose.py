@@ -61,7 +61,7 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table = {
         op: decomposition_table[op] for op in overloads(_BY_TORCH) if op in decomposition_table
     }
-    ours = {
+    ours: dict[str, Callable[..., Any]] = {
         **RANDOM_DECOMPOSITIONS,
         "nll_loss_backward nll_loss2d_backward": _nll_loss_backward,
         **{names: partial(_for_each, function) for names, function in _PER_TENSOR.items()},

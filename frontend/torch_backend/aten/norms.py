@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -210,7 +210,10 @@ def _batch_norm_without_statistics(
     return _batch_norm(out, x, weight, bias, None, None, True, momentum, eps)
 
 
-rule("_native_batch_norm_legit_no_training")(lambda *a: _batch_norm(*a[:6], False, *a[6:]))
+@rule("_native_batch_norm_legit_no_training")
+def _batch_norm_in_evaluation(out: Result, *args: Any) -> Values:
+    x, weight, bias, running_mean, running_var, momentum, eps = args
+    return _batch_norm(out, x, weight, bias, running_mean, running_var, False, momentum, eps)
 
 
 @rule("native_batch_norm_backward")

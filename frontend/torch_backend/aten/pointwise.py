@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -65,10 +66,6 @@ def _result_type(a: Operand, b: Operand) -> DType:
 
 def _logical(names: str, formula: _Formula) -> None:
     rule(names, takes_complex=True)(lambda out, *args: formula(*map(out.of, args)))
-
-
-def _truncated_quotient(a: Value, b: Value) -> Value:
-    return (a / b).trunc()
 
 
 def _floored_quotient(a: Value, b: Value) -> Value:
@@ -167,7 +164,7 @@ for _name in "eq ne lt le gt ge isnan isinf isneginf isposinf signbit abs comple
 _pointwise("add", lambda a, b, alpha: a + _scaled(b, alpha), takes_complex=True)
 _pointwise("sub", lambda a, b, alpha: a - _scaled(b, alpha), takes_complex=True)
 _pointwise("rsub", lambda a, b, alpha: b - _scaled(a, alpha), takes_complex=True)
-_pointwise("div.Tensor div.Scalar", Value.__truediv__, takes_complex=True)
+_pointwise("div.Tensor div.Scalar", operator.truediv, takes_complex=True)
 _pointwise("addcmul", lambda a, b, c, value: a + _scaled(b, value) * c, takes_complex=True)
 _pointwise("addcdiv", lambda a, b, c, value: a + _scaled(b / c, value), takes_complex=True)
 _pointwise("sgn", lambda x: x.sign(), jumps=True, takes_complex=True)
@@ -188,19 +185,20 @@ _pointwise("elu", _elu)
 _pointwise("leaky_relu", lambda x, slope: where(x > 0, x, x * slope))
 _pointwise("threshold", lambda x, limit, value: where(x <= limit, value, x), jumps=True)
 _pointwise("threshold_backward", lambda grad, x, limit: where(x <= limit, 0, grad), jumps=True)
-_logical("logical_not", Value.__invert__)
-_logical("logical_and", Value.__and__)
-_logical("logical_or", Value.__or__)
-_logical("logical_xor", Value.__xor__)
+_logical("logical_not", operator.invert)
+_logical("logical_and", operator.and_)
+_logical("logical_or", operator.or_)
+_logical("logical_xor", operator.xor)
 
 
 @rule("div.Tensor_mode div.Scalar_mode floor_divide")
 def _divide(out: Result, a: Operand, b: Operand, mode: str | None = "floor") -> Value:
     # torch divides by a scalar as it is, and not rounded to the tensor's dtype.
+    x: Value
     x, y = (_operand(out, v, out.dtype, isinstance(v, Value) and not v.is_scalar) for v in (a, b))
-    return {"floor": _floored_quotient, "trunc": _truncated_quotient, None: Value.__truediv__}[
-        mode
-    ](x, y)
+    if mode == "floor":
+        return _floored_quotient(x, y)
+    return (x / y).trunc() if mode == "trunc" else x / y
 
 
 @rule("clamp hardtanh")

@@ -9,7 +9,7 @@ from functools import partial
 from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import ZERO
 from fuser.dialects.fusion.ops import MaxOp, MinOp, ProdOp, ReductionOp
-from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
+from fuser.frontend.torch_backend.aten.rules import Result, Untranslatable, rule
 from fuser.frontend.torch_backend.aten.values import Operand, Value, compute_type, where
 
 Dims = int | Sequence[int] | None
@@ -99,7 +99,8 @@ rule("std.correction")(lambda *args: _std_mean(*args)[0])
 
 @rule("linalg_vector_norm")
 def _vector_norm(out: Result, x: Value, order: Operand, dims: Dims, keepdim: bool) -> Value:
-    refuse_if(not isinstance(order, int | float), "ord is symbolic")
+    if not isinstance(order, int | float):
+        raise Untranslatable("ord is symbolic")
     x, reduced = x.to(compute_type(out.dtype)), reduced_dims(x, dims)
     if order == 0:
         return x.ne(0).to(x.dtype).sum(reduced, keepdim)

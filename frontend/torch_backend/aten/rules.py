@@ -42,7 +42,7 @@ class Result:
 
 
 Formula = Callable[..., Value | Sequence[Value | None]]
-_Formula = TypeVar("_Formula", bound=Formula)
+AnyFormula = TypeVar("AnyFormula", bound=Formula)
 
 
 class Rule(NamedTuple):
@@ -53,8 +53,8 @@ class Rule(NamedTuple):
 RULES: dict[OpOverload, Rule] = {}
 
 
-def rule(names: str, takes_complex: bool = False) -> Callable[[_Formula], _Formula]:
-    def register(formula: _Formula) -> _Formula:
+def rule(names: str, takes_complex: bool = False) -> Callable[[AnyFormula], AnyFormula]:
+    def register(formula: AnyFormula) -> AnyFormula:
         RULES.update(dict.fromkeys(overloads(names), Rule(formula, takes_complex)))
         return formula
 
@@ -79,7 +79,7 @@ def _is_functional(op: OpOverload) -> bool:
     """Ops of TorchScript alone have no kernel, and composite ones are gone once traced."""
     return (
         not op._schema.is_mutable
-        and torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel(op._name)
         and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     )
 

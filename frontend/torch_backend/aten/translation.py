@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,119 +10,39 @@ from typing import Any
 import sympy
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx import Node
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
-from xdsl.utils.exceptions import VerifyException
 
 from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import ZERO, Expr, symbol
+from fuser.dialects.expr import Expr, as_expr, symbol
 from fuser.dialects.fusion.ops import CopyOp, ViewOp
 from fuser.dialects.fusion.program import FuncOp, ReturnOp
 from fuser.dialects.tensor import Passing, Tensor, TensorType
 from fuser.frontend.definition import FusionDefinition
 from fuser.frontend.locations import from_stack_trace
+from fuser.frontend.torch_backend.aten.nodes import examples_of, is_view
 from fuser.frontend.torch_backend.aten.rules import (
     RULES,
     SETTLED,
     Result,
     Untranslatable,
-    overloads,
     refuse_if,
 )
 from fuser.frontend.torch_backend.aten.sizes import Sizes, expressions_in
 from fuser.frontend.torch_backend.aten.values import Body, Value, compute_type
+from fuser.frontend.torch_backend.nodes import is_dense, is_item, tensors_of
 from fuser.passes.graph_pass import erase_dead_ops
 from fuser.runtime.torch_types import DTYPES
 
-UNDECLARED_VIEWS = overloads("_unsafe_view unsafe_split unsafe_split_with_sizes")
-_SCALAR_TYPES = {
-    **dict.fromkeys((bool, torch.SymBool), DType.i1),
-    **dict.fromkeys((int, torch.SymInt), DType.i64),
-    **dict.fromkeys((float, torch.SymFloat), DType.f64),
+_SCALAR_TYPES: dict[type, DType] = {
+    bool: DType.i1,
+    int: DType.i64,
+    float: DType.f64,
+    torch.SymBool: DType.i1,
+    torch.SymInt: DType.i64,
+    torch.SymFloat: DType.f64,
 }
-_MAX_OBJECTIONS = 4096
-_objections: dict[Hashable, str | None] = {}
-"""A model's layers ask the same questions."""
-
-
-def objection(node: Node) -> str | None:
-    """Why `node` stays with ATen, or None if it can be translated."""
-    node = _producer(node)
-    if node.op != "call_function" or node.target not in RULES:
-        return "no translation for this op"
-    if not is_view(node) and _is_addressed(node) and not all(map(_fills_storage, _tensors(node))):
-        return "as_strided reads the storage around its result"
-    key = node.target, repr(map_arg((node, node.args, node.kwargs), _describe))
-    if key not in _objections:
-        if len(_objections) >= _MAX_OBJECTIONS:
-            _objections.clear()
-        _objections[key] = _try_translating(node)
-    return _objections[key]
-
-
-def _try_translating(node: Node) -> str | None:
-    """The one test that cannot disagree with `translate`."""
-    try:
-        translation = _Translation(node.all_input_nodes, [node], ())
-        for op in translation.body.block.ops:
-            op.verify_()
-        for example in () if is_view(node) else _tensors(node):
-            translation.declare(example)
-    except (Untranslatable, VerifyException) as error:
-        return str(error)
-    return None
-
-
-def _is_addressed(node: Node) -> bool:
-    return any(
-        str(user.target).startswith("aten.as_strided") or (is_view(user) and _is_addressed(user))
-        for user in node.users
-    )
-
-
-def _fills_storage(example: torch.Tensor) -> bool:
-    """`copy` and the `_scatter` ops keep the gaps and the offset of their first operand."""
-    return statically_known_true(
-        example.numel() * example.itemsize == example.untyped_storage().nbytes()
-    )
-
-
-def _describe(node: Node) -> list[Any]:
-    """All that a translation may ask about the node's value."""
-
-    def describe(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return type(x), x
-        if not _is_dense(x):
-            return "not dense"
-        return x.dtype, x.device, x.shape, x.stride(), x.is_conj(), x.is_neg()
-
-    return [describe(example) for example in _examples(node)]
-
-
-def _is_dense(example: torch.Tensor) -> bool:
-    return example.layout is torch.strided and not example.is_nested
-
-
-def is_view(node: Node) -> bool:
-    target = _producer(node).target
-    return isinstance(target, OpOverload) and (target.is_view or target in UNDECLARED_VIEWS)
-
-
-def is_matched_exactly(node: Node) -> bool:
-    """Whether `node` must be saved rather than computed again. Another kernel may round it
-    otherwise, and the gradient of a maximum looks for it with `==`."""
-    return any(
-        is_matched_exactly(user) if is_view(user) else user.target is torch.ops.aten.eq.Tensor
-        for user in node.users
-    ) and any(example.is_floating_point() for example in _tensors(node))
-
-
-def device_of(node: Node) -> torch.device:
-    """Where the results of a node without objection are."""
-    return _tensors(_producer(node))[0].device
 
 
 def unbound_symbols(inputs: Sequence[Node], nodes: Sequence[Node]) -> list[sympy.Symbol]:
@@ -142,21 +61,23 @@ def translate(
 
     `nodes` are in topological order and have no objection. No output is a view.
     """
-    module = _Translation(inputs, nodes, outputs).module()
+    module = Translation(inputs, nodes, outputs).module()
     definition = FusionDefinition()
     # As `define_ir`, without parsing what was just printed.
     definition._record("define_ir", lambda _: definition._graph.adopt(module), str(module))
     return definition
 
 
-class _Translation:
+class Translation:
+    """Raises `Untranslatable` for a node that the rules do not cover."""
+
     def __init__(
         self, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]
     ) -> None:
         self.body, self._size = Body(), Sizes()
         self._outputs, self._returned = outputs, set(outputs)
         self._unbound = set(unbound_symbols(inputs, nodes)) if outputs else set()
-        is_on_gpu = any(example.is_cuda for node in nodes for example in _tensors(node))
+        is_on_gpu = any(example.is_cuda for node in nodes for example in tensors_of(node))
         self._values: dict[Node, Any] = {node: self._input(node, is_on_gpu) for node in inputs}
         for node in nodes:
             self.body.location = from_stack_trace(node.stack_trace)
@@ -167,8 +88,7 @@ class _Translation:
         for node in self._outputs:
             value = self._values[node].rounded().ssa
             owner = value.owner
-            may_alias = owner is block or isinstance(owner, ViewOp) or value in returned
-            if may_alias:
+            if owner is block or isinstance(owner, ViewOp) or value in returned:  # it would alias
                 value = self.body.add(CopyOp.get(value)).ssa
             returned.append(value)
         block.add_op(ReturnOp.of(returned))
@@ -185,7 +105,7 @@ class _Translation:
         dtype = DTYPES.get(example.dtype)
         if dtype is None or dtype is DType.u64:
             raise Untranslatable(f"{example.dtype} is not supported")
-        refuse_if(not _is_dense(example), "a tensor is not dense")
+        refuse_if(not is_dense(example), "a tensor is not dense")
         refuse_if(example.is_conj() or example.is_neg(), "a tensor is lazily conjugated or negated")
         refuse_if(not (example.is_cuda or example.is_cpu), f"a tensor is on {example.device}")
         return Tensor(dtype, tuple(map(self._size, example.shape)))
@@ -221,11 +141,11 @@ class _Translation:
         return symbol(f"stride{position}_{dim}")
 
     def _translate(self, node: Node) -> Any:
-        if node.target is operator.getitem:
+        if is_item(node):
             parent, position = node.args
             assert isinstance(parent, Node)
             return self._round_if_shared(node, self._values[parent][position])
-        op, examples = node.target, _examples(node)
+        op, examples = node.target, examples_of(node)
         if not isinstance(op, OpOverload) or op not in RULES:
             raise Untranslatable(f"no translation for {op}")
         kinds = [self._type(each) if isinstance(each, torch.Tensor) else None for each in examples]
@@ -235,7 +155,8 @@ class _Translation:
         _check_operands(node, RULES[op].takes_complex)
         values: Any = [None] * len(kinds)
         if not all(kind.is_empty for kind in kinds if kind):
-            out = Result(self.body, first.dtype, first.shape, [k and k.shape for k in kinds])
+            shapes = [kind.shape if kind else None for kind in kinds]
+            out = Result(self.body, first.dtype, first.shape, shapes)
             values = RULES[op].formula(out, *self._arguments(node, op))
         values = [values] if isinstance(values, Value) else values
         values = [kind and self._fit(value, kind) for value, kind in zip(values, kinds)]
@@ -271,7 +192,7 @@ class _Translation:
             refuse_if(not isinstance(value, Expr) or value.constant is None, f"{name} is symbolic")
             return value.constant
         refuse_if(isinstance(given, torch.Generator), "it has a generator of its own")
-        return ZERO + given if item == "SymIntType" and given is not None else given
+        return as_expr(given) if item == "SymIntType" and given is not None else given
 
 
 @cache
@@ -288,8 +209,8 @@ def _parameters(op: OpOverload) -> list[tuple[int, str, Any, str]]:
 
 
 def _check_operands(node: Node, takes_complex: bool) -> None:
-    results = _tensors(node)
-    operands = [example for source in node.all_input_nodes for example in _tensors(source)]
+    results = tensors_of(node)
+    operands = [example for source in node.all_input_nodes for example in tensors_of(source)]
     refuse_if(node.kwargs.get("pin_memory"), "its result is pinned")
     is_complex = any(example.is_complex() for example in (*operands, *results))
     refuse_if(is_complex and not takes_complex, "no translation for complex numbers")
@@ -299,18 +220,3 @@ def _check_operands(node: Node, takes_complex: bool) -> None:
             example.device != results[0].device and not is_passed_by_value,
             "it copies between devices",
         )
-
-
-def _producer(node: Node) -> Node:
-    while node.target is operator.getitem and isinstance(node.args[0], Node):
-        node = node.args[0]
-    return node
-
-
-def _examples(node: Node) -> Sequence[Any]:
-    example = node.meta.get("val")
-    return example if isinstance(example, list | tuple) else [example]
-
-
-def _tensors(node: Node) -> list[torch.Tensor]:
-    return [each for each in _examples(node) if isinstance(each, torch.Tensor)]

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import ONE, ZERO, Expr, maximum, minimum
+from fuser.dialects.expr import ONE, ZERO, Expr, as_expr, maximum, minimum
 from fuser.dialects.tensor import Shape
-from fuser.frontend.torch_backend.aten.rules import Result, Untranslatable, rule
+from fuser.frontend.torch_backend.aten.rules import AnyFormula, Result, Untranslatable, rule
 from fuser.frontend.torch_backend.aten.values import Operand, Value, cat, where
 
 
-def _view(names: str) -> Any:
+def _view(names: str) -> Callable[[AnyFormula], AnyFormula]:
     """Each view has a twin that copies."""
     twins = (
         name.replace(".", "_copy.") if "." in name else f"{name}_copy" for name in names.split()
@@ -56,7 +54,8 @@ def _start(index: Expr | None, size: Expr) -> Expr:
     """A negative index counts from the end."""
     if index is None:
         return ZERO
-    return maximum(index + minimum(maximum(-index, 0), 1) * size, 0) if index != 0 else ZERO
+    is_negative = minimum(maximum(-index, 0), 1)
+    return maximum(index + is_negative * size, 0)
 
 
 def _step(step: Expr) -> int:
@@ -86,7 +85,7 @@ def _split(out: Result, x: Value, _: object, dim: int) -> list[Value]:
 
 @_view("unbind")
 def _unbind(out: Result, x: Value, dim: int) -> list[Value]:
-    return [_select(out, x, dim, ZERO + index) for index in range(len(out.shapes))]
+    return [_select(out, x, dim, as_expr(index)) for index in range(len(out.shapes))]
 
 
 @rule("repeat", takes_complex=True)
@@ -117,7 +116,7 @@ def _spread(x: Value, shape: Shape, dim: int, start: Expr, step: int) -> Value:
     """Zeros of `shape`, with `x` at every `step`th place of `dim` from `start` on."""
     if step > 1:
         gaps = x.unsqueeze(dim + 1)
-        gaps = gaps.pad([ZERO] * gaps.rank, gaps.with_size(dim + 1, ZERO + step), 0)
+        gaps = gaps.pad([ZERO] * gaps.rank, gaps.with_size(dim + 1, as_expr(step)), 0)
         x = gaps.reshape(x.with_size(dim, x.shape[dim] * step))
     return x.pad([start if d == dim else ZERO for d in range(x.rank)], shape, 0)
 
@@ -173,9 +172,9 @@ def _tril(out: Result, x: Value, diagonal: Operand) -> Value:
 def _diagonal(out: Result, x: Value, offset: int, row: int, column: int) -> Value:
     pair, length = [x.dim(row), x.dim(column)], out.shape[-1]
     x = x.permute([*(dim for dim in range(x.rank) if dim not in pair), *pair])
-    x = x.narrow(x.rank - 2, ZERO + max(-offset, 0), length)
+    x = x.narrow(x.rank - 2, as_expr(max(-offset, 0)), length)
     columns = (x.positions(x.rank - 2) + max(offset, 0)).expand((*out.shape, ONE))
-    return x.gather(x.rank - 1, columns.to(DType.i64)).reshape(out.shape)
+    return x.gather(x.rank - 1, columns).reshape(out.shape)
 
 
 @rule("diagonal_scatter", takes_complex=True)
@@ -184,10 +183,8 @@ def _diagonal_scatter(
 ) -> Value:
     row, column = x.dim(row), x.dim(column)
     # Each element of the diagonal is spread along its row.
-    rows = _spread(
-        out.of(source), source.with_size(source.rank - 1, x.shape[row]), source.rank - 1,
-        ZERO + max(-offset, 0), 1,
-    )  # fmt: skip
+    last, first_row = source.rank - 1, as_expr(max(-offset, 0))
+    rows = _spread(out.of(source), source.with_size(last, x.shape[row]), last, first_row, 1)
     places = [*(dim for dim in range(x.rank) if dim not in (row, column)), row]
     rows = rows.permute(sorted(range(rows.rank), key=places.__getitem__)).unsqueeze(column)
     return where(_above_diagonal(x, row, column).eq(offset), rows, x)

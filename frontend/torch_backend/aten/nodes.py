@@ -1,0 +1,45 @@
+"""What the backend must know about a node, apart from whether it can be translated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from fuser.frontend.torch_backend.aten.rules import overloads
+from fuser.frontend.torch_backend.nodes import is_item, tensors_of
+
+UNDECLARED_VIEWS = overloads("_unsafe_view unsafe_split unsafe_split_with_sizes")
+
+
+def is_view(node: Node) -> bool:
+    target = producer_of(node).target
+    return isinstance(target, OpOverload) and (target.is_view or target in UNDECLARED_VIEWS)
+
+
+def is_matched_exactly(node: Node) -> bool:
+    """Whether `node` must be saved rather than computed again. Another kernel may round it
+    otherwise, and the gradient of a maximum looks for it with `==`."""
+    return any(
+        is_matched_exactly(user) if is_view(user) else user.target is torch.ops.aten.eq.Tensor
+        for user in node.users
+    ) and any(example.is_floating_point() for example in tensors_of(node))
+
+
+def device_of(node: Node) -> torch.device:
+    """Where the results of a node without objection are."""
+    return tensors_of(producer_of(node))[0].device
+
+
+def producer_of(node: Node) -> Node:
+    while is_item(node) and isinstance(node.args[0], Node):
+        node = node.args[0]
+    return node
+
+
+def examples_of(node: Node) -> Sequence[Any]:
+    example = node.meta.get("val")
+    return example if isinstance(example, list | tuple) else [example]
