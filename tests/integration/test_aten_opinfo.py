@@ -118,6 +118,13 @@ def calls_by_op(dtype):
     return found
 
 
+def shortened(call):
+    """Each tensor of a `_foreach` op's lists takes a kernel of its own."""
+    if "_foreach" not in str(call.op):
+        return call
+    return Call(call.op, [a[:2] if isinstance(a, list) else a for a in call.args], call.kwargs)
+
+
 def test_every_op_is_reached_by_an_opinfo_or_has_a_sample_here():
     reached = {
         *calls_by_op(torch.float32),
@@ -136,7 +143,7 @@ def test_one_call_of_each_op(dtype):
         # Most samples are tiny or empty, which the full run covers.
         fitting = [c for c in calls if any(x.dtype is dtype and x.numel() > 1 for x in c.tensors)]
         if fitting or dtype is torch.float32:
-            results.append(outcome(chance.choice(fitting or calls), chance.random() < 0.3))
+            results.append(outcome(shortened(chance.choice(fitting or calls)), chance.random() < 0.3))
     assert not [detail for verdict, detail in results if verdict == "failed"]
     left = [detail for verdict, detail in results if verdict == "left" and "complex" not in detail]
     assert len(results) > 100 and len(left) <= 3, left
