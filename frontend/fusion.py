@@ -18,7 +18,6 @@ from fuser.frontend.handles import TensorView, Val
 from fuser.frontend.scheduling.examples import EXAMPLE_SIZE, example_inputs
 from fuser.frontend.scheduling.resolution import is_scheduled, scheduled_module
 from fuser.frontend.shardings import declare_shardings
-from fuser.frontend.source import Naming, statement_source
 from fuser.frontend.tuning import CompileParams, HeuristicParams, LaunchParams
 from fuser.frontend.tuning.params import INDEX_BITS
 from fuser.frontend.unsupported import refusal
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Fusion:
-    """Two are equal if they have the same inputs, ops and outputs, however those were spelled."""
+    """Two are equal if they have the same inputs, ops, outputs and schedule, however spelled."""
 
     def __init__(self) -> None:
         self._graph = Graph()
@@ -62,13 +61,8 @@ class Fusion:
     def print_math(self, from_outputs_only: bool = True) -> str:
         """The `fusion` IR with its schedule, which `fuser-opt` and `define_ir` read. Comments give
         the loop domain of each tensor that is scheduled."""
-        notes = self._loop_domains()
-        try:
-            by_hand = is_scheduled(self._graph) and not self._graph.incompleteness()
-            module = scheduled_module(self._graph) if by_hand else self._module()
-        except RuntimeError as reason:  # it may be printed between two scheduling calls
-            module = self._graph.module()
-            notes.append(f"This cannot run yet: {reason}")
+        module, problem = self._as_written()
+        notes = self._loop_domains() + ([f"This cannot run yet: {problem}"] if problem else [])
         if from_outputs_only:
             erase_dead_ops(entry_of(module))
         return "".join([f"{module!s}\n", *(f"// {note}\n" for note in notes)])
@@ -139,21 +133,22 @@ class Fusion:
             raise refusal(repr(compiling), remedy)
         return compiling.index_type and INDEX_BITS[compiling.index_type]
 
+    def _as_written(self) -> tuple[ModuleOp, str | None]:
+        """With its schedule or its shardings. Between two calls those may make no sense yet, and
+        then it comes without them, and with the reason."""
+        try:
+            by_hand = is_scheduled(self._graph) and not self._graph.incompleteness()
+            return scheduled_module(self._graph) if by_hand else self._module(), None
+        except RuntimeError as reason:
+            return self._graph.module(), str(reason)
+
     def _loop_domains(self) -> list[str]:
         domains = self._graph.recording.domains.values()
-        return [each.describe() for each in domains if each.is_scheduled or each.is_sharding]
+        return [domain.describe() for domain in domains if domain.is_scheduled]
 
     def _structure(self) -> Hashable:
-        recording = self._graph.recording
-        schedule = (
-            statement_source(recording, c, Naming()) for c in recording.calls if c.is_scheduling
-        )
-        return (
-            _structure(self._graph.module()),
-            self._options,
-            tuple(schedule),
-            self._heuristics is None,
-        )
+        module, problem = self._as_written()
+        return _structure(module), problem, self._options, self._heuristics is None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Fusion):

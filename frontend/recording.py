@@ -40,10 +40,6 @@ class Call(Statement):
     def is_op(self) -> bool:
         return self.target.startswith("ops.")
 
-    @property
-    def is_scheduling(self) -> bool:
-        return self.target.startswith("sched.")
-
     def inputs(self) -> list[Val]:
         return list(handles_in([*self.args, *self.kwargs.values()]))
 

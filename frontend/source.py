@@ -28,13 +28,11 @@ class Naming:
 
 def function_source(recording: Recording, naming: Naming) -> str:
     """It needs only `FusionDefinition` and `DataType` in scope."""
-    body = (
-        "\n".join(statement_source(recording, call, naming) for call in recording.calls) or "pass"
-    )
+    body = "\n".join(_statement(recording, call, naming) for call in recording.calls) or "pass"
     return f"def {naming.function}(fd : FusionDefinition) -> None :\n{indent(body, _INDENT)}\n"
 
 
-def statement_source(recording: Recording, call: Call, naming: Naming) -> str:
+def _statement(recording: Recording, call: Call, naming: Naming) -> str:
     def spell(value: object) -> str:
         if isinstance(value, Val):
             stem = naming.tensor if value.is_tensor() else naming.scalar

@@ -23,11 +23,10 @@ def refused_function(name: str, remedy: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def refused_class(name: str, remedy: str, *static_methods: str) -> type[Any]:
+def refused_class(name: str, remedy: str) -> type[Any]:
     """A class that serves in annotations and `isinstance`, and cannot be instantiated."""
     refuse = refused_function(name, remedy)
-    members = {m: staticmethod(refused_function(f"{name}.{m}", remedy)) for m in static_methods}
-    return type(refuse.__name__, (), {"__init__": refuse, "__doc__": refuse.__doc__, **members})
+    return type(refuse.__name__, (), {"__init__": refuse, "__doc__": refuse.__doc__})
 
 
 class RefusedNamespace:

@@ -321,7 +321,7 @@ def test_the_schedule_survives_printing_cloning_and_saving(tmp_path):
     for copy in (script["fd"], cloned, from_text, fuser.load(tmp_path / "sum.fuser")):
         assert schedule_of(copy, inputs) == expected
         copy.manual_validate(inputs)
-    assert script["fd"].fusion == cloned.fusion != row_sum()[0].fusion
+    assert script["fd"].fusion == cloned.fusion == from_text.fusion != row_sum()[0].fusion
 
 
 def test_print_kernel_needs_no_inputs():

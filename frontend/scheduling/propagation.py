@@ -49,11 +49,10 @@ def _replay(wanted: dict[Term, IterDomain], target: TensorDomain) -> None:
         nest.add(term)
     for step in nest.steps:
         if isinstance(step, Cut):
-            axes.update(
-                zip(step.parts, split_axis(axes[step.source], step.factor, step.is_inner_factor))
-            )
-        elif term_made := merged(step):
-            axes[term_made] = reduce(merge_axes, (axes[source] for source in step))
+            parts = split_axis(axes[step.source], step.factor, step.is_inner_factor)
+            axes.update(zip(step.parts, parts))
+        elif whole := merged(step):
+            axes[whole] = reduce(merge_axes, (axes[source] for source in step))
 
     types = {axis.term: axis.parallel_type for axis in target.loop}
     leading = [term for term in wanted if term in nest.loops]
@@ -66,7 +65,7 @@ def _replay(wanted: dict[Term, IterDomain], target: TensorDomain) -> None:
             axes[term].meaning = term
     loop = [*(axes[term] for term in (*leading, *rest)), *kept]
     if [axis.term for axis in loop] != [axis.term for axis in target.loop]:
-        target.is_reordered, target.inlined = False, target.inlined and 0
+        target.is_reordered, target.inlined = False, None
     target.loop = loop
 
 

@@ -34,7 +34,7 @@ from fuser.frontend.scheduling.terms import Cut, Dim, Nest, Term, dims_in, dims_
 from fuser.frontend.scheduling.types import MemoryType, ParallelType
 from fuser.passes.hand_schedule import is_scheduled_by_hand
 
-# From the slowest to the fastest. Of two that do not launch, the later serves for both.
+# From the slowest to the fastest. An axis that has two of the last four gets the later.
 _BINDINGS = {
     ParallelType.grid_z: Binding.GRID,
     ParallelType.grid_y: Binding.GRID,
@@ -111,8 +111,8 @@ class _Resolution:
         places, span = self._places, self._span(domain)
         for axis in domain.loop:
             if (term := places.term(axis.meaning)) is None:
-                is_scheduled = axis.is_bound or axis not in domain.logical
-                if is_scheduled and not axis.is_broadcast() and places.open_dims(domain.value):
+                has_calls = axis.is_bound or axis not in domain.logical
+                if has_calls and not axis.is_broadcast() and places.open_dims(domain.value):
                     raise Conflict(f"axis {axis} of {domain} is none of the kernel's axes")
             elif self._nest.add(term := self._nest.widened(term, span)):
                 self._terms[axis] = term

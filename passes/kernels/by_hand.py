@@ -73,10 +73,9 @@ class HandSchedule:
         self._adapt(order, bool(kept), bool(exchanges))
         for other in others:
             other.update({k: Binding.UNROLL for k in other if other[k] is Binding.SERIAL})
-        for each in (order, *others):
-            self._fit_extents(each)
         problem = Problem(self._kernel, self._facts)
         for each in (order, *others):
+            self._fit_extents(each)
             self._learn_widths(each, problem)
         places += [
             ExchangeOp.of([value], loops=list(other.items()))
@@ -107,10 +106,8 @@ class HandSchedule:
         if name := self._name_of(step.loop.data):
             into = [self._new_name(wish) for wish in step.into.data]
             self._split_from[into[1]] = name, self._nest.extent(name)
-            known = self._facts.known
-            self._add(
-                SplitOp.of(loop=name, by=known.compact(known.simplify(step.by.data)), into=into)
-            )
+            factor = self._facts.known.compact(self._facts.known.simplify(step.by.data))
+            self._add(SplitOp.of(loop=name, by=factor, into=into))
         else:
             self._names |= dict.fromkeys(step.into.data)
 
@@ -140,13 +137,10 @@ class HandSchedule:
 
     def _places(self, keeps: Sequence[KeepOp]) -> list[Operation]:
         """A value that one stage needs is in registers anyway."""
-        memories = {
-            value: keep.memory
-            for keep in keeps
-            for value in (self._computed if keep.memory is Memory.SHARED else self._values_of)(
-                keep.value
-            )
-        }
+        memories: dict[SSAValue, Memory] = {}
+        for keep in keeps:
+            find = self._computed if keep.memory is Memory.SHARED else self._values_of
+            memories |= dict.fromkeys(find(keep.value), keep.memory)
         self._walk_held_rows_twice(list(memories))
         flow = self._kernel.dataflow()
         places: list[Operation] = []

@@ -1,6 +1,7 @@
 """A scheduled kernel that is edited by hand is refused with a reason, or computes the same.
 
-For a longer run: `python tests/test_manual_edits.py FIRST_SEED LAST_SEED`.
+For a longer run:
+`PYTHONPATH=tests python tests/integration/test_manual_edits.py FIRST_SEED LAST_SEED`.
 """
 
 import contextlib
@@ -86,7 +87,7 @@ def check(name, seed):
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_edit_is_refused_or_changes_no_result(name):
-    for seed in range(5):
+    for seed in range(12):
         check(name, seed)
 
 
