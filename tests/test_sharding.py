@@ -1,5 +1,6 @@
 """Sharded fusions in one process. tests/integration/test_distributed.py has the real ranks."""
 
+from functools import partial
 from itertools import product
 
 import fuzz_shardings
@@ -94,6 +95,16 @@ def test_segmentation_keeps_the_collectives_in_order():
     steps = program.plan(inputs, torch.device("cpu"))[0].steps
     assert [step.options for step in steps if isinstance(step, LibraryCall)] == written
     assert len(written) == 3
+
+
+def test_the_cheaper_operand_travels_at_each_size():
+    meta = partial(torch.empty, device="meta")
+    fd = define(lambda ops, x, w: ops.linear(x, w), [meta(2, 2), meta(2, 2)])
+    program = on_mesh(fd, (2,), [(Split(0),)] * 2)
+    calls = [program.sharded.describe([meta(rows, 8), meta(64, 8)]) for rows in (3, 4, 8, 999)]
+    assert [call.outputs for call in calls] == [((Split(1),),)] * 3 + [((Split(0),),)]
+    assert calls[0].partition is calls[1].partition
+    assert calls[0].partition.program.key == calls[2].partition.program.key
 
 
 def row_sums(declare, shape=(-1, -1)):

@@ -84,7 +84,7 @@ class CollectiveOp(ClauseOp):
         ranks = mesh.shape.data[axes[0]]
         for operand, result in zip(map(tensor, self.args), map(tensor, self.outputs)):
             require(
-                not self.TAKES_STACK or operand.shape[:1] == (ranks,),
+                not self.TAKES_STACK or operand.shape[:1] == (as_expr(ranks),),
                 f"expected a first dimension of size {ranks}, got {operand.logical()}",
             )
             wanted = self.result_for(operand, ranks)

@@ -103,6 +103,5 @@ def _restore_order(func: FuncOp) -> None:
         for op in sorter.get_ready():
             heapq.heappush(ready, place[op])
         op = ops[heapq.heappop(ready)]
-        op.detach()
-        func.block.add_op(op)
+        func.block.add_op(func.block.detach_op(op))
         sorter.done(op)

@@ -15,6 +15,7 @@ from fuser.passes.facts import Facts
 
 # The fixed cost of a collective, in bytes: about 10 us on a link of 100 GB/s.
 LATENCY = 1 << 20
+_POWERS_OF_TWO = [1 << exponent for exponent in range(63)]
 
 
 class Mesh:
@@ -67,10 +68,16 @@ class Mesh:
         have, want = as_stored(kind, have), as_stored(kind, want)
         if have in (want, REPLICATED) or kind.is_empty:
             return 0
-        size = self.facts.estimate(kind.stored_bytes)
+        size = self._rough(kind.stored_bytes)
         if isinstance(have, Partial):
             return LATENCY + size * (1 if isinstance(want, Split) else 2)
         return LATENCY + (size / self.shape[axis] if is_transposition(have, want) else size)
+
+    def _rough(self, size: Expr) -> int:
+        """A guarded power of two, so that a choice depends on a call and not on those before it."""
+        if size.constant is not None:
+            return size.constant
+        return self.facts.bucket(size, _POWERS_OF_TWO) or _POWERS_OF_TWO[-1]
 
 
 def as_stored(kind: Tensor, placement: Placement) -> Placement:

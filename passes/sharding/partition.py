@@ -223,7 +223,8 @@ class _Partitioner(LocalWriter):
             value = self.add(ops.CastOp.get(value, dtype.widened))
         count = product(tensor(value).shape[dim] for dim in op.dims.data)
         self.add(local := ops.WelfordOp.get(value, op.dims.data))
-        means, squares = local.results
+        means: SSAValue = local.results[0]
+        squares: SSAValue = local.results[1]
         for axis in axes:
             ranks = self.mesh.shape[axis]
             means, squares = (self.add(AllGatherOp.get(v, [axis], ranks)) for v in (means, squares))

@@ -55,7 +55,7 @@ class Rules:
             return None
         if isinstance(op, ops.ReshapeOp):
             result = self._reshaped(placement, source.shape, op.type.shape)
-            return result and Strategy((placement,), (result,))
+            return Strategy((placement,), (result,)) if result else None
         if isinstance(op, ops.SliceOp | ops.CatOp):
             return self._in_blocks(op, placement, source.shape)
         labels = self._labels(op)
@@ -65,7 +65,7 @@ class Rules:
         """The way to run `op` that gives its first result split so, if there is one."""
         if isinstance(op, ops.ReshapeOp):
             operand = self._reshaped(split, op.type.shape, op.source.shape)
-            return operand and Strategy((operand,), (split,))
+            return Strategy((operand,), (split,)) if operand else None
         if isinstance(op, ops.SliceOp | ops.CatOp):
             return self._in_blocks(op, split, op.type.shape)
         labels = self._labels(op)

@@ -12,12 +12,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from itertools import count
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
-
-import torch.distributed as dist
 
 from fuser.runtime.distributed.world import Grid, RankError, World
 from fuser.runtime.identity import digest
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 _FAILURE = "failure"
 # The rest of the timeout is left for raising the error within it.
@@ -27,18 +29,17 @@ _PATIENCE = 0.8
 class Meetings:
     """Those of one set of ranks, whatever mesh each takes them for."""
 
-    def __init__(self, world: World, ranks: Sequence[int]) -> None:
-        assert world.group is not None
-        self._rank, self._ranks, self._numbers = world.rank, ranks, count()
-        store = dist.PrefixStore(f"fuser/{digest(str(ranks))[:16]}", world.group.get_group_store())
+    def __init__(self, store: Store, rank: int, ranks: Sequence[int]) -> None:
+        self._rank, self._ranks, self._numbers = rank, ranks, count()
+        name = f"fuser/{digest(str(ranks))[:16]}"
         # A store can outlive a process group, and then holds the notes of its last meeting.
-        self._store = dist.PrefixStore(str(store.add(f"era/{world.rank}", 1)), store)
+        self._name = f"{name}/{store.add(f'{name}/era/{rank}', 1)}"
 
-    def hold(self, note: str, timeout: timedelta) -> dict[int, bytes]:
+    def hold(self, store: Store, note: str, timeout: timedelta) -> dict[int, bytes]:
         """Gives every rank's note."""
-        store, number = self._store, next(self._numbers)
-        keys = [f"{number}/{rank}" for rank in self._ranks]
-        store.set(f"{number}/{self._rank}", note)
+        number = next(self._numbers)
+        keys = [self._key(number, rank) for rank in self._ranks]
+        store.set(self._key(number, self._rank), note)
         try:
             store.wait(keys, timeout)
         except RuntimeError:
@@ -50,8 +51,11 @@ class Meetings:
                 ) from None
         notes = store.multi_get(keys)
         if number:  # all have read it, or they would not be here
-            store.delete_key(f"{number - 1}/{self._rank}")
+            store.delete_key(self._key(number - 1, self._rank))
         return dict(zip(self._ranks, notes))
+
+    def _key(self, number: int, rank: int) -> str:
+        return f"{self._name}/{number}/{rank}"
 
 
 _meetings: WeakKeyDictionary[World, dict[frozenset[int], Meetings]] = WeakKeyDictionary()
@@ -65,11 +69,13 @@ def agree(world: World, grid: Grid, note: str, timeout: timedelta) -> None:
     """Raises `RankError` on all ranks unless their notes are equal."""
     if len(grid.ranks) == 1 or os.environ.get("FUSER_CHECK_RANKS") == "0":
         return
+    assert world.group is not None
+    store = world.group.get_group_store()
+    known, ranks = _meetings.setdefault(world, {}), frozenset(grid.ranks)
     try:
-        known, ranks = _meetings.setdefault(world, {}), frozenset(grid.ranks)
         if ranks not in known:
-            known[ranks] = Meetings(world, sorted(ranks))
-        notes = known[ranks].hold(note, timeout * _PATIENCE)
+            known[ranks] = Meetings(store, world.rank, sorted(ranks))
+        notes = known[ranks].hold(store, note, timeout * _PATIENCE)
     except RankError:
         raise
     except RuntimeError as error:

@@ -93,7 +93,7 @@ def _pack(stacks: Sequence[Tensor]) -> Tensor:
 
 def _unpack(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     widths = [torch.Size(shape).numel() // len(rows) for shape in shapes]
-    return [part.reshape(shape) for part, shape in zip(rows.split(widths, 1), shapes)]
+    return [part.reshape(shape) for part, shape in zip(rows.split_with_sizes(widths, 1), shapes)]
 
 
 def _bytes(rows: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from fuser.dialects.fusion.program import (
 )
 from fuser.dialects.sharding import Sharding
 from fuser.dialects.tensor import Passing, Tensor, tensor
+from fuser.dialects.text import place_of
 from fuser.passes.facts import Facts
 from fuser.passes.sharding.labels import draws_dropout
 from fuser.passes.sharding.pipeline import partitioning_passes, whole_program_passes
@@ -97,10 +98,10 @@ class Partitions:
         binding = Binding(self._inputs, wholes)
         binding.values = with_named_sizes(self._module, binding.values)
         for op in self._module.ops:
-            if isinstance(op, CheckOp | GuardOp):
-                is_check = isinstance(op, CheckOp)
-                reason = op.otherwise.data if is_check else "the module is for other inputs"
-                binding.check(op.condition.data, reason)
+            if isinstance(op, CheckOp):
+                binding.check(op.condition.data, place_of(op) + op.otherwise.data)
+            elif isinstance(op, GuardOp):
+                binding.check(op.condition.data, "the module was compiled for other inputs")
         return binding.values
 
     def _partition(self, values: Mapping[str, int], compile: Compile) -> Partition:
@@ -118,6 +119,7 @@ class Partitions:
 
         run_passes(module, partitioning_passes(), self._options, dump)
         _free_layouts(module)
+        _forget_sizes(module)
         ops = list(entry_of(module).block.ops)
         collectives = tuple(
             (f"{op.function} {op.options}", tuple(map(tensor, op.args)))
@@ -154,7 +156,7 @@ def retype_inputs(module: ModuleOp, kinds: Sequence[Tensor]) -> None:
 
 
 def _free_layouts(module: ModuleOp) -> None:
-    """Lets the shards have any strides and alignment. Without hints, equal parts share plans."""
+    """Lets the shards have any strides and alignment."""
     fresh, kinds = Facts(module).fresh, entry_of(module).inputs
     for n, kind in enumerate(kinds):
         if kind.passing is Passing.MEMORY:
@@ -164,5 +166,12 @@ def _free_layouts(module: ModuleOp) -> None:
             )
             kinds[n] = replace(kind, strides=strides or None, offset=symbol(fresh(f"offset_{n}")))
     retype_inputs(module, kinds)
-    for op in [op for op in module.ops if isinstance(op, HintOp)]:
-        Rewriter.erase_op(op)
+
+
+def _forget_sizes(module: ModuleOp) -> None:
+    """The partition's guards keep the bounds. Without them, equal parts share their plans."""
+    for op in list(module.ops):
+        if isinstance(op, HintOp) or (
+            isinstance(op, GuardOp) and not op.condition.data.is_equality
+        ):
+            Rewriter.erase_op(op)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from fuser.runtime.distributed.collectives import TEAMS
-from fuser.runtime.distributed.world import Grid, Team, World, timeout_of
+from fuser.runtime.distributed.world import Grid, GroupRef, Team, World, timeout_of, weakly
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -23,16 +23,16 @@ class Seat:
         """`mesh` is that of the DTensors, which brings its own process groups."""
         self.world, self.grid, self.mesh = world, grid, mesh
         self.coordinates = grid.coordinates(world.rank)
-        self._groups: list[dist.ProcessGroup | None] = []
+        self._groups: list[GroupRef] = []
         self._teams = cache(self._find_teams)
 
     def connect(self) -> None:
         """Without DTensors this makes process groups, in which all ranks of the world take part."""
         axes, mesh = range(len(self.grid.shape)), self.mesh
         if not self._groups and mesh is None:
-            self._groups = [self.world.group_along(self.grid, axis) for axis in axes]
+            self._groups = [weakly(self.world.group_along(self.grid, axis)) for axis in axes]
         elif not self._groups and mesh and self.coordinates is not None:
-            self._groups = [mesh.get_group(axis) for axis in axes]
+            self._groups = [weakly(mesh.get_group(axis)) for axis in axes]
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
@@ -49,7 +49,7 @@ class Seat:
 
     def _find_teams(self, axes: Sequence[int]) -> list[Team]:
         """Several axes take one collective if they span the world, which has a group already."""
-        groups, everyone = [self._groups[axis] for axis in axes], self.world.group
+        groups, everyone = [self._groups[axis]() for axis in axes], self.world.group
         spans_world = prod(self.grid.shape[axis] for axis in axes) == self.world.size
         if everyone and len(axes) > 1 and spans_world:
             backends = {dist.get_backend(group) for group in (everyone, *groups) if group}

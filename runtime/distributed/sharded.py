@@ -70,7 +70,7 @@ class ShardedProgram:
     def __init__(self, whole: Program, compile: Compile) -> None:
         self._whole, self._compile = whole, compile
         mesh = mesh_of(whole.module)
-        self._declared = mesh and Grid(mesh.shape.data, mesh.members)
+        self._declared = Grid(mesh.shape.data, mesh.members) if mesh else None
         self._seats: dict[Hashable, Seat] = {}
         self._partitions: dict[Hashable, Partitions] = {}
         self._calls: dict[Hashable, Call] = {}
@@ -194,7 +194,9 @@ def shards_of(inputs: Sequence[Input]) -> list[Input]:
 
 def _signature(kind: Tensor, value: Input, shard: Input) -> Hashable:
     if not isinstance(shard, torch.Tensor):
-        return type(value), value if kind.binds is not None and type(value) is int else None
+        return type(value).__name__, value if kind.binds is not None and type(
+            value
+        ) is int else None
     local = tuple(map(int, shard.shape)), shard.dtype
     return (local, value.shape, value.placements, value.device_mesh) if is_dtensor(value) else local
 

@@ -23,7 +23,7 @@ def shard_of(whole: torch.Tensor, sharding: Sharding, grid: Grid, rank: int) -> 
                 f"dimension {dim} does not split evenly into {blocks * ranks} parts, since its "
                 f"size is {whole.shape[dim]}; pad or replicate it"
             )
-        parts = whole.unflatten(dim, (blocks, ranks, length))
+        parts = torch.unflatten(whole, dim, (blocks, ranks, length))
         whole = parts.select(dim + 1, coordinates[axis]).flatten(dim, dim + 1)
     return whole
 
@@ -36,7 +36,7 @@ def whole_of(shard: torch.Tensor, sharding: Sharding) -> torch.Tensor:
     for axis, split in _outermost_first(sharding):
         dim, blocks = split.dim, split.blocks.evaluate({})
         (stack,) = all_gather(
-            shard.unflatten(dim, (blocks, shard.shape[dim] // blocks)), over=[axis]
+            torch.unflatten(shard, dim, (blocks, shard.shape[dim] // blocks)), over=[axis]
         )
         shard = stack.movedim(0, dim + 1).flatten(dim, dim + 2)
     return shard

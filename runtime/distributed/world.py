@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,13 @@ import torch
 import torch.distributed as dist
 
 from fuser.runtime.signature import InputError
+
+GroupRef = Callable[[], "dist.ProcessGroup | None"]
+
+
+def weakly(group: dist.ProcessGroup | None) -> GroupRef:
+    """A destroyed group that is kept alive keeps its store open, whose keys mislead the next."""
+    return (lambda: None) if group is None else weakref.ref(group)
 
 
 class RankError(RuntimeError):
@@ -50,28 +57,34 @@ class Grid:
         return [tuple(row) for row in array.reshape(-1, size).tolist()]
 
 
-@dataclass(frozen=True)
 class Team:
     """The ranks of one collective. A lone rank may have no process group."""
 
-    ranks: tuple[int, ...]
-    group: dist.ProcessGroup | None
-
-    @cached_property
-    def places(self) -> list[int] | None:
+    def __init__(self, ranks: tuple[int, ...], group: dist.ProcessGroup | None) -> None:
+        self.ranks, self._group = ranks, weakly(group)
+        places = [dist.get_group_rank(group, rank) if group else 0 for rank in ranks]
+        self.places = None if places == sorted(places) else places
         """For each rank, its number in the group, unless that is its coordinate."""
-        group = self.group
-        places = [dist.get_group_rank(group, rank) if group else 0 for rank in self.ranks]
-        return None if places == sorted(places) else places
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self._group()
 
 
 class World:
     """What belongs to one default process group. Without one, a process is alone."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.group = group
+        self._default, self._is_alone = weakly(group), group is None
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
-        self._groups: dict[frozenset[int], dist.ProcessGroup | None] = {}
+        self._groups: dict[frozenset[int], GroupRef] = {}
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self._default()
+
+    def is_of(self, group: dist.ProcessGroup | None) -> bool:
+        return self._is_alone if group is None else group is self.group
 
     def require(self, grid: Grid) -> None:
         if max(grid.ranks) >= self.size:
@@ -87,9 +100,9 @@ class World:
         if len(ranks) in (1, self.size):
             return self.group if len(ranks) == self.size else None
         if ranks not in self._groups:
-            assert self.group is not None
-            self._groups[ranks] = dist.new_group(sorted(ranks), timeout_of(self.group))
-        return self._groups[ranks]
+            group = dist.new_group(sorted(ranks), timeout_of(self.group))
+            self._groups[ranks] = weakly(group if self.rank in ranks else None)
+        return self._groups[ranks]()
 
 
 _world = World(None)
@@ -98,7 +111,7 @@ _world = World(None)
 def current_world() -> World:
     global _world
     group = dist.group.WORLD if dist.is_available() else None
-    if group is not _world.group:
+    if not _world.is_of(group):
         _world = World(group)
     return _world
 
@@ -111,12 +124,12 @@ def joined_world() -> World:
             torch.cuda.set_device(local_rank() % torch.cuda.device_count())
         # NCCL refuses two ranks on one GPU.
         dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "gloo")
-        atexit.register(_leave, dist.group.WORLD)
+        atexit.register(_leave, weakly(dist.group.WORLD))
     return current_world()
 
 
-def _leave(group: dist.ProcessGroup | None) -> None:
-    if dist.group.WORLD is group:
+def _leave(started: GroupRef) -> None:
+    if dist.is_initialized() and dist.group.WORLD is started():
         dist.destroy_process_group()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from functools import partial
 
 import pytest
@@ -418,6 +419,22 @@ def replays_in_a_cuda_graph():
 @needs_gpu
 def test_nccl_with_one_rank():
     run_ranks(1, [*MODELS, *OPS, replays_in_a_cuda_graph], backend="nccl")
+
+
+def outlives_its_process_group():
+    fd, x = row_sums(), randn(4, 8)
+    split_over_mesh(fd.fusion.inputs()[0], 1, mesh := whole_world())
+    torch.testing.assert_close(fd.execute([mesh.shard_tensor(x, 1)])[0], x.sum(1))
+    group, rank = weakref.ref(dist.group.WORLD), dist.get_rank()
+    store = dist.PrefixStore("again", dist.group.WORLD.get_group_store())
+    dist.destroy_process_group()
+    assert group() is None
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=mesh.size)
+    torch.testing.assert_close(fd.execute([mesh.shard_tensor(x, 1)])[0], x.sum(1))
+
+
+def test_a_second_process_group():
+    run_ranks(2, [outlives_its_process_group])
 
 
 TIMEOUT_SECONDS = 10

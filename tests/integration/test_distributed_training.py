@@ -60,7 +60,9 @@ def compile_(module):
 
 
 def under_ddp(model):
-    return compile_(DistributedDataParallel(model))
+    """With buckets so small that Dynamo cuts the graph between them."""
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
+    return compile_(DistributedDataParallel(model, bucket_cap_mb=0.01))
 
 
 def under_fsdp(model):
