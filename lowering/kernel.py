@@ -1,6 +1,6 @@
 """Lowers one scheduled kernel to a `gpu.func`.
 
-start the carried reductions
+start the carried reductions, and load what is kept for all rows
 for each row of this block:
     load what is kept
     for each stage:
@@ -117,8 +117,10 @@ class KernelLowering:
         if exchanges := self._kernel.ops_of(ExchangeOp):
             self._transpose(exchanges)
         else:
+            helds = {piece: dict(self._arguments) for piece in self._pieces}
+            self._load_kept(helds, unless_along=frozenset[str]().union(*(k.axes for k in rows)))
             with out.loops(rows):
-                self._row(rows)
+                self._row(rows, helds)
         if carried:
             helds = {piece: dict(self._arguments) for piece in self._pieces}
             self._combine(carried, helds, (), is_for_all=False)
@@ -176,9 +178,8 @@ class KernelLowering:
         inputs = [buffer for argument, buffer in buffers.items() if argument not in written]
         return inputs, [buffer for buffer in buffers.values() if buffer not in inputs]
 
-    def _row(self, rows: Sequence[Loop]) -> None:
+    def _row(self, rows: Sequence[Loop], helds: Helds) -> None:
         flow = self._flow
-        helds = {piece: dict(self._arguments) for piece in self._pieces}
         self._load_kept(helds)
         sinks = [op for op in flow.sinks if op not in flow.epilogue]
         for stage in sorted({flow.stage[op] for op in sinks}):
@@ -231,8 +232,10 @@ class KernelLowering:
             groups.setdefault(self._context.axes_of(producer(value)), []).append(value)
         return dict(sorted(groups.items(), key=lambda group: len(group[0])))
 
-    def _load_kept(self, helds: Helds) -> None:
-        loads = [value for value in self._keeps if self._flow.is_plain_load(producer(value))]
+    def _load_kept(self, helds: Helds, unless_along: Axes = frozenset()) -> None:
+        missing = (producer(value) for value in self._keeps if value not in helds[self._body])
+        plain = (op for op in missing if self._flow.is_plain_load(op))
+        loads = [op.results[0] for op in plain if not self._context.axes_of(op) & unless_along]
         for piece, held in helds.items():
             for axes, values in self._by_axes(loads).items():
                 sweep = Sweep(self._context, piece, axes, held)

@@ -6,11 +6,13 @@ row, and carries their partial results in registers.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fuser.dialects.expr import minimum
 from fuser.dialects.sched.card import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.dialects.tensor import ALIGNMENT
-from fuser.passes.heuristics.problem import Packing, Problem
+from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
 from fuser.passes.heuristics.tiling import Side, Tiling, fine_ladder, ladder, power_of_two_below
 
 _COLUMN_REGISTERS = 96  # for a thread's operands and accumulators
@@ -25,9 +27,7 @@ _LARGE_CLUSTER = 8
 
 def inner_outer(problem: Problem) -> Tiling | None:
     """None if the rows are too long for a cluster's registers, or nearly so and odd."""
-    side = _row(problem, problem.column_packing(problem.reduced, problem.kept))
-    if side is None or side.cluster >= _LARGE_CLUSTER:  # whole packs let a thread take more
-        side = _row(problem, problem.column_packing(problem.reduced, problem.kept, ALIGNMENT))
+    side = _best_row(problem)
     if side is None or problem.flow.carried != set(problem.kept):
         return None
     card, packing = problem.card, side.packing
@@ -52,7 +52,19 @@ def inner_outer(problem: Problem) -> Tiling | None:
     # Three full blocks on an SM hide each other's waits, and a prefetch then only gets in the way.
     has_gaps = side.cluster > 1 or resident < 3 or per_block > 1
     prefetches = has_gaps and (packing.width > 1 or side.threads > WARP)
-    return Tiling("inner_outer", outer, side, keep, resident, prefetches=prefetches)
+    # The weights of a peeled row would have to be shifted into phase at each use.
+    weight_bytes = bytes_of(problem.weights) * packing.width * side.unroll * threads
+    shares = packing.phase is not None and resident * weight_bytes <= card.sm_shared // 4
+    tiling = Tiling("inner_outer", outer, side, keep, resident)
+    return replace(tiling, prefetches=prefetches, shares_weights=shares)
+
+
+def _best_row(problem: Problem) -> Side | None:
+    columns, rows = problem.reduced, problem.kept
+    side = _row(problem, problem.column_packing(columns, rows))
+    if side is None or side.cluster >= _LARGE_CLUSTER:  # whole packs let a thread take more
+        return _row(problem, problem.column_packing(columns, rows, peel_below=ALIGNMENT))
+    return side
 
 
 def _blocks_for_each(phases: int, places: int) -> int:
@@ -67,8 +79,7 @@ def _registers(problem: Problem, packing: Packing) -> tuple[int, int]:
     """For one pack: those that each row needs, and those that all rows share."""
     flow, width = problem.flow, packing.width
     streams = sum(max(access.itemsize * width, 4) for access in problem.streamed_loads)
-    weights = (a for a in problem.accesses if flow.is_plain_load(a.op) and a.axes == flow.reduced)
-    shared = sum(max(access.itemsize * width, 4) for access in weights)
+    shared = sum(max(bytes_of([op]) * width, 4) for op in problem.weights)
     states = sum(op.state_size * op.dtype.itemsize for op in flow.reductions if op.carried)
     return streams // 4 + 2, (shared + states * width) // 4 + 1  # with an address and a predicate
 

@@ -217,6 +217,12 @@ class Problem:
         return [op for op in needed if flow.is_plain_load(op) and flow.axes(op) & flow.reduced]
 
     @cached_property
+    def weights(self) -> list[Operation]:
+        """The loads that are alike for every row."""
+        flow = self.flow
+        return [op for op in flow.ops if flow.is_plain_load(op) and flow.axes(op) == flow.reduced]
+
+    @cached_property
     def _later_sinks(self) -> list[Operation]:
         flow, first = self.flow, min(self.flow.row_stages, default=0)
         return [op for op in flow.row_sinks if flow.stage[op] > first]

@@ -55,6 +55,8 @@ class Tiling:
     keeps_weights: bool = False
     """Loads what later stages need along with the row, so that there is one wait for memory."""
     prefetches: bool = False
+    shares_weights: bool = False
+    """Loads them once for all the rows of a block, into shared memory."""
 
     def steps(self, problem: Problem) -> list[Operation]:
         writer = Writer(problem)
@@ -67,7 +69,9 @@ class Tiling:
             # Loads reach shared memory without passing through registers; other values would.
             held = problem.row_loads if self.keep is Memory.SHARED else problem.row_values
             held = [*held, *problem.late_loads] if self.keeps_weights else held
-            steps += [KeepOp.get(op.results[0], self.keep) for op in held]
+            places = dict.fromkeys(held, self.keep)
+            places |= dict.fromkeys(problem.weights if self.shares_weights else (), Memory.SHARED)
+            steps += [KeepOp.get(op.results[0], place) for op, place in places.items()]
         if self.prefetches:
             steps.append(PrefetchOp.of())
         if self.is_buffered:
