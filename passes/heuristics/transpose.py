@@ -47,7 +47,12 @@ class Transpose:
                 (parts[fast][3], Binding.VECTOR),
             ]
 
-        grid = [(parts[a][0] if a in parts else a, Binding.GRID) for a in problem.axes]
+        # Tiles cut sectors at their edges. With the shorter axis fastest, a tile's neighbours on
+        # both axes run soon after it, and find those sectors in the cache.
+        order = list(problem.axes)
+        if problem.facts.estimate(problem.axes[self.across] - problem.axes[inner]) < 0:
+            order.sort(key=lambda axis: axis == self.across)
+        grid = [(parts[a][0] if a in parts else a, Binding.GRID) for a in order]
         crossing = _crossing(problem, self.across)[:_MAX_EXCHANGES]
         return [
             *writer.steps,
