@@ -317,7 +317,8 @@ def check(outputs, exact):
     """Each output must be as near to the float64 one as its dtype allows."""
     assert len(outputs) == len(exact)
     for position, (output, wanted) in enumerate(zip(outputs, exact)):
-        limit = max(torch.finfo(output.dtype).eps, 2e-5)
+        rounding = relative_error(wanted.to(output.dtype), wanted)  # large for subnormal numbers
+        limit = max(torch.finfo(output.dtype).eps, 2e-5, 1.01 * rounding)
         error = relative_error(output, wanted)
         assert output.shape == wanted.shape and error <= limit, (
             f"output {position} is off by {error}"
