@@ -75,16 +75,14 @@ def measure(name, peer, arguments):
 
 def profile(step, steps=3):
     """Launches and microseconds in a step, for each kernel. Ours differ by their grids."""
-    activities = torch.profiler.ProfilerActivity
-    wanted = activities.CUDA if DEVICE == "cuda" else activities.CPU
-    with torch.profiler.profile(activities=[wanted]) as profiler:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         seconds(step, steps)
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
     launches, times = Counter(), Counter()
     for event in events:
-        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset", "cpu_op"):
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
             name, details = event["name"][:90], event.get("args", {})
             if name.startswith("fuser_"):
                 grid, block = (details.get(key, [0])[0] for key in ("grid", "block"))
@@ -184,6 +182,8 @@ def main():
     arguments = parser.parse_args()
     if DEVICE == "cpu" and not arguments.toy:
         parser.error("there is no GPU; --toy runs tiny models on the simulator")
+    if DEVICE == "cpu" and arguments.profile:
+        parser.error("--profile needs a GPU")
     if arguments.one:
         name, peer, path = arguments.one
         result = {}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -81,6 +81,8 @@ class Compiler:
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._device_type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
             workers.start()
+        # By this count DDP's graph splitter knows that our first call will return fake tensors.
+        counters["aot_autograd"]["total"] += 1
         with functorch_config.patch(_AOT_SETTINGS), garbage_collector_paused():
             run = aot_module_simplified(
                 module,

@@ -156,6 +156,8 @@ class _Reporter(Compiler):
     def _reason(self, node: fx.Node) -> str:
         if is_mutation(node):
             return "it updates an input in place"
+        if node.target is torch.ops.fuser.keys.default:
+            return "it draws the seeds from torch's generator"
         if _LIBRARY_OP.search(op_name(node)):
             return "torch's library kernel is kept"
         return self.objection(node) or "the host does it"
