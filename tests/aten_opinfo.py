@@ -301,7 +301,7 @@ def run_opinfo(options, name):
     outcomes = []
     for dtype in (getattr(torch, each) for each in options.dtypes):
         if time.time() > options.deadline:
-            return [*outcomes, (name, "unfinished", "")]
+            break
         calls = calls_of(opinfos()[name], dtype, options.device, options.samples, options.extreme)
         random.Random(options.seed).shuffle(calls)
         counts = Counter()
@@ -310,11 +310,11 @@ def run_opinfo(options, name):
             if text in _seen or not re.search(options.ops, str(call.op)):
                 continue
             counts[call.op] += 1
-            if counts[call.op] <= options.calls:
+            if counts[call.op] <= options.calls and time.time() < options.deadline:
                 _seen.add(text)
                 is_dynamic = zlib.crc32(text.encode(), options.seed) % 3 == 0
                 outcomes.append((str(call.op), *outcome(call, is_dynamic)))
-    return outcomes
+    return outcomes if time.time() < options.deadline else [*outcomes, (name, "unfinished", "")]
 
 
 def parse_arguments():
