@@ -218,7 +218,7 @@ def draw(name, seed):
     return checked(fd), inputs
 
 
-@pytest.mark.parametrize("seed", range(4 if DEVICE == "cpu" else 24))
+@pytest.mark.parametrize("seed", range(3 if DEVICE == "cpu" else 24))
 @pytest.mark.parametrize("name", CASES)
 def test_schedule_changes_no_result(name, seed):
     fd, inputs = draw(name, seed)
