@@ -3,8 +3,9 @@ axis of the mesh. The shape in a sharded type is that of the whole tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from xdsl.parser import AttrParser
 
@@ -66,6 +67,11 @@ def parse_placement(parser: AttrParser) -> Placement:
 def splits_of(sharding: Sharding) -> Iterator[tuple[int, Split]]:
     """Each with its axis of the mesh."""
     return ((axis, each) for axis, each in enumerate(sharding) if isinstance(each, Split))
+
+
+def shard_count(sharding: Sharding, dim: int, mesh: Sequence[int]) -> int:
+    """Into how many shards a mesh of that shape cuts a dimension."""
+    return prod(mesh[axis] for axis, split in splits_of(sharding) if split.dim == dim)
 
 
 def map_blocks(sharding: Sharding, function: ExprMap) -> Sharding:

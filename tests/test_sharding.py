@@ -82,10 +82,11 @@ def test_index_outside_a_split_table_is_an_error():
 
 
 def test_segmentation_keeps_the_collectives_in_order():
-    """The two maxima can share a kernel if the later one's collective were to come first."""
+    """The readers of `x` could share a kernel if the second collective were to come first."""
 
     def function(ops, x, y):
-        return ops.sum(ops.mul(x, ops.max(y, [1], keepdim=True)), [1]), ops.min(x, [1])
+        least = ops.neg(ops.min(x, [1]))
+        return least, ops.mul(x, ops.max(y, [1], keepdim=True))
 
     x = torch.empty(4, 8, device="meta")
     program, inputs = on_mesh(define(function, [x, x]), (2,), [(Split(1),)] * 2).on_this_rank(
@@ -94,7 +95,7 @@ def test_segmentation_keeps_the_collectives_in_order():
     written = [op.options for op in program.module.walk() if op.name == "fusion.all_reduce"]
     steps = program.plan(inputs, torch.device("cpu"))[0].steps
     assert [step.options for step in steps if isinstance(step, LibraryCall)] == written
-    assert len(written) == 3
+    assert len(written) == 2
 
 
 def test_the_cheaper_operand_travels_at_each_size():

@@ -9,7 +9,15 @@ from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.expr import ONE, Expr, equal
 from fuser.dialects.fusion.program import mesh_of
-from fuser.dialects.sharding import REPLICATED, Partial, Placement, Sharding, Split, splits_of
+from fuser.dialects.sharding import (
+    REPLICATED,
+    Partial,
+    Placement,
+    Sharding,
+    Split,
+    shard_count,
+    splits_of,
+)
 from fuser.dialects.tensor import Tensor
 from fuser.passes.facts import Facts
 
@@ -55,8 +63,7 @@ class Mesh:
         )
 
     def parts(self, sharding: Sharding, dim: int) -> int:
-        """Into how many shards a dimension is cut."""
-        return prod(self.shape[axis] for axis, split in splits_of(sharding) if split.dim == dim)
+        return shard_count(sharding, dim, self.shape)
 
     def local_blocks(self, split: Split, others: Sharding) -> Expr:
         """How many of the blocks of `split` a rank holds under the other axes' placements."""

@@ -164,11 +164,8 @@ class Search:
             if not uses or choices[op] != Strategy.uniform(op, REPLICATED):
                 continue
             positions = [use.index for use in uses if use.operation is end]
-            demands = {
-                choices[use.operation].operands[use.index]
-                for use in uses
-                if use.operation is not end
-            }
+            reads = (use for use in uses if use.operation is not end)
+            demands = {choices[use.operation].operands[use.index] for use in reads}
             want = next(iter(demands)) if demands else returned[positions[0]]
             demands.update(self._returned(position, want) for position in positions)
             if demands != {want} or not isinstance(want, Split):

@@ -10,7 +10,6 @@ import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +17,7 @@ import torch
 from fuser.dialects.attributes import format_list
 from fuser.dialects.expr import as_expr
 from fuser.dialects.fusion.program import entry_of, mesh_of
-from fuser.dialects.sharding import REPLICATED, Sharding, map_blocks, splits_of
+from fuser.dialects.sharding import REPLICATED, Sharding, map_blocks, shard_count
 from fuser.dialects.tensor import Passing, Tensor
 from fuser.runtime.devices import DeviceLike, choose_device
 from fuser.runtime.distributed import dtensors
@@ -26,12 +25,7 @@ from fuser.runtime.distributed.agreement import agree, announce_failure, note_of
 from fuser.runtime.distributed.dtensors import has_dtensors, is_dtensor
 from fuser.runtime.distributed.partitions import Compile, Partition, Partitions
 from fuser.runtime.distributed.seat import Seat
-from fuser.runtime.distributed.world import (
-    Grid,
-    World,
-    current_world,
-    joined_world,
-)
+from fuser.runtime.distributed.world import Grid, World, current_world, joined_world
 from fuser.runtime.signature import Binding, InputError, is_abstract
 from fuser.runtime.torch_types import TORCH_DTYPES, Input
 
@@ -194,9 +188,8 @@ def shards_of(inputs: Sequence[Input]) -> list[Input]:
 
 def _signature(kind: Tensor, value: Input, shard: Input) -> Hashable:
     if not isinstance(shard, torch.Tensor):
-        return type(value).__name__, value if kind.binds is not None and type(
-            value
-        ) is int else None
+        is_size = kind.binds is not None and isinstance(value, int)
+        return type(value).__name__, value if is_size else None
     local = tuple(map(int, shard.shape)), shard.dtype
     return (local, value.shape, value.placements, value.device_mesh) if is_dtensor(value) else local
 
@@ -218,17 +211,13 @@ def _sharding(position: int, kind: Tensor, value: Input, grid: Grid) -> Sharding
     return sharding
 
 
-def _parts(sharding: Sharding, dim: int, grid: Grid) -> int:
-    return prod(grid.shape[axis] for axis, split in splits_of(sharding) if split.dim == dim)
-
-
 def _whole(kind: Tensor, value: Input, sharding: Sharding, grid: Grid) -> Input:
     """A meta tensor of the global shape, with the dense layout that partitions are made for."""
     if not isinstance(value, torch.Tensor):
         return value
     shape = [*map(int, value.shape)]
     if not is_dtensor(value):
-        shape = [size * _parts(sharding, dim, grid) for dim, size in enumerate(shape)]
+        shape = [size * shard_count(sharding, d, grid.shape) for d, size in enumerate(shape)]
     stored = [1 if dim in kind.expanded else size for dim, size in enumerate(shape)]
     return torch.empty(stored, dtype=value.dtype, device="meta").expand(shape)
 
@@ -253,8 +242,8 @@ def _facts(call: Call, wholes: Sequence[Input], shards: Sequence[Input]) -> dict
     facts = {}
     for n, (whole, shard, sharding) in enumerate(zip(wholes, shards, call.inputs)):
         if isinstance(whole, torch.Tensor) and isinstance(shard, torch.Tensor):
-            grid = call.seat.grid
-            shape = [size // _parts(sharding, dim, grid) for dim, size in enumerate(whole.shape)]
+            mesh = call.seat.grid.shape
+            shape = [size // shard_count(sharding, d, mesh) for d, size in enumerate(whole.shape)]
             if shape != list(shard.shape):
                 raise InputError(
                     f"input {n}: expected a shard of shape {shape}, got {list(shard.shape)}"

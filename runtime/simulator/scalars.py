@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import IndexType, IntegerType, MemRefType, VectorType
 from xdsl.ir import Attribute, Operation
@@ -46,7 +47,7 @@ def as_array(value: torch.Tensor) -> Array:
     """A view of the tensor's memory, in the type that the simulator holds it in."""
     is_native = value.dtype in (torch.bool, torch.float32, torch.float64, torch.complex128)
     # `numpy` forbids resizing a storage for ever, and FSDP frees its weights that way.
-    return torch.from_dlpack(value if is_native else value.view(BITS[value.itemsize])).numpy()
+    return from_dlpack(value if is_native else value.view(BITS[value.itemsize])).numpy()
 
 
 def _unsigned(x: Array) -> Array:
