@@ -57,7 +57,10 @@ class Compiler:
 
     def objection(self, node: fx.Node) -> str | None:
         """Why `node` stays with ATen, if it does."""
-        reason = aten.objection(node)
+        try:
+            reason = aten.objection(node)
+        except Exception:  # the node's region will fail alike, and report it with a repro
+            reason = None
         if reason is None and (place := aten.device_of(node).type) != self._device_type:
             return f"its result is on the {place} device"
         return reason

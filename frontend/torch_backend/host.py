@@ -26,7 +26,7 @@ from torch._ops import OpOverload
 
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.dataflow import Role
-from fuser.frontend.torch_backend.nodes import is_item, is_static, value_of
+from fuser.frontend.torch_backend.nodes import is_item, is_static, op_name, value_of
 from fuser.frontend.torch_backend.regions import COPY, Region, Split, Step
 from fuser.runtime.python_source import Source, integer, listed
 
@@ -35,6 +35,7 @@ Boxed = Callable[[list[Any]], Sequence[Any]]
 
 _aten = torch.ops.aten
 _guards: Any = torch._C._dynamo.guards
+assert_layout: Callable[..., bool] = _guards.assert_size_stride
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 """`as_strided` without the dispatcher. Its offset counts from the tensor's own."""
 # These take the op's own arguments, and skip the boxing that `torch.ops` does.
@@ -74,9 +75,12 @@ class HostWriter:
         for is_update, steps in groupby(self._split.steps, self._is_update):
             if is_update:
                 self._update([step for step in steps if isinstance(step, fx.Node)])
-            else:
-                for step in steps:
-                    self._region(step) if isinstance(step, Region) else self._call(step)
+                continue
+            for step in steps:
+                if isinstance(step, Region):
+                    self._region(step)
+                else:
+                    self._call(step)
         returned: list[fx.Node] = []
         results = self._argument(self._flow.output.args[0], returned, is_result=True)
         source = self.source
@@ -152,12 +156,10 @@ class HostWriter:
                     self._call(copy)
                 continue
             uses: list[fx.Node] = []
-            targets, values = (
-                self._argument([c.args[side] for c in batch], uses) for side in (0, 1)
-            )
-            self._emit(
-                f"{self._constant('copy', torch._foreach_copy_)}({targets}, {values})", (), uses
-            )
+            targets = self._argument([copy.args[0] for copy in batch], uses)
+            values = self._argument([copy.args[1] for copy in batch], uses)
+            function = self._constant("copy", torch._foreach_copy_)
+            self._emit(f"{function}({targets}, {values})", (), uses)
 
     def _argument(self, arg: Any, uses: list[fx.Node], is_result: bool = False) -> str:
         """The code for `arg`. The values that it names are made, and added to `uses`."""
@@ -202,17 +204,24 @@ class HostWriter:
         if not is_result and (view.shape, view.stride(), shift) == (whole.shape, whole.stride(), 0):
             return base
         if base not in self._checked and self._flow.roles[base] is not Role.FUSED:
-            self._checked.add(base)
-            name, strides = _name(base), _numbers(whole.stride())
-            differs = f"{name}.stride() != {strides}"
-            if whole.is_contiguous():
-                differs = f"not {name}.is_contiguous()"
-            restride = self._constant("restride", with_strides)
-            self._emit(f"if {differs}: {name} = {restride}({name}, {strides})", (), [base])
+            self._check_layout(base)
         function = self._constant("reinterpret", reinterpret)
         layout = f"{_numbers(view.shape)}, {_numbers(view.stride())}, {integer(shift)}"
         self._emit(f"{_name(node)} = {function}({_name(base)}, {layout})", [node], [base])
         return node
+
+    def _check_layout(self, node: fx.Node) -> None:
+        """`reinterpret` trusts a tensor to be laid out as tracing foresaw."""
+        self._checked.add(node)
+        name, value = _name(node), value_of(node)
+        strides, restride = _numbers(value.stride()), self._constant("restride", with_strides)
+        differs = f"{name}.stride() != {strides}"
+        if value.is_contiguous():
+            differs = f"not {name}.is_contiguous()"
+        self._emit(f"if {differs}: {name} = {restride}({name}, {strides})", (), [node])
+        if node.op == "call_function" and not op_name(node).startswith("aten."):
+            check = self._constant("check", assert_layout)  # a custom op may misstate even sizes
+            self._emit(f"{check}({name}, {_numbers(value.shape)}, {strides})", (), [node])
 
     def _constant(self, stem: str, value: object) -> str:
         if id(value) not in self._constants:

@@ -11,7 +11,7 @@ import torch
 
 from fuser.dialects.tensor import ALIGNMENT
 from fuser.frontend.torch_backend import aten
-from fuser.frontend.torch_backend.host import with_plain_memory, with_strides
+from fuser.frontend.torch_backend.host import assert_layout, with_plain_memory, with_strides
 from fuser.frontend.torch_backend.nodes import hint, is_static, value_of
 from fuser.frontend.torch_backend.regions import Region
 from fuser.frontend.torch_backend.repro import write_repro
@@ -23,11 +23,10 @@ from fuser.runtime.python_source import Source, integer, listed
 from fuser.runtime.signature import InputError
 
 Run = Callable[[Sequence[Any]], Sequence[torch.Tensor]]
-_guards: Any = torch._C._dynamo.guards
 
 
 class Runner:
-    """Serves all the regions of a graph that have the same key."""
+    """Serves all the regions that have the same key."""
 
     def __init__(self, region: Region, strict: bool) -> None:
         self.run: Run = self._run_first
@@ -129,16 +128,15 @@ def _guarded(examples: Sequence[torch.Tensor], fast: Run, general: Run) -> Run:
         return general
     source = Source()
     names = [f"a{position}" for position in range(len(examples))]
-    check = source.constant("check", _guards.assert_size_stride)
+    check = source.constant("check", assert_layout)
     fallback = f"return {source.constant('general', general)}(inputs)"
     with source.block("def run(inputs)"):
         if names:
             source.line(f"{listed(names)} = inputs")
             with source.block("try"):
                 for name, example in zip(names, examples):
-                    sizes, strides = (
-                        listed(map(integer, s)) for s in (example.shape, example.stride())
-                    )
+                    sizes = listed(map(integer, example.shape))
+                    strides = listed(map(integer, example.stride()))
                     source.line(f"{check}({name}, {sizes}, {strides})")
             source.line(f"except AssertionError: {fallback}")
             addresses = " | ".join(f"{name}.data_ptr()" for name in names)

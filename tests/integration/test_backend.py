@@ -166,12 +166,13 @@ def test_numbers_as_inputs():
         assert_close(run(x, *numbers), function(x, *numbers))
 
 
-def test_inputs_may_change_their_alignment():
+@pytest.mark.parametrize("first", [0, 7])
+def test_inputs_may_change_their_alignment(first):
     def function(x):
         return x.view(4, 8).t() @ (x * 2).view(4, 8)
 
     run, memory = compiled(function), randn(40)
-    for start in (0, 1, 4, 3, 0):
+    for start in (first, 1, 4, 3, 0):
         x = memory[start : start + 32]
         assert_close(run(x), function(x))
 
@@ -193,6 +194,8 @@ def test_an_op_that_returns_other_strides_or_sizes_than_it_promised():
         assert_close(run(x, torch.tensor(how)), (x + 1, x.view(-1, 2) @ x[:2]))
     with pytest.raises(RuntimeError, match=r"expected .*size"):
         run(x, torch.tensor(2))
+    with pytest.raises(AssertionError, match="expected size"):
+        compiled(lambda x, how: misdescribed(x, how).t() @ x)(x, torch.tensor(2))
 
 
 def test_inputs_are_updated_in_place():
@@ -340,12 +343,15 @@ def test_an_index_out_of_range_is_the_callers_error():
         run(torch.tensor([1, 4]), table)
 
 
-def break_(monkeypatch, stage):
+def break_(monkeypatch, stage, ask=aten.objection):
     def fail(*args, **kwargs):
         raise KeyError("planted")
 
-    owner, name = {"translation": (aten, "translate"), "pass": (SegmentPass, "apply")}[stage]
-    monkeypatch.setattr(owner, name, fail)
+    if stage == "pass":
+        monkeypatch.setattr(SegmentPass, "apply", fail)
+    else:
+        monkeypatch.setattr(aten, "translate", fail)
+        monkeypatch.setattr(aten, "objection", lambda n: fail() if n.name == "sin" else ask(n))
 
 
 def never_compiled_before(x):
