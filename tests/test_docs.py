@@ -46,8 +46,11 @@ def test_shown_output_is_real(page):
     assert text == refreshed(text), f"run `python tests/test_docs.py`, and read {page} again"
 
 
-def test_readme_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("number", [0, 1])
+def test_readme_example_runs(number):
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[
+        number
+    ]
     assert "assert_close" in example
     exec(example, {})
 
