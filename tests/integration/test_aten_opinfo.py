@@ -125,6 +125,7 @@ def shortened(call):
     return Call(call.op, [a[:2] if isinstance(a, list) else a for a in call.args], call.kwargs)
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="the list of samples here is for the CPU's OpInfos")
 def test_every_op_is_reached_by_an_opinfo_or_has_a_sample_here():
     reached = {
         *calls_by_op(torch.float32),
@@ -143,7 +144,9 @@ def test_one_call_of_each_op(dtype):
         # Most samples are tiny or empty, which the full run covers.
         fitting = [c for c in calls if any(x.dtype is dtype and x.numel() > 1 for x in c.tensors)]
         if fitting or dtype is torch.float32:
-            results.append(outcome(shortened(chance.choice(fitting or calls)), chance.random() < 0.3))
+            results.append(
+                outcome(shortened(chance.choice(fitting or calls)), chance.random() < 0.3)
+            )
     assert not [detail for verdict, detail in results if verdict == "failed"]
     left = [detail for verdict, detail in results if verdict == "left" and "complex" not in detail]
     assert len(results) > 100 and len(left) <= 3, left

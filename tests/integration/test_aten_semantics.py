@@ -12,6 +12,7 @@ from support import DEVICE, needs_gpu, randn, schedulers
 from torch.utils.checkpoint import checkpoint
 
 from fuser.frontend.torch_backend import aten, backend
+from fuser.frontend.torch_backend.aten.rules import RULES, Rule
 
 NAN, INF = math.nan, math.inf
 OPTIONS = {"simulate": DEVICE == "cpu", "strict": True}
@@ -50,9 +51,9 @@ def tensor(values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def compiled(function):
+def compiled(function, **settings):
     torch._dynamo.reset()
-    return torch.compile(function, backend=backend, options=OPTIONS, fullgraph=True)
+    return torch.compile(function, backend=backend, options=OPTIONS, fullgraph=True, **settings)
 
 
 MIXES = [
@@ -99,6 +100,8 @@ def test_rounding_of_intermediates():
 
     assert result(lambda x: (x + tiny) - 1) == tiny
     assert result(lambda x: (x.float() + tiny).bfloat16() - 1) == 0
+    assert result(lambda x: (x + tiny).float() - 1) == 0
+    assert result(lambda x: x + tiny > x.float()) == 0
     assert result(lambda x: ((y := x + tiny) - 1, y)) == 0
     assert result(lambda x: ((y := x + tiny) - 1) + y * 0) == 0
 
@@ -227,12 +230,31 @@ def test_a_size_that_only_a_product_gives_is_reported():
         (lambda x: x.to(torch.complex64).var(), "no translation for complex numbers"),
         (lambda x: x.to("meta"), "a tensor is on meta"),
         (lambda x: x.half().nextafter(x.half()), "narrower than 32 bits"),
+        (lambda x: x[2:].slice_scatter(x[:3]).as_strided([2], [1], 0), "as_strided reads"),
         (lambda x: x[:: x.shape[0] - 2] * 2, "step is symbolic"),
     ],
 )
 def test_objections_say_why(function, reason):
     with pytest.raises(LeftToAten, match=reason):
         Fused(function, randn(5), is_dynamic=True)
+
+
+def test_numbers_that_are_known_only_at_run_time():
+    def function(x, n, scale):
+        filled = torch.full([x.shape[0]], n, device=DEVICE).masked_fill(x[:, 0] > scale, n * 2)
+        views = x[n:] * scale, x[:, n] + n, x.triu(n), x.roll(n, 1), x.clamp(max=n)
+        return filled, views, torch.arange(n, 9, device=DEVICE) // 2, x.add(x, alpha=n) < n
+
+    x, run = randn(6, 7), compiled(function, dynamic=True)
+    for n, scale in (2, 0.5), (3, -1.5), (-2, 0.25):
+        torch.testing.assert_close(run(x, n, scale), function(x, n, scale))
+
+
+def test_a_fault_in_a_rule_is_a_failure_of_its_region(monkeypatch):
+    monkeypatch.setitem(RULES, torch.ops.aten.erfinv.default, Rule(lambda out, x: 1 / 0, False))
+    x = randn(3, 11).tanh()
+    with pytest.raises(Exception, match="division by zero"):
+        compiled(torch.erfinv)(x)
 
 
 def test_layer_norm_backward_reads_its_inputs_once():

@@ -35,10 +35,11 @@ def _operand(out: Result, arg: Any, dtype: DType, is_rounded: bool) -> Any:
     if arg is None or isinstance(arg, str):
         return arg
     has_dimensions = isinstance(arg, Value) and arg.rank > 0
-    is_exact = has_dimensions and arg.dtype is DType.i1  # a mask needs no rounding
-    if is_rounded or (has_dimensions and not is_exact):
-        arg = out.body.value(arg, dtype)
-    value = out.body.value(arg.rounded() if is_rounded else arg, compute_type(dtype))
+    if is_rounded:
+        arg = out.body.value(arg.rounded() if isinstance(arg, Value) else arg, dtype).rounded()
+    elif has_dimensions and arg.dtype is not DType.i1:  # a mask needs no rounding
+        arg = arg.to(dtype)
+    value = out.body.value(arg, compute_type(dtype))
     return value.expand(out.shape) if has_dimensions else value
 
 
@@ -233,7 +234,7 @@ def _masked_fill(out: Result, x: Value, mask: Value, fill: Operand) -> Value:
 
 @rule("_to_copy clone lift_fresh_copy prims::convert_element_type", takes_complex=True)
 def _convert(out: Result, x: Value) -> Value:
-    return out.of(x)
+    return x if x.dtype is out.dtype else out.of(x.rounded())
 
 
 @rule("copy", takes_complex=True)
