@@ -33,7 +33,9 @@ def hint(number: Any) -> Any:
 
 def bytes_of(node: fx.Node) -> int:
     def size_of(tensor: torch.Tensor) -> int:
-        sizes = (_UNKNOWN_SIZE if size is None else size for size in map(hint, tensor.shape))
+        strides = tensor.stride() if is_dense(tensor) else [1] * tensor.ndim
+        stored = (hint(size) for size, stride in zip(tensor.shape, strides) if hint(stride) != 0)
+        sizes = (_UNKNOWN_SIZE if size is None else size for size in stored)
         return int(prod(sizes)) * tensor.dtype.itemsize
 
     return sum(map(size_of, tensors_of(node)))

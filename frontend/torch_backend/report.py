@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
 from types import CodeType
 from typing import Any
 
@@ -16,6 +15,8 @@ from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._ops import HigherOrderOperator, OpOverload
 
+from fuser.frontend.explain.explanation import Explanation
+from fuser.frontend.explain.wording import size
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.compiler import Compiler
 from fuser.frontend.torch_backend.dataflow import Dataflow, Role
@@ -24,8 +25,8 @@ from fuser.frontend.torch_backend.nodes import bytes_of, is_item, is_mutation, o
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.regions import Region
 from fuser.frontend.torch_backend.runner import Runner
-from fuser.runtime.plan import Launch, LibraryCall, Plan
 
+_GATHERING_OP = re.compile(r"(embedding|gather|index|index_select|take)$")
 _LIBRARY_OP = re.compile(r"^aten\.\w*(mm$|mv$|convolution|attention)")
 
 
@@ -64,12 +65,12 @@ class GraphReport:
         calls = sum(each.count for each in self.left_to_aten)
         lines = [
             f"{self.kind} graph: {_counted(ops, 'op')} fused into {_counted(kernels, 'kernel')}, "
-            f"{calls} left to ATen, {_size(self.bytes_saved)} of memory traffic saved"
+            f"{calls} left to ATen, {size(self.bytes_saved)} of memory traffic saved"
         ]
         for region in self.regions:
             names = Counter(name.removeprefix("aten.") for name in region.ops)
             listing = ", ".join(f"{name} x{n}" if n > 1 else name for name, n in names.items())
-            traffic = f"{_size(region.unfused_bytes)} -> {_size(region.fused_bytes)}"
+            traffic = f"{size(region.unfused_bytes)} -> {size(region.fused_bytes)}"
             made = " + ".join(region.kernels) or "compiled at its first run"
             lines.append(f"  fused {region.count:3} x {made} ({traffic}): {listing}")
         lines += (
@@ -149,7 +150,7 @@ class _Reporter(Compiler):
                 reason = f"the compiler failed: {runner.failure.splitlines()[0]}"
                 left.update([(op_name(node), reason) for node in ops] * count)
             else:
-                regions.append(_region_report(examples[runner], ops, runner.plan(), count))
+                regions.append(_region_report(examples[runner], ops, runner.explain(), count))
         calls = (AtenReport(count, *pair) for pair, count in left.most_common())
         self._graphs.append(GraphReport(kind, tuple(regions), tuple(calls)))
 
@@ -170,30 +171,23 @@ def _does_work(node: fx.Node) -> bool:
 
 
 def _region_report(
-    region: Region, ops: Sequence[fx.Node], plan: Plan | None, count: int
+    region: Region, ops: Sequence[fx.Node], explanation: Explanation | None, count: int
 ) -> RegionReport:
-    """Each op, and each kernel, is taken to move each of its operands and results once."""
-    unfused = sum(bytes_of(each) for node in ops for each in (node, *node.all_input_nodes))
-    fused = sum(map(bytes_of, (*region.inputs, *region.outputs)))
-    if plan:
-        values = {hint.name: hint.value for hint in plan.hints}
-        fused = 0
-        for step in plan.steps:
-            if isinstance(step, Launch | LibraryCall):
-                slots = {*step.args, *getattr(step, "results", ())}
-                for kind in (plan.slots[slot] for slot in slots):
-                    sizes = (n for n, stride in zip(kind.shape, kind.layout) if stride != 0)
-                    fused += kind.dtype.itemsize * prod(n.evaluate(values) for n in sizes)
-    kernels = tuple(kernel.scheduler for kernel in plan.kernels) if plan else ()
-    return RegionReport(count, tuple(map(op_name, ops)), kernels, unfused, fused)
+    unfused, names = sum(map(_bytes_alone, ops)), tuple(map(op_name, ops))
+    if explanation is None:
+        fused = sum(map(bytes_of, (*region.inputs, *region.outputs)))
+        return RegionReport(count, names, (), unfused, fused)
+    kernels = tuple(kernel.scheduler for kernel in explanation.kernels)
+    return RegionReport(count, names, kernels, unfused, explanation.bytes_moved)
+
+
+def _bytes_alone(node: fx.Node) -> int:
+    """An op is taken to move each operand and result once, and to gather only what it returns."""
+    written, read = bytes_of(node), [bytes_of(operand) for operand in node.all_input_nodes]
+    if _GATHERING_OP.search(op_name(node)):
+        read[0] = min(read[0], written)
+    return written + sum(read)
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _size(count: int) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if abs(count) >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"

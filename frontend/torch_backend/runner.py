@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fuser.dialects.tensor import ALIGNMENT
+from fuser.frontend.explain.explanation import Explanation
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.host import assert_layout, with_plain_memory, with_strides
 from fuser.frontend.torch_backend.nodes import hint, is_static, value_of
@@ -17,7 +18,6 @@ from fuser.frontend.torch_backend.regions import Region
 from fuser.frontend.torch_backend.repro import write_repro
 from fuser.runtime import binaries, workers
 from fuser.runtime.diagnostics import InternalError
-from fuser.runtime.plan import Plan
 from fuser.runtime.program import Program
 from fuser.runtime.python_source import Source, integer, listed
 from fuser.runtime.signature import InputError
@@ -52,21 +52,23 @@ class Runner:
 
         self.run = run
 
-    def plan(self) -> Plan | None:
+    def explain(self) -> Explanation | None:
         """For the inputs that were traced, unless their sizes depend on data."""
         if self._compiled:
             self._compiled.wait()
         examples = example_inputs(self._region)
-        return None if examples is None else self._program.plan(examples, self._device)[0]
+        return None if examples is None else Explanation(self._program, examples, self._device)
 
     def _compile_ahead(self) -> None:
         """Starts the passes now, so that all of a graph's regions compile side by side."""
         if (examples := example_inputs(self._region)) is None:
             return
         self._compiled = workers.compile_ahead(self._program, examples, self._device)
-        if not self._compiled and (plan := self.plan()) and self._device.type == "cuda":
-            binaries.request(self._program.lines.plan(plan).kernels, plan.card.arch)
-            plan.ir.keep_only_text()
+        if not self._compiled:
+            plan, _ = self._program.plan(examples, self._device)
+            if self._device.type == "cuda":
+                binaries.request(self._program.lines.plan(plan).kernels, plan.card.arch)
+                plan.ir.keep_only_text()
 
     def _run_first(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         if self._compiled:

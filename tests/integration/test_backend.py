@@ -84,7 +84,7 @@ PROGRAMS = {
         lambda: [randn(4, 15)],
     ),
     "channels last": (
-        lambda x, w: F.silu(F.group_norm(F.conv2d(x.relu(), w), 2)),
+        lambda x, w: (y := F.silu(F.conv2d(x.relu(), w)), F.group_norm(y, 2).amax((2, 3))),
         lambda: [randn(2, 4, 5, 5).to(memory_format=torch.channels_last), randn(4, 4, 3, 3)],
     ),
     "constants": (
@@ -392,6 +392,9 @@ def test_reports_count_bytes_and_never_run_out_of_recompiles():
     for length in range(100, 110):
         (graph,) = fuser.report(lambda x: x.sin().cos(), randn(length)).graphs
         assert (graph.kind, graph.bytes_saved) == ("inference", 2 * 4 * length)
+    rows = torch.tensor([1, 5], device=DEVICE)
+    (graph,) = fuser.report(lambda table: table[rows], randn(1000, 8)).graphs
+    assert [(each.unfused_bytes, each.fused_bytes) for each in graph.regions] == [(144, 144)]
     with pytest.raises(TypeError, match="expected a module or a function"):
         fuser.report(randn(2))
 
