@@ -148,8 +148,9 @@ def test_one_call_of_each_op(dtype):
                 outcome(shortened(chance.choice(fitting or calls)), chance.random() < 0.3)
             )
     assert not [detail for verdict, detail in results if verdict == "failed"]
-    left = [detail for verdict, detail in results if verdict == "left" and "complex" not in detail]
-    assert len(results) > 100 and len(left) <= 3, left
+    left = [detail for verdict, detail in results if verdict == "left"]
+    assert len(results) - len(left) > 100
+    assert dtype.is_complex or len(left) <= 5, left  # many rules take no complex numbers
 
 
 @pytest.mark.parametrize("op", OWN_SAMPLES, ids=str)

@@ -196,6 +196,7 @@ _logical("logical_xor", operator.xor)
 def _divide(out: Result, a: Operand, b: Operand, mode: str | None = "floor") -> Value:
     # torch divides by a scalar as it is, and not rounded to the tensor's dtype.
     x: Value
+    y: Value
     x, y = (_operand(out, v, out.dtype, isinstance(v, Value) and not v.is_scalar) for v in (a, b))
     if mode == "floor":
         return _floored_quotient(x, y)
