@@ -195,12 +195,11 @@ _logical("logical_xor", operator.xor)
 @rule("div.Tensor_mode div.Scalar_mode floor_divide")
 def _divide(out: Result, a: Operand, b: Operand, mode: str | None = "floor") -> Value:
     # torch divides by a scalar as it is, and not rounded to the tensor's dtype.
-    x: Value
-    y: Value
     x, y = (_operand(out, v, out.dtype, isinstance(v, Value) and not v.is_scalar) for v in (a, b))
     if mode == "floor":
         return _floored_quotient(x, y)
-    return (x / y).trunc() if mode == "trunc" else x / y
+    quotient = apply("div", x, y)
+    return quotient.trunc() if mode == "trunc" else quotient
 
 
 @rule("clamp hardtanh")
