@@ -17,18 +17,14 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.fusion.program import (
-    CheckOp,
-    GuardOp,
     entry_of,
     functions_of,
     is_sharded,
-    with_named_sizes,
 )
 from fuser.dialects.locations import mark_origins
 from fuser.dialects.sched.card import Card, CardOp, card_of
 from fuser.dialects.sched.params import add_params
 from fuser.dialects.tensor import Passing
-from fuser.dialects.text import place_of
 from fuser.passes.facts import Facts, state_requirements
 from fuser.runtime import binaries, compiler, plan_cache, profiler
 from fuser.runtime.compiler import Options
@@ -52,7 +48,7 @@ from fuser.runtime.limits import check_limits
 from fuser.runtime.lines import Lines
 from fuser.runtime.plan import Plan
 from fuser.runtime.plan_cache import Match, Variant
-from fuser.runtime.signature import Binding, Measures, fake_mode_of, is_abstract, measure
+from fuser.runtime.signature import Measures, bind, fake_mode_of, is_abstract, measure
 from fuser.runtime.torch_types import Input
 from fuser.runtime.tunings import Edits, Occasion, Tuning, by_kernel
 
@@ -175,14 +171,7 @@ class Program:
 
     def bind(self, inputs: Sequence[Input]) -> dict[str, int]:
         """The symbols' values. Raises `InputError` for inputs that the module does not take."""
-        binding = Binding(self.inputs, inputs)
-        binding.values = with_named_sizes(self.module, binding.values)
-        for op in self.module.ops:
-            if isinstance(op, CheckOp):
-                binding.check(op.condition.data, place_of(op) + op.otherwise.data)
-            elif isinstance(op, GuardOp):
-                binding.check(op.condition.data, "the module was compiled for other inputs")
-        return binding.values
+        return bind(self.module, inputs)
 
     def specialize(
         self, inputs: Sequence[Input], card: Card, by_value: Sequence[int] = ()

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.dtypes import Category, DType
 from fuser.dialects.expr import Condition, Expr
+from fuser.dialects.fusion.program import CheckOp, GuardOp, entry_of, with_named_sizes
 from fuser.dialects.tensor import ALIGNMENT, Passing, Tensor
+from fuser.dialects.text import place_of
 from fuser.runtime.torch_types import TORCH_DTYPES, Input
 
 _CATEGORIES = {
@@ -171,3 +174,15 @@ def _describe(value: object) -> str:
         if type(value) in _CATEGORIES
         else type(value).__name__
     )
+
+
+def bind(module: ModuleOp, inputs: Sequence[Input]) -> dict[str, int]:
+    """The symbols' values. Raises `InputError` for inputs that `module` does not take."""
+    binding = Binding(entry_of(module).inputs, inputs)
+    binding.values = with_named_sizes(module, binding.values)
+    for op in module.ops:
+        if isinstance(op, CheckOp):
+            binding.check(op.condition.data, place_of(op) + op.otherwise.data)
+        elif isinstance(op, GuardOp):
+            binding.check(op.condition.data, "the module was compiled for other inputs")
+    return binding.values

@@ -25,11 +25,9 @@ from fuser.dialects.fusion.program import (
     HintOp,
     MeshOp,
     entry_of,
-    with_named_sizes,
 )
 from fuser.dialects.sharding import Sharding
 from fuser.dialects.tensor import Passing, Tensor, tensor
-from fuser.dialects.text import place_of
 from fuser.passes.facts import Facts
 from fuser.passes.sharding.labels import draws_dropout
 from fuser.passes.sharding.pipeline import partitioning_passes, whole_program_passes
@@ -38,7 +36,7 @@ from fuser.runtime.diagnostics import Dump, dump_root, traced
 from fuser.runtime.identity import digest
 from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.plan import Guards
-from fuser.runtime.signature import Binding, InputError
+from fuser.runtime.signature import InputError, bind
 from fuser.runtime.torch_types import Input
 
 if TYPE_CHECKING:
@@ -78,8 +76,7 @@ class Partitions:
                 Rewriter.erase_op(op)
             _prepend(module, MeshOp.of(shape=tuple(shape)))
             pairs = zip(entry_of(module).inputs, shardings)
-            self._inputs = [replace(kind, sharding=sharding) for kind, sharding in pairs]
-            retype_inputs(module, self._inputs)
+            retype_inputs(module, [replace(kind, sharding=sharding) for kind, sharding in pairs])
 
     def find(self, wholes: Sequence[Input], compile: Compile) -> Partition:
         """`wholes` are the inputs, with meta tensors of the global shapes."""
@@ -88,21 +85,11 @@ class Partitions:
                 return partition
         with working_on_ir(), traced("partitioning"):
             try:
-                partition = self._partition(self._bind(wholes), compile)
+                partition = self._partition(bind(self._module, wholes), compile)
             except PassFailedException as error:
                 raise InputError(str(error)) from None
         self._known = [partition, *self._known[: _MAX_PARTITIONS - 1]]
         return partition
-
-    def _bind(self, wholes: Sequence[Input]) -> dict[str, int]:
-        binding = Binding(self._inputs, wholes)
-        binding.values = with_named_sizes(self._module, binding.values)
-        for op in self._module.ops:
-            if isinstance(op, CheckOp):
-                binding.check(op.condition.data, place_of(op) + op.otherwise.data)
-            elif isinstance(op, GuardOp):
-                binding.check(op.condition.data, "the module was compiled for other inputs")
-        return binding.values
 
     def _partition(self, values: Mapping[str, int], compile: Compile) -> Partition:
         module, dump = self._module.clone(), None
