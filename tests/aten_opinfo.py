@@ -217,10 +217,7 @@ def check(call, is_dynamic=False):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         expected = call.on(*call.tensors)
-        try:
-            module = trace(call.on, call.tensors, is_dynamic)
-        except Exception as error:
-            raise LeftToAten(f"{call.op}: torch cannot trace it: {type(error).__name__}") from error
+        module = trace(call.on, call.tensors, is_dynamic)
         if not expected:
             raise LeftToAten("it has no results")
         definition, inputs, outputs = compile_graph(module)
@@ -285,7 +282,7 @@ def outcome(call, is_dynamic):
     try:
         check(call, is_dynamic)
     except LeftToAten as reason:
-        return "left", str(reason)
+        return "left", f"{call.op}, for {reason}"
     except Exception as error:
         how = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         return "failed", f"{call}{' (dynamic)' if is_dynamic else ''}\n    {how}"

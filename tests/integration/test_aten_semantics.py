@@ -278,6 +278,15 @@ def test_cross_entropy_backward_is_pointwise(dtype):
     assert schedulers(Fused(backward, *tensors).definition, tensors) == ["pointwise"]
 
 
+def test_weighted_loss_of_one_row():
+    def function(x):
+        return F.cross_entropy(x, target, weight)
+
+    x, target, weight = randn(5).requires_grad_(), tensor(3), randn(5).exp()
+    gradients = [torch.autograd.grad(f(x), x) for f in (compiled(function), function)]
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_one_hot_row_without_a_hit_sums_to_zero():
     def function(target, value):
         hits = torch.arange(5, device=DEVICE) == target[:, None]

@@ -84,7 +84,7 @@ def _nll_loss_backward(
     if reduction == _MEAN:
         grad = grad / total_weight
     if weight is not None:
-        grad = grad * weight[torch.where(is_counted, target, 0)]
+        grad = grad * weight.take(torch.where(is_counted, target, 0).long())
     grad = torch.where(is_counted, -grad, 0).reshape(target.shape)
     classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - dim - 1))
     return torch.where(classes == target.unsqueeze(dim), grad.unsqueeze(dim), 0)
