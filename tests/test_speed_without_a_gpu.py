@@ -1,6 +1,7 @@
 """What makes the workloads fast, as far as it shows in NVRTC's report and on the simulator."""
 
 from collections import Counter
+from math import prod
 
 import pytest
 import torch
@@ -95,3 +96,13 @@ def test_odd_rows_and_offset_pointers_keep_whole_packs(name, length, offset):
     with record_traffic() as traffic:
         checked(workload.define(fuser, inputs), ONE_SM).execute(inputs)
     assert traffic.loaded["in0", 16] >= 0.97 * inputs[0].nbytes
+
+
+@pytest.mark.parametrize(
+    "name, shape", [("cat_sum", (1_000_000, 99)), ("groupnorm_silu", (45_000, 64, 7, 7))]
+)
+def test_short_odd_rows_leave_few_threads_idle(name, shape):
+    inputs = WORKLOADS[name].make_inputs("meta", shape, torch.bfloat16)
+    fd = WORKLOADS[name].define(fuser, inputs)
+    slots = prod(loop.extent for loop in fd.explain(inputs).kernels[0].loops)
+    assert slots <= 1.15 * fd.execute(inputs)[0].numel()

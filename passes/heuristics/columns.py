@@ -54,7 +54,10 @@ def _block(problem: Problem, packing: Packing) -> tuple[Side, Side]:
     pack_bytes = packing.width * min(access.itemsize for access in problem.streams)
     span = min(_SPAN_BYTES // pack_bytes, threads)
     if problem.may_use_grid:
-        span = facts.bucket(packs, [1, 2, 3, *fine_ladder(span)]) or span
+        # With narrow packs, idle threads cost time, so up to four blocks share a row evenly.
+        widest = 4 * span if pack_bytes < 4 else span
+        if whole := facts.bucket(packs, [1, 2, 3, *fine_ladder(widest)]):
+            span = whole if whole <= span else whole // (2 if whole <= 2 * span else 4)
     else:  # only the columns can fill the card, so a block takes fewer of them
         span = facts.bucket(packs // card.sms, powers_of_two(span)[2:]) or span
         span = facts.bucket(packs, powers_of_two(span)) or span

@@ -116,8 +116,10 @@ def _in_registers(problem: Problem, packing: Packing) -> Side | None:
     if problem.has_few_rows() and packs >= 2 * WARP:  # more threads make a shorter wait
         unroll = power_of_two_below(2 * (packs - 1) // limit)
         return Side(problem.reduced, packing, packs // unroll, unroll, rest=None)
-    # The most that divide the bucket, but enough for a warp to read whole lines.
-    threads = max(packs & -packs, min(1 << (packs - 1).bit_length(), _LINE_THREADS))
+    # The most that divide the bucket, but enough for a warp to read whole lines. Peeled rows are
+    # not in line anyway, and have too many instructions to afford idle threads.
+    least = _LINE_THREADS if packing.phase is None else _LINE_THREADS // 2
+    threads = max(packs & -packs, min(1 << (packs - 1).bit_length(), least))
     while threads > _LINE_THREADS and packs // threads * 2 <= wanted:
         threads //= 2
     while threads > _ROW_THREADS and packs // threads * 2 <= most:
