@@ -25,12 +25,12 @@ _BY_TORCH = """
     binary_cross_entropy_with_logits celu channel_shuffle count_nonzero deg2rad elu_backward glu
     glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward
     hardtanh_backward heaviside huber_loss huber_loss_backward leaky_relu_backward linalg_cross
-    linspace log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward
-    logsumexp mish mish_backward.default mse_loss mse_loss_backward nan_to_num nansum
-    nll_loss2d_forward nll_loss_forward pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d roll
-    rot90 sinc smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
-    softplus softplus_backward softshrink special_entr special_xlog1py trace xlogy
+    log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward logsumexp
+    mish mish_backward.default mse_loss mse_loss_backward nan_to_num nansum nll_loss2d_forward
+    nll_loss_forward pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d reflection_pad2d
+    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d roll rot90 sinc
+    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus
+    softplus_backward softshrink special_entr special_xlog1py trace xlogy
 """
 _NAMESAKES = """
     abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp
