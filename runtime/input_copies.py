@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -14,7 +15,7 @@ class InputCopies:
     """They have the same strides and alignments, so they get the same kernels."""
 
     def __init__(self, inputs: Sequence[Input]) -> None:
-        self.values = [_copy(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        self.values = [copy_of(x) for x in inputs]
         self._spans = [
             (_span(copy), _span(original))
             for copy, original in zip(self.values, inputs)
@@ -29,6 +30,10 @@ class InputCopies:
             copy.copy_(original)
 
 
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 def bytes_of(x: torch.Tensor) -> torch.Tensor:
     """A copy, in which NaNs compare equal."""
     return x.new_empty(x.shape).copy_(x).view(-1).view(torch.uint8)
@@ -40,7 +45,10 @@ def _span(x: torch.Tensor) -> torch.Tensor:
     return x.detach().as_strided([reach + 1 if x.numel() else 0], [1])
 
 
-def _copy(x: torch.Tensor) -> torch.Tensor:
+def copy_of(x: Input) -> Input:
+    """With the same strides and alignment, so that the same plan serves it."""
+    if not isinstance(x, torch.Tensor):
+        return x
     span, shift = _span(x), misalignment(x)
     memory = span.new_empty(shift + len(span))
     memory[shift:] = span

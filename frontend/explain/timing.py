@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-import torch
-
 from fuser.runtime import profiler
 from fuser.runtime.executable import BoundPlan
 from fuser.runtime.gpu import peak_bandwidth
+from fuser.runtime.input_copies import copy_of, keeping_random_state
 from fuser.runtime.plan import Launch, Plan, Update
-from fuser.runtime.signature import misalignment
 from fuser.runtime.torch_types import Input
 
 RUNS = 9
@@ -28,9 +26,11 @@ def time_steps(bound: BoundPlan, inputs: Sequence[Input]) -> list[Timing]:
     """The median for each launch and library call, in order, after a run that warms up."""
     device, overwritten = bound.device, _overwritten(bound.plan)
     calls: list[profiler.CallRecord] = []
-    with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+    with keeping_random_state(device):
         for _ in range(1 + RUNS):
-            spare = [_copy(value) if n in overwritten else value for n, value in enumerate(inputs)]
+            spare = [
+                copy_of(value) if n in overwritten else value for n, value in enumerate(inputs)
+            ]
             profiler.measure("explain", lambda: bound, spare, calls)
     peak = peak_bandwidth(device.index) / 1e9 if device.type == "cuda" else 0.0
     steps = zip(*(call.kernels for call in calls[1:]))
@@ -41,14 +41,3 @@ def _overwritten(plan: Plan) -> set[int]:
     launches = (step for step in plan.steps if isinstance(step, Launch))
     by_kernels = {slot for step in launches for slot in plan.overwritten_inputs(step)}
     return by_kernels | {step.target for step in plan.steps if isinstance(step, Update)}
-
-
-def _copy(value: Input) -> torch.Tensor:
-    """With the same strides and alignment, so that the same plan serves it."""
-    assert isinstance(value, torch.Tensor)
-    offset = misalignment(value)
-    reach = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
-    length = reach + 1 if value.numel() else 0
-    memory = value.new_empty(offset + length)
-    memory[offset:] = value.as_strided([length], [1])
-    return memory.as_strided(value.shape, value.stride(), offset)

@@ -20,12 +20,13 @@ from fuser.dialects.sched.params import Settings
 from fuser.frontend.tuning.draft import Draft
 from fuser.frontend.tuning.moves import neighbours, outcome
 from fuser.frontend.tuning.report import Trial, TuningReport, spelled
-from fuser.frontend.tuning.testbed import Testbed, keeping_random_state
+from fuser.frontend.tuning.testbed import Testbed
 from fuser.runtime import binaries
 from fuser.runtime.compiler import Refusal
 from fuser.runtime.devices import DeviceLike, choose_device
 from fuser.runtime.diagnostics import InternalError, log, trace
 from fuser.runtime.executable import BoundPlan, Executable
+from fuser.runtime.input_copies import keeping_random_state
 from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.plan import Plan
 from fuser.runtime.program import Program

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property
 
 import torch
@@ -12,14 +11,10 @@ from fuser.frontend.validation import also_return_updates
 from fuser.runtime.comparison import check_estimates
 from fuser.runtime.error_bounds import Estimate, estimate
 from fuser.runtime.executable import BoundPlan
-from fuser.runtime.input_copies import InputCopies, bytes_of
+from fuser.runtime.input_copies import InputCopies, bytes_of, keeping_random_state
 from fuser.runtime.ir_lock import working_on_ir
 from fuser.runtime.program import Program
 from fuser.runtime.torch_types import Input
-
-
-def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 class Testbed:
