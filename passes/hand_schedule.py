@@ -37,7 +37,7 @@ from fuser.passes.kernels.by_hand import HandSchedule
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.space import Homes, Space
 from fuser.passes.layouts import Layouts
-from fuser.passes.segment import SegmentPass
+from fuser.passes.segment import SegmentPass, is_scheduled_by_hand
 from fuser.passes.segmentation.legalize import legalize
 from fuser.passes.unify_extents import Unifier
 
@@ -99,10 +99,6 @@ class ApplyHandSchedulePass(ModulePass):
         overflows = self.index_bits is None and kernel.nest().wide_axes()
         kernel.index_bits = CountAttr(64 if overflows else bits)
         return kernel
-
-
-def is_scheduled_by_hand(module: ModuleOp) -> bool:
-    return any(isinstance(op, ScheduleOp) for op in entry_of(module).block.ops)
 
 
 class _GivenSpace(Space):

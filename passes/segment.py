@@ -39,7 +39,7 @@ class SegmentPass(ModulePass):
     name = "segment"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if any(isinstance(each, ScheduleOp) for each in entry_of(op).block.ops):
+        if is_scheduled_by_hand(op):
             raise PassFailedException("the graph has a schedule; run apply-hand-schedule instead")
         facts, entry = legalize(ctx, op), entry_of(op)
         graph = Graph(entry, Layouts(entry, facts), facts)
@@ -63,6 +63,10 @@ class SegmentPass(ModulePass):
         for old in reversed(graph.ops):
             entry.block.erase_op(old)
         entry.block.add_ops(host)
+
+
+def is_scheduled_by_hand(module: ModuleOp) -> bool:
+    return any(isinstance(op, ScheduleOp) for op in entry_of(module).block.ops)
 
 
 def groups_of(graph: Graph) -> list[list[Operation]]:

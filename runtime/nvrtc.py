@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 import time
@@ -13,6 +12,7 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from fuser.runtime import ptxas_fault
+from fuser.runtime.diagnostics import log
 
 # NVRTC's own cache would leave the resource report out of the log.
 _OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--minimal", "--no-cache")
@@ -46,7 +46,7 @@ def compile_source(source: str, arch: int) -> Binary:
             binary.cubin, arch
         ):
             return replace(binary, seconds=time.perf_counter() - start)
-        logging.getLogger("fuser").info("NVRTC may have lost a predicate; compiling another way")
+        log.info("NVRTC may have lost a predicate; compiling another way")
     raise CompileError(f"this NVRTC miscompiles a kernel; install 13.3 or later:\n{source}")
 
 

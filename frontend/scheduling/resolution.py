@@ -32,7 +32,7 @@ from fuser.frontend.scheduling.domains import IterDomain, TensorDomain
 from fuser.frontend.scheduling.places import Places, upstream
 from fuser.frontend.scheduling.terms import Cut, Dim, Nest, Term, dims_in, dims_of, merged, subterms
 from fuser.frontend.scheduling.types import MemoryType, ParallelType
-from fuser.passes.hand_schedule import is_scheduled_by_hand
+from fuser.passes.segment import is_scheduled_by_hand
 
 # From the slowest to the fastest. An axis that has two of the last four gets the later.
 _BINDINGS = {
