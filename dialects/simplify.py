@@ -272,7 +272,7 @@ class Simplifier:
 
     def _as_quotient(self, remainder: Atom) -> Expr:
         a, b = remainder.args
-        return a if b == 0 else a - b * self._divide(a, b)[0]
+        return a if b == 0 else a - b * self.simplify(self._divide(a, b)[0])
 
     def _recombine(self, expr: Expr) -> Expr:
         """`b*(a/b) + a mod b` is `a`."""

@@ -140,6 +140,15 @@ def test_reshape_there_and_back_leaves_no_division(sizes):
     assert known.simplify(linearize(delinearize(symbol("p"), extents), extents)) == symbol("p")
 
 
+def test_a_pack_that_straddles_an_inner_axis_keeps_its_plain_address():
+    extents = [symbol(name) for name in "mcn"]
+    facts = [equal(symbol("c") % 4, 0), *(at_most(1, extent) for extent in extents)]
+    known = Simplifier(facts, {"pack": prod(extents) // 4, "lane": as_expr(4)})
+    position = 4 * symbol("pack") + symbol("lane")
+    index = map(known.simplify, delinearize(position, extents))
+    assert known.simplify(linearize(index, extents)) == position
+
+
 def test_a_product_can_turn_out_to_have_a_further_factor():
     size = symbol("m") * symbol("n")
     known = Simplifier([equal(size % 8, 0), equal(size // 8 % 2, 0)])
