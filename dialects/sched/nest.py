@@ -128,7 +128,8 @@ class LoopNest:
     @property
     def phase_loops(self) -> list[Loop]:
         """The loops along which the start of the peeled packs moves."""
-        return [k for k in self.loops if self._peel and k.name in self._peel.head.names]
+        names = self._peel.head.names if self._peel else ()
+        return [loop for loop in self.loops if loop.name in names and loop.extent != 1]
 
     def closure(self, axes: frozenset[str]) -> frozenset[str]:
         """The axes whose loops must run to give `axes` their values."""
