@@ -51,6 +51,7 @@ TWO_LAYOUTS = Workload(
     lambda x: (-x, x.abs()),
 )
 _SHUFFLE, _BARRIER, _CLUSTER = "__shfl_xor_sync", "__syncthreads", "__cluster_dims__"
+_BUFFER = "async_copy"
 _SOFTMAX, _SUM_ROWS = WORKLOADS["softmax"], WORKLOADS["sum_rows"]
 
 KINDS = {
@@ -84,7 +85,17 @@ KINDS = {
     "peeled columns": Kind(
         WORKLOADS["gelu_bwd_bias_grad"], (131, 263), "outer_reduction", ("_phase",), launches=2
     ),
-    "buffered rows": Kind(_SOFTMAX, (531, 7), "inner_persistent", ("buffer",)),
+    "buffered rows": Kind(_SOFTMAX, (531, 7), "inner_persistent", (_BUFFER,)),
+    "buffered columns": Kind(
+        WORKLOADS["gelu_bwd_bias_grad"], (2501, 33), "outer_reduction", (_BUFFER,), launches=2
+    ),
+    "buffered parts": Kind(
+        WORKLOADS["cat_sum"], (4001, 7), "outer_reduction", (_BUFFER, "} else {"), launches=2
+    ),
+    "unswitched columns": Kind(
+        WORKLOADS["sum_columns"], (1501, 55), "outer_reduction", ("} else {",), launches=2
+    ),
+    "straddling packs": Kind(WORKLOADS["groupnorm_silu"], (2, 288, 7, 7), "inner_persistent"),
     "running softmax": Kind(
         WORKLOADS["cross_entropy"], (40, 1001), "inner_reduction", ("softmax", "check_index")
     ),

@@ -8,6 +8,7 @@ from typing import ClassVar
 from xdsl.dialects import gpu
 from xdsl.dialects.builtin import (
     I1,
+    I64,
     IndexType,
     IntegerAttr,
     MemRefType,
@@ -21,6 +22,7 @@ from xdsl.ir import Attribute, Dialect, ParametrizedAttribute, SSAValue, TypeAtt
 from xdsl.irdl import (
     AnyAttr,
     IRDLOperation,
+    ParsePropInAttrDict,
     VarConstraint,
     irdl_attr_definition,
     irdl_op_definition,
@@ -234,23 +236,34 @@ class ShiftedLoadOp(IRDLOperation):
 
 @irdl_op_definition
 class AsyncCopyOp(IRDLOperation):
-    """Starts to copy one vector from global to shared memory, past the registers."""
+    """Starts to copy from global to shared memory, past the registers. It fills one slot of the
+    target, or as many as `slots` says."""
 
     name = "cuda.async_copy"
     source = operand_def(MemRefType)
     index = operand_def(IndexType)
     target = operand_def(MemRefType)
     slot = operand_def(IndexType)
+    slots = opt_prop_def(IntegerAttr[I64])
+    irdl_options = (ParsePropInAttrDict(),)
     assembly_format = (
         "$source `[` $index `]` `to` $target `[` $slot `]` attr-dict "
         "`:` type($source) `,` type($target)"
     )
 
+    @property
+    def slot_count(self) -> int:
+        return self.slots.value.data if self.slots else 1
+
+    @property
+    def width(self) -> int:
+        """In elements of the source."""
+        slot = element_type(self.target)
+        return self.slot_count * (slot.element_count() if isinstance(slot, VectorType) else 1)
+
     def verify_(self) -> None:
-        require(
-            is_shared(self.target) and isinstance(element_type(self.target), VectorType),
-            "the target must hold vectors in address space 3",
-        )
+        require(is_shared(self.target), "the target must be in address space 3")
+        require(self.slot_count > 0, "expected at least one slot")
 
 
 @irdl_op_definition

@@ -43,8 +43,7 @@ class Access:
     ) -> Access:
         known, kind = context.out.known, tensor(op.buffer)
         address = known.simplify(op.at.data.substitute(index))
-        buffer = context.buffers.get(op.buffer)
-        if buffer and op.at.data == buffer.address and not op.conditions:
+        if buffer := context.buffers.by_access.get(op):
             memory, address = buffer.array, known.simplify(address - buffer.first)
         mask = known.simplify_mask(c.map(lambda e: e.substitute(index)) for c in op.conditions)
         mask = (Condition(as_expr(-1)),) if mask is None else mask

@@ -153,6 +153,11 @@ class Arithmetic:
         result: SSAValue = self.out.op(cuda.CallOp, args, kind, callee=StringAttr(function))
         return result
 
+    def exp_beside_one(self, x: SSAValue) -> SSAValue:
+        """For an addend to at least 1, where a subnormal result might as well be 0."""
+        is_quick = self.is_approximate and self.dtype is DType.f32
+        return self.call("flushing_exp", x) if is_quick else self.apply("exp", x)
+
     def apply(self, name: str, *operands: SSAValue | Number) -> SSAValue:
         out, dtype = self.out, self.dtype
         args = [self.value(operand) for operand in operands]
@@ -208,7 +213,7 @@ def _remainder(m: Arithmetic, a: SSAValue, b: SSAValue) -> SSAValue:
 
 
 def _one_plus_exp_of_minus(m: Arithmetic, x: SSAValue) -> SSAValue:
-    return m.apply("add", m.apply("exp", m.apply("neg", x)), 1)
+    return m.apply("add", m.exp_beside_one(m.apply("neg", x)), 1)
 
 
 def _shift(kind: type[Operation]) -> Callable[..., SSAValue]:

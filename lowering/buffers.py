@@ -1,100 +1,162 @@
-"""Moves a block's run of a dense argument between global and shared memory, in whole packs.
+"""Moves a block's run of an argument between global and shared memory, in whole packs.
 
 Rows of 7 elements cannot be read a pack at a time, but the 128 rows of a block can.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from xdsl.dialects import gpu, vector
-from xdsl.ir import SSAValue
+from xdsl.dialects import arith, gpu, memref, vector
+from xdsl.dialects.builtin import IntegerAttr, i64
+from xdsl.ir import Operation, SSAValue
+from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.expr import ZERO, Expr, at_most, less, minimum
-from fuser.dialects.sched.nest import Piece, count, position
-from fuser.dialects.sched.schedule import Binding
-from fuser.dialects.tensor import ALIGNMENT, Tensor
-from fuser.lowering.emitter import Emitter
+from fuser.dialects import cuda
+from fuser.dialects.expr import ZERO, as_expr, at_most, less, maximum, minimum, symbol
+from fuser.dialects.sched.body import StoreOp
+from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.nest import Loop, Piece, count
+from fuser.dialects.sched.runs import Rows, Run
+from fuser.dialects.sched.schedule import Binding, BufferOp
+from fuser.dialects.tensor import ALIGNMENT, tensor
+from fuser.lowering.emitter import INDEX, Emitter, X
 from fuser.lowering.types import storage_type
+from fuser.passes.facts import Facts
+
+
+class _RowTile:
+    """The rows that a block has in hand: `filled` of at most `height`, from `first` on."""
+
+    def __init__(self, out: Emitter, piece: Piece, rows: Rows) -> None:
+        self._out, known = out, out.known
+        inside = [loop for loop in _inside(piece) if loop.axes <= rows.number.names]
+        row = known.simplify(rows.number.substitute(piece.index))
+        self.first = known.simplify(row.substitute({loop.name: ZERO for loop in inside}))
+        self.height, self.threads = count(inside), count(piece.bound_to(Binding.THREAD))
+        place = known.simplify(row - self.first)
+        is_run = known.proves(at_most(0, place)) and known.proves(less(place, self.height))
+        if not is_run or known.quotient(self.first, as_expr(self.height)) is None:
+            raise PassFailedException("to buffer, a block must take rows that are neighbours")
+        self._left = rows.count - self.first
+        self._filled = out.new_variable("rows", self.height + 1)
+        self._thread = out.new_variable("thread", self.threads)
+        self.filled, self.thread = symbol(self._filled), symbol(self._thread)
+
+    def enter(self) -> None:
+        out = self._out
+        out.bind(self._filled, out.index(minimum(maximum(self._left, 0), self.height)))
+        out.bind(self._thread, out.op(gpu.ThreadIdOp, (), INDEX, dimension=X))
 
 
 class Buffer:
-    """`address` is that of the argument's accesses, over the axes."""
+    """Has room for rows of `longest` elements."""
 
     def __init__(
-        self, out: Emitter, piece: Piece, memory: SSAValue, kind: Tensor, address: Expr, end: Expr
+        self, out: Emitter, memory: SSAValue, run: Run, tile: _RowTile, longest: int
     ) -> None:
-        self._out, self._memory, self._dtype = out, memory, kind.dtype
-        inside = piece.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)
-        grid = piece.bound_to(Binding.GRID)
-        self.address = address
-        self.first = out.known.simplify(
-            address.substitute(piece.index).substitute({loop.name: ZERO for loop in inside})
-        )
-        following = self.first.substitute({loop.name: loop.variable + 1 for loop in grid})
-        self._length = (minimum(following, end) if grid else end) - self.first
-        self._width = out.known.alignment(self.first, ALIGNMENT // kind.dtype.itemsize)
-        self._threads = piece.bound_to(Binding.THREAD)
-        self._turns = -(-count(inside) // (self._width * count(self._threads)))
-        self.array = out.shared_array(kind.dtype, 1, count(inside), "buffer")
+        kind, size = tensor(run.argument), tile.height * longest
+        self._out, self._memory, self._dtype, self._tile = out, memory, kind.dtype, tile
+        self.is_output = isinstance(run.accesses[0], StoreOp)
+        self.first = out.known.simplify(kind.offset + tile.first * run.row_length)
+        self._length = tile.filled * run.row_length
+        start_and_step = self.first, tile.height * run.row_length
+        widest = ALIGNMENT // kind.dtype.itemsize
+        self._width = min(out.known.alignment(each, widest) for each in start_and_step)
+        self._turns = -(-size // (self._width * tile.threads))
+        self.array = out.shared_array(kind.dtype, 1, size, "buffer")
 
-    def fill(self) -> None:
-        """All loads are issued before the first is waited for. A barrier must follow."""
-        out = self._out
-        packs = out.local_array(storage_type(self._dtype, self._width), self._turns, "packs")
-        with self._each_pack() as (turn, at):
-            out.store(self._read(self._memory, self.first + at), packs, turn)
-        for at in self._each_leftover():
-            out.store(out.load(self._memory, self.first + at), self.array, at)
-        with self._each_pack() as (turn, at):
-            self._write(out.load(packs, turn), self.array, at)
+    def move_packs(self) -> None:
+        out, tile, width = self._out, self._tile, self._width
+        # Outside the tests, which would each get a copy of these.
+        start = out.index(self.first + tile.thread * width)
+        left = out.index(self._length // width - tile.thread)
+        with out.counted(self._turns, "copy") as turn:
+            pack = turn * tile.threads
+            with out.when(out.compare("lt", out.index(pack), left)):
+                at = out.add(arith.AddiOp(start, out.index(pack * width)))
+                self._move(at, out.index((pack + tile.thread) * width), width)
 
-    def drain(self) -> None:
-        out = self._out
-        with self._each_pack() as (_, at):
-            self._write(self._read(self.array, at), self._memory, self.first + at)
-        for at in self._each_leftover():
-            out.store(out.load(self.array, at), self._memory, self.first + at)
+    def move_leftovers(self) -> None:
+        """Those after the last whole pack, which a full tile does not have."""
+        out, tile, width = self._out, self._tile, self._width
+        for start in range(0, width - 1, tile.threads):
+            with out.when(out.test([less(tile.thread + start, self._length % width)])):
+                slot = self._length // width * width + tile.thread + start
+                self._move(out.index(self.first + slot), out.index(slot), 1)
+
+    def _move(self, at: SSAValue, slot: SSAValue, width: int) -> None:
+        out, places = self._out, [(self._memory, at), (self.array, slot)]
+        source, target = reversed(places) if self.is_output else places
+        kind = storage_type(self._dtype, width)
+        if not self.is_output and width * self._dtype.itemsize >= 4:
+            out.op(cuda.AsyncCopyOp, (*source, *target), slots=IntegerAttr(width, i64))
+        elif width == 1:
+            out.op(memref.StoreOp, (out.op(memref.LoadOp, source, kind), *target))
+        else:
+            out.op(vector.StoreOp, (out.op(vector.LoadOp, source, kind), *target))
+
+
+class Buffers:
+    """All those of a kernel."""
+
+    def __init__(
+        self,
+        out: Emitter,
+        kernel: KernelOp,
+        piece: Piece,
+        memories: Mapping[SSAValue, SSAValue],
+        facts: Facts,
+    ) -> None:
+        self._out = out
+        self.by_access: dict[Operation, Buffer] = {}
+        arguments = dict.fromkeys(op.argument for op in kernel.ops_of(BufferOp))
+        if not arguments:
+            return
+        rows = Rows(kernel, kernel.row_axes(), facts.known)
+        self._tile = _RowTile(out, piece, rows)
+        for argument in arguments:
+            if not (run := rows.run_of(argument)):
+                raise PassFailedException(
+                    f"@{kernel.sym_name.data} can only buffer an argument that it reads row by "
+                    "row, or writes once and in the order of its space"
+                )
+            longest = count(_inside(piece)) // self._tile.height
+            if not facts.known.same(run.row_length, rows.length):
+                longest = facts.bound(run.row_length)
+            buffer = Buffer(out, memories[argument], run, self._tile, longest)
+            self.by_access |= dict.fromkeys(run.accesses, buffer)
 
     @contextmanager
-    def _each_pack(self) -> Iterator[tuple[Expr, Expr]]:
+    def around(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:
+        """Opens the `serial` loops. In each turn of the first, brings in what `ops` read and, once
+        they have run, takes out what they wrote."""
         out = self._out
-        with out.counted(self._turns, "copy") as turn:
-            at = (turn * count(self._threads) + position(self._threads)) * self._width
-            with out.when(out.test([at_most(at + self._width, self._length)])):
-                yield turn, at
+        buffers = dict.fromkeys(self.by_access[op] for op in ops if op in self.by_access)
+        outputs = [buffer for buffer in buffers if buffer.is_output]
+        with out.loops(serial[:1]):
+            if buffers:
+                self._tile.enter()
+                self._move([buffer for buffer in buffers if buffer not in outputs])
+                out.op(cuda.AsyncWaitOp)
+                out.op(gpu.BarrierOp)
+            with out.loops(serial[1:]):
+                yield
+            if outputs or (buffers and serial):
+                out.op(gpu.BarrierOp)
+            if outputs:
+                self._move(outputs)
 
-    def _each_leftover(self) -> Iterator[Expr]:
-        out, threads, rest = self._out, count(self._threads), self._length % self._width
-        for start in range(0, self._width - 1, threads):
-            step = position(self._threads) + start
-            with out.when(out.test([less(step, rest)])):
-                yield self._length - rest + step
-
-    def _read(self, memory: SSAValue, at: Expr) -> SSAValue:
-        if self._width == 1:
-            return self._out.load(memory, at)
-        kind = storage_type(self._dtype, self._width)
-        pack: SSAValue = self._out.op(vector.LoadOp, (memory, self._out.index(at)), kind)
-        return pack
-
-    def _write(self, pack: SSAValue, memory: SSAValue, at: Expr) -> None:
-        if self._width == 1:
-            self._out.store(pack, memory, at)
-        else:
-            self._out.op(vector.StoreOp, (pack, memory, self._out.index(at)))
+    def _move(self, buffers: Sequence[Buffer]) -> None:
+        for buffer in buffers:
+            buffer.move_packs()
+        with self._out.when(self._out.test([less(self._tile.filled, self._tile.height)])):
+            for buffer in buffers:
+                buffer.move_leftovers()
 
 
-def fill_all(out: Emitter, buffers: list[Buffer]) -> None:
-    for buffer in buffers:
-        buffer.fill()
-    if buffers:
-        out.op(gpu.BarrierOp)
-
-
-def drain_all(out: Emitter, buffers: list[Buffer]) -> None:
-    if buffers:
-        out.op(gpu.BarrierOp)
-    for buffer in buffers:
-        buffer.drain()
+def _inside(piece: Piece) -> list[Loop]:
+    """The loops that run between filling the buffers and draining them."""
+    turns = piece.bound_to(Binding.SERIAL)[1:]
+    return [*turns, *piece.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from xdsl.dialects import gpu
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.sched.body import ReduceOp
@@ -12,7 +14,7 @@ from fuser.dialects.sched.dataflow import Axes, Dataflow
 from fuser.dialects.sched.nest import Loop, LoopNest, Piece
 from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.arithmetic import Arithmetic
-from fuser.lowering.buffers import Buffer
+from fuser.lowering.buffers import Buffers
 from fuser.lowering.emitter import Emitter
 from fuser.lowering.reducers import Reducer, reducer_for
 from fuser.lowering.tiles import Tile
@@ -27,9 +29,19 @@ class Context:
     flow: Dataflow
     nest: LoopNest
     approximable: set[Operation]
+    buffers: Buffers
+    is_unswitched: bool = False
+    is_in_lockstep: bool = False
     accumulators: dict[tuple[ReduceOp, Piece], list[Tile]] = field(default_factory=dict)
-    buffers: dict[SSAValue, Buffer] = field(default_factory=dict)
     staged: set[SSAValue] = field(default_factory=set)
+
+    @contextmanager
+    def turns(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:
+        """Opens the `serial` loops around `ops`. Every thread of the block must get here."""
+        with self.buffers.around(serial, ops):
+            yield
+            if serial and self.is_in_lockstep:
+                self.out.op(gpu.BarrierOp)
 
     def reducer(self, op: ReduceOp) -> Reducer:
         return reducer_for(op.kind.data, Arithmetic(self.out, op.dtype, op in self.approximable))

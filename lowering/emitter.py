@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from xdsl.dialects import arith, builtin, memref, scf
+from xdsl.dialects import arith, builtin, gpu, memref, scf
 from xdsl.dialects.builtin import UNKNOWN_LOC, IndexType, IntegerAttr, MemRefType, UnitAttr, i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
@@ -33,6 +33,7 @@ from fuser.dialects.simplify import Simplifier
 from fuser.lowering.types import storage_type
 
 INDEX = IndexType()
+X = gpu.DimensionAttr(gpu.DimensionEnum.X)
 _PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5, "ult": 6}
 
 
@@ -49,6 +50,7 @@ class Emitter:
         self._constants: dict[Attribute, SSAValue] = {}
         self._memo: ChainMap[Hashable, SSAValue] = ChainMap()
         self._location = UNKNOWN_LOC
+        self._assumed = frozenset[Condition]()
 
     @contextmanager
     def at(self, op: Operation) -> Iterator[None]:
@@ -153,6 +155,24 @@ class Emitter:
         with self._inside(body):
             yield
 
+    def branch(
+        self, condition: SSAValue | None, then: Callable[[], None], otherwise: Callable[[], None]
+    ) -> None:
+        if condition is None:
+            return then()
+        blocks = Block(), Block()
+        self._append(scf.IfOp.create(operands=[condition], regions=list(map(Region, blocks))))
+        for block, write in zip(blocks, (then, otherwise)):
+            with self._inside(block):
+                write()
+
+    @contextmanager
+    def assuming(self, conditions: Iterable[Condition]) -> Iterator[None]:
+        """For code that only runs where `conditions` hold, which `test` then leaves out."""
+        outer, self._assumed = self._assumed, self._assumed.union(conditions)
+        yield
+        self._assumed = outer
+
     def either(
         self,
         condition: SSAValue | None,
@@ -209,7 +229,7 @@ class Emitter:
 
     def test(self, mask: Iterable[Condition]) -> SSAValue | None:
         """Whether all conditions hold; None if they are proved to."""
-        conditions = self.known.simplify_mask(mask)
+        conditions = self.known.simplify_mask(c for c in mask if c not in self._assumed)
         if conditions is None:
             return self.constant(IntegerAttr(0, i1))
         result = None

@@ -25,26 +25,27 @@ from xdsl.utils.exceptions import PassFailedException
 from fuser.dialects import cuda
 from fuser.dialects.expr import ZERO, Expr, delinearize, less, product, symbol
 from fuser.dialects.fusion.ops import ConstantOp
-from fuser.dialects.sched.body import ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import ReduceOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Limit, Loop, Piece, count
 from fuser.dialects.sched.schedule import (
     Binding,
-    BufferOp,
     ExchangeOp,
     KeepOp,
+    LockstepOp,
     Memory,
     OccupancyOp,
     PrefetchOp,
     StageOp,
     StartEarlyOp,
+    UnswitchOp,
 )
 from fuser.dialects.tensor import Passing, Tensor, tensor
-from fuser.lowering.buffers import Buffer, drain_all, fill_all
+from fuser.lowering.buffers import Buffers
 from fuser.lowering.combine import Combine, Mail
 from fuser.lowering.context import Context, Held, producers_of, tile_loops
-from fuser.lowering.emitter import INDEX, Emitter
+from fuser.lowering.emitter import INDEX, Emitter, X
 from fuser.lowering.exchange import Exchange
 from fuser.lowering.precision import approximable_ops
 from fuser.lowering.sweep import Sweep
@@ -53,7 +54,6 @@ from fuser.lowering.types import storage_type
 from fuser.passes.facts import Facts
 
 Helds = dict[Piece, Held]
-_X = gpu.DimensionAttr(gpu.DimensionEnum.X)
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,14 @@ class KernelLowering:
             new.name_hint = old.name_hint
         self._out = Emitter(self._entry, known, extents)
         approximable = set() if is_exact else approximable_ops(self._flow)
-        self._context = Context(self._out, self._flow, nest, approximable)
-        self._context.staged.update(op.value for op in kernel.ops_of(StageOp))
         self._pieces = [self._plain(piece) for piece in pieces]
         self._body = self._pieces[0]
+        memories = dict[SSAValue, SSAValue](zip(kernel.block.args, self._entry.args))
+        buffers = Buffers(self._out, kernel, self._body, memories, facts)
+        self._context = Context(self._out, self._flow, nest, approximable, buffers)
+        self._context.staged.update(op.value for op in kernel.ops_of(StageOp))
+        self._context.is_in_lockstep = bool(kernel.ops_of(LockstepOp))
+        self._context.is_unswitched = bool(kernel.ops_of(UnswitchOp))
         self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
         self._mail: Mail | None = None
         self._starts_early = bool(kernel.ops_of(StartEarlyOp)) and self._card.can_overlap_kernels
@@ -107,8 +111,6 @@ class KernelLowering:
         if self._starts_early or has_finish:
             out.op(cuda.ReleaseNextOp)
         self._mail = Mail.open(self._context, self._pieces)
-        inputs, outputs = self._open_buffers()
-        fill_all(out, inputs)
         carried = [op for op in flow.reductions if op.carried]
         self._start(carried)
         rows = [loop for loop in body.bound_to(Binding.SERIAL) if not loop.axes & flow.swept]
@@ -118,14 +120,16 @@ class KernelLowering:
             self._transpose(exchanges)
         else:
             helds = {piece: dict(self._arguments) for piece in self._pieces}
-            self._load_kept(helds, unless_along=frozenset[str]().union(*(k.axes for k in rows)))
-            with out.loops(rows):
+            if rows:
+                self._load_kept(helds, unless_along=frozenset[str]().union(*(k.axes for k in rows)))
+            # Sweeps that have the serial loops also fill the buffers.
+            served = flow.ops if rows == body.bound_to(Binding.SERIAL) else ()
+            with self._context.turns(rows, served):
                 self._row(rows, helds)
         if carried:
             helds = {piece: dict(self._arguments) for piece in self._pieces}
             self._combine(carried, helds, (), is_for_all=False)
             self._sweep([op for op in flow.sinks if op in flow.epilogue], helds)
-        drain_all(out, outputs)
         out.op(gpu.ReturnOp)
         return self._finish(product(loop.extent for loop in blocks))
 
@@ -158,25 +162,11 @@ class KernelLowering:
         if loops:
             out, extents = self._out, [loop.extent for loop in loops]
             number = out.new_variable(source.name, product(extents))
-            out.bind(number, out.op(source, (), INDEX, dimension=_X))
+            out.bind(number, out.op(source, (), INDEX, dimension=X))
             for loop, expr in zip(loops, delinearize(symbol(number), extents)):
                 value = out.index(expr)
                 value.name_hint = loop.name
                 out.bind(loop.name, value)
-
-    def _open_buffers(self) -> tuple[list[Buffer], list[Buffer]]:
-        """Those that are read, and those that are written."""
-        kernel, buffers = self._kernel, self._context.buffers
-        for argument in dict.fromkeys(op.argument for op in kernel.ops_of(BufferOp)):
-            kind, memory = tensor(argument), self._entry.args[kernel.block.args.index(argument)]
-            end, address = (
-                kind.offset + product(kernel.axes.values()),
-                kernel.dense_address(argument),
-            )
-            buffers[argument] = Buffer(self._out, self._body, memory, kind, address, end)
-        written = {op.buffer for op in kernel.ops_of(StoreOp)}
-        inputs = [buffer for argument, buffer in buffers.items() if argument not in written]
-        return inputs, [buffer for buffer in buffers.values() if buffer not in inputs]
 
     def _row(self, rows: Sequence[Loop], helds: Helds) -> None:
         flow = self._flow

@@ -23,6 +23,7 @@ from fuser.lowering.line_marks import Statement, marked, with_check_places
 from fuser.lowering.spelling import expression, literal, type_name
 
 # {N} is the number of elements in the result or, without one, in the first operand.
+# For a copy, it is the number of slots.
 _STATEMENTS = {
     "gpu.barrier": "__syncthreads();",
     "cuda.open_mailboxes": "open_mailboxes({0}, {N});",
@@ -31,7 +32,7 @@ _STATEMENTS = {
     "cuda.receive": "receive({0} + {1}, {2}, {3});",
     "cuda.release_next": "release_next_kernel();",
     "cuda.await_previous": "await_previous_kernel();",
-    "cuda.async_copy": "async_copy({2} + {3}, {0} + {1});",
+    "cuda.async_copy": "async_copy<{N}>({2} + {3}, {0} + {1});",
     "cuda.async_wait": "async_wait();",
     "cuda.prefetch": "prefetch({0} + {1});",
     "cuda.keep_packed": "keep_packed({0});",
@@ -202,6 +203,7 @@ class _Printer:
         elif template := _STATEMENTS.get(op.name) or _READS.get(op.name):
             kind = next((value.type for value in (*op.results, *op.operands)), None)
             width = kind.element_count() if isinstance(kind, VectorType | MemRefType) else 1
+            width = op.slot_count if isinstance(op, cuda.AsyncCopyOp) else width
             spell = self._operand if " + " in template else self._text.__getitem__
             text = template.format(*map(spell, op.operands), N=width)
             self._define(op.results[0], text) if op.results else self._line(text)

@@ -109,9 +109,7 @@ class _Softmax(Reducer):
 
     def _ratio(self, a: SSAValue, b: SSAValue) -> SSAValue:
         exponent = self.m.apply("neg", self.m.apply("abs", self.m.apply("sub", a, b)))
-        if self.m.is_approximate and self.m.dtype is DType.f32:
-            return self.m.call("flushing_exp", exponent)  # beside a sum of at least 1
-        return self.m.apply("exp", exponent)
+        return self.m.exp_beside_one(exponent)
 
 
 def reducer_for(kind: str, arithmetic: Arithmetic) -> Reducer:

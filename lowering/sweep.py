@@ -10,7 +10,8 @@ for serial loops:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
@@ -25,7 +26,7 @@ from fuser.dialects.expr import ZERO, Condition, Expr, as_expr, equal, symbol
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes
-from fuser.dialects.sched.nest import Piece
+from fuser.dialects.sched.nest import Loop, Piece
 from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
 from fuser.dialects.tensor import ALIGNMENT, tensor
 from fuser.lowering import arithmetic
@@ -33,6 +34,8 @@ from fuser.lowering.accesses import Access, zero
 from fuser.lowering.arithmetic import Arithmetic
 from fuser.lowering.context import Context, Held, loops_along, producers_of, tile_loops
 from fuser.lowering.emitter import INDEX, located
+from fuser.lowering.masks import loops_in_range, unswitch
+from fuser.lowering.steps import Step
 from fuser.lowering.tiles import Tile
 from fuser.lowering.types import storage_type
 
@@ -73,13 +76,25 @@ class Sweep:
         roots = [*sinks, *producers_of(fills)]
         serial = loops_along(self._piece, self._axes & self._flow.swept, Binding.SERIAL)
         self._owner = self._common_owner(sinks) if sinks and not fills else []
-        with self._out.when(self._out.test(self._owner)), self._out.loops(serial):
-            ops = self._stage(roots)
-            if self._unrolled:
-                ops = self._load_ahead(ops, fills)
-            with self._out.loops(self._unrolled), self._out.when(self._out.test(self._mask)):
-                self._pack(ops, fills)
+        out, context, turn = self._out, self._context, partial(self._turn, roots, fills)
+        served = self._flow.needed_for(roots, known=producers_of(self._held)) if serial else ()
+        with context.turns(serial, served), out.when(out.test(self._owner)):
+            if context.is_unswitched and self._unrolled:
+                unswitch(out, self._mask, self._unrolled, turn)
+            else:
+                turn()
         self._held.update(fills)
+
+    def _turn(self, roots: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
+        self._values = dict(self._held)
+        ops = self._stage(roots)
+        if self._unrolled:
+            ops = self._load_ahead(ops, fills)
+        with self._each_pack():
+            self._pack(ops, fills)
+
+    def _each_pack(self, loops: Sequence[Loop] | None = None) -> AbstractContextManager[None]:
+        return loops_in_range(self._out, self._unrolled if loops is None else loops, self._mask)
 
     def compute(self, values: Sequence[SSAValue]) -> None:
         """Makes `values` held: in tiles, unless this sweep has neither loops nor a mask."""
@@ -94,7 +109,7 @@ class Sweep:
         """Sends for the packs of each plain load that varies along all of this sweep's axes."""
         out, flow, start = self._out, self._flow, {self._lane.name: ZERO} if self._lane else {}
         loads = [op for op in flow.ops if flow.is_plain_load(op) and flow.axes(op) == self._axes]
-        with out.loops(self._unrolled), out.when(out.test(self._mask)):
+        with self._each_pack():
             for access in (self._access(op) for op in loads if isinstance(op, LoadOp)):
                 if not access.mask and not cuda.is_shared(access.memory):
                     at = out.index(access.address.substitute(start))
@@ -110,7 +125,7 @@ class Sweep:
             for value in self._context.staged.intersection(op.results):
                 ahead = Sweep(self._context, self._piece, self._context.axes_of(op), self._values)
                 tile = ahead.new_tile(value, Memory.SHARED)
-                with self._out.loops(ahead._unrolled), self._out.when(self._out.test(ahead._mask)):
+                with ahead._each_pack():
                     ahead._pack(needed_for([op]), {value: tile})
                 if isinstance(op, LoadOp):
                     self._out.op(cuda.AsyncWaitOp)
@@ -134,7 +149,7 @@ class Sweep:
             for op in loads:
                 if isinstance(op, LoadOp) and op.result in tiles and ahead._is_mask_steady(op):
                     ahead._load_if_masked_in(op, tiles.pop(op.result))
-            with self._out.loops(ahead._unrolled), self._out.when(self._out.test(ahead._mask)):
+            with ahead._each_pack():
                 ahead._pack([op for op in loads if op.results[0] in tiles], tiles)
         return [op for op in ops if not (op.results and op.results[0] in self._values)]
 
@@ -154,12 +169,7 @@ class Sweep:
         outer = [loop for loop in self._unrolled if loop.name in access.mask_names]
         inner = [loop for loop in self._unrolled if loop not in outer]
         self._accesses[op] = replace(access, mask=())
-        with (
-            out.loops(outer),
-            out.when(out.test(access.mask)),
-            out.loops(inner),
-            out.when(out.test(self._mask)),
-        ):
+        with out.loops(outer), out.when(out.test(access.mask)), self._each_pack(inner):
             self._pack([op], {op.result: tile})
 
     def _pack(self, ops: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
@@ -168,13 +178,18 @@ class Sweep:
         pending = dict(fills)
         each_element: list[Callable[[], object]] = []
         afterwards: list[Callable[[], object]] = []
+        step = Step.of(out, self._piece, lane) if lane else None
+        stepwise: list[Operation] = []
         for op in ops:
             is_access = isinstance(op, LoadOp | StoreOp) and self._access(op).width > 1
             if not self._varies(op, varying):
                 self._emit(op)
                 continue
+            is_stepwise = step and self._is_stepwise(op, step, varying.keys() - stepwise)
             varying[op] = None
-            if is_access and isinstance(op, LoadOp) and not self._reads_varying(op, varying):
+            if is_stepwise:
+                stepwise.append(op)
+            elif is_access and isinstance(op, LoadOp) and not self._reads_varying(op, varying):
                 tile = pending.get(op.result)
                 direct = tile and tile.width == self._access(op).width
                 self._load_packs(op, pending.pop(op.result) if direct else None)
@@ -194,11 +209,25 @@ class Sweep:
                 gather, packs = self._staging(value, tile.width)
                 each_element.append(gather)
                 afterwards.append(partial(self._write_packs, tile, packs))
+        if step and stepwise:
+            ends = step.at_both_ends(partial(self._emit_all, stepwise))
+            each_element.insert(0, lambda: self._values.update(step.choose(*ends)))
         with out.loops([lane] if lane and each_element else []):
-            for step in each_element:
-                step()
-        for step in afterwards:
-            step()
+            for action in each_element:
+                action()
+        for action in afterwards:
+            action()
+
+    def _is_stepwise(self, op: Operation, step: Step, others: Container[Operation]) -> bool:
+        """Whether `op` gives at most two values in a pack. The `others` may give more."""
+        is_pure = not isinstance(op, ReduceOp | StoreOp | SubscriptOp)
+        is_level = step.axis not in self._flow.axes(op)
+        return is_pure and is_level and not self._reads_varying(op, others)
+
+    def _emit_all(self, ops: Sequence[Operation]) -> dict[SSAValue, SSAValue]:
+        for op in ops:
+            self._emit(op)
+        return {op.results[0]: self._read(op.results[0]) for op in ops}
 
     def _varies(self, op: Operation, varying: Mapping[Operation, None]) -> bool:
         """Whether `op` must run for each element of a pack."""
@@ -210,7 +239,7 @@ class Sweep:
             return self._lane.name in self._access(op).names
         return any(self._lane.name in self._in_loops(expr).names for expr in exprs_of(op))
 
-    def _reads_varying(self, op: Operation, varying: Mapping[Operation, None]) -> bool:
+    def _reads_varying(self, op: Operation, varying: Container[Operation]) -> bool:
         assert self._lane is not None
         sources = self._flow.producers[op]
         tiles = (self._values.get(result) for source in sources for result in source.results)

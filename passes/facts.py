@@ -89,6 +89,14 @@ class Facts:
             self.holds(at_most(expr, limit))
         return limits[position] if position < len(limits) else None
 
+    def bound(self, expr: Expr) -> int:
+        """The least of 1, 2, ... 8, 10, 12, 14, 16, 20, ... that `expr` does not exceed."""
+        value = max(self.estimate(expr), 1)
+        step = 1 << max((value - 1).bit_length() - 3, 0)
+        limit = -(-value // step) * step
+        self.bucket(expr, [limit - step, limit])
+        return limit
+
     def estimate(self, expr: ExprLike) -> int:
         """The value under the hints, without a guard: only to rank correct choices."""
         try:

@@ -157,6 +157,25 @@ def draw_bindings(rng, loops):
     return order
 
 
+def draw_buffered(rng, kernel, n):
+    """Blocks take runs of rows, and split the columns in any way."""
+    steps, rest, order = [], "i", []
+    levels = [*rng.sample(["thread", "unroll"], 2), "serial", "grid"]
+    for binding in (level for level in levels if rng.random() < 0.7):
+        by = rng.choice([2, 3, 4, 8])
+        steps.append(f"sched.split {rest} by {by} into [{rest}o, i_{binding}]")
+        rest, order = f"{rest}o", [f"i_{binding}: {binding}", *order]
+    is_batched = "i_serial: serial" in order
+    order.insert(0, f"{rest}: {'serial' if is_batched or rng.random() < 0.5 else 'grid'}")
+    lanes = rng.choice([1, 2, 3, 4, 8])
+    steps.append(f"sched.split j by {lanes} into [jo, ji]")
+    steps.append(f"sched.bound jo to {-(-n // lanes) + rng.choice([0, 1])}")
+    order += rng.choice([["jo: unroll", "ji: thread"], ["jo: thread", "ji: vector"]])
+    arguments = ["%X", "%COLUMN", *(["%FULL"] if "%full" in kernel.body else [])]
+    buffers = rng.sample(arguments, rng.randint(1, len(arguments)))
+    return steps, order, [f"sched.buffer {name}" for name in buffers]
+
+
 def module_text(kernel, outputs, dtype, sizes, schedule):
     inputs = "%X: T[m, n] offset o, %ROW: T[n], %COLUMN: T[m]"
     kinds = {name: f"f32{OUTPUTS[name][0]}" for name in outputs}
@@ -185,7 +204,7 @@ def module_text(kernel, outputs, dtype, sizes, schedule):
     return "\n".join(lines).replace(": T", f": {dtype}")
 
 
-def draw(name, seed):
+def draw(name, seed, is_buffered=False):
     """The text of a module that verifies, its inputs and its expected outputs."""
     rng, kernel = random.Random(f"{name} {seed}"), KERNELS[name]
     m, n = rng.choice([1, 2, 5, 8, 19, 40]), rng.choice([1, 3, 8, 13, 32, 64, 77, 200])
@@ -196,11 +215,15 @@ def draw(name, seed):
     x, row, column = (torch.randn(count).to(DEVICE, torch_dtype) for count in counts)
     inputs = [x[sizes["o"] :].view(m, n), row, column]
     expected = kernel.expected(inputs[0].double(), row.double(), column.double()[:, None])
-    has_exchange = "sched.reduce" not in kernel.body and rng.random() < 0.4
+    has_exchange = "sched.reduce" not in kernel.body and rng.random() < 0.4 and not is_buffered
     while True:
-        steps, loops = draw_loops(rng, kernel, m, n)
-        order = draw_bindings(rng, loops)
-        steps.append(f"sched.loops [{', '.join(order)}]")
+        if is_buffered:
+            steps, order, buffers = draw_buffered(rng, kernel, n)
+        else:
+            steps, loops = draw_loops(rng, kernel, m, n)
+            order, buffers = draw_bindings(rng, loops), []
+        steps += [f"sched.loops [{', '.join(order)}]", *buffers]
+        steps += [step for step in ("sched.unswitch", "sched.lockstep") if rng.random() < 0.4]
         if has_exchange:
             in_block = [loop for loop in order if loop.endswith(("thread", "unroll", "vector"))]
             rng.shuffle(in_block)
@@ -231,6 +254,14 @@ def test_schedule_changes_no_result(name, seed):
     check(text, inputs, expected)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", KERNELS)
+def test_buffers_change_no_result(name, seed):
+    text, inputs, expected = draw(name, seed, is_buffered=True)
+    print(text)
+    check(text, inputs, expected)
+
+
 def test_row_shorter_than_a_pack_still_gets_its_result():
     x, row, column = (torch.randn(shape, device=DEVICE) for shape in [(5, 3), 3, 5])
     kernel = KERNELS["row_sum"]
@@ -249,7 +280,7 @@ if __name__ == "__main__":
     failures = 0
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         for name in KERNELS:
-            text, inputs, expected = draw(name, seed)
+            text, inputs, expected = draw(name, seed, is_buffered=seed % 3 == 0)
             try:
                 check(text, inputs, expected)
             except Exception as error:

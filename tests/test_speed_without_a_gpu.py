@@ -99,6 +99,39 @@ def test_odd_rows_and_offset_pointers_keep_whole_packs(name, length, offset):
 
 
 @pytest.mark.parametrize(
+    "name, shape",
+    [
+        ("cat_sum", (2003, 13)),
+        ("gelu_bwd_bias_grad", (2003, 33)),
+        ("cross_entropy", (2003, 20)),
+        ("groupnorm_silu", (21, 32, 7, 7)),
+    ],
+)
+def test_many_short_rows_move_once_and_in_whole_packs(name, shape):
+    inputs = WORKLOADS[name].make_inputs("cpu", shape, torch.bfloat16)
+    with record_traffic() as traffic:
+        checked(WORKLOADS[name].define(fuser, inputs), ONE_SM).execute(inputs)
+    loaded = sum(count for (argument, _), count in traffic.loaded.items() if argument == "in0")
+    assert loaded == inputs[0].nbytes and traffic.loaded["in0", 16] >= 0.99 * loaded
+
+
+def test_images_with_odd_sides_are_normalized_in_whole_packs():
+    inputs = WORKLOADS["batchnorm_nchw"].make_inputs("meta", (4000, 96, 7, 7), torch.float32)
+    source = WORKLOADS["batchnorm_nchw"].define(fuser, inputs).explain(inputs).kernels[-1].source
+    assert "load_pack<4>(in0" in source and "store_pack(out" in source
+
+
+def test_a_slice_of_long_rows_is_not_buffered_whole():
+    x = torch.randn(600, 200, dtype=torch.bfloat16)
+    with fuser.FusionDefinition() as fd:
+        t = fd.from_pytorch(x)
+        fd.add_output(fd.ops.sum(fd.ops.slice(t, [0, 0], [t.size(0), 7]), [1]))
+    with record_traffic() as traffic:
+        checked(fd, ONE_SM).execute([x])
+    assert sum(traffic.loaded.values()) == x[:, :7].nbytes
+
+
+@pytest.mark.parametrize(
     "name, shape", [("cat_sum", (1_000_000, 99)), ("groupnorm_silu", (45_000, 64, 7, 7))]
 )
 def test_short_odd_rows_leave_few_threads_idle(name, shape):

@@ -28,6 +28,8 @@ Sched = Dialect(
         schedule.ExchangeOp,
         schedule.BufferOp,
         schedule.PrefetchOp,
+        schedule.UnswitchOp,
+        schedule.LockstepOp,
         schedule.StartEarlyOp,
         schedule.OccupancyOp,
     ],

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -23,7 +23,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from fuser.dialects.attributes import BindingsAttr, CountAttr, NameAttr
 from fuser.dialects.base import ClauseOp, exprs_of, require
-from fuser.dialects.expr import Expr, linearize, symbol
+from fuser.dialects.expr import Expr
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
 from fuser.dialects.fusion.program import (
     callee_of,
@@ -99,9 +99,10 @@ class KernelOp(IRDLOperation):
     def ops_of(self, kind: type[OpT]) -> list[OpT]:
         return [op for op in self.block.ops if isinstance(op, kind)]
 
-    def dense_address(self, argument: SSAValue) -> Expr:
-        """The address that visits an argument's elements in the order of the space."""
-        return tensor(argument).offset + linearize(map(symbol, self.axes), self.axes.values())
+    def row_axes(self) -> list[str]:
+        """The first axes, as many as are merged with the very first."""
+        merged = self.nest().closure(frozenset(list(self.axes)[:1]))
+        return list(self.axes)[: len(merged)]
 
     def dataflow(self) -> Dataflow:
         return Dataflow(self.axes, self.block)
@@ -156,8 +157,8 @@ class KernelOp(IRDLOperation):
             _verify_keep(keep, flow, nest)
         for stage in self.ops_of(StageOp):
             _verify_stage(stage, flow, nest)
-        for buffer in self.ops_of(BufferOp):
-            _verify_buffer(self, buffer, nest)
+        if self.ops_of(BufferOp):
+            _verify_buffers(self, nest)
         if self.ops_of(PrefetchOp):
             serial = nest.bound_to(Binding.SERIAL)
             is_over_rows = len(serial) == 1 and not serial[0].axes & flow.swept
@@ -270,29 +271,23 @@ def _verify_stage(stage: StageOp, flow: Dataflow, nest: LoopNest) -> None:
     )
 
 
-def _verify_buffer(kernel: KernelOp, buffer: BufferOp, nest: LoopNest) -> None:
-    users = [use.operation for use in buffer.argument.uses]
-    accesses = [op for op in users if isinstance(op, LoadOp | StoreOp)]
-    address = kernel.dense_address(buffer.argument)
-    dense = [op for op in accesses if op.at.data == address and not op.conditions]
-    require(dense, f"only an argument that is accessed at {address} can be buffered")
+def _verify_buffers(kernel: KernelOp, nest: LoopNest) -> None:
+    require(kernel.axes, "a kernel without axes has no rows to buffer")
     require(
-        len(accesses) == 1 or all(isinstance(op, LoadOp) for op in accesses),
-        "a buffered argument is either only read, or written once",
-    )
-    require(
-        not nest.bound_to(Binding.SERIAL, Binding.CLUSTER) and not nest.peeled_axes,
-        "a kernel with serial, cluster or peeled loops cannot buffer",
+        not nest.bound_to(Binding.CLUSTER) and not nest.peeled_axes,
+        "a kernel with cluster or peeled loops cannot buffer",
     )
     require(not kernel.ops_of(ExchangeOp), "a kernel that exchanges values cannot buffer")
-    grid, outermost = nest.bound_to(Binding.GRID), next(iter(kernel.axes), "")
-    for loop in grid:
-        index = nest.pieces()[0].index[outermost]
-        inside = count(k for k in nest.loops if k.axes == loop.axes and k not in grid)
-        require(
-            len(grid) == 1 and loop.axes == {outermost} and index.slope(loop.name) == inside,
-            f"to buffer, each block must take one run of axis {outermost}",
-        )
+    rows = frozenset(kernel.row_axes())
+    outside = nest.bound_to(Binding.GRID, Binding.SERIAL)
+    require(
+        nest.closure(rows) == rows and all(loop.axes == rows for loop in outside),
+        "to buffer, all grid and serial loops must run along the first axes, merged",
+    )
+    require(
+        all(loop.extent.constant is not None for loop in nest.bound_to(Binding.SERIAL)[1:]),
+        "to buffer, each serial loop after the first needs a constant extent",
+    )
 
 
 def _verify_exchange(other: LoopNest, flow: Dataflow, nest: LoopNest) -> None:

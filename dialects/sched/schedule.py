@@ -205,8 +205,9 @@ class ExchangeOp(ScheduleOp):
 
 @irdl_op_definition
 class BufferOp(ScheduleOp):
-    """Takes an argument that is as dense as the space through shared memory. Each block moves its
-    run of it in whole packs, however short the rows."""
+    """Takes an argument whose rows lie one after another through shared memory. A block moves the
+    rows that it has in hand as one run of whole packs, however short they are. It does so in
+    each turn of the first serial loop, and further serial loops run within the rows in hand."""
 
     name = "sched.buffer"
     argument = operand_def(TensorType)
@@ -218,6 +219,22 @@ class PrefetchOp(ScheduleOp):
     cache, so memory stays busy while the threads combine their results."""
 
     name = "sched.prefetch"
+
+
+@irdl_op_definition
+class UnswitchOp(ScheduleOp):
+    """A thread tests once whether all its unrolled iterations are in range, and if so runs a copy
+    of them that has no tests. That counts where each iteration moves only a few bytes."""
+
+    name = "sched.unswitch"
+
+
+@irdl_op_definition
+class LockstepOp(ScheduleOp):
+    """A block's warps wait for each other after each turn of a serial loop. Left to drift apart,
+    two that share a sector would each fetch it from memory, or each write back a part of it."""
+
+    name = "sched.lockstep"
 
 
 @irdl_op_definition

@@ -65,7 +65,7 @@ def access_widths(parameter: SSAValue, itemsize: int) -> tuple[int, ...]:
             case memref.StoreOp() | vector.StoreOp():
                 widths.add(_elements(op.operands[0].type))
             case cuda.AsyncCopyOp():
-                widths.add(_elements(cuda.element_type(op.target)))
+                widths.add(op.width)
     return tuple(width * itemsize for width in sorted(widths, reverse=True))
 
 

@@ -11,6 +11,8 @@ from dataclasses import replace
 from fuser.dialects.expr import Expr, as_expr, minimum
 from fuser.dialects.sched.card import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
+from fuser.dialects.tensor import ALIGNMENT
+from fuser.passes.heuristics.buffered import short_columns
 from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
 from fuser.passes.heuristics.tiling import (
     Side,
@@ -21,27 +23,50 @@ from fuser.passes.heuristics.tiling import (
 )
 
 _THREADS = 256
+_SM_THREADS = 1024  # at most; aiming at more, the CUDA compiler would issue the loads one by one
+_BASE_REGISTERS = 16
 _SPAN_BYTES = 512  # of one row, for a block: long enough for memory to stream it
+_FEW_SPANS = 4
 _BYTES_IN_FLIGHT = 64
 _HELD_BYTES = 128
 _MAX_UNROLL = 16
 _MAX_LOADS = 24  # in flight for a thread, counting each part of a cat
 _MIN_TURNS = 4  # of a block's serial loop, below which its partial results cost too much
-# Blocks for each SM. Those that only read whole packs stay in step, and one wave of them is best.
-# Others drift apart, so they come in several short waves.
-_ONE_WAVE, _FEW_WAVES, _MANY_WAVES = 4, 16, 32
+_FEW_WAVES, _MANY_WAVES = 4, 8
 
 
 def columns(problem: Problem) -> Tiling:
-    if problem.may_use_grid:
-        packing = problem.column_packing(problem.kept, problem.reduced)
-    else:
-        packing = problem.packing(problem.kept)
-    outer, inner = _block(problem, packing)
-    if problem.walks_rows_again:
-        return _persistent(problem, outer, inner, problem.extent(problem.reduced))
-    blocks = _blocks_along_rows(problem, outer, inner) if problem.may_use_grid else None
-    return Tiling("outer_reduction", replace(outer, blocks=blocks), inner)
+    if not problem.may_use_grid:
+        outer, inner = _block(problem, problem.packing(problem.kept))
+        if problem.walks_rows_again:
+            return _persistent(problem, outer, inner, problem.extent(problem.reduced))
+        return Tiling("outer_reduction", outer, inner)
+    if tiling := short_columns(problem):
+        return tiling
+    outer, inner = _block(problem, problem.column_packing(problem.kept, problem.reduced))
+    resident, is_narrow = _resident(problem, outer, inner), _is_narrow(problem, inner.packing)
+    waves = _waves(problem, outer, inner, problem.card.sms * resident)
+    blocks = _blocks_along_rows(problem, outer, inner, problem.card.sms * resident * waves)
+    # Short blocks of whole packs do best with the registers that the CUDA compiler gives them.
+    occupancy = resident if waves < _MANY_WAVES or is_narrow else 0
+    tiling = Tiling("outer_reduction", replace(outer, blocks=blocks), inner, None, occupancy)
+    if is_narrow and not problem.is_brief():
+        return replace(tiling, is_unswitched=True, is_in_lockstep=True)
+    return tiling
+
+
+def _is_narrow(problem: Problem, packing: Packing) -> bool:
+    """Whether the tests and addresses for a pack take about as long as moving it."""
+    return packing.width * problem.itemsize < (8 if problem.writes_streams else ALIGNMENT)
+
+
+def _resident(problem: Problem, outer: Side, inner: Side) -> int:
+    """The blocks that fit on an SM, by the registers for their loads and for each column."""
+    card, width = problem.card, inner.packing.width
+    loads = sum(max(access.itemsize * width // 4, 1) for access in problem.streamed_loads)
+    registers = _BASE_REGISTERS + outer.unroll * loads + problem.column_bytes * width // 4
+    threads = min(card.sm_registers // registers, _SM_THREADS, card.sm_threads)
+    return max(threads // (outer.threads * inner.threads), 1)
 
 
 def _block(problem: Problem, packing: Packing) -> tuple[Side, Side]:
@@ -53,44 +78,52 @@ def _block(problem: Problem, packing: Packing) -> tuple[Side, Side]:
 
     pack_bytes = packing.width * min(access.itemsize for access in problem.streams)
     span = min(_SPAN_BYTES // pack_bytes, threads)
-    if problem.may_use_grid:
-        # With narrow packs, idle threads cost time, so up to four blocks share a row evenly.
-        widest = 4 * span if pack_bytes < 4 else span
-        if whole := facts.bucket(packs, [1, 2, 3, *fine_ladder(widest)]):
-            span = whole if whole <= span else whole // (2 if whole <= 2 * span else 4)
-    else:  # only the columns can fill the card, so a block takes fewer of them
+    if not problem.may_use_grid:  # only the columns can fill the card, so a block takes fewer
         span = facts.bucket(packs // card.sms, powers_of_two(span)[2:]) or span
         span = facts.bucket(packs, powers_of_two(span)) or span
-    # Several narrow packs of one row share its address and its test for the last row.
-    across = 1
-    if problem.writes_streams and problem.may_use_grid:
-        across = power_of_two_below(min(span // (WARP // 4), span & -span, unroll // 2, 4))
-        across = across if pack_bytes < 8 else 1
-    lanes, unroll = span // across, unroll // across
+    elif whole := facts.bucket(packs, [1, 2, *fine_ladder(_FEW_SPANS * span)]):
+        blocks = -(-whole // span)  # which share the row evenly
+        span = -(-whole // blocks)
 
     phases = packing.phases_along(problem.reduced)
     turns = problem.extent(problem.reduced).ceil_div(unroll * phases)
-    depth = threads // lanes
+    depth = threads // span
     if shallow := facts.bucket(turns, powers_of_two(depth // 2)):
-        depth, lanes = shallow, threads // shallow
+        depth, span = shallow, threads // shallow
     outer = Side(problem.reduced, Packing(), depth, unroll, 1, None, Binding.SERIAL, phases)
-    return outer, Side(problem.kept, packing, lanes, across)
+    return outer, Side(problem.kept, packing, span)
 
 
-def _blocks_along_rows(problem: Problem, outer: Side, inner: Side) -> Expr | None:
-    if problem.writes_streams:
-        per_sm = _MANY_WAVES
-    else:
-        is_whole = outer.unroll * problem.loaded_bytes(inner.packing) >= _BYTES_IN_FLIGHT
-        per_sm = _ONE_WAVE if is_whole and not inner.packing.phase else _FEW_WAVES
-    spans = problem.packs(problem.kept, inner.packing).ceil_div(inner.threads * inner.unroll)
+def _spans_and_chunks(problem: Problem, outer: Side, inner: Side) -> tuple[Expr, Expr]:
+    """The blocks that a row takes, and the most that could share a column."""
     rows = outer.phases * outer.threads * outer.unroll * _MIN_TURNS
-    chunks = problem.extent(problem.reduced) // rows
-    if per_sm > _ONE_WAVE and not problem.at_least(
-        outer.phases * chunks * spans, 2 * _ONE_WAVE * problem.card.sms
-    ):
-        per_sm = _ONE_WAVE  # a second wave would leave most of the card idle
-    wanted = -(-problem.card.sms * per_sm // outer.phases)
+    spans = problem.packs(problem.kept, inner.packing).ceil_div(inner.threads)
+    return spans, problem.extent(problem.reduced) // rows
+
+
+def _waves(problem: Problem, outer: Side, inner: Side, places: int) -> int:
+    """Blocks that only read whole packs stay in step, and one wave of them is best. Others drift
+    apart, so they come in several short waves."""
+    spans, chunks = _spans_and_chunks(problem, outer, inner)
+    is_narrow = _is_narrow(problem, inner.packing)
+    if not (problem.writes_streams or is_narrow or inner.packing.phase):
+        return 1
+    # With many blocks to a row, one wave may leave many places empty.
+    could_be_one = not problem.at_least(outer.phases * spans, places // 16)
+    if problem.writes_streams:
+        waves = 2 * _MANY_WAVES if is_narrow else _MANY_WAVES
+    elif is_narrow and could_be_one:
+        return 1
+    else:
+        waves = _FEW_WAVES
+    # So does the last of only a few.
+    least = min(waves, _MANY_WAVES) * 3 // 4 if could_be_one else 2
+    return waves if problem.at_least(outer.phases * chunks * spans, least * places) else 1
+
+
+def _blocks_along_rows(problem: Problem, outer: Side, inner: Side, in_all: int) -> Expr | None:
+    spans, chunks = _spans_and_chunks(problem, outer, inner)
+    wanted = -(-in_all // outer.phases)
     if not problem.at_least(chunks, 2) or problem.at_least(spans, wanted // 2 + 1):
         return None
     return minimum(chunks, as_expr(wanted) // spans)

@@ -83,7 +83,7 @@ def _settings_of(tiling: Tiling, problem: Problem) -> dict[str, Value]:
         found["keep"] = str(tiling.keep or "none")
         if problem.late_loads:
             found["keep_weights"] = int(tiling.keeps_weights)
-    if problem.dense_arguments:
+    if problem.runs(tiling.row_axes):
         found["buffer"] = int(tiling.is_buffered)
     if problem.flow.carried:
         found["prefetch"] = int(tiling.prefetches)

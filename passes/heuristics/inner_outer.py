@@ -9,11 +9,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.dialects.expr import minimum
-from fuser.dialects.sched.card import WARP
+from fuser.dialects.sched.card import WARP, Card
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.dialects.tensor import ALIGNMENT
 from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
-from fuser.passes.heuristics.tiling import Side, Tiling, fine_ladder, ladder, power_of_two_below
+from fuser.passes.heuristics.tiling import (
+    Side,
+    Tiling,
+    ladder,
+    power_of_two_above,
+    power_of_two_below,
+    powers_of_two,
+)
 
 _COLUMN_REGISTERS = 96  # for a thread's operands and accumulators
 _BASE_REGISTERS, _ROW_REGISTERS = 10, 8  # what NVRTC takes besides, once and for each row in hand
@@ -23,6 +30,7 @@ _TALL_ROWS = 256  # for each SM
 _ROW_THREADS = 384  # above this, an SM holds only one block, which cannot overlap with another
 _MAX_ROW_THREADS = 512
 _LARGE_CLUSTER = 8
+_LONG_ROW = 1024  # of 16-bit elements
 
 
 def inner_outer(problem: Problem) -> Tiling | None:
@@ -51,7 +59,8 @@ def inner_outer(problem: Problem) -> Tiling | None:
     keep = Memory.REGISTERS if problem.walks_rows_again else None
     # Three full blocks on an SM hide each other's waits, and a prefetch then only gets in the way.
     has_gaps = side.cluster > 1 or resident < 3 or per_block > 1
-    prefetches = has_gaps and (packing.width > 1 or side.threads > WARP)
+    is_whole = problem.itemsize * packing.width >= ALIGNMENT
+    prefetches = has_gaps and (is_whole or side.threads > WARP)
     # The weights of a peeled row would have to be shifted into phase at each use.
     weight_bytes = bytes_of(problem.weights) * packing.width * side.unroll * threads
     shares = packing.phase is not None and resident * weight_bytes <= card.sm_shared // 4
@@ -62,7 +71,8 @@ def inner_outer(problem: Problem) -> Tiling | None:
 def _best_row(problem: Problem) -> Side | None:
     columns, rows = problem.reduced, problem.kept
     side = _row(problem, problem.column_packing(columns, rows))
-    if side is None or side.cluster >= _LARGE_CLUSTER:  # whole packs let a thread take more
+    is_long = problem.itemsize < 4 and problem.at_least(problem.extent(columns), _LONG_ROW)
+    if side is None or side.cluster >= _LARGE_CLUSTER or is_long:  # peel, for whole packs
         return _row(problem, problem.column_packing(columns, rows, peel_below=ALIGNMENT))
     return side
 
@@ -89,12 +99,20 @@ def _packs_per_thread(problem: Problem, packing: Packing) -> int:
     return power_of_two_below(min(fit, _MAX_COLUMNS // packing.width))
 
 
+def _sizes(card: Card, unroll: int) -> list[int]:
+    """Of a row, in packs. A cluster goes at the pace of its fullest block, so from four warps on,
+    each size gives the blocks one warp more."""
+    limit = min(_MAX_ROW_THREADS, card.block_threads) * card.cluster_blocks * unroll
+    sizes = {packs for packs in ladder(limit) if packs < 4 * WARP * unroll}
+    for cluster in powers_of_two(card.cluster_blocks):
+        most = _MAX_ROW_THREADS if cluster == card.cluster_blocks else _ROW_THREADS
+        sizes |= {threads * unroll * cluster for threads in range(4 * WARP, most + 1, WARP)}
+    return sorted(size for size in sizes if size <= limit)
+
+
 def _row(problem: Problem, packing: Packing) -> Side | None:
     card, unroll = problem.card, _packs_per_thread(problem, packing)
-    limit = min(_MAX_ROW_THREADS, card.block_threads) * card.cluster_blocks * unroll
-    one_warp = [packs for packs in ladder(limit) if packs < 4 * WARP * unroll]
-    buckets = one_warp + [packs for packs in fine_ladder(limit) if packs >= 4 * WARP * unroll]
-    packs = problem.facts.bucket(problem.packs(problem.reduced, packing), buckets)
+    packs = problem.facts.bucket(problem.packs(problem.reduced, packing), _sizes(card, unroll))
     if packs is None:
         return None
     threads, cluster = -(-packs // unroll), 1
@@ -104,7 +122,7 @@ def _row(problem: Problem, packing: Packing) -> Side | None:
         threads = -(-threads // WARP) * WARP
     else:  # a power of two, and wide enough for a warp to read whole sectors
         threads = max(
-            1 << (threads - 1).bit_length(), min(packs & -packs, 8 if packing.width > 1 else 4)
+            power_of_two_above(threads), min(packs & -packs, 8 if packing.width > 1 else 4)
         )
     unroll = -(-packs // (threads * cluster))
     return Side(problem.reduced, packing, threads, unroll, cluster, rest=None)

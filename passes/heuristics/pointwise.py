@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fuser.dialects.sched.card import WARP
+from fuser.dialects.tensor import ALIGNMENT
 from fuser.passes.heuristics.problem import Packing, Problem
 from fuser.passes.heuristics.tiling import Side, Tiling, power_of_two_below, powers_of_two
 
@@ -10,6 +11,7 @@ _THREADS = 256
 # With every thread resident, this much in flight for each covers the latency of memory.
 _BYTES_IN_FLIGHT = 32
 _MAX_UNROLL = 8
+_LONG_ROW = 4 * WARP  # packs
 
 
 def pointwise(problem: Problem) -> Tiling:
@@ -17,7 +19,7 @@ def pointwise(problem: Problem) -> Tiling:
     threads = min(_THREADS, card.block_threads)
     if len(axes) > 1:
         # A long odd row is peeled by itself, so that operands which repeat along it stay packed.
-        packing = problem.packing(axes[-1:], peel_from=4 * WARP)
+        packing = problem.packing(axes[-1:], peel_from=_LONG_ROW)
         if packing.phase is not None:
             packs = problem.extent(axes[-1:]) // packing.width
             unroll = _unroll(problem, packing)
@@ -26,8 +28,26 @@ def pointwise(problem: Problem) -> Tiling:
             )
             inner = Side(axes[-1:], packing, lanes, unroll)
             return Tiling("pointwise", Side(axes[:-1], threads=threads // lanes), inner)
+        if narrow := _between_edges(problem, packing):
+            inner = Side(axes, narrow, threads, _unroll(problem, narrow))
+            return Tiling("pointwise", Side(), inner, is_unswitched=inner.unroll > 2)
     packing = problem.packing(axes, peel_from=2)
     return Tiling("pointwise", Side(), Side(axes, packing, threads, _unroll(problem, packing)))
+
+
+def _between_edges(problem: Problem, packing: Packing) -> Packing | None:
+    """In short rows that are made of parts, narrow packs beat those that straddle two parts or two
+    rows, as each element of those needs its own tests and addresses."""
+    axis = problem.innermost
+    edges, itemsize = problem.edges(axis), problem.itemsize
+    if not edges or itemsize >= 4 or problem.is_brief():  # wider elements leave time for that
+        return None
+    if problem.at_least(problem.axes[axis], _LONG_ROW * ALIGNMENT // itemsize):
+        return None
+    width = packing.width
+    while width * itemsize > 4 and not all(problem.is_multiple(edge, width) for edge in edges):
+        width //= 2
+    return Packing(width)
 
 
 def _unroll(problem: Problem, packing: Packing) -> int:

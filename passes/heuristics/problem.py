@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from fuser.dialects.expr import ZERO, Expr, at_most, product
 from fuser.dialects.sched.body import LoadOp, MaskedOp, ReduceOp, StoreOp
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.runs import Rows, Run
 from fuser.dialects.tensor import ALIGNMENT, tensor
 from fuser.passes.facts import Facts
 
 # A thread that takes more than a 32-byte sector at once spreads each access of its warp too thin.
 _MAX_PACK_BYTES = 32
 _PEELED_ROWS, _PEELED_PACKS = 128, 32
-_BRIEF_POINTS = 40_000  # for each SM: a few microseconds of memory traffic
+_BRIEF_POINTS = 20  # for each thread that the card holds: a few microseconds of memory traffic
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,36 @@ class Problem:
         return [access for access in self.streams if isinstance(access.op, LoadOp)]
 
     @property
+    def itemsize(self) -> int:
+        """That of the widest stream."""
+        return max(access.itemsize for access in self.streams)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one accumulator for each reduction."""
+        return sum(op.state_size * op.dtype.itemsize for op in self.flow.reductions)
+
+    @property
+    def column_bytes(self) -> int:
+        """What a thread holds for each of its columns, where the reductions run across rows."""
+        loads = (a for a in self.accesses if isinstance(a.op, LoadOp) and a.axes == {*self.kept})
+        return self.state_bytes + sum(max(access.itemsize, 4) for access in loads)
+
+    @property
     def writes_streams(self) -> bool:
         return len(self.streams) > len(self.streamed_loads)
 
-    @cached_property
-    def dense_arguments(self) -> list[SSAValue]:
-        """Those that the streams visit in the order of the space."""
-        plain = (access.op for access in self.streams if not access.op.conditions)
-        dense = (op for op in plain if op.at.data == self._kernel.dense_address(op.buffer))
-        return list(dict.fromkeys(op.buffer for op in dense))
+    def runs(self, rows: Sequence[str]) -> list[Run]:
+        """The streams that could be buffered by blocks which share out the axes `rows`."""
+        if not rows or list(rows) != list(self.axes)[: len(rows)]:
+            return []
+        view = Rows(self._kernel, rows, self.facts.known)
+        arguments = dict.fromkeys(access.op.buffer for access in self.streams)
+        runs = filter(None, map(view.run_of, arguments))
+        # Of a longer row, the kernel would use only a slice.
+        return [
+            run for run in runs if self.facts.known.proves(at_most(run.row_length, view.length))
+        ]
 
     @property
     def walks_rows_again(self) -> bool:
@@ -110,7 +132,8 @@ class Problem:
             return True
         if self.reduced and self.innermost in self.reduced and not self.has_few_rows():
             return False  # one guard then serves both questions
-        return not self.at_least(self.extent(list(self.axes)), self.card.sms * _BRIEF_POINTS)
+        threads = self.card.sms * self.card.sm_threads
+        return not self.at_least(self.extent(list(self.axes)), threads * _BRIEF_POINTS)
 
     def has_few_rows(self) -> bool:
         """Then latency counts for more than throughput."""
@@ -137,11 +160,13 @@ class Problem:
         # Loads can be shifted into phase and stores cannot, so a store is the anchor.
         anchor = max(along, key=lambda access: isinstance(access.op, StoreOp))
         inner, start = axes[-1], anchor.address.substitute({axes[-1]: ZERO})
-        fits = self.facts.divides(width, self.axes[inner]) and self._is_multiple(start, width)
+        fits = self.facts.divides(width, self.axes[inner]) and self.is_multiple(start, width)
         phase = anchor.address.substitute(dict.fromkeys(axes, ZERO))
         is_known = phase.names <= self.axes.keys() | self.facts.hints.keys()  # not read from data
         can_peel = not fits and is_known and self._is_dense(anchor, axes)
         if can_peel and peel_from and self.at_least(self.extent(axes), peel_from * width):
+            if len(axes) > 1:  # then what is constant along the innermost changes once in a pack
+                self.at_least(self.axes[inner], width)
             return Packing(width, phase)
         while not self.facts.divides(width, self.axes[inner]):
             width //= 2
@@ -174,14 +199,21 @@ class Problem:
         for access in self.accesses:
             if access.runs_along(axis):
                 start = access.address.substitute({axis: ZERO})
-                self._is_multiple(start, min(width, ALIGNMENT // access.itemsize))
-        for op in self.flow.ops:
-            for condition in op.conditions if isinstance(op, MaskedOp) else ():
-                if (slope := condition.expr.slope(axis)) in (1, -1):
-                    edge = condition.expr.substitute({axis: ZERO}) + int(slope == -1)
-                    self._is_multiple(edge, width)
+                self.is_multiple(start, min(width, ALIGNMENT // access.itemsize))
+        for edge in self.edges(axis):
+            self.is_multiple(edge, width)
 
-    def _is_multiple(self, expr: Expr, factor: int) -> bool:
+    def edges(self, axis: str) -> list[Expr]:
+        """The places along `axis` at which a mask changes, as where the parts of a cat meet."""
+        masks = (op.conditions for op in self.flow.ops if isinstance(op, MaskedOp))
+        return [
+            condition.expr.substitute({axis: ZERO}) + int(slope == -1)
+            for mask in masks
+            for condition in mask
+            if (slope := condition.expr.slope(axis)) in (1, -1)
+        ]
+
+    def is_multiple(self, expr: Expr, factor: int) -> bool:
         """Whether `factor` divides `expr` at every point of the space."""
         symbols = self.facts.hints.keys()
         return all(

@@ -13,8 +13,16 @@ from dataclasses import replace
 from fuser.dialects.expr import minimum
 from fuser.dialects.sched.card import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
+from fuser.passes.heuristics.buffered import short_rows
 from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
-from fuser.passes.heuristics.tiling import Side, Tiling, fine_ladder, ladder, power_of_two_below
+from fuser.passes.heuristics.tiling import (
+    Side,
+    Tiling,
+    fine_ladder,
+    ladder,
+    power_of_two_above,
+    power_of_two_below,
+)
 
 _BLOCK = 128  # small blocks finish at different times, so loads and stores overlap
 _ROW_THREADS = 256
@@ -23,13 +31,13 @@ _BYTES_IN_FLIGHT = 64
 _HELD_BYTES = 128  # 32 registers; with twice that in all, an SM still runs 1,024 threads
 _MAX_UNROLL = 8
 _BLOCKS_PER_SM = 6  # for rows in shared memory: enough that some are always loading
+_PORTABLE_CLUSTER = 8
 _LINE_THREADS = 8  # packs to a 128-byte line
-_BUFFERED_ROW, _BUFFER_BYTES = 64, 8192  # at most
 _PEEL_FROM = 8  # packs; shorter rows have as many elements in their ends as in their body
 
 
 def rows(problem: Problem) -> Tiling:
-    if tiling := _buffered(problem):
+    if tiling := short_rows(problem):
         return tiling
     packing = problem.packing(problem.reduced, _PEEL_FROM)
     if side := _in_registers(problem, packing):
@@ -76,33 +84,6 @@ def holds_rows(problem: Problem) -> bool:
     return is_short or (problem.walks_rows_again and _in_shared(problem, packing) is not None)
 
 
-def _buffered(problem: Problem) -> Tiling | None:
-    """Short rows that are not whole packs go through shared memory, and each gets few threads."""
-    is_dense = len(problem.axes) == 2 and len(problem.dense_arguments) == len(problem.streams)
-    fits = len(problem.streams) * _BUFFER_BYTES <= problem.card.block_shared // 4
-    if not (is_dense and fits and problem.kept) or problem.has_few_rows():
-        return None
-    if problem.at_least(problem.extent(problem.reduced), _BUFFERED_ROW + 1):
-        return None
-    packing = problem.packing(problem.reduced)
-    if packing.width * max(access.itemsize for access in problem.streams) > 4:
-        return None
-    length = problem.facts.bucket(
-        problem.packs(problem.reduced, packing), ladder(_BUFFERED_ROW)[3:]
-    )
-    assert length is not None
-    block = min(_BLOCK, problem.card.block_threads)
-    threads = power_of_two_below((length * packing.width - 1) // 8)
-    inner = Side(problem.reduced, packing, threads, length // threads, rest=None)
-    unroll = power_of_two_below(
-        _BYTES_IN_FLIGHT // 2 // (inner.unroll * problem.loaded_bytes(packing))
-    )
-    outer = Side(problem.kept, threads=block // threads, unroll=unroll)
-    if problem.walks_rows_again:
-        return Tiling("inner_persistent", outer, inner, Memory.REGISTERS, is_buffered=True)
-    return Tiling("inner_reduction", outer, inner, is_buffered=True)
-
-
 def _in_registers(problem: Problem, packing: Packing) -> Side | None:
     """A tiling that gives each pack of a row its own slot, if the row is short enough."""
     card, loaded = problem.card, problem.loaded_bytes(packing)
@@ -119,7 +100,7 @@ def _in_registers(problem: Problem, packing: Packing) -> Side | None:
     # The most that divide the bucket, but enough for a warp to read whole lines. Peeled rows are
     # not in line anyway, and have too many instructions to afford idle threads.
     least = _LINE_THREADS if packing.phase is None else _LINE_THREADS // 2
-    threads = max(packs & -packs, min(1 << (packs - 1).bit_length(), least))
+    threads = max(packs & -packs, min(power_of_two_above(packs), least))
     while threads > _LINE_THREADS and packs // threads * 2 <= wanted:
         threads //= 2
     while threads > _ROW_THREADS and packs // threads * 2 <= most:
@@ -147,6 +128,8 @@ def _in_shared(problem: Problem, packing: Packing) -> Side | None:
         return None
     share = card.sm_shared // _BLOCKS_PER_SM
     cluster = min(power_of_two_below(2 * packs * pack_bytes // share), card.cluster_blocks)
+    if problem.late_loads and 2 * packs * pack_bytes <= 3 * share * _PORTABLE_CLUSTER:
+        cluster = min(cluster, _PORTABLE_CLUSTER)  # larger ones leave more of the card unused
     # Weights are waited for pack by pack, so those rows gain sooner from more threads.
     is_large = packs * pack_bytes // cluster > (share if problem.late_loads else 2 * share)
     threads = min(_MAX_ROW_THREADS if is_large else _ROW_THREADS, card.block_threads)

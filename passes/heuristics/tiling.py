@@ -13,6 +13,7 @@ from fuser.dialects.sched.schedule import (
     BoundOp,
     BufferOp,
     KeepOp,
+    LockstepOp,
     LoopsOp,
     Memory,
     MergeOp,
@@ -20,14 +21,14 @@ from fuser.dialects.sched.schedule import (
     PeelOp,
     PrefetchOp,
     SplitOp,
+    UnswitchOp,
 )
 from fuser.passes.heuristics.problem import Packing, Problem
 
 
 @dataclass(frozen=True)
 class Side:
-    """Some axes, merged and then split into `[rest, blocks, cluster, unroll, threads, pack]`.
-
+    """Some axes, merged and split into `[rest, blocks, cluster, batch, unroll, threads, pack]`.
     Or, in place of the pack, `phases`: rows that far apart start at the same place in a pack, so a
     block that takes only those can peel them all alike.
     """
@@ -41,6 +42,8 @@ class Side:
     rest: Binding | None = Binding.GRID
     """What takes the remaining iterations. None if a guard rules them out."""
     phases: int = 1
+    batch: int = 1
+    """A serial loop over the rows in a buffer, which can so hold more than the registers."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,13 @@ class Tiling:
     prefetches: bool = False
     shares_weights: bool = False
     """Loads them once for all the rows of a block, into shared memory."""
+
+    is_unswitched: bool = False
+    is_in_lockstep: bool = False
+
+    @property
+    def row_axes(self) -> Sequence[str]:
+        return self.outer.axes or self.inner.axes
 
     def steps(self, problem: Problem) -> list[Operation]:
         writer = Writer(problem)
@@ -75,7 +85,11 @@ class Tiling:
         if self.prefetches:
             steps.append(PrefetchOp.of())
         if self.is_buffered:
-            steps += [BufferOp.of([argument]) for argument in problem.dense_arguments]
+            steps += [BufferOp.of([run.argument]) for run in problem.runs(self.row_axes)]
+        if self.is_unswitched:
+            steps.append(UnswitchOp.of())
+        if self.is_in_lockstep:
+            steps.append(LockstepOp.of())
         return steps
 
 
@@ -122,6 +136,7 @@ class Writer:
             (width if phase is None else 1, Binding.VECTOR, "packs"),
             (side.threads, Binding.THREAD, "turns"),
             (side.unroll, Binding.UNROLL, "tiles"),
+            (side.batch, Binding.SERIAL, "batches"),
             (side.cluster, Binding.CLUSTER, "spans"),
             (1 if side.blocks is None else side.blocks, Binding.GRID, "rounds"),
         ]
@@ -153,3 +168,8 @@ def powers_of_two(limit: int) -> list[int]:
 def power_of_two_below(n: int) -> int:
     """The largest power of two that is at most `n`, and 1 if there is none."""
     return 1 << max(n.bit_length() - 1, 0)
+
+
+def power_of_two_above(n: int) -> int:
+    """The smallest power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()

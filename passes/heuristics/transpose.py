@@ -6,13 +6,14 @@ that axis, and pass through shared memory.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.sched.body import StoreOp
-from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp
-from fuser.dialects.tensor import tensor
+from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp, UnswitchOp
+from fuser.dialects.tensor import ALIGNMENT, tensor
 from fuser.passes.heuristics.problem import Packing, Problem
 from fuser.passes.heuristics.tiling import Side, Tiling, Writer, ladder
 
@@ -28,6 +29,7 @@ class Transpose:
     width: int
     tile: int
     warps_across: int
+    is_unswitched: bool = False
     scheduler: str = "transpose"
 
     def steps(self, problem: Problem) -> list[Operation]:
@@ -58,6 +60,7 @@ class Transpose:
             *writer.steps,
             LoopsOp.of(order=grid + along(inner, self.across)),
             *(ExchangeOp.of([value], loops=along(self.across, inner)) for value in crossing),
+            *([UnswitchOp.of()] if self.is_unswitched else []),
         ]
 
 
@@ -71,15 +74,28 @@ def transpose(problem: Problem) -> Transpose | Tiling | None:
             return _interleaved(problem, across, short)
         pair = across, problem.innermost
         width = min(problem.packing([axis]).width for axis in pair)
-        tile = _TILE
-        itemsize = max(tensor(value).dtype.itemsize for value in crossing)
-        if width * itemsize < 4 or itemsize > 4:  # too many loads, or too much shared memory
-            tile //= 2
-        elif width >= 8 and len(crossing) == 1:
-            tile *= 1 + all(problem.at_least(problem.axes[axis], 16 * _TILE) for axis in pair)
-        low = min(2 if width >= 8 and tile == _TILE else 4, problem.card.block_threads // tile)
-        return Transpose(across, width, tile, low) if low else None
+        tile, lanes = _tile(problem, pair, width, crossing)
+        lanes = min(lanes, tile // width, problem.card.block_threads // tile)
+        return Transpose(across, width, tile, lanes, is_unswitched=tile <= _TILE) if lanes else None
     return None
+
+
+def _tile(
+    problem: Problem, pair: Sequence[str], width: int, crossing: Sequence[SSAValue]
+) -> tuple[int, int]:
+    """Its edge, and the threads side by side along it."""
+
+    def both_reach(extent: int) -> bool:
+        return all(problem.at_least(problem.axes[axis], extent) for axis in pair)
+
+    itemsize = max(tensor(value).dtype.itemsize for value in crossing)
+    is_narrow = width * itemsize < ALIGNMENT
+    # Too much shared memory, or too many idle threads.
+    if itemsize > 4 or not both_reach(_TILE * 3 // 2 + 1 if is_narrow else _TILE // 2 + 1):
+        return _TILE // 2, 4
+    if width >= 8 and len(crossing) == 1 and both_reach(16 * _TILE):
+        return 2 * _TILE, 4
+    return _TILE, 8 if is_narrow else 4
 
 
 def _interleaved(problem: Problem, across: str, extent: int) -> Tiling:

@@ -285,9 +285,9 @@ class Batch:
         return self._spread(memory.read(at, width, 0, threads, aligned=False), width)
 
     def _start_copy(self, op: cuda.AsyncCopyOp, args: list[Array]) -> None:
-        width, threads = _width(cuda.element_type(op.target)), self._mine(self._threads)
-        rows = args[0].read(self._mine(args[1]), width, 0, threads, aligned=True)
-        at, copies = self._mine(args[3]) * width, self._copy_of(op.target)
+        slot_width, threads = _width(cuda.element_type(op.target)), self._mine(self._threads)
+        rows = args[0].read(self._mine(args[1]), op.width, 0, threads, aligned=True)
+        at, copies = self._mine(args[3]) * slot_width, self._copy_of(op.target)
         self._copies.append(lambda: args[2].write(at, rows, copies, threads, aligned=True))
 
     def _finish_copies(self) -> None:

@@ -15,7 +15,7 @@
 %v = cuda.shifted_load %local[%i] within %i to %i : memref<4xf32>, vector<8xf16>
 
 // -----
-// CHECK: error: cuda.async_copy: the target must hold vectors in address space 3
+// CHECK: error: cuda.async_copy: the target must be in address space 3
 %i = arith.constant 0 : index
 %local = memref.alloca() : memref<4xf32>
 cuda.async_copy %local[%i] to %local[%i] : memref<4xf32>, memref<4xf32>

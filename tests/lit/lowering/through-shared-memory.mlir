@@ -2,8 +2,8 @@
 
 // Rows of 7 move in packs of 8, and each thread then reads its own row from shared memory.
 // CHECK-LABEL: buffered(
-// CHECK:         load_pack<8>(x_0 +
-// CHECK:         store_pack(buffer_0 +
+// CHECK:         async_copy<8>(buffer_0 + {{.*}}, x_0 +
+// CHECK:         async_wait();
 // CHECK:         __syncthreads();
 // CHECK:         = buffer_0[
 // CHECK:         buffer_1[{{.*}}] =
@@ -20,6 +20,40 @@ sched.kernel @buffered(%x: bf16[m, 7], %y: bf16[m, 7]) over [i = m, j = 7] {
   sched.store %v, %y at 7*i + j
   sched.split i by 32 into [blocks, rows]
   sched.loops [blocks: grid, rows: thread, j: unroll]
+  sched.buffer %x
+  sched.buffer %y
+}
+
+// -----
+
+// The parts of a cat have rows of their own lengths. The buffers are refilled in each turn of the
+// first serial loop, and the second runs within them.
+// CHECK-LABEL: parts(
+// CHECK:         for (Index rounds_0 = 0;
+// CHECK:           async_copy<8>(buffer_0 + {{.*}}, x_0 +
+// CHECK:           async_copy<8>(buffer_1 + {{.*}}, y_0 +
+// CHECK:           __syncthreads();
+// CHECK:           for (Index batch_0 = 0; batch_0 < 4;
+// CHECK:             = buffer_0[
+// CHECK:             = buffer_1[
+// CHECK:           __syncthreads();
+fusion.hint [m = 1000]
+fusion.func @main(%x: bf16[m, 3], %y: bf16[m, 5]) -> (f32[8]) {
+  %z = fusion.alloc : f32[8]
+  sched.launch @parts %x, %y, %z
+  fusion.return %z
+}
+sched.kernel @parts(%x: bf16[m, 3], %y: bf16[m, 5], %z: f32[8]) over [i = m, j = 8] {
+  %a = sched.load %x at 3*i + j mask [j < 3] : bf16
+  %b = sched.load %y at 5*i + j - 3 mask [j >= 3] : bf16
+  %c = fusion.cast %a : f32
+  %d = fusion.cast %b : f32
+  %v = fusion.add %c, %d : f32
+  %s = sched.reduce sum %v over [i] : f32
+  sched.store %s, %z at j
+  sched.split i by 8 into [turns, rows]
+  sched.split turns by 4 into [rounds, batch]
+  sched.loops [rows: thread, j: thread, rounds: serial, batch: serial]
   sched.buffer %x
   sched.buffer %y
 }
