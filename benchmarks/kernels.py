@@ -59,7 +59,7 @@ def microseconds(row, peer):
 def points_of(options):
     suites = {
         "workloads": lambda: [(name, w.shape, w.dtype) for name, w in WORKLOADS.items()],
-        "sweep": lambda: sweep_points(options.seed, options.each),
+        "sweep": lambda: sweep_points(options.seed, options.each, options.megabytes * 1e6),
         "decoding": decoding_points,
     }
     return [p for p in suites[options.suite]() if not options.names or p[0] in options.names]
@@ -89,6 +89,7 @@ def main():
     add("--peers", default=",".join(PEERS), type=lambda text: text.split(","))
     add("--seed", type=int, default=0, help="of the sweep")
     add("--each", type=int, default=7, help="points of the sweep for each workload")
+    add("--megabytes", type=int, default=0, help="size each point of the sweep to move this many")
     add("--json", type=Path, help="also write the measurements here")
     add("--chart", type=Path, help="also draw the shares to this SVG file; needs matplotlib")
     options = parser.parse_args()

@@ -4,7 +4,7 @@ import math
 import random
 
 import torch
-from workloads import WORKLOADS
+from workloads import WORKLOADS, as_list
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 SHORTEST_ROW, LONGEST_ROW = 7, 262144
@@ -35,15 +35,28 @@ def _shape(rng, name, elements, band):
     return -(-elements // length), length
 
 
-def sweep_points(seed, each):
+def _scaled(name, shape, dtype, traffic):
+    """With as many rows or images as make the inputs and outputs at least `traffic` bytes."""
+    workload = WORKLOADS[name]
+
+    def size(count):
+        inputs = workload.make_inputs("meta", (count, *shape[1:]), dtype)
+        return sum(tensor.nbytes for tensor in (*inputs, *as_list(workload.eager(*inputs))))
+
+    step = size(3) - size(2)
+    return (2 + max(math.ceil((traffic - size(2)) / step), 0), *shape[1:])
+
+
+def sweep_points(seed, each, traffic=None):
     """`each` points for each workload, with row lengths spread over the whole range. The first
-    input alone has 100 to 300 MB."""
+    input alone has 100 to 300 MB, unless `traffic` gives the bytes of all inputs and outputs."""
     rng = random.Random(seed)
     for name in (name for name in WORKLOADS if name not in _REPEATS):
         for part in range(each):
             dtype = rng.choice(DTYPES)
             elements = _log_uniform(rng, 100e6, 300e6) // dtype.itemsize
-            yield name, _shape(rng, name, elements, (part / each, (part + 1) / each)), dtype
+            shape = _shape(rng, name, elements, (part / each, (part + 1) / each))
+            yield name, _scaled(name, shape, dtype, traffic) if traffic else shape, dtype
 
 
 def decoding_points():

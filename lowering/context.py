@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from xdsl.dialects import gpu
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.expr import Expr
 from fuser.dialects.sched.body import ReduceOp
 from fuser.dialects.sched.dataflow import Axes, Dataflow
 from fuser.dialects.sched.nest import Loop, LoopNest, Piece
@@ -42,6 +43,10 @@ class Context:
             yield
             if serial and self.is_in_lockstep:
                 self.out.op(gpu.BarrierOp)
+
+    def in_loops(self, piece: Piece, expr: Expr) -> Expr:
+        """`expr` over the loops, where it was over the axes."""
+        return self.out.known.simplify(expr.substitute(piece.index))
 
     def reducer(self, op: ReduceOp) -> Reducer:
         return reducer_for(op.kind.data, Arithmetic(self.out, op.dtype, op in self.approximable))

@@ -13,8 +13,6 @@ from fuser.dialects.expr import Condition, as_expr, less
 from fuser.dialects.sched.nest import Loop
 from fuser.lowering.emitter import Emitter
 
-_FEW_TURNS = 4  # their tests wait in predicate registers, and cost next to nothing
-
 
 @contextmanager
 def loops_in_range(
@@ -46,7 +44,7 @@ def _test(out: Emitter, mask: Sequence[Condition], unrolled: Sequence[Loop]) -> 
 
 def _sure_turns(out: Emitter, condition: Condition, unrolled: Sequence[Loop]) -> list[Condition]:
     loops = [loop for loop in unrolled if loop.name in condition.expr.names]
-    if len(loops) != 1 or loops[0].count <= _FEW_TURNS:
+    if len(loops) != 1:
         return []
     for turn in range(loops[0].count):
         at_turn = condition.expr.substitute({loops[0].name: as_expr(turn)})

@@ -23,17 +23,16 @@ from fuser.dialects import cuda
 from fuser.dialects.base import exprs_of
 from fuser.dialects.dtypes import DType
 from fuser.dialects.expr import ZERO, Condition, Expr, as_expr, equal, symbol
-from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
-from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.fusion.ops import CastOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes
 from fuser.dialects.sched.nest import Loop, Piece
-from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
+from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.dialects.tensor import ALIGNMENT, tensor
-from fuser.lowering import arithmetic
 from fuser.lowering.accesses import Access, zero
-from fuser.lowering.arithmetic import Arithmetic
 from fuser.lowering.context import Context, Held, loops_along, producers_of, tile_loops
-from fuser.lowering.emitter import INDEX, located
+from fuser.lowering.elements import bind_subscript, value_of
+from fuser.lowering.emitter import located
 from fuser.lowering.masks import loops_in_range, unswitch
 from fuser.lowering.steps import Step
 from fuser.lowering.tiles import Tile
@@ -341,7 +340,7 @@ class Sweep:
         return self._accesses[op]
 
     def _in_loops(self, expr: Expr) -> Expr:
-        return self._out.known.simplify(expr.substitute(self._piece.index))
+        return self._context.in_loops(self._piece, expr)
 
     def _read(self, value: SSAValue) -> SSAValue:
         place = self._values[value]
@@ -357,57 +356,21 @@ class Sweep:
                     access = self._access(op)
                     out.store(self._read(op.value), access.memory, access.address)
             case ReduceOp():
-                tiles, reducer = (
-                    self._context.accumulators[op, self._piece],
-                    self._context.reducer(op),
-                )
-                state, new = (
-                    [tile.read(out) for tile in tiles],
-                    list(map(self._read, op.operands)),
-                )
+                tiles = self._context.accumulators[op, self._piece]
+                reducer, state = self._context.reducer(op), [tile.read(out) for tile in tiles]
+                new = [self._read(operand) for operand in op.operands]
                 state = list(
                     reducer.merge(state, new) if op.resumes else reducer.update(state, new[0])
                 )
                 for tile, value in zip(tiles, state):
                     tile.write(out, value)
             case SubscriptOp():
-                self._subscript(op)
-            case _:
-                self._values[op.results[0]] = self._value_of(op)
-
-    def _value_of(self, op: Operation) -> SSAValue:
-        out = self._out
-        match op:
+                bind_subscript(self._context, self._piece, op, self._read(op.value))
             case LoadOp():
-                return self._access(op).load(out)
-            case ConstantOp():
-                return arithmetic.constant(out, op.number, op.type.dtype)
-            case IndexOp():
-                return out.wide_integer(self._in_loops(op.value.data))
-            case HoldsOp():
-                return self._test(op.conditions) or arithmetic.constant(out, True, DType.i1)
-        args = [self._read(operand) for operand in op.operands]
-        dtype = tensor(op.operands[-1]).dtype
-        if isinstance(op, CastOp):
-            return arithmetic.cast(out, args[0], dtype, op.type.dtype)
-        if isinstance(op, WhereOp):
-            return arithmetic.select(out, *args)
-        assert isinstance(op, ElementwiseOp)
-        # A product with two uses is rounded for both, or `x*s - max(x*s)` could be far from 0.
-        uses = sum(not isinstance(use.operation, ScheduleOp) for use in op.result.uses)
-        m = Arithmetic(out, dtype, op in self._context.approximable, may_contract=uses == 1)
-        return m.apply(op.ROW.name, *args)
-
-    def _test(self, mask: Sequence[Condition]) -> SSAValue | None:
-        return self._out.test(condition.map(self._in_loops) for condition in mask)
-
-    def _subscript(self, op: SubscriptOp) -> None:
-        out, m = self._out, Arithmetic(self._out, DType.i64)
-        value = arithmetic.cast(out, self._read(op.value), tensor(op.value).dtype, DType.i64)
-        is_in_range = out.compare("ult", value, out.wide_integer(op.below.data))
-        with out.when(self._test(op.conditions)):
-            out.op(cuda.CheckIndexOp, (is_in_range,))
-        out.bind(op.named.data, out.op(arith.IndexCastOp, (m.where(is_in_range, value, 0),), INDEX))
+                self._values[op.result] = self._access(op).load(out)
+            case _:
+                args = [self._read(operand) for operand in op.operands]
+                self._values[op.results[0]] = value_of(self._context, self._piece, op, args)
 
 
 def _is_copied(tile: Tile) -> bool:

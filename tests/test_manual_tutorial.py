@@ -18,15 +18,15 @@ def test_shown_ir_is_real(page):
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
-def test_last_step_is_the_automatic_kernel_but_for_its_names(page, fusion):
+def test_last_step_is_the_automatic_schedule_but_for_its_names(page, fusion):
     shapes, dtype, steps = FUSIONS[fusion]
     inputs = [torch.empty(shape, device="meta", dtype=dtype) for shape in shapes]
 
-    def code(step):
+    def schedule(step):
         (kernel,) = define(page, fusion, step).explain(inputs).kernels
-        return re.sub(r"\br_\w+", "loop", kernel.plain_source)
+        return re.sub(r"\br_\w+", "loop", str(kernel.schedule))
 
-    assert code(steps[-1]) == code(None)
+    assert "sched.loops" in schedule(None) and schedule(steps[-1]) == schedule(None)
 
 
 def test_reference_page_runs():

@@ -50,9 +50,9 @@ def columns(problem: Problem) -> Tiling:
     # Short blocks of whole packs do best with the registers that the CUDA compiler gives them.
     occupancy = resident if waves < _MANY_WAVES or is_narrow else 0
     tiling = Tiling("outer_reduction", replace(outer, blocks=blocks), inner, None, occupancy)
-    if is_narrow and not problem.is_brief():
-        return replace(tiling, is_unswitched=True, is_in_lockstep=True)
-    return tiling
+    if problem.is_brief():
+        return tiling
+    return replace(tiling, is_unswitched=is_narrow, is_in_lockstep=True)
 
 
 def _is_narrow(problem: Problem, packing: Packing) -> bool:
@@ -66,7 +66,7 @@ def _resident(problem: Problem, outer: Side, inner: Side) -> int:
     loads = sum(max(access.itemsize * width // 4, 1) for access in problem.streamed_loads)
     registers = _BASE_REGISTERS + outer.unroll * loads + problem.column_bytes * width // 4
     threads = min(card.sm_registers // registers, _SM_THREADS, card.sm_threads)
-    return max(threads // (outer.threads * inner.threads), 1)
+    return max(threads // WARP // -(-outer.threads * inner.threads // WARP), 1)
 
 
 def _block(problem: Problem, packing: Packing) -> tuple[Side, Side]:
@@ -117,7 +117,7 @@ def _waves(problem: Problem, outer: Side, inner: Side, places: int) -> int:
     else:
         waves = _FEW_WAVES
     # So does the last of only a few.
-    least = min(waves, _MANY_WAVES) * 3 // 4 if could_be_one else 2
+    least = waves * 3 // 4 if could_be_one else 2
     return waves if problem.at_least(outer.phases * chunks * spans, least * places) else 1
 
 

@@ -31,7 +31,6 @@ _BYTES_IN_FLIGHT = 64
 _HELD_BYTES = 128  # 32 registers; with twice that in all, an SM still runs 1,024 threads
 _MAX_UNROLL = 8
 _BLOCKS_PER_SM = 6  # for rows in shared memory: enough that some are always loading
-_PORTABLE_CLUSTER = 8
 _LINE_THREADS = 8  # packs to a 128-byte line
 _PEEL_FROM = 8  # packs; shorter rows have as many elements in their ends as in their body
 
@@ -128,8 +127,6 @@ def _in_shared(problem: Problem, packing: Packing) -> Side | None:
         return None
     share = card.sm_shared // _BLOCKS_PER_SM
     cluster = min(power_of_two_below(2 * packs * pack_bytes // share), card.cluster_blocks)
-    if problem.late_loads and 2 * packs * pack_bytes <= 3 * share * _PORTABLE_CLUSTER:
-        cluster = min(cluster, _PORTABLE_CLUSTER)  # larger ones leave more of the card unused
     # Weights are waited for pack by pack, so those rows gain sooner from more threads.
     is_large = packs * pack_bytes // cluster > (share if problem.late_loads else 2 * share)
     threads = min(_MAX_ROW_THREADS if is_large else _ROW_THREADS, card.block_threads)
