@@ -115,6 +115,13 @@ def test_many_short_rows_move_once_and_in_whole_packs(name, shape):
     assert loaded == inputs[0].nbytes and traffic.loaded["in0", 16] >= 0.99 * loaded
 
 
+@pytest.mark.parametrize("rows, is_early", [(8, True), (8192, True), (32768, False)])
+def test_only_short_kernels_start_early(rows, is_early):
+    inputs = WORKLOADS["rmsnorm"].make_inputs("meta", (rows, 4096))
+    (kernel,) = WORKLOADS["rmsnorm"].define(fuser, inputs).explain(inputs).kernels
+    assert ("sched.start_early" in str(kernel.schedule)) == is_early
+
+
 def test_images_with_odd_sides_are_normalized_in_whole_packs():
     inputs = WORKLOADS["batchnorm_nchw"].make_inputs("meta", (4000, 96, 7, 7), torch.float32)
     source = WORKLOADS["batchnorm_nchw"].define(fuser, inputs).explain(inputs).kernels[-1].source

@@ -50,7 +50,9 @@ def decide(problem: Problem, edits: Settings) -> Decision:
     """Raises `PassFailedException` for edits that do not fit the kernel."""
     is_pointwise = edits.get("transpose") == 0 and not problem.reduced
     choice = pointwise(problem) if is_pointwise else choose(problem)
-    starts_early = bool(edits["start_early"]) if "start_early" in edits else problem.is_brief()
+    starts_early = (
+        bool(edits["start_early"]) if "start_early" in edits else problem.gains_from_early_start()
+    )
     if edits:
         known = Decision(choice, starts_early).settings(problem)
         if unfit := sorted(edits.keys() - known.keys()):

@@ -20,6 +20,8 @@ from fuser.passes.facts import Facts
 _MAX_PACK_BYTES = 32
 _PEELED_ROWS, _PEELED_PACKS = 128, 32
 _BRIEF_POINTS = 20  # for each thread that the card holds: a few microseconds of memory traffic
+_EARLY_BYTES = 1_500_000  # for each SM: about 65 microseconds
+_EARLY_ROW = 1024
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,18 @@ class Problem:
             return False  # one guard then serves both questions
         threads = self.card.sms * self.card.sm_threads
         return not self.at_least(self.extent(list(self.axes)), threads * _BRIEF_POINTS)
+
+    def gains_from_early_start(self) -> bool:
+        """Whether the gap after the previous kernel would be several percent of this one's time."""
+        if self.is_brief():
+            return True
+        # Its loads could then not pass its stores, and a loop over short rows depends on that.
+        if self.flow.carried and not self.at_least(self.extent(self.reduced), _EARLY_ROW):
+            return False
+        loads = self.loaded_bytes(Packing())
+        stores = sum(access.itemsize for access in self.streams if isinstance(access.op, StoreOp))
+        traffic = self.extent(list(self.axes)) * (loads + stores)
+        return not self.at_least(traffic, self.card.sms * _EARLY_BYTES)
 
     def has_few_rows(self) -> bool:
         """Then latency counts for more than throughput."""

@@ -83,7 +83,8 @@ class HandSchedule:
             for value in self._computed(step.value)
         ]
         places += [step.clone() for step in steps if isinstance(step, OccupancyOp)]
-        if problem.is_brief() or any(isinstance(step, StartEarlyOp) for step in steps):
+        is_asked_for = any(isinstance(step, StartEarlyOp) for step in steps)
+        if is_asked_for or problem.gains_from_early_start():
             places.append(StartEarlyOp.of())
         self._kernel.block.add_ops([*self._steps, LoopsOp.of(order=list(order.items())), *places])
 
