@@ -72,10 +72,10 @@ def test_kernel_facts():
 
 def test_shared_plan_is_explained_at_the_sizes_of_the_call():
     fd = define(lambda ops, x: ops.neg(x), [meta(*BIG)])
-    first, second = (fd.explain([meta(rows, 4096)]).kernels[0] for rows in (4096, 8192))
+    first, second = (fd.explain([meta(rows, 4096)]).kernels[0] for rows in (8192, 16384))
     assert first.plain_source is second.plain_source
     assert (second.blocks, second.bytes_moved) == (2 * first.blocks, 2 * first.bytes_moved)
-    assert second.ops[0].type == "f32[8192, 4096]"
+    assert second.ops[0].type == "f32[16384, 4096]"
 
 
 def test_explanations_compare_by_their_kernels():

@@ -122,6 +122,15 @@ def test_only_short_kernels_start_early(rows, is_early):
     assert ("sched.start_early" in str(kernel.schedule)) == is_early
 
 
+def test_a_tall_transpose_does_not_inherit_the_tile_order_of_a_wide_one():
+    workload = WORKLOADS["transpose_add"]
+    wide, tall = (workload.make_inputs("meta", shape) for shape in [(877, 99999), (99999, 877)])
+    fd = workload.define(fuser, wide)
+    for inputs in (wide, tall):
+        grid = [loop for loop in fd.explain(inputs).kernels[0].loops if loop.binding == "grid"]
+        assert grid[-1].extent < grid[0].extent
+
+
 def test_images_with_odd_sides_are_normalized_in_whole_packs():
     inputs = WORKLOADS["batchnorm_nchw"].make_inputs("meta", (4000, 96, 7, 7), torch.float32)
     source = WORKLOADS["batchnorm_nchw"].define(fuser, inputs).explain(inputs).kernels[-1].source

@@ -52,7 +52,7 @@ class Transpose:
         # Tiles cut sectors at their edges. With the shorter axis fastest, a tile's neighbours on
         # both axes run soon after it, and find those sectors in the cache.
         order = list(problem.axes)
-        if problem.facts.estimate(problem.axes[self.across] - problem.axes[inner]) < 0:
+        if problem.at_least(problem.axes[inner] - problem.axes[self.across], 1):
             order.sort(key=lambda axis: axis == self.across)
         grid = [(parts[a][0] if a in parts else a, Binding.GRID) for a in order]
         crossing = _crossing(problem, self.across)[:_MAX_EXCHANGES]
