@@ -43,8 +43,7 @@ class Access:
     ) -> Access:
         known, kind = context.out.known, tensor(op.buffer)
         address = known.simplify(op.at.data.substitute(index))
-        if buffer := context.buffers.by_access.get(op):
-            memory, address = buffer.array, known.simplify(address - buffer.first)
+        memory, address = context.buffers.places.get(op, (memory, address))
         mask = known.simplify_mask(c.map(lambda e: e.substitute(index)) for c in op.conditions)
         mask = (Condition(as_expr(-1)),) if mask is None else mask
         if (

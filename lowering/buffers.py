@@ -14,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects import cuda
-from fuser.dialects.expr import ZERO, as_expr, at_most, less, maximum, minimum, symbol
+from fuser.dialects.expr import ZERO, Expr, as_expr, at_most, less, maximum, minimum, symbol
 from fuser.dialects.sched.body import StoreOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Loop, Piece, count
@@ -32,11 +32,13 @@ class _RowTile:
     def __init__(self, out: Emitter, piece: Piece, rows: Rows) -> None:
         self._out, known = out, out.known
         inside = [loop for loop in _inside(piece) if loop.axes <= rows.number.names]
-        row = known.simplify(rows.number.substitute(piece.index))
+        row = known.simplify(piece.merged.get(rows.axes, rows.number.substitute(piece.index)))
         self.first = known.simplify(row.substitute({loop.name: ZERO for loop in inside}))
         self.height, self.threads = count(inside), count(piece.bound_to(Binding.THREAD))
-        place = known.simplify(row - self.first)
-        is_run = known.proves(at_most(0, place)) and known.proves(less(place, self.height))
+        self.place = known.simplify(row - self.first)
+        is_run = known.proves(at_most(0, self.place)) and known.proves(
+            less(self.place, self.height)
+        )
         if not is_run or known.quotient(self.first, as_expr(self.height)) is None:
             raise PassFailedException("to buffer, a block must take rows that are neighbours")
         self._left = rows.count - self.first
@@ -59,9 +61,9 @@ class Buffer:
         kind, size = tensor(run.argument), tile.height * longest
         self._out, self._memory, self._dtype, self._tile = out, memory, kind.dtype, tile
         self.is_output = isinstance(run.accesses[0], StoreOp)
-        self.first = out.known.simplify(kind.offset + tile.first * run.row_length)
+        self._first = out.known.simplify(kind.offset + tile.first * run.row_length)
         self._length = tile.filled * run.row_length
-        start_and_step = self.first, tile.height * run.row_length
+        start_and_step = self._first, tile.height * run.row_length
         widest = ALIGNMENT // kind.dtype.itemsize
         self._width = min(out.known.alignment(each, widest) for each in start_and_step)
         self._turns = -(-size // (self._width * tile.threads))
@@ -70,7 +72,7 @@ class Buffer:
     def move_packs(self) -> None:
         out, tile, width = self._out, self._tile, self._width
         # Outside the tests, which would each get a copy of these.
-        start = out.index(self.first + tile.thread * width)
+        start = out.index(self._first + tile.thread * width)
         left = out.index(self._length // width - tile.thread)
         with out.counted(self._turns, "copy") as turn:
             pack = turn * tile.threads
@@ -84,7 +86,7 @@ class Buffer:
         for start in range(0, width - 1, tile.threads):
             with out.when(out.test([less(tile.thread + start, self._length % width)])):
                 slot = self._length // width * width + tile.thread + start
-                self._move(out.index(self.first + slot), out.index(slot), 1)
+                self._move(out.index(self._first + slot), out.index(slot), 1)
 
     def _move(self, at: SSAValue, slot: SSAValue, width: int) -> None:
         out, places = self._out, [(self._memory, at), (self.array, slot)]
@@ -110,7 +112,9 @@ class Buffers:
         facts: Facts,
     ) -> None:
         self._out = out
-        self.by_access: dict[Operation, Buffer] = {}
+        self._by_access: dict[Operation, Buffer] = {}
+        self.places: dict[Operation, tuple[SSAValue, Expr]] = {}
+        """The array and the address, over the loops, of each access that a buffer serves."""
         arguments = dict.fromkeys(op.argument for op in kernel.ops_of(BufferOp))
         if not arguments:
             return
@@ -126,14 +130,20 @@ class Buffers:
             if not facts.known.same(run.row_length, rows.length):
                 longest = facts.bound(run.row_length)
             buffer = Buffer(out, memories[argument], run, self._tile, longest)
-            self.by_access |= dict.fromkeys(run.accesses, buffer)
+            for op in run.accesses:
+                within = facts.known.simplify(rows.place_in_row(op, run.row_length))
+                at = self._tile.place * run.row_length + within.substitute(piece.index)
+                self._by_access[op], self.places[op] = (
+                    buffer,
+                    (buffer.array, out.known.simplify(at)),
+                )
 
     @contextmanager
     def around(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:
         """Opens the `serial` loops. In each turn of the first, brings in what `ops` read and, once
         they have run, takes out what they wrote."""
         out = self._out
-        buffers = dict.fromkeys(self.by_access[op] for op in ops if op in self.by_access)
+        buffers = dict.fromkeys(self._by_access[op] for op in ops if op in self._by_access)
         outputs = [buffer for buffer in buffers if buffer.is_output]
         with out.loops(serial[:1]):
             if buffers:

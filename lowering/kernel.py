@@ -152,7 +152,7 @@ class KernelLowering:
             if loop.extent != 1
         ]
         index = {axis: known.simplify(expr) for axis, expr in piece.index.items()}
-        return Piece(tuple(loops), index, tuple(limits))
+        return Piece(tuple(loops), index, tuple(limits), piece.merged)
 
     def _pieces_along(self, axes: Axes) -> list[Piece]:
         """What does not vary along the peeled axis is done once, with the body."""

@@ -137,6 +137,19 @@ def test_images_with_odd_sides_are_normalized_in_whole_packs():
     assert "load_pack<4>(in0" in source and "store_pack(out" in source
 
 
+def test_rows_that_several_fixed_axes_number_are_buffered():
+    x, shifts = torch.randn(8, 3, 32, 12), [torch.randn(size) for size in (8, 3, 32)]
+    with fuser.FusionDefinition() as fd:
+        y = t = fd.from_pytorch(x, static_sizes=True)
+        for dim, shift in enumerate(shifts):
+            y = fd.ops.add(y, fd.ops.broadcast_in_dim(fd.from_pytorch(shift), t.shape(), [dim]))
+        fd.add_output(fd.ops.sum(y, [3]))
+    (total,) = checked(fd, Card(sms=1, block_threads=64)).execute([x, *shifts])
+    assert "sched.buffer" in fd.explain([x, *shifts]).kernels[0].schedule
+    shift = shifts[0][:, None, None] + shifts[1][:, None] + shifts[2]
+    torch.testing.assert_close(total, (x + shift[..., None]).sum(3), rtol=1e-5, atol=1e-4)
+
+
 def test_a_slice_of_long_rows_is_not_buffered_whole():
     x = torch.randn(600, 200, dtype=torch.bfloat16)
     with fuser.FusionDefinition() as fd:

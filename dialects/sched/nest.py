@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
 
@@ -70,6 +70,8 @@ class Piece:
     loops: tuple[Loop, ...]
     index: Mapping[str, Expr]
     limits: tuple[Limit, ...]
+    merged: Mapping[tuple[str, ...], Expr] = field(default_factory=dict)
+    """For whole axes that were merged, their number: it is hard to get back from their indices."""
 
     def mask(self, axes: frozenset[str]) -> list[Condition]:
         return [limit.condition for limit in self.limits if limit.axes <= axes]
@@ -80,7 +82,8 @@ class Piece:
             Limit(axes, condition.map(lambda expr: expr.substitute(values)))
             for axes, condition in (*self.limits, *added)
         )
-        return Piece(self.loops, index, tuple(limits))
+        merged = {axes: expr.substitute(values) for axes, expr in self.merged.items()}
+        return Piece(self.loops, index, tuple(limits), merged)
 
     def bound_to(self, *bindings: Binding) -> list[Loop]:
         return [loop for loop in self.loops if loop.binding in bindings]
@@ -228,6 +231,9 @@ class LoopNest:
         extents = [loop.extent for loop in loops]
         merged = self._add(step.into.data, product(extents), axes)
         self._substitute(dict(zip(step.loops.data, delinearize(merged, extents))))
+        names = step.loops.data
+        if self._body.index.keys() - self._masked >= set(names):
+            self._body = replace(self._body, merged={**self._body.merged, names: merged})
 
     def _bound(self, step: BoundOp) -> None:
         loop = self._take(step.loop.data)

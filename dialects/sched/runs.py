@@ -27,7 +27,7 @@ class Rows:
 
     def __init__(self, kernel: KernelOp, axes: Sequence[str], known: Simplifier) -> None:
         extents = kernel.axes
-        self._last = axes[-1]
+        self.axes = tuple(axes)
         self.number = linearize(map(symbol, axes), (extents[axis] for axis in axes))
         self.count = product(extents[axis] for axis in axes)
         self.length = product(extent for axis, extent in extents.items() if axis not in axes)
@@ -45,7 +45,7 @@ class Rows:
             is_dense = known.same(accesses[0].at.data, kind.offset + self._point)
             is_only = len(accesses) == 1
             return Run(argument, self.length, (*accesses,)) if is_dense and is_only else None
-        for length in dict.fromkeys(op.at.data.slope(self._last) for op in accesses):
+        for length in dict.fromkeys(op.at.data.slope(self.axes[-1]) for op in accesses):
             if length is None or length == 0 or not length.names.isdisjoint(self._variables):
                 continue
             within = tuple(op for op in accesses if self._stays_in_row(op, length))
@@ -53,9 +53,12 @@ class Rows:
                 return Run(argument, length, within)
         return None
 
+    def place_in_row(self, op: LoadOp | StoreOp, length: Expr) -> Expr:
+        return op.at.data - tensor(op.buffer).offset - self.number * length
+
     def _stays_in_row(self, op: LoadOp | StoreOp, length: Expr) -> bool:
         known = self._known.over({})
         for condition in op.conditions:
             known.assume(condition)
-        place = op.at.data - tensor(op.buffer).offset - self.number * length
+        place = self.place_in_row(op, length)
         return known.proves(at_most(0, place)) and known.proves(less(place, length))
