@@ -8,10 +8,11 @@ from xdsl.context import Context
 from xdsl.dialects import arith, builtin, gpu, math, memref, scf, vector
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.parser import Parser
+from xdsl.parser import Parser, ParserState
 from xdsl.traits import IsolatedFromAbove
 from xdsl.utils.exceptions import ParseError, VerifyException
 from xdsl.utils.lexer import Input, Span
+from xdsl.utils.mlir_lexer import MLIRLexer
 
 from fuser.dialects.cuda import Cuda
 from fuser.dialects.fusion import Fusion
@@ -60,10 +61,19 @@ def make_context() -> Context:
     return context
 
 
+class _Lexer(MLIRLexer):
+    # Possessive: xDSL's pattern takes exponential time to refuse a string that is not closed.
+    _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
+
+
 class _LocatingParser(Parser):
     """Gives each op the place where it was written, unless it names one itself."""
 
     _line, _scanned = 1, 0
+
+    def __init__(self, ctx: Context, text: str, name: str) -> None:
+        super().__init__(ctx, "", name)
+        self._parser_state = ParserState(_Lexer(Input(text, name)))
 
     def parse_operation(self) -> Operation:
         source, start = self.lexer.input, self.pos
