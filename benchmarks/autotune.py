@@ -19,7 +19,7 @@ from workloads import WORKLOADS, check, exact_outputs
 
 import fuser
 from fuser.frontend.tuning import CANDIDATES
-from fuser.frontend.tuning.report import spelled
+from fuser.runtime.autotune.report import spelled
 
 
 def measure(name, shape, dtype, candidates):

@@ -11,7 +11,7 @@ _STYLES = {
 }
 
 
-def draw(names, shares, card, path):
+def draw(names, shares, device_spec, path):
     figure = Figure(figsize=(7.5, 1.2 + 0.26 * len(names)), layout="constrained")
     axes = figure.subplots()
     for peer, values in shares.items():
@@ -19,7 +19,7 @@ def draw(names, shares, card, path):
     axes.axvline(100, color="#444444", linewidth=0.8)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlim=(0, 110), ylim=(len(names) - 0.4, -0.6))
-    axes.set_xlabel(f"Share of the memory floor in percent, on {card}")
+    axes.set_xlabel(f"Share of the memory floor in percent, on {device_spec}")
     axes.grid(axis="y", color="#e6e6e6")
     axes.set_axisbelow(True)
     figure.legend(loc="outside upper center", ncols=len(shares), frameon=False)

@@ -85,7 +85,7 @@ def counted_sweep(api, name, shapes):
 def measure(peer, phase):
     api = importlib.import_module(MODULES[peer])
     api.FusionDefinition()  # completes the imports
-    found = {"first": first_calls(api), "card": torch.cuda.get_device_name()}
+    found = {"first": first_calls(api), "device_spec": torch.cuda.get_device_name()}
     if phase == "again":
         return found | {"compiles": api.stats().compiles + api.stats().kernel_compiles}
     found["warm"] = warm_call(api)
@@ -120,7 +120,7 @@ def report(results, again):
     def first(summary, times="first"):
         return lambda found: 1e3 * summary(list(found[times].values()))
 
-    print(f"{again['card']}, torch {torch.__version__}\n")
+    print(f"{again['device_spec']}, torch {torch.__version__}\n")
     print(f"| | {' | '.join(results)} |\n|{'---|' * (1 + len(results))}")
     row("Warm call of `rmsnorm` 8x1024, us", lambda found: 1e6 * found["warm"])
     row("First call with empty caches, median, ms", first(statistics.median))

@@ -101,8 +101,8 @@ def main():
     torch.manual_seed(0)
     rate, rows, peers = copy_rate(), [], options.peers
     figure = microseconds if options.suite == "decoding" else share
-    card = torch.cuda.get_device_name()
-    print(f"{card}, torch {torch.__version__}, copy rate {rate / 1e12:.2f} TB/s\n")
+    device_spec = torch.cuda.get_device_name()
+    print(f"{device_spec}, torch {torch.__version__}, copy rate {rate / 1e12:.2f} TB/s\n")
     print(f"| Workload | Shape | Kernels | Floor, us | {' | '.join(peers)} |")
     print(f"|{'---|' * (4 + len(peers))}")
     for point in points_of(options):
@@ -113,12 +113,14 @@ def main():
         print(f"| {' | '.join(cells)} |", flush=True)
     summarize(rows, peers, figure)
     if options.json:
-        options.json.write_text(json.dumps({"card": card, "copy_rate": rate, "rows": rows}))
+        options.json.write_text(
+            json.dumps({"device_spec": device_spec, "copy_rate": rate, "rows": rows})
+        )
     if options.chart:
         from chart import draw
 
         shares = {peer: [share(row, peer) for row in rows] for peer in peers}
-        draw([row["name"] for row in rows], shares, card, options.chart)
+        draw([row["name"] for row in rows], shares, device_spec, options.chart)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,12 @@ import torch
 from workloads import WORKLOADS, Workload, check, exact_outputs
 
 import fuser
-from fuser.dialects.sched.card import Card
+from fuser.dialects.sched.device import DeviceSpec
 
-# Schedules for this card reach clusters, grids and second reads with small tensors.
-SMALL_CARD = Card(sms=2, block_threads=64, sm_threads=256, sm_registers=8192, cluster_blocks=4)
+# Schedules for this device reach clusters, grids and second reads with small tensors.
+SMALL_DEVICE = DeviceSpec(
+    sms=2, block_threads=64, sm_threads=256, sm_registers=8192, cluster_blocks=4
+)
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def reach(kind, device):
         shape = (*outer, length // 8 * 8 * factor + length % 8)
         inputs = kind.workload.make_inputs(device, shape)
         fd = kind.workload.define(fuser, inputs)
-        fd._options = replace(fd._options, card=SMALL_CARD)
+        fd._options = replace(fd._options, device_spec=SMALL_DEVICE)
         if is_reached(kind, fd.explain(inputs).kernels):
             return fd, inputs
     raise AssertionError(f"no shape up to {shape} gets this kind of kernel")

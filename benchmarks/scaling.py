@@ -8,7 +8,7 @@ import torch
 
 import fuser
 from fuser.dialects.fusion.program import functions_of
-from fuser.dialects.sched.card import Card
+from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.text import make_context
 from fuser.passes.pipeline import graph_passes
 
@@ -48,7 +48,7 @@ def measure(build, size):
     """The CPU seconds that the passes take, and the number of segments."""
     with fuser.FusionDefinition() as fd:
         inputs = [torch.empty(ROWS, COLUMNS, device="meta")] * build(fd, size)
-    module, context = fd._program().specialize(inputs, Card()), make_context()
+    module, context = fd._program().specialize(inputs, DeviceSpec()), make_context()
     gc.collect()
     gc.disable()  # as a compilation does
     try:

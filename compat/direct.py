@@ -13,17 +13,23 @@ import torch
 from fuser.compat.legacy.spellings import with_dropout_fourth
 from fuser.compat.placeholders import CommunicatorBackend, IdMappingMode, MatmulParams
 from fuser.compat.versions import NvfuserVersion, answering_to
-from fuser.frontend import definition, validation
+from fuser.frontend import definition
 from fuser.frontend import multidevice as multidevice
-from fuser.frontend.data_type import DataType
 from fuser.frontend.executor import FusionExecutorCache, Inputs, flatten
 from fuser.frontend.fusion import Fusion
-from fuser.frontend.handles import Statement, TensorView, Val
+from fuser.frontend.graph.data_type import DataType
+from fuser.frontend.graph.handles import Statement, TensorView, Val
+from fuser.frontend.graph.layouts import compute_tensor_descriptor
+from fuser.frontend.graph.ops import Operators
+from fuser.frontend.graph.recording import BroadcastCall as BroadcastOp
+from fuser.frontend.graph.recording import Call as Expr
+from fuser.frontend.graph.recording import ReshapeCall as ReshapeOp
+from fuser.frontend.graph.recording import SqueezeCall as SqueezeOp
+from fuser.frontend.graph.recording import handles_in
+from fuser.frontend.graph.source import Naming, function_source
 from fuser.frontend.kernel_executor import KernelExecutor
-from fuser.frontend.layouts import compute_tensor_descriptor
 from fuser.frontend.lru import LRUCache, LruFusionCache
 from fuser.frontend.multidevice import execute_with_dtensors
-from fuser.frontend.ops import Operators
 from fuser.frontend.profiler import (
     FusionProfile,
     KernelProfile,
@@ -31,15 +37,9 @@ from fuser.frontend.profiler import (
     get_fusion_profile,
     reset_profiler,
 )
-from fuser.frontend.recording import BroadcastCall as BroadcastOp
-from fuser.frontend.recording import Call as Expr
-from fuser.frontend.recording import ReshapeCall as ReshapeOp
-from fuser.frontend.recording import SqueezeCall as SqueezeOp
-from fuser.frontend.recording import handles_in
 from fuser.frontend.scheduling.calls import Sched
 from fuser.frontend.scheduling.domains import IterDomain, Merge, Split, TensorDomain
 from fuser.frontend.scheduling.types import CacheOp, LoadStoreOpType, MemoryType, ParallelType
-from fuser.frontend.source import Naming, function_source
 from fuser.frontend.tuning import (
     CompileParams,
     HeuristicParams,
@@ -49,6 +49,7 @@ from fuser.frontend.tuning import (
     SchedulerType,
 )
 from fuser.runtime.program import Program
+from fuser.runtime.reference import validation
 
 __all__ = [
     "BroadcastOp", "CacheOp", "CommunicatorBackend", "CompileParams", "DataType", "Expr", "Fusion",

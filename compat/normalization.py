@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from fuser.frontend.data_type import DataType
 from fuser.frontend.definition import FusionDefinition
+from fuser.frontend.graph.data_type import DataType
 from fuser.frontend.lru import LRUCache
 
 __all__ = ["InstanceNorm1dNVFuser", "InstanceNorm2dNVFuser", "InstanceNorm3dNVFuser"]

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from fuser.frontend.unsupported import RefusedNamespace, refused_class
+from fuser.frontend.graph.unsupported import RefusedNamespace, refused_class
 
 IdMappingMode = Enum("IdMappingMode", "exact almost_exact broadcast permissive loop")
 CommunicatorBackend = Enum("CommunicatorBackend", "nccl ucc cuda")

@@ -10,9 +10,9 @@ from unittest import SkipTest
 
 import torch
 
-from fuser.dialects.dtypes import Number
-from fuser.frontend.data_type import DataType, from_torch
-from fuser.runtime.gpu import peak_bandwidth
+from fuser.dialects.common.dtypes import Number
+from fuser.frontend.graph.data_type import DataType, from_torch
+from fuser.runtime.launch.gpu import peak_bandwidth
 
 __all__ = [
     "DEVICE_PROPERTIES",
@@ -46,18 +46,18 @@ def python_scalar_to_nvfuser_dtype(a: Number) -> DataType:
 def get_device_properties() -> dict[str, Any]:
     """Those of the current GPU."""
     device = torch.cuda.current_device()
-    card: Any = torch.cuda.get_device_properties(device)
+    device_spec: Any = torch.cuda.get_device_properties(device)
     return {
-        "gpu_name": card.name,
-        "gpu_compute_capability_major": card.major,
-        "gpu_compute_capability_minor": card.minor,
-        "gpu_gmem_bytes": card.total_memory,
-        "gpu_l2_bytes": card.L2_cache_size,
-        "gpu_sm_count": card.multi_processor_count,
-        "gpu_smem_bytes_per_block": card.shared_memory_per_block,
-        "gpu_smem_bytes_per_sm": card.shared_memory_per_multiprocessor,
-        "gpu_regs_per_sm": card.regs_per_multiprocessor,
-        "gpu_max_threads_per_sm": card.max_threads_per_multi_processor,
+        "gpu_name": device_spec.name,
+        "gpu_compute_capability_major": device_spec.major,
+        "gpu_compute_capability_minor": device_spec.minor,
+        "gpu_gmem_bytes": device_spec.total_memory,
+        "gpu_l2_bytes": device_spec.L2_cache_size,
+        "gpu_sm_count": device_spec.multi_processor_count,
+        "gpu_smem_bytes_per_block": device_spec.shared_memory_per_block,
+        "gpu_smem_bytes_per_sm": device_spec.shared_memory_per_multiprocessor,
+        "gpu_regs_per_sm": device_spec.regs_per_multiprocessor,
+        "gpu_max_threads_per_sm": device_spec.max_threads_per_multi_processor,
         "gpu_peak_bandwidth_gbps": peak_bandwidth(device) / 1e9,
     }
 

@@ -33,9 +33,9 @@ from xdsl.irdl import (
     var_operand_def,
 )
 
-from fuser.dialects.attributes import ExprAttr, ExprsAttr
-from fuser.dialects.base import ClauseOp, require
-from fuser.dialects.tensor import TensorType
+from fuser.dialects.common.attributes import ExprAttr, ExprsAttr
+from fuser.dialects.common.base import ClauseOp, require
+from fuser.dialects.common.tensor import TensorType
 
 SHARED_SPACE = IntegerAttr(3, i64)
 UNROLL = "cuda.unroll"
@@ -200,7 +200,7 @@ def _verify_mailboxes(value: SSAValue) -> None:
 
 @irdl_op_definition
 class ReleaseNextOp(IRDLOperation):
-    """Lets the next kernel onto the card, if it is one that starts early."""
+    """Lets the next kernel onto the device, if it is one that starts early."""
 
     name = "cuda.release_next"
     assembly_format = "attr-dict"

@@ -8,7 +8,7 @@ from xdsl.dialects import gpu
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from fuser.dialects.base import exprs_of
+from fuser.dialects.common.base import exprs_of
 from fuser.dialects.fusion.program import functions_of, named_sizes
 from fuser.dialects.sched.body import SubscriptOp
 from fuser.dialects.sched.kernel import KernelOp

@@ -14,9 +14,9 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 from xdsl.utils.lexer import Input, Span
 from xdsl.utils.mlir_lexer import MLIRLexer
 
+from fuser.dialects.common.locations import location_at, place
 from fuser.dialects.cuda import Cuda
 from fuser.dialects.fusion import Fusion
-from fuser.dialects.locations import location_at, place
 from fuser.dialects.sched import Sched
 from fuser.dialects.scopes import scope_errors
 

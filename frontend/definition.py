@@ -9,21 +9,24 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from fuser.frontend import multidevice_validation, tuning, validation
-from fuser.frontend.builder import Builder
-from fuser.frontend.data_type import DataType
+from fuser.frontend import multidevice_validation, tuning
 from fuser.frontend.executor import FusionExecutorCache, Inputs, flatten, target_of
-from fuser.frontend.explain import Explanation
 from fuser.frontend.fusion import Fusion
+from fuser.frontend.graph.builder import Builder
+from fuser.frontend.graph.data_type import DataType
+from fuser.frontend.graph.source import Naming, function_source, repro_script
 from fuser.frontend.kernel_executor import KernelExecutor
 from fuser.frontend.scheduling.calls import Sched
 from fuser.frontend.segments import Segmentation
-from fuser.frontend.source import Naming, function_source, repro_script
 from fuser.runtime import saved
-from fuser.runtime.devices import DeviceLike, choose_device
+from fuser.runtime.autotune.report import TuningReport
+from fuser.runtime.autotune.search import CANDIDATES, autotune
+from fuser.runtime.common.devices import DeviceLike, choose_device
+from fuser.runtime.common.signature import is_abstract
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.explain import Explanation
 from fuser.runtime.program import Options, Program
-from fuser.runtime.signature import is_abstract
-from fuser.runtime.torch_types import Input
+from fuser.runtime.reference import validation
 
 _INDEX_BITS = {None: None, DataType.Int32: 32, DataType.Int: 64}
 
@@ -147,18 +150,16 @@ class FusionDefinition(Builder):
         inputs: Inputs,
         *,
         device: DeviceLike = None,
-        candidates: int = tuning.CANDIDATES,
+        candidates: int = CANDIDATES,
         progress: bool = True,
-    ) -> tuning.TuningReport:
+    ) -> TuningReport:
         """Times up to `candidates` schedules for each kernel on the GPU. From then on, `execute`
         uses the winners for inputs with these sizes and strides, in later processes too."""
         if self.segments:
             raise RuntimeError("autotune: execute runs fd.segments now; autotune each of those")
         values = flatten(inputs)
         program = self._whole_program(values, "autotune")
-        return tuning.autotune(
-            program, values, device=device, candidates=candidates, progress=progress
-        )
+        return autotune(program, values, device=device, candidates=candidates, progress=progress)
 
     def validate_definition(self) -> tuple[bool, str | None]:
         """Whether the definition can run and, if not, why."""

@@ -12,12 +12,12 @@ from xdsl.dialects.builtin import ModuleOp
 from fuser.frontend import multidevice
 from fuser.frontend.fusion import Fusion
 from fuser.frontend.tuning import CompileParams, HeuristicParams, LaunchParams
-from fuser.runtime.compiler import run_passes
-from fuser.runtime.devices import SIMULATOR, DeviceLike, card_for, parse_device
-from fuser.runtime.plan import Plan
+from fuser.runtime.common.devices import SIMULATOR, DeviceLike, device_spec_for, parse_device
+from fuser.runtime.common.signature import InputError
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile.compiler import run_passes
+from fuser.runtime.compile.plan import Plan
 from fuser.runtime.program import Program
-from fuser.runtime.signature import InputError
-from fuser.runtime.torch_types import Input
 
 Inputs = Iterable[Input | Sequence[Input]]
 
@@ -146,8 +146,8 @@ class FusionExecutorCache:
         return plan
 
     def _specialize(self, inputs: Sequence[Input], device: DeviceLike = None) -> ModuleOp:
-        card = card_for(target_of(inputs, device), self._fusion._options.card)
-        return self._program().specialize(inputs, card)
+        device_spec = device_spec_for(target_of(inputs, device), self._fusion._options.device_spec)
+        return self._program().specialize(inputs, device_spec)
 
 
 def _scheduled_ir(program: Program, module: ModuleOp) -> str:
@@ -160,7 +160,7 @@ def cuda_source(plan: Plan) -> str:
 
 
 def target_of(inputs: Sequence[Input], device: DeviceLike = None) -> torch.device:
-    """Whose card to compile for. Meta and CPU tensors get the simulator's."""
+    """Whose device to compile for. Meta and CPU tensors get the simulator's."""
     if device is not None:
         return parse_device(device)
     return next((v.device for v in inputs if isinstance(v, torch.Tensor) and v.is_cuda), SIMULATOR)

@@ -12,19 +12,19 @@ from xdsl.ir import SSAValue
 from fuser.dialects.fusion.ops import ConstantOp, SizeOp
 from fuser.dialects.fusion.program import FuncOp, entry_of
 from fuser.frontend import tuning
-from fuser.frontend.builder import Builder
-from fuser.frontend.graph import Graph
-from fuser.frontend.handles import TensorView, Val
+from fuser.frontend.graph.builder import Builder
+from fuser.frontend.graph.graph import Graph
+from fuser.frontend.graph.handles import TensorView, Val
+from fuser.frontend.graph.unsupported import refusal
 from fuser.frontend.scheduling.examples import EXAMPLE_SIZE, example_inputs
 from fuser.frontend.scheduling.resolution import is_scheduled, scheduled_module
-from fuser.frontend.shardings import declare_shardings
+from fuser.frontend.scheduling.shardings import declare_shardings
 from fuser.frontend.tuning import CompileParams, HeuristicParams, LaunchParams
 from fuser.frontend.tuning.params import INDEX_BITS
-from fuser.frontend.unsupported import refusal
-from fuser.passes.graph_pass import erase_dead_ops
-from fuser.runtime.devices import SIMULATOR
+from fuser.passes.graph.graph_pass import erase_dead_ops
+from fuser.runtime.common.devices import SIMULATOR
+from fuser.runtime.common.signature import InputError
 from fuser.runtime.program import Options, Program
-from fuser.runtime.signature import InputError
 
 if TYPE_CHECKING:
     from fuser.frontend.executor import Inputs

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from fuser.dialects import sharding as placements
-from fuser.dialects.expr import as_expr
-from fuser.frontend.handles import TensorView, wrap_dim
+from fuser.dialects.common import sharding as placements
+from fuser.dialects.common.expr import as_expr
+from fuser.frontend.graph.handles import TensorView, wrap_dim
+from fuser.frontend.scheduling.shardings import declared_grid, declared_sharding, grid_of, mesh_axis
 from fuser.frontend.scheduling.types import ParallelType, member
-from fuser.frontend.shardings import declared_grid, declared_sharding, grid_of, mesh_axis
-from fuser.runtime.distributed import world
+from fuser.runtime.collectives import world
+from fuser.runtime.collectives.world import Grid, joined_world
 from fuser.runtime.distributed.dtensors import has_dtensors
 from fuser.runtime.distributed.shards import shard_of
-from fuser.runtime.distributed.world import Grid, joined_world
 
 if TYPE_CHECKING:
     from fuser.frontend.definition import FusionDefinition

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fuser.dialects.sharding import Sharding
-from fuser.frontend import validation
+from fuser.dialects.common.sharding import Sharding
+from fuser.runtime.common.torch_types import Input
 from fuser.runtime.distributed.dtensors import is_dtensor, local_part, sharding_of
 from fuser.runtime.distributed.partitions import with_dense_inputs
 from fuser.runtime.distributed.sharded import shards_of
 from fuser.runtime.distributed.shards import whole_of
 from fuser.runtime.program import Program
-from fuser.runtime.torch_types import Input
+from fuser.runtime.reference import validation
 
 
 def validate(

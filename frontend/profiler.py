@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Self
 
-from fuser.runtime.profiler import CallRecord, KernelRecord, record
+from fuser.runtime.measure.profiler import CallRecord, KernelRecord, record
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from fuser.dialects.base import retype
-from fuser.dialects.expr import ZERO, symbol
+from fuser.dialects.common.base import retype
+from fuser.dialects.common.expr import ZERO, symbol
+from fuser.dialects.common.tensor import Passing, tensor
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.program import (
     AliasOp,
@@ -24,13 +25,12 @@ from fuser.dialects.fusion.program import (
     callee_of,
     entry_of,
 )
-from fuser.dialects.tensor import Passing, tensor
-from fuser.passes.facts import names_in
+from fuser.passes.analysis.facts import names_in
 from fuser.passes.pipeline import graph_passes
 from fuser.passes.segmentation.standalone import take_as_scalars
-from fuser.runtime.compiler import Options, run_passes
-from fuser.runtime.signature import Binding, InputError
-from fuser.runtime.torch_types import Input
+from fuser.runtime.common.signature import Binding, InputError
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile.compiler import Options, run_passes
 
 Runner = Callable[[list[Input]], list[torch.Tensor]]
 

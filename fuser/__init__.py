@@ -1,18 +1,17 @@
 """A fusion compiler for NVIDIA GPUs. The names in `__all__` are its public Python interface."""
 
-import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fuser.frontend import multidevice
-    from fuser.frontend.data_type import DataType
+    from fuser.frontend.graph.data_type import DataType
     from fuser.frontend.definition import FusionDefinition, clone, load
     from fuser.frontend.executor import FusionExecutorCache
     from fuser.frontend.fusion import Fusion
-    from fuser.frontend.handles import TensorView, Val
+    from fuser.frontend.graph.handles import TensorView, Val
     from fuser.frontend.kernel_executor import KernelExecutor
-    from fuser.frontend.layouts import compute_tensor_descriptor
+    from fuser.frontend.graph.layouts import compute_tensor_descriptor
     from fuser.frontend.lru import LRUCache, LruFusionCache
     from fuser.frontend.multidevice import execute_with_dtensors
     from fuser.frontend.profiler import PythonProfiler
@@ -27,9 +26,9 @@ if TYPE_CHECKING:
         ReductionParams,
         SchedulerType,
         TransposeParams,
-        TuningReport,
     )
-    from fuser.runtime.counters import stats
+    from fuser.runtime.autotune.report import TuningReport
+    from fuser.runtime.common.counters import stats
 
 __all__ = [
     "CacheOp",
@@ -65,13 +64,11 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-_IMPORTED_AT = time.time()  # the disk cache distrusts source files that change after this
-
 # Imported on first use, so that `fuser-opt` starts without torch.
 _HOMES = {
     "CacheOp": "fuser.frontend.scheduling.types",
     "CompileParams": "fuser.frontend.tuning",
-    "DataType": "fuser.frontend.data_type",
+    "DataType": "fuser.frontend.graph.data_type",
     "Fusion": "fuser.frontend.fusion",
     "FusionDefinition": "fuser.frontend.definition",
     "FusionExecutorCache": "fuser.frontend.executor",
@@ -88,16 +85,16 @@ _HOMES = {
     "PythonProfiler": "fuser.frontend.profiler",
     "ReductionParams": "fuser.frontend.tuning",
     "SchedulerType": "fuser.frontend.tuning",
-    "TensorView": "fuser.frontend.handles",
+    "TensorView": "fuser.frontend.graph.handles",
     "TransposeParams": "fuser.frontend.tuning",
-    "TuningReport": "fuser.frontend.tuning",
-    "Val": "fuser.frontend.handles",
+    "TuningReport": "fuser.runtime.autotune.report",
+    "Val": "fuser.frontend.graph.handles",
     "clone": "fuser.frontend.definition",
-    "compute_tensor_descriptor": "fuser.frontend.layouts",
+    "compute_tensor_descriptor": "fuser.frontend.graph.layouts",
     "execute_with_dtensors": "fuser.frontend.multidevice",
     "load": "fuser.frontend.definition",
     "report": "fuser.frontend.torch_backend.report",
-    "stats": "fuser.runtime.counters",
+    "stats": "fuser.runtime.common.counters",
 }
 _SUBMODULES = {"multidevice": "fuser.frontend.multidevice"}
 

@@ -13,8 +13,8 @@ from xdsl.rewriter import Rewriter
 
 from fuser.dialects import cuda
 from fuser.dialects.sched.kernel import LaunchOp, kernels_of
-from fuser.lowering.kernel import KernelLowering
-from fuser.passes.facts import Facts
+from fuser.lowering.kernel.kernel import KernelLowering
+from fuser.passes.analysis.facts import Facts
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from xdsl.passes import ModulePass
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import entry_of, is_sharded
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
-from fuser.passes.pipeline import graph_passes, hand_passes, kernel_passes
-from fuser.passes.segment import is_scheduled_by_hand
-from fuser.passes.sharding.pipeline import sharding_passes
+from fuser.passes.pipeline import graph_passes, hand_passes, kernel_passes, sharding_passes
+from fuser.passes.segmentation.segment import is_scheduled_by_hand
 
 
 @dataclass(frozen=True)

@@ -4,28 +4,53 @@ from __future__ import annotations
 
 from xdsl.passes import ModulePass
 
-from fuser.passes.canonicalize import CanonicalizePass
-from fuser.passes.concretize import ConcretizePass
-from fuser.passes.cse import CsePass
-from fuser.passes.finish_grid_reductions import FinishGridReductionsPass
-from fuser.passes.fold_casts import FoldCastsPass
-from fuser.passes.fold_views import FoldViewsPass
-from fuser.passes.form_kernels import FormKernelsPass
-from fuser.passes.hand_schedule import ApplyHandSchedulePass
-from fuser.passes.layouts import PropagateLayoutsPass
-from fuser.passes.mark_aliases import MarkAliasesPass
-from fuser.passes.move_pad import MovePadPass
-from fuser.passes.move_split_cat import MoveSplitCatPass
-from fuser.passes.one_hot_sums import OneHotSumsPass
-from fuser.passes.philox_blocks import PhiloxBlocksPass
-from fuser.passes.remove_broadcast_squeeze import RemoveBroadcastSqueezePass
-from fuser.passes.remove_empty import RemoveEmptyPass
-from fuser.passes.running_softmax import RunningSoftmaxPass
-from fuser.passes.schedule import SchedulePass
-from fuser.passes.segment import SegmentPass
-from fuser.passes.trivial_reductions import TrivialReductionsPass
-from fuser.passes.unify_extents import UnifyExtentsPass
-from fuser.passes.welford_to_two_passes import WelfordToTwoPassesPass
+from fuser.passes.graph.canonicalize import CanonicalizePass
+from fuser.passes.graph.concretize import ConcretizePass
+from fuser.passes.graph.cse import CsePass
+from fuser.passes.graph.fold_casts import FoldCastsPass
+from fuser.passes.graph.fold_views import FoldViewsPass
+from fuser.passes.graph.layouts import PropagateLayoutsPass
+from fuser.passes.graph.mark_aliases import MarkAliasesPass
+from fuser.passes.graph.move_pad import MovePadPass
+from fuser.passes.graph.move_split_cat import MoveSplitCatPass
+from fuser.passes.graph.one_hot_sums import OneHotSumsPass
+from fuser.passes.graph.remove_broadcast_squeeze import RemoveBroadcastSqueezePass
+from fuser.passes.graph.remove_empty import RemoveEmptyPass
+from fuser.passes.graph.trivial_reductions import TrivialReductionsPass
+from fuser.passes.graph.unify_extents import UnifyExtentsPass
+from fuser.passes.kernels.form_kernels import FormKernelsPass
+from fuser.passes.scheduling.finish_grid_reductions import FinishGridReductionsPass
+from fuser.passes.scheduling.hand_schedule import ApplyHandSchedulePass
+from fuser.passes.scheduling.philox_blocks import PhiloxBlocksPass
+from fuser.passes.scheduling.running_softmax import RunningSoftmaxPass
+from fuser.passes.scheduling.schedule import SchedulePass
+from fuser.passes.scheduling.welford_to_two_passes import WelfordToTwoPassesPass
+from fuser.passes.segmentation.segment import SegmentPass
+from fuser.passes.sharding.combine import CombineCollectivesPass
+from fuser.passes.sharding.partition import PartitionPass
+from fuser.passes.sharding.propagate import PropagateShardingsPass
+
+
+def whole_program_passes() -> list[ModulePass]:
+    """They end in a module whose values all have their shardings."""
+    return [
+        UnifyExtentsPass(),
+        ConcretizePass(),  # shows which dimensions stretch, and how reshapes group them
+        TrivialReductionsPass(),
+        CanonicalizePass(),
+        FoldViewsPass(),  # a split may survive two views that it survives neither of
+        CsePass(),  # equal values share their collectives
+        PropagateShardingsPass(),
+    ]
+
+
+def partitioning_passes() -> list[ModulePass]:
+    return [PartitionPass(), CombineCollectivesPass()]
+
+
+def sharding_passes() -> list[ModulePass]:
+    """For a module with a mesh: they end in the program that each rank runs."""
+    return [*whole_program_passes(), *partitioning_passes()]
 
 
 def graph_passes() -> list[ModulePass]:

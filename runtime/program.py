@@ -16,41 +16,43 @@ from weakref import WeakSet
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from fuser.dialects.common.locations import mark_origins
+from fuser.dialects.common.tensor import Passing
 from fuser.dialects.fusion.program import (
     entry_of,
     functions_of,
     is_sharded,
 )
-from fuser.dialects.locations import mark_origins
-from fuser.dialects.sched.card import Card, CardOp, card_of
+from fuser.dialects.sched.device import DeviceSpec, DeviceSpecOp, device_spec_of
 from fuser.dialects.sched.params import add_params
-from fuser.dialects.tensor import Passing
-from fuser.passes.facts import Facts, state_requirements
-from fuser.runtime import binaries, compiler, plan_cache, profiler
-from fuser.runtime.compiler import Options
-from fuser.runtime.counters import COUNTERS
-from fuser.runtime.devices import (
+from fuser.passes.analysis.facts import Facts, state_requirements
+from fuser.runtime.cache import plan_cache
+from fuser.runtime.cache.plan_cache import Match, Variant
+from fuser.runtime.cache.tunings import Edits, Occasion, Tuning, by_kernel
+from fuser.runtime.common.counters import COUNTERS
+from fuser.runtime.common.devices import (
     SIMULATOR,
     DeviceLike,
-    card_for,
     choose_device,
+    device_spec_for,
     name_of,
     parse_device,
 )
-from fuser.runtime.diagnostics import InternalError, dump_root, is_tracing, trace, traced
-from fuser.runtime.dispatch import signature_function
+from fuser.runtime.common.diagnostics import InternalError, dump_root, is_tracing, trace, traced
+from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.common.limits import check_limits
+from fuser.runtime.common.signature import Measures, bind, fake_mode_of, is_abstract, measure
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile import binaries, compiler
+from fuser.runtime.compile.compiler import Options
+from fuser.runtime.compile.identity import digest
+from fuser.runtime.compile.plan import Plan
 from fuser.runtime.distributed.dtensors import has_dtensors
 from fuser.runtime.distributed.sharded import ShardedProgram
-from fuser.runtime.executable import BoundPlan, Executable
-from fuser.runtime.identity import digest
-from fuser.runtime.ir_lock import working_on_ir
-from fuser.runtime.limits import check_limits
-from fuser.runtime.lines import Lines
-from fuser.runtime.plan import Plan
-from fuser.runtime.plan_cache import Match, Variant
-from fuser.runtime.signature import Measures, bind, fake_mode_of, is_abstract, measure
-from fuser.runtime.torch_types import Input
-from fuser.runtime.tunings import Edits, Occasion, Tuning, by_kernel
+from fuser.runtime.launch.dispatch import signature_function
+from fuser.runtime.launch.executable import BoundPlan, Executable
+from fuser.runtime.launch.lines import Lines
+from fuser.runtime.measure import profiler
 
 __all__ = ["MAX_SIGNATURES", "Options", "Program", "clear_caches"]
 
@@ -76,8 +78,10 @@ class Program:
         self.lines = Lines(module)
         self._module, self._has_checks = module, False
         self._has_mesh = is_sharded(module)
-        has_card = any(isinstance(op, CardOp) for op in module.ops)
-        self._card = options.card or (card_of(module) if has_card else None)
+        has_device_spec = any(isinstance(op, DeviceSpecOp) for op in module.ops)
+        self._device_spec = options.device_spec or (
+            device_spec_of(module) if has_device_spec else None
+        )
         self._signature = signature_function(self.inputs)
         self._calls: dict[Hashable, BoundPlan] = {}
         self._last: BoundPlan | None = None
@@ -174,10 +178,10 @@ class Program:
         return bind(self.module, inputs)
 
     def specialize(
-        self, inputs: Sequence[Input], card: Card, by_value: Sequence[int] = ()
+        self, inputs: Sequence[Input], device_spec: DeviceSpec, by_value: Sequence[int] = ()
     ) -> ModuleOp:
-        """A copy of the module with the hints and the card that a pipeline needs."""
-        return compiler.specialize(self.module, self.bind(inputs), card, by_value)
+        """A copy of the module with the hints and the device that a pipeline needs."""
+        return compiler.specialize(self.module, self.bind(inputs), device_spec, by_value)
 
     def specialize_call(
         self, inputs: Sequence[Input], device: torch.device, is_tuned: bool = True
@@ -191,7 +195,7 @@ class Program:
         pairs = enumerate(zip(self.inputs, plan.inputs))
         by_value = [position for position, (a, b) in pairs if a.passing is not b.passing]
         values = {hint.name: hint.value for hint in plan.hints}
-        module = compiler.specialize(self.module, values, plan.card, by_value)
+        module = compiler.specialize(self.module, values, plan.device_spec, by_value)
         return add_params(module, by_kernel(self.cache.edits_of(plan)))
 
     def adopt(self, inputs: Sequence[Input], device: torch.device, edits: Edits) -> None:
@@ -218,7 +222,7 @@ class Program:
         return compiler.run_passes(module, self.options.pipeline.passes(module), self.options)
 
     def _specialize(self, inputs: Sequence[Input], variant: Variant) -> ModuleOp:
-        module = self.specialize(inputs, variant.card, variant.by_value)
+        module = self.specialize(inputs, variant.device_spec, variant.by_value)
         return add_params(module, by_kernel(variant.edits))
 
     def _variant(
@@ -228,11 +232,11 @@ class Program:
         device: torch.device,
         is_abstract: bool = False,
     ) -> Variant:
-        # The outputs' layouts are the same on every card, and fake tensors may name an absent one.
-        card = card_for(SIMULATOR if is_abstract else device, self._card)
+        # Output layouts are the same on every device, and fake tensors may name an absent one.
+        device_spec = device_spec_for(SIMULATOR if is_abstract else device, self._device_spec)
         winners = None if is_abstract else self.cache.tunings.winners
         edits = winners.get(self._occasion(inputs, measures, device), ()) if winners else ()
-        return Variant(card, self._by_value(inputs, device), is_abstract, edits)
+        return Variant(device_spec, self._by_value(inputs, device), is_abstract, edits)
 
     def _by_value(self, inputs: Sequence[Input], device: torch.device) -> tuple[int, ...]:
         if device.type == "cpu":
@@ -286,7 +290,7 @@ class Program:
             plan = compiler.compile_plan(specialized, self.options)
         if for_gpu:
             # NVRTC runs beside what follows.
-            binaries.request(self.lines.plan(plan).kernels, plan.card.arch)
+            binaries.request(self.lines.plan(plan).kernels, plan.device_spec.arch)
             plan.ir.keep_only_text()
         self.cache.write(variant, plan)
         return Executable(plan)
@@ -297,7 +301,7 @@ class Program:
             return f"the last one does not fit: {last.plan.guards.objection(inputs)}"
         if variant.edits:
             return "these inputs were autotuned"
-        return "its plans are for another card or kind of input" if others else "it has none yet"
+        return "its plans are for another device or kind of input" if others else "it has none yet"
 
 
 def clear_caches() -> None:

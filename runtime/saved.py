@@ -16,19 +16,20 @@ from pathlib import Path
 from typing import Any
 
 from fuser.dialects.text import parse_module
-from fuser.runtime.diagnostics import trace, traced
-from fuser.runtime.disk_cache import write_atomically
-from fuser.runtime.encoding import decode, encode
-from fuser.runtime.executable import Executable
-from fuser.runtime.identity import COMPILER_ID, sources_are_unchanged
-from fuser.runtime.ir_lock import working_on_ir
-from fuser.runtime.nvrtc import Binary
-from fuser.runtime.plan_cache import Variant, plan_from_json, plan_to_json
+from fuser.runtime.cache.plan_cache import Variant, plan_from_json, plan_to_json
+from fuser.runtime.cache.tunings import Edit, Tuning
+from fuser.runtime.common.diagnostics import trace, traced
+from fuser.runtime.common.encoding import decode, encode
+from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.compile.disk_cache import write_atomically
+from fuser.runtime.compile.identity import COMPILER_ID, sources_are_unchanged
+from fuser.runtime.compile.nvrtc import Binary
+from fuser.runtime.launch.executable import Executable
 from fuser.runtime.program import Options, Program
-from fuser.runtime.tunings import Edit, Tuning
 
 _FORMAT, _VERSION = "fuser", 1
 _MAX_HEADER_BYTES = 1024
+_DEVICE_KEY = "card"  # the format's name for `Options.device_spec`
 
 
 class SavedFileError(ValueError):
@@ -95,10 +96,23 @@ def _read_body(path: str | os.PathLike[str]) -> bytes:
 def _definition_to_json(entry: Saved) -> dict[str, Any]:
     program = entry.program
     plans = [_plan_to_json(*pair) for pair in program.cache.items() if not pair[0].is_abstract]
-    options = asdict(program.options)
+    options = _options_to_json(program.options)
     tunings = [encode(Tuning(*pair), Tuning) for pair in program.cache.tunings.winners.items()]
     private = {"plans": plans, "tunings": tunings}
     return {"ir": program.text, "options": options, "extra": entry.extra, **private}
+
+
+def _options_to_json(options: Options) -> dict[str, Any]:
+    data = asdict(options)
+    data[_DEVICE_KEY] = data.pop("device_spec")
+    return data
+
+
+def _options_from_json(data: Any) -> Options:
+    fields = {
+        "device_spec" if key == _DEVICE_KEY else key: value for key, value in dict(data).items()
+    }
+    return decode({"value": fields, "exprs": []}, Options)
 
 
 def _plan_to_json(variant: Variant, executable: Executable) -> dict[str, Any]:
@@ -110,7 +124,7 @@ def _plan_to_json(variant: Variant, executable: Executable) -> dict[str, Any]:
 def _definition_from_json(
     data: Any, has_plans: bool
 ) -> tuple[Saved, list[tuple[Variant, Executable]], list[Tuning]]:
-    options = decode({"value": data["options"], "exprs": []}, Options)
+    options = _options_from_json(data["options"])
     with working_on_ir():
         program = Program(parse_module(data["ir"], "<saved definition>"), options)
     plans = [_plan_from_json(each) for each in data["plans"]] if has_plans else []
@@ -122,4 +136,6 @@ def _plan_from_json(data: Any) -> tuple[Variant, Executable]:
     plan = plan_from_json(data)
     compiled = {k.name: decode(data["binaries"][k.name], Binary) for k in plan.kernels}
     edits = tuple(Edit(**each) for each in data["edits"])
-    return Variant(plan.card, tuple(data["by_value"]), edits=edits), Executable(plan, compiled)
+    return Variant(plan.device_spec, tuple(data["by_value"]), edits=edits), Executable(
+        plan, compiled
+    )

@@ -18,20 +18,20 @@ from queue import Empty, SimpleQueue
 
 import torch
 
-from fuser.dialects.sched.card import Card
+from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.text import parse_module
-from fuser.runtime import binaries, compiler
-from fuser.runtime.counters import COUNTERS
-from fuser.runtime.devices import card_for
-from fuser.runtime.diagnostics import dump_root, log, trace
-from fuser.runtime.encoding import decode, encode
-from fuser.runtime.executable import Executable
-from fuser.runtime.identity import COMPILER_ID
-from fuser.runtime.plan import Plan
-from fuser.runtime.plan_cache import Variant, plan_from_json, plan_to_json
+from fuser.runtime.cache.plan_cache import Variant, plan_from_json, plan_to_json
+from fuser.runtime.common.counters import COUNTERS
+from fuser.runtime.common.devices import device_spec_for
+from fuser.runtime.common.diagnostics import dump_root, log, trace
+from fuser.runtime.common.encoding import decode, encode
+from fuser.runtime.common.signature import measure
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile import binaries, compiler
+from fuser.runtime.compile.identity import COMPILER_ID
+from fuser.runtime.compile.plan import Plan
+from fuser.runtime.launch.executable import Executable
 from fuser.runtime.program import Options, Program
-from fuser.runtime.signature import measure
-from fuser.runtime.torch_types import Input
 
 _MAX_WORKERS = 6
 _CORES_FOR_A_WORKER = 2
@@ -47,12 +47,14 @@ class _Job:
     done: threading.Event = field(default_factory=threading.Event)
 
     def request(self) -> str:
-        card = encode(self.variant.card, Card)
-        return json.dumps({"ir": self.program.text, "values": self.values, "card": card})
+        device_spec = encode(self.variant.device_spec, DeviceSpec)
+        return json.dumps(
+            {"ir": self.program.text, "values": self.values, "device_spec": device_spec}
+        )
 
     def finish(self, plan: Plan) -> None:
         if self.for_gpu:
-            binaries.request(self.program.lines.plan(plan).kernels, plan.card.arch)
+            binaries.request(self.program.lines.plan(plan).kernels, plan.device_spec.arch)
         self.program.cache.add(self.variant, Executable(plan))
         self.program.cache.write(self.variant, plan)
         COUNTERS.compiles += 1
@@ -136,7 +138,7 @@ def compile_ahead(
     The event is set when the worker is done, with or without success."""
     if not are_ready() or program.options != Options():
         return None
-    variant, cache = Variant(card_for(device)), program.cache
+    variant, cache = Variant(device_spec_for(device)), program.cache
     if cache.find(variant, measure(program.inputs, inputs)) or cache.read(variant, inputs):
         return None
     job = _Job(program, program.bind(inputs), variant, device.type == "cuda")
@@ -164,10 +166,10 @@ def _exchange(process: subprocess.Popen[str], request: str | None) -> str:
     return str(process.stdout.readline().strip())
 
 
-def _compile(text: str, values: dict[str, int], card: Card) -> Plan:
+def _compile(text: str, values: dict[str, int], device_spec: DeviceSpec) -> Plan:
     program = Program(parse_module(text, "<job>"))
     return compiler.compile_plan(
-        lambda: compiler.specialize(program.module, values, card, ()), program.options
+        lambda: compiler.specialize(program.module, values, device_spec, ()), program.options
     )
 
 
@@ -177,7 +179,9 @@ def _serve() -> None:
     for job in map(json.loads, sys.stdin):
         answer = None
         with suppress(Exception):
-            answer = plan_to_json(_compile(job["ir"], job["values"], decode(job["card"], Card)))
+            answer = plan_to_json(
+                _compile(job["ir"], job["values"], decode(job["device_spec"], DeviceSpec))
+            )
         print(json.dumps(answer), flush=True)
 
 

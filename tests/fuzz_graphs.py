@@ -15,10 +15,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from graph_generator import INEXACT_STEPS, RUNS, Step, generate
-from graph_ops import DATA_TYPES, OnFuser, OnTorch
-from segments import check_segments
-from support import DEVICE, TOY_CARD
+from support import DEVICE, TOY_DEVICE
+from support.graph_generator import INEXACT_STEPS, RUNS, Step, generate
+from support.graph_ops import DATA_TYPES, OnFuser, OnTorch
+from support.segments import check_segments
 
 import fuser
 
@@ -51,14 +51,14 @@ def expected(graph, run):
 
 
 def check(graph, seed, device=DEVICE, quick=False):
-    """The seed also picks the card, and which graphs get the checks that take longest.
+    """The seed also picks the device, and which graphs get the checks that take longest.
 
     With `quick`, one graph in three runs a second time, and one in three has its segments checked.
     """
     fd = define(graph)
     fd._options = replace(
         fd._options,
-        card=TOY_CARD if seed % 2 else None,
+        device_spec=TOY_DEVICE if seed % 2 else None,
         index_bits=None if seed % 7 else 64,
         verify_each=seed % 11 == 0,
     )

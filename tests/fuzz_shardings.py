@@ -11,19 +11,19 @@ from dataclasses import replace
 
 import fuzz_graphs
 import torch
-from graph_generator import INEXACT_STEPS, generate
 from support import checked
+from support.graph_generator import INEXACT_STEPS, generate
 
-from fuser.dialects.expr import as_expr
+from fuser.dialects.common.expr import as_expr
+from fuser.dialects.common.sharding import REPLICATED, Partial, Split
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.program import MeshOp, TensorsAttr, entry_of
-from fuser.dialects.sharding import REPLICATED, Partial, Split
+from fuser.runtime.collectives.world import Grid
 from fuser.runtime.distributed.partitions import retype_inputs
 from fuser.runtime.distributed.shards import shard_of
-from fuser.runtime.distributed.world import Grid
 from fuser.runtime.program import Program
-from fuser.runtime.reference import Evaluator
+from fuser.runtime.reference.reference import Evaluator
 
 MESHES = [(2,), (2,), (3,), (4,), (1,), (2, 2), (2, 2), (2, 3), (2, 1, 2)]
 _FOLDS = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}

@@ -1,4 +1,4 @@
-"""`fuser-run --bench`: what each kernel takes of the card, and the time of a call."""
+"""`fuser-run --bench`: what each kernel takes of the device, and the time of a call."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from statistics import median
 
 import torch
 
-from fuser.runtime.gpu import peak_bandwidth
-from fuser.runtime.input_copies import InputCopies
-from fuser.runtime.plan import Launch
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile.plan import Launch
+from fuser.runtime.launch.gpu import peak_bandwidth
+from fuser.runtime.measure.timing import Stopwatch, floor_bytes
 from fuser.runtime.program import Program
-from fuser.runtime.timing import Stopwatch, floor_bytes
-from fuser.runtime.torch_types import Input
+from fuser.runtime.reference.input_copies import InputCopies
 from fuser.tools.command import CommandError
 
 _ROUNDS = 15

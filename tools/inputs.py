@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from fuser.dialects.common.tensor import Passing, Tensor
 from fuser.dialects.fusion.program import entry_of
-from fuser.dialects.tensor import Passing, Tensor
-from fuser.passes.facts import Facts
-from fuser.runtime.torch_types import TORCH_DTYPES, Input
+from fuser.passes.analysis.facts import Facts
+from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
 from fuser.tools.command import CommandError
 
 _NUMPY_FLOATS = torch.float16, torch.float32, torch.float64

@@ -18,11 +18,10 @@ from xdsl.utils.exceptions import ArgSpecParseError
 from xdsl.utils.target import Target
 
 from fuser.dialects.text import IRError, make_context, parse_module, verify
+from fuser.lowering.cuda.printer import CudaTarget
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.lowering.pipeline import FusionToGpuPass
-from fuser.lowering.printer import CudaTarget
-from fuser.passes.pipeline import graph_passes, hand_passes, kernel_passes
-from fuser.passes.sharding.pipeline import sharding_passes
+from fuser.passes.pipeline import graph_passes, hand_passes, kernel_passes, sharding_passes
 from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
 PASSES: dict[str, type[ModulePass]] = {

@@ -13,15 +13,15 @@ from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects import cuda
 from fuser.dialects.text import IRError, parse_module
-from fuser.runtime import kernel_reference
-from fuser.runtime.comparison import check_estimates
-from fuser.runtime.devices import choose_device
-from fuser.runtime.diagnostics import InternalError
-from fuser.runtime.limits import LimitError
+from fuser.runtime.common.devices import choose_device
+from fuser.runtime.common.diagnostics import InternalError
+from fuser.runtime.common.limits import LimitError
+from fuser.runtime.common.signature import InputError
+from fuser.runtime.common.torch_types import Input
 from fuser.runtime.program import Options, Program
-from fuser.runtime.signature import InputError
+from fuser.runtime.reference import kernel_reference
+from fuser.runtime.reference.comparison import check_estimates
 from fuser.runtime.simulator import SimulationError
-from fuser.runtime.torch_types import Input
 from fuser.tools.bench import print_times
 from fuser.tools.command import CommandError, locating_errors, read_text, run_command
 from fuser.tools.inputs import file_dtype, loaded_inputs, random_inputs

@@ -14,8 +14,8 @@ from fuser.compat.legacy.definition import Fusion, FusionDefinition, clone
 from fuser.compat.legacy.handles import Scalar, Tensor, Vector
 from fuser.compat.placeholders import CommunicatorBackend, MatmulParams
 from fuser.compat.versions import NvfuserVersion, answering_to
-from fuser.frontend.data_type import DataType
-from fuser.frontend.layouts import (
+from fuser.frontend.graph.data_type import DataType
+from fuser.frontend.graph.layouts import (
     Contiguity,
     check_strides,
     compute_tensor_descriptor,

@@ -12,8 +12,8 @@ from typing import ClassVar
 from fuser.frontend.definition import FusionDefinition, from_program
 from fuser.frontend.lru import describe_cache
 from fuser.runtime import saved
-from fuser.runtime.disk_cache import cache_folder
-from fuser.runtime.identity import digest
+from fuser.runtime.compile.disk_cache import cache_folder
+from fuser.runtime.compile.identity import digest
 from fuser.runtime.program import clear_caches
 
 _MAX_FUSIONS = 16384

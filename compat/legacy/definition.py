@@ -18,16 +18,16 @@ from fuser.compat.legacy.sched import SchedOperators
 from fuser.compat.legacy.spellings import Spellings
 from fuser.compat.placeholders import CommunicatorBackend
 from fuser.frontend import definition as core
-from fuser.frontend import validation
-from fuser.frontend.data_type import DataType
 from fuser.frontend.executor import FusionExecutorCache, Inputs, cuda_source, flatten
-from fuser.frontend.handles import Val
+from fuser.frontend.graph.data_type import DataType
+from fuser.frontend.graph.handles import Val
+from fuser.frontend.graph.source import Naming, function_source, repro_script
 from fuser.frontend.profiler import FusionProfile
-from fuser.frontend.source import Naming, function_source, repro_script
-from fuser.runtime import profiler
-from fuser.runtime.devices import DeviceLike
-from fuser.runtime.diagnostics import log
-from fuser.runtime.torch_types import Input
+from fuser.runtime.common.devices import DeviceLike
+from fuser.runtime.common.diagnostics import log
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.measure import profiler
+from fuser.runtime.reference import validation
 
 
 class Fusion:

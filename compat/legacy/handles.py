@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fuser.frontend.handles import TensorView, Val
+from fuser.frontend.graph.handles import TensorView, Val
 
 if TYPE_CHECKING:
     from fuser.compat.legacy.definition import FusionDefinition

@@ -8,8 +8,8 @@ from fuser.compat.legacy import definition
 from fuser.compat.legacy.cache import FusionCache
 from fuser.compat.legacy.definition import Fusion
 from fuser.compat.legacy.handles import Scalar, Tensor
-from fuser.frontend.data_type import DataType
-from fuser.frontend.layouts import check_strides
+from fuser.frontend.graph.data_type import DataType
+from fuser.frontend.graph.layouts import check_strides
 
 __all__ = [
     "DataType",

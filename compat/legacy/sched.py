@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from fuser.compat.legacy.handles import Tensor, unwrap, wrap
 from fuser.frontend import definition as core
-from fuser.frontend.handles import Val
+from fuser.frontend.graph.handles import Val
+from fuser.frontend.graph.unsupported import refused_function
 from fuser.frontend.scheduling.calls import Sched
 from fuser.frontend.tuning import HeuristicParams, SchedulerType
-from fuser.frontend.unsupported import refused_function
-from fuser.runtime.torch_types import Input
+from fuser.runtime.common.torch_types import Input
 
 if TYPE_CHECKING:
     from fuser.compat.legacy.definition import FusionDefinition

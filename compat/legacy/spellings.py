@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from fuser.frontend.builder import Builder
-from fuser.frontend.data_type import DataType
-from fuser.frontend.handles import Operand, TensorView, Val, wrap_dim
-from fuser.frontend.layouts import Contiguity
+from fuser.frontend.graph.builder import Builder
+from fuser.frontend.graph.data_type import DataType
+from fuser.frontend.graph.handles import Operand, TensorView, Val, wrap_dim
+from fuser.frontend.graph.layouts import Contiguity
 
 _AXES = {"axes": "dims", "axis": "dim"}
 _RENAMED = {

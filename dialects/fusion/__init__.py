@@ -2,9 +2,9 @@
 
 from xdsl.ir import Dialect
 
-from fuser.dialects import attributes
+from fuser.dialects.common import attributes
+from fuser.dialects.common.tensor import TensorType
 from fuser.dialects.fusion import distributed, library, ops, program
-from fuser.dialects.tensor import TensorType
 
 Fusion = Dialect(
     "fusion",

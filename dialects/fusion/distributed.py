@@ -15,13 +15,13 @@ from typing import ClassVar, Self
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, prop_def, var_operand_def, var_result_def
 
-from fuser.dialects.attributes import CountsAttr, NameAttr
-from fuser.dialects.base import ClauseOp, require
-from fuser.dialects.expr import as_expr
+from fuser.dialects.common.attributes import CountsAttr, NameAttr
+from fuser.dialects.common.base import ClauseOp, require
+from fuser.dialects.common.expr import as_expr
+from fuser.dialects.common.sharding import PARTIAL_KINDS, Sharding
+from fuser.dialects.common.tensor import Shape, Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import IdentityOp
 from fuser.dialects.fusion.program import agrees, mesh_around
-from fuser.dialects.sharding import PARTIAL_KINDS, Sharding
-from fuser.dialects.tensor import Shape, Tensor, TensorType, tensor
 
 
 @irdl_op_definition

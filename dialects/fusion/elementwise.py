@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from fuser.dialects.dtypes import Category, DType
+from fuser.dialects.common.dtypes import Category, DType
 
 
 class Promotion(Enum):

@@ -20,10 +20,10 @@ from xdsl.irdl import (
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
-from fuser.dialects.attributes import ExprsAttr, NameAttr
-from fuser.dialects.base import ClauseOp, require
+from fuser.dialects.common.attributes import ExprsAttr, NameAttr
+from fuser.dialects.common.base import ClauseOp, require
+from fuser.dialects.common.tensor import Passing, TensorType, tensor
 from fuser.dialects.fusion.program import ReturnOp, agrees
-from fuser.dialects.tensor import Passing, TensorType, tensor
 
 KEYWORDS = "keywords"
 """The option that names the trailing operands."""
@@ -57,7 +57,7 @@ LIBRARY = {
 
 @irdl_op_definition
 class LibraryOp(ClauseOp):
-    """Calls a function of `runtime/library.py`. The results have the layouts that their types say.
+    """Calls a library function. The results have the layouts that their types say.
 
     `sizes` are integers that depend on the symbols, and `options` is a JSON object of constants.
     """

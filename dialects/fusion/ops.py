@@ -21,12 +21,12 @@ from xdsl.irdl import (
 )
 from xdsl.traits import Pure
 
-from fuser.dialects.attributes import CountAttr, CountsAttr, ExprAttr, ExprsAttr, NumberAttr
-from fuser.dialects.base import ClauseOp, require
-from fuser.dialects.dtypes import Category, DType, Number
-from fuser.dialects.expr import Condition, Expr, at_most, equal, less, minimum, total
+from fuser.dialects.common.attributes import CountAttr, CountsAttr, ExprAttr, ExprsAttr, NumberAttr
+from fuser.dialects.common.base import ClauseOp, require
+from fuser.dialects.common.dtypes import Category, DType, Number
+from fuser.dialects.common.expr import Condition, Expr, at_most, equal, less, minimum, total
+from fuser.dialects.common.tensor import Shape, Tensor, TensorType, tensor
 from fuser.dialects.fusion.elementwise import ELEMENTWISE, Elementwise
-from fuser.dialects.tensor import Shape, Tensor, TensorType, tensor
 
 
 class Requirement(NamedTuple):

@@ -30,7 +30,7 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, IsolatedFromAbove, IsTerminator, Pure, SymbolOpInterface
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.attributes import (
+from fuser.dialects.common.attributes import (
     BareAttr,
     BindingsAttr,
     ConditionAttr,
@@ -38,9 +38,9 @@ from fuser.dialects.attributes import (
     ExprMap,
     NamesAttr,
 )
-from fuser.dialects.base import ClauseOp, exprs_of, require
-from fuser.dialects.expr import Expr
-from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
+from fuser.dialects.common.base import ClauseOp, exprs_of, require
+from fuser.dialects.common.expr import Expr
+from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 
 
 @irdl_attr_definition

@@ -2,12 +2,12 @@
 
 from xdsl.ir import Dialect
 
-from fuser.dialects.sched import body, card, kernel, params, schedule
+from fuser.dialects.sched import body, device, kernel, params, schedule
 
 Sched = Dialect(
     "sched",
     [
-        card.CardOp,
+        device.DeviceSpecOp,
         params.ParamsOp,
         kernel.KernelOp,
         kernel.LaunchOp,

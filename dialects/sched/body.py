@@ -20,11 +20,11 @@ from xdsl.irdl import (
     var_result_def,
 )
 
-from fuser.dialects.attributes import ExprAttr, MaskAttr, NameAttr, NamesAttr
-from fuser.dialects.base import ClauseOp, require
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import Condition
-from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
+from fuser.dialects.common.attributes import ExprAttr, MaskAttr, NameAttr, NamesAttr
+from fuser.dialects.common.base import ClauseOp, require
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Condition
+from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 
 
 class MaskedOp(ClauseOp):

@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable, Mapping
 
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
-from fuser.dialects.base import exprs_of, require
-from fuser.dialects.expr import Expr
+from fuser.dialects.common.base import exprs_of, require
+from fuser.dialects.common.expr import Expr
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.schedule import ScheduleOp
 

@@ -21,9 +21,10 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, IsolatedFromAbove, NoTerminator, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
-from fuser.dialects.attributes import BindingsAttr, CountAttr, NameAttr
-from fuser.dialects.base import ClauseOp, exprs_of, require
-from fuser.dialects.expr import Expr
+from fuser.dialects.common.attributes import BindingsAttr, CountAttr, NameAttr
+from fuser.dialects.common.base import ClauseOp, exprs_of, require
+from fuser.dialects.common.expr import Expr
+from fuser.dialects.common.tensor import Passing, TensorType, tensor
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
 from fuser.dialects.fusion.program import (
     callee_of,
@@ -34,8 +35,8 @@ from fuser.dialects.fusion.program import (
     verify_signature,
 )
 from fuser.dialects.sched.body import IndexOp, LoadOp, MaskedOp, ReduceOp, StoreOp, SubscriptOp
-from fuser.dialects.sched.card import Card, card_of
 from fuser.dialects.sched.dataflow import Dataflow, producer
+from fuser.dialects.sched.device import DeviceSpec, device_spec_of
 from fuser.dialects.sched.nest import LoopNest, count
 from fuser.dialects.sched.schedule import (
     Binding,
@@ -48,7 +49,6 @@ from fuser.dialects.sched.schedule import (
     ScheduleOp,
     StageOp,
 )
-from fuser.dialects.tensor import Passing, TensorType, tensor
 
 OpT = TypeVar("OpT", bound=Operation)
 _BODY_OPS = (ConstantOp, ElementwiseOp, CastOp, WhereOp, MaskedOp, IndexOp, ReduceOp, ScheduleOp)
@@ -143,14 +143,14 @@ class KernelOp(IRDLOperation):
         module = self.parent_op()
         assert isinstance(module, ModuleOp)
         flow, nest = self.dataflow(), self.nest()
-        _verify_launch(nest, card_of(module))
+        _verify_launch(nest, device_spec_of(module))
         if self.is_scheduled:
             _verify_reductions(flow, nest)
         if self.is_scheduled and self.index_bits.data == 32 and (wide := nest.wide_axes()):
             raise VerifyException(
                 f"the loops along {wide[0]} count past 32 bits; use index_bits 64"
             )
-        _verify_occupancy(self.ops_of(OccupancyOp), nest, card_of(module))
+        _verify_occupancy(self.ops_of(OccupancyOp), nest, device_spec_of(module))
         placed = [op.operands[0] for op in self.block.ops if isinstance(op, _PLACEMENTS)]
         require(len(set(placed)) == len(placed), "a value is kept, staged or exchanged twice")
         for keep in self.ops_of(KeepOp):
@@ -191,16 +191,16 @@ class KernelOp(IRDLOperation):
                 require(not is_buffer, f"{op.name} cannot read a buffer; use sched.load")
 
 
-def _verify_launch(nest: LoopNest, card: Card) -> None:
+def _verify_launch(nest: LoopNest, device: DeviceSpec) -> None:
     for binding, unit, limit in (
-        (Binding.THREAD, "threads in a block", card.block_threads),
-        (Binding.CLUSTER, "blocks in a cluster", card.cluster_blocks),
+        (Binding.THREAD, "threads in a block", device.block_threads),
+        (Binding.CLUSTER, "blocks in a cluster", device.cluster_blocks),
         (Binding.GRID, "blocks in a grid", _MAX_BLOCKS),
     ):
         size = count(loop for loop in nest.bound_to(binding) if loop.extent.constant is not None)
         require(
             size <= limit,
-            f"the {binding} loops have {size} iterations; the card allows {limit} {unit}",
+            f"the {binding} loops have {size} iterations; the device allows {limit} {unit}",
         )
     size = count(nest.bound_to(Binding.UNROLL, Binding.VECTOR))
     require(
@@ -209,14 +209,14 @@ def _verify_launch(nest: LoopNest, card: Card) -> None:
     )
 
 
-def _verify_occupancy(ops: list[OccupancyOp], nest: LoopNest, card: Card) -> None:
+def _verify_occupancy(ops: list[OccupancyOp], nest: LoopNest, device: DeviceSpec) -> None:
     require(len(ops) <= 1, "sched.occupancy is given twice")
     threads = count(nest.bound_to(Binding.THREAD))
     for op in ops:
         require(
-            op.blocks.data * threads <= card.sm_threads,
+            op.blocks.data * threads <= device.sm_threads,
             f"{op.blocks.data} blocks of {threads} threads do not fit on a multiprocessor, "
-            f"which runs {card.sm_threads} threads",
+            f"which runs {device.sm_threads} threads",
         )
 
 

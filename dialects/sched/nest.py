@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from fuser.dialects.base import require
-from fuser.dialects.expr import (
+from fuser.dialects.common.base import require
+from fuser.dialects.common.expr import (
     Condition,
     Expr,
     as_expr,

@@ -10,8 +10,8 @@ from xdsl.irdl import irdl_attr_definition, irdl_op_definition, prop_def, traits
 from xdsl.parser import AttrParser
 from xdsl.traits import HasParent
 
-from fuser.dialects.attributes import BareAttr, format_list, parse_list, parse_name
-from fuser.dialects.base import ClauseOp, require
+from fuser.dialects.common.attributes import BareAttr, format_list, parse_list, parse_name
+from fuser.dialects.common.base import ClauseOp, require
 
 Value = int | str
 Settings = Mapping[str, Value]

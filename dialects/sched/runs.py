@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from fuser.dialects.expr import Expr, at_most, less, linearize, product, symbol
+from fuser.dialects.common.expr import Expr, at_most, less, linearize, product, symbol
+from fuser.dialects.common.simplify import Simplifier
+from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import LoadOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.simplify import Simplifier
-from fuser.dialects.tensor import tensor
 
 
 @dataclass(frozen=True)

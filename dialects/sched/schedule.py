@@ -11,7 +11,7 @@ from xdsl.irdl import irdl_attr_definition, irdl_op_definition, operand_def, pro
 from xdsl.parser import AttrParser
 from xdsl.traits import HasParent, OpTrait
 
-from fuser.dialects.attributes import (
+from fuser.dialects.common.attributes import (
     BareAttr,
     CountAttr,
     ExprAttr,
@@ -21,9 +21,9 @@ from fuser.dialects.attributes import (
     parse_list,
     parse_name,
 )
-from fuser.dialects.base import ClauseOp, require
+from fuser.dialects.common.base import ClauseOp, require
+from fuser.dialects.common.tensor import TensorType, tensor
 from fuser.dialects.fusion.program import FuncOp
-from fuser.dialects.tensor import TensorType, tensor
 
 
 class Binding(StrEnum):
@@ -239,8 +239,8 @@ class LockstepOp(ScheduleOp):
 
 @irdl_op_definition
 class StartEarlyOp(ScheduleOp):
-    """Puts the blocks on the card while the previous kernel still runs, to wait there for its end.
-    That hides the launch, which is much of a short kernel's time. Cards before sm_90 ignore it."""
+    """Programmatic dependent launch: the blocks are placed while the previous kernel still runs,
+    and wait for its end. That hides much of a short kernel's time. It needs sm_90."""
 
     name = "sched.start_early"
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fuser.frontend.graph.unsupported import refusal
 from fuser.frontend.scheduling.domains import IterDomain, TensorDomain
 from fuser.frontend.scheduling.terms import Dim, Term, merged, parts_of
-from fuser.frontend.unsupported import refusal
 
 
 def set_memory_order(domain: TensorDomain, axes: Sequence[IterDomain]) -> None:

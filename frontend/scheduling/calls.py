@@ -7,11 +7,12 @@ from enum import Enum
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from fuser.dialects.expr import at_most
+from fuser.dialects.common.expr import at_most
 from fuser.dialects.fusion.ops import ReductionOp
 from fuser.frontend import tuning
-from fuser.frontend.graph import Graph
-from fuser.frontend.handles import TensorView, Val
+from fuser.frontend.graph.graph import Graph
+from fuser.frontend.graph.handles import TensorView, Val
+from fuser.frontend.graph.unsupported import NO_TMA_OR_MMA, refusal, refused_function
 from fuser.frontend.multidevice import DeviceMesh
 from fuser.frontend.scheduling import propagation
 from fuser.frontend.scheduling.allocation import set_memory_order
@@ -26,7 +27,6 @@ from fuser.frontend.scheduling.types import (
     member,
 )
 from fuser.frontend.tuning import HeuristicParams, SchedulerType
-from fuser.frontend.unsupported import NO_TMA_OR_MMA, refusal, refused_function
 
 if TYPE_CHECKING:
     from fuser.frontend.executor import Inputs

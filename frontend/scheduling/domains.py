@@ -9,11 +9,11 @@ from enum import Enum
 from functools import reduce
 from typing import Any
 
-from fuser.dialects.expr import Expr, product
+from fuser.dialects.common.expr import Expr, product
+from fuser.dialects.common.tensor import tensor as type_of
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.ops import PadOp, PermuteOp, ReductionOp, ReshapeOp, SliceOp
-from fuser.dialects.tensor import tensor as type_of
-from fuser.frontend.handles import Statement, TensorView, Val, wrap_dim
+from fuser.frontend.graph.handles import Statement, TensorView, Val, wrap_dim
 from fuser.frontend.scheduling import terms
 from fuser.frontend.scheduling.places import groups_of
 from fuser.frontend.scheduling.terms import Term, dims_of

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from fuser.dialects.common.tensor import Passing, Tensor
 from fuser.dialects.fusion.program import entry_of
-from fuser.dialects.tensor import Passing, Tensor
-from fuser.passes.unify_extents import UnifyExtentsPass
-from fuser.runtime.compiler import run_passes
+from fuser.passes.graph.unify_extents import UnifyExtentsPass
+from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
+from fuser.runtime.compile.compiler import run_passes
 from fuser.runtime.program import Program
-from fuser.runtime.torch_types import TORCH_DTYPES, Input
 
 EXAMPLE_SIZE = 32
 """A warp, so that any two axes of this size can be bound to threads."""

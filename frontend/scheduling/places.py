@@ -13,7 +13,9 @@ from itertools import count
 
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects.expr import product
+from fuser.dialects.common.expr import product
+from fuser.dialects.common.simplify import Simplifier
+from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import (
     BroadcastOp,
     GatherOp,
@@ -22,8 +24,6 @@ from fuser.dialects.fusion.ops import (
     ReductionOp,
     ReshapeOp,
 )
-from fuser.dialects.simplify import Simplifier
-from fuser.dialects.tensor import tensor
 from fuser.frontend.scheduling.terms import (
     Dim,
     Term,
@@ -34,7 +34,7 @@ from fuser.frontend.scheduling.terms import (
     substitute,
     subterms,
 )
-from fuser.passes.index_maps import reshape_groups
+from fuser.passes.analysis.index_maps import reshape_groups
 
 Terms = tuple[Term | None, ...]
 

@@ -13,7 +13,7 @@ from itertools import count
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from fuser.dialects.expr import maximum
+from fuser.dialects.common.expr import maximum
 from fuser.dialects.fusion.ops import ReductionOp
 from fuser.dialects.fusion.program import entry_of
 from fuser.dialects.sched.schedule import (
@@ -27,12 +27,12 @@ from fuser.dialects.sched.schedule import (
     SpaceOp,
     SplitOp,
 )
-from fuser.frontend.graph import Graph
+from fuser.frontend.graph.graph import Graph
 from fuser.frontend.scheduling.domains import IterDomain, TensorDomain
 from fuser.frontend.scheduling.places import Places, upstream
 from fuser.frontend.scheduling.terms import Cut, Dim, Nest, Term, dims_in, dims_of, merged, subterms
 from fuser.frontend.scheduling.types import MemoryType, ParallelType
-from fuser.passes.segment import is_scheduled_by_hand
+from fuser.passes.segmentation.segment import is_scheduled_by_hand
 
 # From the slowest to the fastest. An axis that has two of the last four gets the later.
 _BINDINGS = {

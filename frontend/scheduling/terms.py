@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
-from fuser.dialects.expr import Expr, product
-from fuser.dialects.tensor import tensor
+from fuser.dialects.common.expr import Expr, product
+from fuser.dialects.common.tensor import tensor
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from fuser.frontend.torch_backend.partition import partition
 from fuser.frontend.torch_backend.regions import Region, Split, split
 from fuser.frontend.torch_backend.runner import Runner
 from fuser.runtime import workers
-from fuser.runtime.diagnostics import traced
-from fuser.runtime.ir_lock import garbage_collector_paused
+from fuser.runtime.common.diagnostics import traced
+from fuser.runtime.common.ir_lock import garbage_collector_paused
 
 # Tracing a graph of this many nodes takes about as long as a worker takes to start.
 _LARGE_GRAPH = 50

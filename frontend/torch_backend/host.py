@@ -28,7 +28,7 @@ from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.dataflow import Role
 from fuser.frontend.torch_backend.nodes import is_item, is_static, op_name, value_of
 from fuser.frontend.torch_backend.regions import COPY, Region, Split, Step
-from fuser.runtime.python_source import Source, integer, listed
+from fuser.runtime.common.python_source import Source, integer, listed
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 """Takes its arguments in a list and empties it, so that it can free each after its last use."""

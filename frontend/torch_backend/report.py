@@ -15,8 +15,6 @@ from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._ops import HigherOrderOperator, OpOverload
 
-from fuser.frontend.explain.explanation import Explanation
-from fuser.frontend.explain.wording import size
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.compiler import Compiler
 from fuser.frontend.torch_backend.dataflow import Dataflow, Role
@@ -25,6 +23,8 @@ from fuser.frontend.torch_backend.nodes import bytes_of, is_item, is_mutation, o
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.regions import Region
 from fuser.frontend.torch_backend.runner import Runner
+from fuser.runtime.explain.explanation import Explanation
+from fuser.runtime.explain.wording import size
 
 _GATHERING_OP = re.compile(r"(embedding|gather|index|index_select|take)$")
 _LIBRARY_OP = re.compile(r"^aten\.\w*(mm$|mv$|convolution|attention)")

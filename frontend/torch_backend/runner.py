@@ -9,18 +9,19 @@ from typing import Any
 
 import torch
 
-from fuser.dialects.tensor import ALIGNMENT
-from fuser.frontend.explain.explanation import Explanation
+from fuser.dialects.common.tensor import ALIGNMENT
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.host import assert_layout, with_plain_memory, with_strides
 from fuser.frontend.torch_backend.nodes import hint, is_static, value_of
 from fuser.frontend.torch_backend.regions import Region
 from fuser.frontend.torch_backend.repro import write_repro
-from fuser.runtime import binaries, workers
-from fuser.runtime.diagnostics import InternalError
+from fuser.runtime import workers
+from fuser.runtime.common.diagnostics import InternalError
+from fuser.runtime.common.python_source import Source, integer, listed
+from fuser.runtime.common.signature import InputError
+from fuser.runtime.compile import binaries
+from fuser.runtime.explain.explanation import Explanation
 from fuser.runtime.program import Program
-from fuser.runtime.python_source import Source, integer, listed
-from fuser.runtime.signature import InputError
 
 Run = Callable[[Sequence[Any]], Sequence[torch.Tensor]]
 
@@ -67,7 +68,7 @@ class Runner:
         if not self._compiled:
             plan, _ = self._program.plan(examples, self._device)
             if self._device.type == "cuda":
-                binaries.request(self._program.lines.plan(plan).kernels, plan.card.arch)
+                binaries.request(self._program.lines.plan(plan).kernels, plan.device_spec.arch)
                 plan.ir.keep_only_text()
 
     def _run_first(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:

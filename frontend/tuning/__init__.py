@@ -1,4 +1,4 @@
-"""The heuristics' parameters in the user's hands, and the search for better ones."""
+"""The heuristics' parameters in the user's hands."""
 
 from fuser.frontend.tuning.params import (
     CompileParams,
@@ -9,7 +9,6 @@ from fuser.frontend.tuning.params import (
     SchedulerType,
     TransposeParams,
 )
-from fuser.frontend.tuning.report import TuningReport
 from fuser.frontend.tuning.schedulers import (
     can_schedule,
     compute_heuristics,
@@ -17,10 +16,9 @@ from fuser.frontend.tuning.schedulers import (
     program_for,
     schedule,
 )
-from fuser.frontend.tuning.search import CANDIDATES, autotune
 
 __all__ = [
-    "CANDIDATES", "CompileParams", "HeuristicParams", "LaunchParams", "PointwiseParams",
-    "ReductionParams", "SchedulerType", "TransposeParams", "TuningReport", "autotune",
+    "CompileParams", "HeuristicParams", "LaunchParams", "PointwiseParams",
+    "ReductionParams", "SchedulerType", "TransposeParams",
     "can_schedule", "compute_heuristics", "find_compatible_schedulers", "program_for", "schedule",
 ]  # fmt: skip

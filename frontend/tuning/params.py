@@ -13,10 +13,10 @@ from typing import Any, ClassVar, Self
 
 from fuser.dialects.sched.kernel import kernels_of
 from fuser.dialects.sched.params import SETTINGS, Settings, Value, complaint
-from fuser.frontend.data_type import DataType
-from fuser.frontend.tuning.draft import Draft
+from fuser.frontend.graph.data_type import DataType
 from fuser.passes.heuristics.edits import decide
-from fuser.runtime.ir_lock import working_on_ir
+from fuser.runtime.autotune.draft import Draft
+from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.program import Program
 
 SchedulerType = Enum(

@@ -14,7 +14,6 @@ from fuser.dialects.fusion.ops import CatOp, PadOp, SliceOp
 from fuser.dialects.fusion.program import entry_of
 from fuser.dialects.sched.params import add_params
 from fuser.dialects.text import make_context
-from fuser.frontend.tuning.draft import Draft
 from fuser.frontend.tuning.params import (
     INDEX_BITS,
     HeuristicParams,
@@ -23,20 +22,21 @@ from fuser.frontend.tuning.params import (
     SchedulerType,
     TransposeParams,
 )
+from fuser.passes.graph.layouts import Layouts
+from fuser.passes.graph.legalize import legalize
 from fuser.passes.heuristics.edits import decide
 from fuser.passes.heuristics.problem import Problem
-from fuser.passes.layouts import Layouts
 from fuser.passes.pipeline import graph_passes
-from fuser.passes.segment import SegmentPass
 from fuser.passes.segmentation.graph import Graph
-from fuser.passes.segmentation.legalize import legalize
 from fuser.passes.segmentation.seeds import choose_roots
-from fuser.runtime.compiler import run_passes
-from fuser.runtime.devices import SIMULATOR, choose_device
-from fuser.runtime.ir_lock import working_on_ir
+from fuser.passes.segmentation.segment import SegmentPass
+from fuser.runtime.autotune.draft import Draft
+from fuser.runtime.common.devices import SIMULATOR, choose_device
+from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.common.signature import is_abstract
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile.compiler import run_passes
 from fuser.runtime.program import Program
-from fuser.runtime.signature import is_abstract
-from fuser.runtime.torch_types import Input
 
 if TYPE_CHECKING:
     from fuser.frontend.executor import Inputs

@@ -1,1 +1,1 @@
-"""Small pure functions from a problem and a card to a schedule."""
+"""Small pure functions from a problem and a device to a schedule."""

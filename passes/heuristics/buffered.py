@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser.dialects.expr import minimum
+from fuser.dialects.common.expr import minimum
+from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.dialects.tensor import ALIGNMENT, tensor
 from fuser.passes.heuristics.problem import Packing, Problem
 from fuser.passes.heuristics.tiling import (
     Side,
@@ -53,13 +53,15 @@ def short_rows(problem: Problem) -> Tiling | None:
     packs = problem.facts.bound(problem.packs(problem.reduced, packing))
     registers = len(problem.streamed_loads) * max(pack_bytes // 4, 1)
     most = max(min(_MOST_SHARE // pack_bytes, _HELD_REGISTERS // max(registers, 1)), 1)
-    block = min(_BLOCK, problem.card.block_threads)
+    block = min(_BLOCK, problem.device.block_threads)
     threads = min(power_of_two_above(-(-packs // most)), block)
     inner = Side(problem.reduced, packing, threads, -(-packs // threads), rest=None)
     unroll = power_of_two_below(_LEAST_SHARE // (inner.unroll * problem.loaded_bytes(packing)))
     outer = Side(problem.kept, threads=block // threads, unroll=unroll)
-    fills_card = problem.at_least(problem.extent(problem.kept), problem.card.sms * outer.threads)
-    if not fills_card or _room(problem, outer, inner) < _LEAST_BLOCKS:
+    fills_device = problem.at_least(
+        problem.extent(problem.kept), problem.device.sms * outer.threads
+    )
+    if not fills_device or _room(problem, outer, inner) < _LEAST_BLOCKS:
         return None
     if problem.walks_rows_again:
         return Tiling("inner_persistent", outer, inner, Memory.REGISTERS, is_buffered=True)
@@ -71,7 +73,7 @@ def short_columns(problem: Problem) -> Tiling | None:
     if not problem.writes_streams or problem.is_brief():
         return None
     has_parts = bool(problem.edges(problem.innermost))
-    widest = min(_PART_SM_THREADS // 2, problem.card.block_threads) if has_parts else _COLUMNS
+    widest = min(_PART_SM_THREADS // 2, problem.device.block_threads) if has_parts else _COLUMNS
     if problem.at_least(problem.extent(problem.kept), widest + 1):
         return None
     packing = problem.packing(problem.kept)
@@ -90,7 +92,7 @@ def _can_buffer(problem: Problem, rows: Sequence[str]) -> bool:
 
 def _by_stretch(problem: Problem, packing: Packing, packs: int) -> Tiling | None:
     """A thread takes much of one row, for which one address will do."""
-    block = min(_BLOCK, problem.card.block_threads)
+    block = min(_BLOCK, problem.device.block_threads)
     operands = sum(max(access.itemsize, 2) for access in problem.streams)
     most = min(_MOST_SHARE // problem.column_bytes, _MOST_SHARE * 3 // 2 // operands)
     lanes = power_of_two_above(-(-packs * packing.width // max(most, 1)))
@@ -110,9 +112,9 @@ def _by_stretch(problem: Problem, packing: Packing, packs: int) -> Tiling | None
 def _by_column(problem: Problem, packing: Packing, packs: int) -> Tiling | None:
     """Where the row is made of parts, a thread takes one column, and so finds its part once."""
     pack_bytes = packing.width * problem.itemsize
-    if packs > problem.card.block_threads:
+    if packs > problem.device.block_threads:
         return None
-    depth = max(min(_PART_THREADS, problem.card.block_threads) // packs, 1)
+    depth = max(min(_PART_THREADS, problem.device.block_threads) // packs, 1)
     unroll = power_of_two_below(_PART_LOADS // max(len(problem.streamed_loads), 1))
     unroll = min(unroll, 8 if pack_bytes < 8 else 2)  # more would spill registers
     share = _LEAST_SHARE if pack_bytes >= 4 else 2 * _LEAST_SHARE  # to spread the cost of copying
@@ -124,12 +126,12 @@ def _by_column(problem: Problem, packing: Packing, packs: int) -> Tiling | None:
 
 
 def _one_wave(problem: Problem, outer: Side, inner: Side, wanted: int) -> Tiling | None:
-    card, threads = problem.card, outer.threads * inner.threads
-    resident = min(wanted, card.sm_threads // threads, _room(problem, outer, inner))
+    device, threads = problem.device, outer.threads * inner.threads
+    resident = min(wanted, device.sm_threads // threads, _room(problem, outer, inner))
     if not resident:
         return None
     turns = problem.extent(outer.axes).ceil_div(outer.threads * outer.unroll * outer.batch)
-    outer = replace(outer, blocks=minimum(turns, card.sms * resident), rest=Binding.SERIAL)
+    outer = replace(outer, blocks=minimum(turns, device.sms * resident), rest=Binding.SERIAL)
     return Tiling("outer_reduction", outer, inner, occupancy=resident, is_buffered=True)
 
 
@@ -143,5 +145,5 @@ def _room(problem: Problem, outer: Side, inner: Side) -> int:
         length = columns if is_whole else problem.facts.bound(run.row_length)
         row_bytes += length * tensor(run.argument).dtype.itemsize
     partials = outer.threads * (columns if outer.axes == problem.reduced else inner.threads)
-    size = rows * row_bytes + partials * problem.state_bytes + 1024  # the card takes 1 KiB
-    return problem.card.sm_shared // size if size <= problem.card.block_shared else 0
+    size = rows * row_bytes + partials * problem.state_bytes + 1024  # the device takes 1 KiB
+    return problem.device.sm_shared // size if size <= problem.device.block_shared else 0

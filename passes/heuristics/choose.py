@@ -53,4 +53,6 @@ def objection(problem: Problem) -> str | None:
             return "a loop over the rows would save only one value for each row"
         return None if inner_outer(problem) else "the columns' partial results do not fit"
     heuristic = rows if is_inner else columns
-    return None if heuristic.fills_card(problem) else "the rows are too few or too long for a block"
+    return (
+        None if heuristic.fills_device(problem) else "the rows are too few or too long for a block"
+    )

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.dialects.expr import Expr, as_expr, minimum
-from fuser.dialects.sched.card import WARP
+from fuser.dialects.common.expr import Expr, as_expr, minimum
+from fuser.dialects.common.tensor import ALIGNMENT
+from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.dialects.tensor import ALIGNMENT
 from fuser.passes.heuristics.buffered import short_columns
 from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
 from fuser.passes.heuristics.tiling import (
@@ -45,8 +45,8 @@ def columns(problem: Problem) -> Tiling:
         return tiling
     outer, inner = _block(problem, problem.column_packing(problem.kept, problem.reduced))
     resident, is_narrow = _resident(problem, outer, inner), _is_narrow(problem, inner.packing)
-    waves = _waves(problem, outer, inner, problem.card.sms * resident)
-    blocks = _blocks_along_rows(problem, outer, inner, problem.card.sms * resident * waves)
+    waves = _waves(problem, outer, inner, problem.device.sms * resident)
+    blocks = _blocks_along_rows(problem, outer, inner, problem.device.sms * resident * waves)
     # Short blocks of whole packs do best with the registers that the CUDA compiler gives them.
     occupancy = resident if waves < _MANY_WAVES or is_narrow else 0
     tiling = Tiling("outer_reduction", replace(outer, blocks=blocks), inner, None, occupancy)
@@ -62,24 +62,24 @@ def _is_narrow(problem: Problem, packing: Packing) -> bool:
 
 def _resident(problem: Problem, outer: Side, inner: Side) -> int:
     """The blocks that fit on an SM, by the registers for their loads and for each column."""
-    card, width = problem.card, inner.packing.width
+    device, width = problem.device, inner.packing.width
     loads = sum(max(access.itemsize * width // 4, 1) for access in problem.streamed_loads)
     registers = _BASE_REGISTERS + outer.unroll * loads + problem.column_bytes * width // 4
-    threads = min(card.sm_registers // registers, _SM_THREADS, card.sm_threads)
+    threads = min(device.sm_registers // registers, _SM_THREADS, device.sm_threads)
     return max(threads // WARP // -(-outer.threads * inner.threads // WARP), 1)
 
 
 def _block(problem: Problem, packing: Packing) -> tuple[Side, Side]:
     """How one block covers rows and columns."""
-    card, facts = problem.card, problem.facts
-    packs, threads = problem.packs(problem.kept, packing), min(_THREADS, card.block_threads)
+    device, facts = problem.device, problem.facts
+    packs, threads = problem.packs(problem.kept, packing), min(_THREADS, device.block_threads)
     most = min(_MAX_UNROLL, _MAX_LOADS // max(len(problem.streamed_loads), 1))
     unroll = power_of_two_below(min(_BYTES_IN_FLIGHT // problem.loaded_bytes(packing), most))
 
     pack_bytes = packing.width * min(access.itemsize for access in problem.streams)
     span = min(_SPAN_BYTES // pack_bytes, threads)
-    if not problem.may_use_grid:  # only the columns can fill the card, so a block takes fewer
-        span = facts.bucket(packs // card.sms, powers_of_two(span)[2:]) or span
+    if not problem.may_use_grid:  # only the columns can fill the device, so a block takes fewer
+        span = facts.bucket(packs // device.sms, powers_of_two(span)[2:]) or span
         span = facts.bucket(packs, powers_of_two(span)) or span
     elif whole := facts.bucket(packs, [1, 2, *fine_ladder(_FEW_SPANS * span)]):
         blocks = -(-whole // span)  # which share the row evenly
@@ -132,7 +132,7 @@ def _blocks_along_rows(problem: Problem, outer: Side, inner: Side, in_all: int) 
 def _persistent(problem: Problem, outer: Side, inner: Side, height: Expr) -> Tiling:
     per_pack = max(bytes_of(problem.row_values) * inner.packing.width, 4)
     most = min(power_of_two_below(_HELD_BYTES // per_pack), _MAX_UNROLL)
-    clusters = min(problem.card.cluster_blocks, 8)
+    clusters = min(problem.device.cluster_blocks, 8)
     turns = problem.facts.bucket(height.ceil_div(outer.threads), powers_of_two(most * clusters))
     if turns is None:
         return Tiling("outer_reread", replace(outer, cluster=clusters), inner)
@@ -141,12 +141,12 @@ def _persistent(problem: Problem, outer: Side, inner: Side, height: Expr) -> Til
     return Tiling("outer_persistent", outer, inner, Memory.REGISTERS)
 
 
-def fills_card(problem: Problem) -> bool:
+def fills_device(problem: Problem) -> bool:
     """A kernel that walks its columns again needs many of them, or little work, to beat a cut."""
     if not problem.walks_rows_again:
         return True
-    card = problem.card
-    if not problem.at_least(problem.extent(list(problem.axes)), card.sm_registers):
+    device = problem.device
+    if not problem.at_least(problem.extent(list(problem.axes)), device.sm_registers):
         return True
-    blocks = problem.extent(problem.kept) * min(card.cluster_blocks, 8)
-    return problem.at_least(blocks, card.sms * WARP) and columns(problem).keep is not None
+    blocks = problem.extent(problem.kept) * min(device.cluster_blocks, 8)
+    return problem.at_least(blocks, device.sms * WARP) and columns(problem).keep is not None

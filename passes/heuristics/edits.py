@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from xdsl.ir import Operation
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.expr import as_expr, at_most
+from fuser.dialects.common.expr import as_expr, at_most
 from fuser.dialects.sched.params import Settings, Value
 from fuser.dialects.sched.schedule import Binding, Memory, StartEarlyOp
 from fuser.passes.heuristics.choose import Choice, choose
@@ -41,7 +41,7 @@ class Decision:
             found = _settings_of(choice, problem)
         if not problem.reduced:
             found["transpose"] = int(choice.scheduler == "transpose")
-        if problem.card.can_overlap_kernels:
+        if problem.device.can_overlap_kernels:
             found["start_early"] = int(self.starts_early)
         return found
 
@@ -89,7 +89,7 @@ def _settings_of(tiling: Tiling, problem: Problem) -> dict[str, Value]:
         found["buffer"] = int(tiling.is_buffered)
     if problem.flow.carried:
         found["prefetch"] = int(tiling.prefetches)
-    registers = problem.card.sm_registers // max(_threads(tiling) * tiling.occupancy, 1)
+    registers = problem.device.sm_registers // max(_threads(tiling) * tiling.occupancy, 1)
     return found | {"occupancy": tiling.occupancy, "max_registers": min(registers, 255)}
 
 
@@ -185,13 +185,13 @@ def _edited_side(side: Side, name: str, edits: Settings, problem: Problem, keeps
 
 def _occupancy(before: Tiling, threads: int, edits: Settings, problem: Problem) -> int:
     """Unless it is edited, a thread has as many registers as before."""
-    card = problem.card
-    most = max(card.sm_threads // threads, 1)
+    device = problem.device
+    most = max(device.sm_threads // threads, 1)
     if "max_registers" in edits:
         _require("occupancy" not in edits, "max_registers and occupancy both limit the registers")
         registers = int(edits["max_registers"])
-        blocks = 0 if registers == 255 else -(-card.sm_registers // (registers * threads))
-        least = card.sm_registers // (most * threads)
+        blocks = 0 if registers == 255 else -(-device.sm_registers // (registers * threads))
+        least = device.sm_registers // (most * threads)
         _require(blocks <= most, f"max_registers cannot be below {least} for {threads} threads")
         return blocks
     if "occupancy" in edits:

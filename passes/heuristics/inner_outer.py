@@ -1,6 +1,6 @@
 """Kernels that reduce along the rows and along the columns, as the backward of a norm does.
 
-Just enough blocks to fill the card loop over the rows. Each thread owns the same columns in every
+Just enough blocks to fill the device loop over the rows. Each thread owns the same columns in every
 row, and carries their partial results in registers.
 """
 
@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.dialects.expr import minimum
-from fuser.dialects.sched.card import WARP, Card
+from fuser.dialects.common.expr import minimum
+from fuser.dialects.common.tensor import ALIGNMENT
+from fuser.dialects.sched.device import WARP, DeviceSpec
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.dialects.tensor import ALIGNMENT
 from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
 from fuser.passes.heuristics.tiling import (
     Side,
@@ -38,16 +38,16 @@ def inner_outer(problem: Problem) -> Tiling | None:
     side = _best_row(problem)
     if side is None or problem.flow.carried != set(problem.kept):
         return None
-    card, packing = problem.card, side.packing
+    device, packing = problem.device, side.packing
     # Each block writes its columns' partial results, which counts where it gets only a few rows.
-    is_tall = problem.at_least(problem.extent(problem.kept), card.sms * _TALL_ROWS)
-    per_block = max(min(_BLOCK if is_tall else 2 * _BLOCK, card.block_threads) // side.threads, 1)
+    is_tall = problem.at_least(problem.extent(problem.kept), device.sms * _TALL_ROWS)
+    per_block = max(min(_BLOCK if is_tall else 2 * _BLOCK, device.block_threads) // side.threads, 1)
     unroll = min(power_of_two_below(_packs_per_thread(problem, packing) // side.unroll), 4)
     loads, fixed = _registers(problem, packing)
     registers = _BASE_REGISTERS + unroll * _ROW_REGISTERS + side.unroll * (unroll * loads + fixed)
     threads = per_block * side.threads
-    resident = max(min(card.sm_registers // registers, card.sm_threads) // threads, 1)
-    clusters = card.sms * resident // side.cluster
+    resident = max(min(device.sm_registers // registers, device.sm_threads) // threads, 1)
+    clusters = device.sms * resident // side.cluster
     if side.cluster > 2:  # a cluster must fit one group of SMs, so some places stay empty
         clusters = clusters * 7 // 8
     phases = packing.phases_along(problem.kept)
@@ -63,7 +63,7 @@ def inner_outer(problem: Problem) -> Tiling | None:
     prefetches = has_gaps and (is_whole or side.threads > WARP)
     # The weights of a peeled row would have to be shifted into phase at each use.
     weight_bytes = bytes_of(problem.weights) * packing.width * side.unroll * threads
-    shares = packing.phase is not None and resident * weight_bytes <= card.sm_shared // 4
+    shares = packing.phase is not None and resident * weight_bytes <= device.sm_shared // 4
     tiling = Tiling("inner_outer", outer, side, keep, resident)
     return replace(tiling, prefetches=prefetches, shares_weights=shares)
 
@@ -99,24 +99,24 @@ def _packs_per_thread(problem: Problem, packing: Packing) -> int:
     return power_of_two_below(min(fit, _MAX_COLUMNS // packing.width))
 
 
-def _sizes(card: Card, unroll: int) -> list[int]:
+def _sizes(device: DeviceSpec, unroll: int) -> list[int]:
     """Of a row, in packs. A cluster goes at the pace of its fullest block, so from four warps on,
     each size gives the blocks one warp more."""
-    limit = min(_MAX_ROW_THREADS, card.block_threads) * card.cluster_blocks * unroll
+    limit = min(_MAX_ROW_THREADS, device.block_threads) * device.cluster_blocks * unroll
     sizes = {packs for packs in ladder(limit) if packs < 4 * WARP * unroll}
-    for cluster in powers_of_two(card.cluster_blocks):
-        most = _MAX_ROW_THREADS if cluster == card.cluster_blocks else _ROW_THREADS
+    for cluster in powers_of_two(device.cluster_blocks):
+        most = _MAX_ROW_THREADS if cluster == device.cluster_blocks else _ROW_THREADS
         sizes |= {threads * unroll * cluster for threads in range(4 * WARP, most + 1, WARP)}
     return sorted(size for size in sizes if size <= limit)
 
 
 def _row(problem: Problem, packing: Packing) -> Side | None:
-    card, unroll = problem.card, _packs_per_thread(problem, packing)
-    packs = problem.facts.bucket(problem.packs(problem.reduced, packing), _sizes(card, unroll))
+    device, unroll = problem.device, _packs_per_thread(problem, packing)
+    packs = problem.facts.bucket(problem.packs(problem.reduced, packing), _sizes(device, unroll))
     if packs is None:
         return None
     threads, cluster = -(-packs // unroll), 1
-    while threads > min(_ROW_THREADS, card.block_threads) and cluster < card.cluster_blocks:
+    while threads > min(_ROW_THREADS, device.block_threads) and cluster < device.cluster_blocks:
         threads, cluster = -(-threads // 2), 2 * cluster
     if threads > WARP:
         threads = -(-threads // WARP) * WARP

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fuser.dialects.sched.card import WARP
-from fuser.dialects.tensor import ALIGNMENT
+from fuser.dialects.common.tensor import ALIGNMENT
+from fuser.dialects.sched.device import WARP
 from fuser.passes.heuristics.problem import Packing, Problem
 from fuser.passes.heuristics.tiling import Side, Tiling, power_of_two_below, powers_of_two
 
@@ -15,8 +15,8 @@ _LONG_ROW = 4 * WARP  # packs
 
 
 def pointwise(problem: Problem) -> Tiling:
-    axes, card = list(problem.axes), problem.card
-    threads = min(_THREADS, card.block_threads)
+    axes, device = list(problem.axes), problem.device
+    threads = min(_THREADS, device.block_threads)
     if len(axes) > 1:
         # A long odd row is peeled by itself, so that operands which repeat along it stay packed.
         packing = problem.packing(axes[-1:], peel_from=_LONG_ROW)
@@ -52,7 +52,7 @@ def _between_edges(problem: Problem, packing: Packing) -> Packing | None:
 
 def _unroll(problem: Problem, packing: Packing) -> int:
     unroll = min(power_of_two_below(_BYTES_IN_FLIGHT // problem.loaded_bytes(packing)), _MAX_UNROLL)
-    resident = problem.card.sms * problem.card.sm_threads * packing.width
+    resident = problem.device.sms * problem.device.sm_threads * packing.width
     return (
         unroll
         if unroll > 1 and problem.at_least(problem.extent(list(problem.axes)), resident)

@@ -9,17 +9,17 @@ from itertools import pairwise
 
 from xdsl.ir import Operation
 
-from fuser.dialects.expr import ZERO, Expr, at_most, product
+from fuser.dialects.common.expr import ZERO, Expr, at_most, product
+from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.body import LoadOp, MaskedOp, ReduceOp, StoreOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.runs import Rows, Run
-from fuser.dialects.tensor import ALIGNMENT, tensor
-from fuser.passes.facts import Facts
+from fuser.passes.analysis.facts import Facts
 
 # A thread that takes more than a 32-byte sector at once spreads each access of its warp too thin.
 _MAX_PACK_BYTES = 32
 _PEELED_ROWS, _PEELED_PACKS = 128, 32
-_BRIEF_POINTS = 20  # for each thread that the card holds: a few microseconds of memory traffic
+_BRIEF_POINTS = 20  # for each thread that the device holds: a few microseconds of memory traffic
 _EARLY_BYTES = 1_500_000  # for each SM: about 65 microseconds
 _EARLY_ROW = 1024
 
@@ -56,7 +56,7 @@ class Packing:
 
 class Problem:
     def __init__(self, kernel: KernelOp, facts: Facts) -> None:
-        self.facts, self.card = facts, facts.card
+        self.facts, self.device = facts, facts.device
         self._kernel, self.axes = kernel, kernel.axes
         self.flow = kernel.dataflow()
         self.reduced = [axis for axis in self.axes if axis in self.flow.reduced]
@@ -134,7 +134,7 @@ class Problem:
             return True
         if self.reduced and self.innermost in self.reduced and not self.has_few_rows():
             return False  # one guard then serves both questions
-        threads = self.card.sms * self.card.sm_threads
+        threads = self.device.sms * self.device.sm_threads
         return not self.at_least(self.extent(list(self.axes)), threads * _BRIEF_POINTS)
 
     def gains_from_early_start(self) -> bool:
@@ -147,11 +147,11 @@ class Problem:
         loads = self.loaded_bytes(Packing())
         stores = sum(access.itemsize for access in self.streams if isinstance(access.op, StoreOp))
         traffic = self.extent(list(self.axes)) * (loads + stores)
-        return not self.at_least(traffic, self.card.sms * _EARLY_BYTES)
+        return not self.at_least(traffic, self.device.sms * _EARLY_BYTES)
 
     def has_few_rows(self) -> bool:
         """Then latency counts for more than throughput."""
-        return not self.at_least(self.extent(self.kept), 4 * self.card.sms)
+        return not self.at_least(self.extent(self.kept), 4 * self.device.sms)
 
     def at_least(self, expr: Expr, limit: int) -> bool:
         return self.facts.holds(at_most(limit, expr))

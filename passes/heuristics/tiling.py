@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Operation
 
-from fuser.dialects.expr import Expr, ExprLike, as_expr
+from fuser.dialects.common.expr import Expr, ExprLike, as_expr
 from fuser.dialects.sched.schedule import (
     Binding,
     BoundOp,

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.body import StoreOp
 from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp, UnswitchOp
-from fuser.dialects.tensor import ALIGNMENT, tensor
 from fuser.passes.heuristics.problem import Packing, Problem
 from fuser.passes.heuristics.tiling import Side, Tiling, Writer, ladder
 
@@ -75,7 +75,7 @@ def transpose(problem: Problem) -> Transpose | Tiling | None:
         pair = across, problem.innermost
         width = min(problem.packing([axis]).width for axis in pair)
         tile, lanes = _tile(problem, pair, width, crossing)
-        lanes = min(lanes, tile // width, problem.card.block_threads // tile)
+        lanes = min(lanes, tile // width, problem.device.block_threads // tile)
         return Transpose(across, width, tile, lanes, is_unswitched=tile <= _TILE) if lanes else None
     return None
 
@@ -102,7 +102,7 @@ def _interleaved(problem: Problem, across: str, extent: int) -> Tiling:
     """A thread takes all of a short axis, as the channels of a pixel; the cache does the rest."""
     others = [axis for axis in problem.axes if axis != across]
     packing = Packing(min(problem.packing(others).width, 2))
-    inner = Side(others, packing, min(128, problem.card.block_threads))
+    inner = Side(others, packing, min(128, problem.device.block_threads))
     return Tiling("transpose", Side([across], unroll=extent, rest=None), inner)
 
 

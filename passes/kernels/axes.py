@@ -9,13 +9,13 @@ from math import prod
 
 from xdsl.ir import Block
 
-from fuser.dialects.attributes import ExprMap, NameAttr, NamesAttr
-from fuser.dialects.base import exprs_of, map_exprs
-from fuser.dialects.expr import ZERO, Expr, symbol
+from fuser.dialects.common.attributes import ExprMap, NameAttr, NamesAttr
+from fuser.dialects.common.base import exprs_of, map_exprs
+from fuser.dialects.common.expr import ZERO, Expr, symbol
+from fuser.dialects.common.simplify import Simplifier
+from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
-from fuser.dialects.simplify import Simplifier
-from fuser.dialects.tensor import tensor
-from fuser.passes.facts import Facts
+from fuser.passes.analysis.facts import Facts
 
 
 def coalesce(axes: dict[str, Expr], body: Block, known: Simplifier) -> dict[str, Expr]:

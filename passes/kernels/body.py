@@ -12,8 +12,11 @@ from typing import cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import ZERO, Condition, Expr, at_most, less, symbol
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import ZERO, Condition, Expr, at_most, less, symbol
+from fuser.dialects.common.locations import inherit
+from fuser.dialects.common.simplify import Simplifier
+from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import (
     CastOp,
     CatOp,
@@ -28,15 +31,12 @@ from fuser.dialects.fusion.ops import (
     ViewOp,
     WhereOp,
 )
-from fuser.dialects.locations import inherit
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
-from fuser.dialects.simplify import Simplifier
-from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
-from fuser.passes.cse import op_key
-from fuser.passes.index_maps import Index, normal_index, operand_index
+from fuser.passes.analysis.index_maps import Index, normal_index, operand_index
+from fuser.passes.graph.cse import op_key
+from fuser.passes.graph.move_pad import is_zero
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.space import MAX_INDEX_SIZE, Homes
-from fuser.passes.move_pad import is_zero
 
 Mask = tuple[Condition, ...]
 Request = tuple[SSAValue, Index, Mask]

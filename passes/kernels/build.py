@@ -6,12 +6,12 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block
 from xdsl.utils.exceptions import VerifyException
 
-from fuser.dialects.base import exprs_of
-from fuser.dialects.expr import Expr
+from fuser.dialects.common.base import exprs_of
+from fuser.dialects.common.expr import Expr
 from fuser.dialects.sched.body import ReduceOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.passes.facts import Facts
+from fuser.passes.analysis.facts import Facts
 from fuser.passes.kernels.axes import coalesce, order_by_stride, rename
 from fuser.passes.kernels.body import BodyBuilder
 from fuser.passes.kernels.segment import Segment, Unfusable

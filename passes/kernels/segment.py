@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
+from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.ops import GraphOp
-from fuser.dialects.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,18 @@ from collections.abc import Iterator, Mapping
 
 from xdsl.ir import SSAValue
 
-from fuser.dialects.expr import ZERO, Expr, product, symbol
+from fuser.dialects.common.expr import ZERO, Expr, product, symbol
+from fuser.dialects.common.simplify import Simplifier
+from fuser.dialects.common.tensor import Shape, Tensor, tensor
 from fuser.dialects.fusion.ops import GatherOp, GraphOp, PointwiseOp, ReductionOp, SliceOp, ViewOp
-from fuser.dialects.simplify import Simplifier
-from fuser.dialects.tensor import Shape, Tensor, tensor
-from fuser.passes.facts import Facts
-from fuser.passes.index_maps import Index, normal_index, operand_index, reshape_index, result_index
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.index_maps import (
+    Index,
+    normal_index,
+    operand_index,
+    reshape_index,
+    result_index,
+)
 from fuser.passes.kernels.segment import Segment, Unfusable
 
 # Reshapes between permutes nest divisions without bound. A cut is cheaper than such an index.

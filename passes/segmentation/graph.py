@@ -11,18 +11,18 @@ from typing import cast
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from fuser.dialects.base import exprs_of
-from fuser.dialects.expr import Expr, Monomial
+from fuser.dialects.common.base import exprs_of
+from fuser.dialects.common.expr import Expr, Monomial
+from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import BoundaryOp, CatOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.tensor import tensor
-from fuser.passes.facts import Facts
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.graph.layouts import Layouts
 from fuser.passes.heuristics.choose import objection
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
-from fuser.passes.layouts import Layouts
 
 # Bounds the time that the CUDA compiler takes for a kernel, and that a trial merge takes here.
 MAX_OPS = 384

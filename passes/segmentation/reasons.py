@@ -10,15 +10,15 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import entry_of
-from fuser.dialects.tensor import tensor
-from fuser.passes.layouts import Layouts
-from fuser.passes.segment import groups_of
+from fuser.passes.graph.layouts import Layouts
+from fuser.passes.graph.legalize import legalize
 from fuser.passes.segmentation.graph import Graph
-from fuser.passes.segmentation.legalize import legalize
+from fuser.passes.segmentation.segment import groups_of
 
 
 class Cut(NamedTuple):

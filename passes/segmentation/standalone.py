@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import symbol
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import symbol
+from fuser.dialects.common.tensor import Passing, Tensor, TensorType
 from fuser.dialects.fusion.program import FuncOp, entry_of
-from fuser.dialects.tensor import Passing, Tensor, TensorType
-from fuser.passes.facts import names_in
+from fuser.passes.analysis.facts import names_in
 
 
 def standalone(module: ModuleOp, segment: FuncOp) -> ModuleOp:

@@ -17,11 +17,11 @@ from graphlib import TopologicalSorter
 from xdsl.ir import Operation, OpResult
 from xdsl.rewriter import Rewriter
 
+from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.program import FuncOp
-from fuser.dialects.tensor import tensor
-from fuser.passes.facts import Facts
-from fuser.passes.graph_pass import GraphPass
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.graph.graph_pass import GraphPass
 from fuser.passes.sharding.mesh import LATENCY
 
 # Packing and unpacking copy a tensor twice, in memory some twenty times as fast as a link.

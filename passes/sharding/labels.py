@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from fuser.dialects.expr import Expr, equal
+from fuser.dialects.common.expr import Expr, equal
+from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import KEYWORDS, LibraryOp
-from fuser.dialects.tensor import Tensor, tensor
-from fuser.passes.facts import Facts
+from fuser.passes.analysis.facts import Facts
 
 Row = tuple[Hashable, ...]
 """The labels of one tensor's dimensions."""

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from fuser.dialects.dtypes import DType, Number
-from fuser.dialects.expr import ONE, ZERO, Expr, as_expr, total
+from fuser.dialects.common.dtypes import DType, Number
+from fuser.dialects.common.expr import ONE, ZERO, Expr, as_expr, total
+from fuser.dialects.common.locations import inherit
+from fuser.dialects.common.sharding import REPLICATED, Partial, Placement, Sharding, Split
+from fuser.dialects.common.tensor import Shape, Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.distributed import AllGatherOp, AllReduceOp, AllToAllOp, ReduceScatterOp
 from fuser.dialects.fusion.program import AllocOp
-from fuser.dialects.locations import inherit
-from fuser.dialects.sharding import REPLICATED, Partial, Placement, Sharding, Split
-from fuser.dialects.tensor import Shape, Tensor, tensor
 from fuser.passes.sharding.mesh import Mesh, as_stored, is_transposition, placed
 
 

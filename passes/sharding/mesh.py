@@ -7,9 +7,8 @@ from math import prod
 
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.expr import ONE, Expr, equal
-from fuser.dialects.fusion.program import mesh_of
-from fuser.dialects.sharding import (
+from fuser.dialects.common.expr import ONE, Expr, equal
+from fuser.dialects.common.sharding import (
     REPLICATED,
     Partial,
     Placement,
@@ -18,8 +17,9 @@ from fuser.dialects.sharding import (
     shard_count,
     splits_of,
 )
-from fuser.dialects.tensor import Tensor
-from fuser.passes.facts import Facts
+from fuser.dialects.common.tensor import Tensor
+from fuser.dialects.fusion.program import mesh_of
+from fuser.passes.analysis.facts import Facts
 
 # The fixed cost of a collective, in bytes: about 10 us on a link of 100 GB/s.
 LATENCY = 1 << 20

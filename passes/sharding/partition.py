@@ -20,10 +20,12 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.attributes import BindingsAttr, ExprsAttr
-from fuser.dialects.base import exprs_of, map_exprs, retype
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import Expr, as_expr, at_most, less, product, symbol
+from fuser.dialects.common.attributes import BindingsAttr, ExprsAttr
+from fuser.dialects.common.base import exprs_of, map_exprs, retype
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr, as_expr, at_most, less, product, symbol
+from fuser.dialects.common.sharding import splits_of
+from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.distributed import AllGatherOp, AllReduceOp, ReshardOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
@@ -37,10 +39,8 @@ from fuser.dialects.fusion.program import (
     entry_of,
     mesh_of,
 )
-from fuser.dialects.sharding import splits_of
-from fuser.dialects.tensor import Passing, Tensor, TensorType, tensor
-from fuser.passes.facts import Facts, names_in, state_requirements
-from fuser.passes.graph_pass import is_seen
+from fuser.passes.analysis.facts import Facts, names_in, state_requirements
+from fuser.passes.graph.graph_pass import is_seen
 from fuser.passes.sharding.local import LocalWriter
 from fuser.passes.sharding.mesh import Mesh, placed
 from fuser.passes.sharding.propagate import require_plain_graph

@@ -18,18 +18,18 @@ from xdsl.ir import Operation, SSAValue, Use
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.attributes import format_list
-from fuser.dialects.base import retype
-from fuser.dialects.expr import equal
+from fuser.dialects.common.attributes import format_list
+from fuser.dialects.common.base import retype
+from fuser.dialects.common.expr import equal
+from fuser.dialects.common.locations import inherit
+from fuser.dialects.common.sharding import REPLICATED, Sharding, splits_of
+from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion.distributed import ReshardOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.ops import CastOp, GraphOp, ProdOp, SumOp
 from fuser.dialects.fusion.program import AllocOp, CheckOp, FuncOp, ReturnOp, TensorsAttr
-from fuser.dialects.locations import inherit
-from fuser.dialects.sharding import REPLICATED, Sharding, splits_of
-from fuser.dialects.tensor import Tensor, tensor
-from fuser.passes.facts import Facts
-from fuser.passes.graph_pass import GraphPass, erase_dead_ops
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.graph.graph_pass import GraphPass, erase_dead_ops
 from fuser.passes.sharding.mesh import Mesh
 from fuser.passes.sharding.search import Choices, Search
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import Expr, equal, product
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr, equal, product
+from fuser.dialects.common.sharding import REPLICATED, Partial, Placement, Split
+from fuser.dialects.common.tensor import Shape, tensor
 from fuser.dialects.fusion import ops
-from fuser.dialects.sharding import REPLICATED, Partial, Placement, Split
-from fuser.dialects.tensor import Shape, tensor
-from fuser.passes.canonicalize import constant_of
-from fuser.passes.index_maps import reshape_groups
+from fuser.passes.analysis.index_maps import reshape_groups
+from fuser.passes.graph.canonicalize import constant_of
 from fuser.passes.sharding.labels import Labels, Row, labels_of
 from fuser.passes.sharding.mesh import Mesh
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.common.sharding import REPLICATED, Partial, Placement, Split
+from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.distributed import ReshardOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import WelfordOp
 from fuser.dialects.fusion.program import FuncOp, ReturnOp
-from fuser.dialects.sharding import REPLICATED, Partial, Placement, Split
-from fuser.dialects.tensor import tensor
 from fuser.passes.sharding.mesh import LATENCY, Mesh, is_transposition
 from fuser.passes.sharding.rules import Rules, Strategy
 

@@ -15,8 +15,8 @@ from itertools import count
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from fuser.runtime.distributed.world import Grid, RankError, World
-from fuser.runtime.identity import digest
+from fuser.runtime.collectives.world import Grid, RankError, World
+from fuser.runtime.compile.identity import digest
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store

@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
-from fuser.dialects.expr import as_expr
-from fuser.dialects.sharding import REPLICATED, Partial, Placement, Sharding, Split, splits_of
-from fuser.runtime.signature import InputError
+from fuser.dialects.common.expr import as_expr
+from fuser.dialects.common.sharding import (
+    REPLICATED,
+    Partial,
+    Placement,
+    Sharding,
+    Split,
+    splits_of,
+)
+from fuser.runtime.common.signature import InputError
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -15,8 +15,10 @@ from xdsl.ir import BlockArgument
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.base import retype
-from fuser.dialects.expr import ZERO, as_expr, symbol
+from fuser.dialects.common.base import retype
+from fuser.dialects.common.expr import ZERO, as_expr, symbol
+from fuser.dialects.common.sharding import Sharding
+from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.program import (
@@ -26,18 +28,16 @@ from fuser.dialects.fusion.program import (
     MeshOp,
     entry_of,
 )
-from fuser.dialects.sharding import Sharding
-from fuser.dialects.tensor import Passing, Tensor, tensor
-from fuser.passes.facts import Facts
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.pipeline import partitioning_passes, whole_program_passes
 from fuser.passes.sharding.labels import draws_dropout
-from fuser.passes.sharding.pipeline import partitioning_passes, whole_program_passes
-from fuser.runtime.compiler import Options, run_passes
-from fuser.runtime.diagnostics import Dump, dump_root, traced
-from fuser.runtime.identity import digest
-from fuser.runtime.ir_lock import working_on_ir
-from fuser.runtime.plan import Guards
-from fuser.runtime.signature import InputError, bind
-from fuser.runtime.torch_types import Input
+from fuser.runtime.common.diagnostics import Dump, dump_root, traced
+from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.common.signature import InputError, bind
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile.compiler import Options, run_passes
+from fuser.runtime.compile.identity import digest
+from fuser.runtime.compile.plan import Guards
 
 if TYPE_CHECKING:
     from fuser.runtime.program import Program

@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fuser.dialects.attributes import format_list
-from fuser.dialects.expr import as_expr
+from fuser.dialects.common.attributes import format_list
+from fuser.dialects.common.expr import as_expr
+from fuser.dialects.common.sharding import REPLICATED, Sharding, map_blocks, shard_count
+from fuser.dialects.common.tensor import Passing, Tensor
 from fuser.dialects.fusion.program import entry_of, mesh_of
-from fuser.dialects.sharding import REPLICATED, Sharding, map_blocks, shard_count
-from fuser.dialects.tensor import Passing, Tensor
-from fuser.runtime.devices import DeviceLike, choose_device
+from fuser.runtime.collectives.seat import Seat
+from fuser.runtime.collectives.world import Grid, World, current_world, joined_world
+from fuser.runtime.common.devices import DeviceLike, choose_device
+from fuser.runtime.common.signature import Binding, InputError, is_abstract
+from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
 from fuser.runtime.distributed import dtensors
 from fuser.runtime.distributed.agreement import agree, announce_failure, note_of
 from fuser.runtime.distributed.dtensors import has_dtensors, is_dtensor
 from fuser.runtime.distributed.partitions import Compile, Partition, Partitions
-from fuser.runtime.distributed.seat import Seat
-from fuser.runtime.distributed.world import Grid, World, current_world, joined_world
-from fuser.runtime.signature import Binding, InputError, is_abstract
-from fuser.runtime.torch_types import TORCH_DTYPES, Input
 
 if TYPE_CHECKING:
     from fuser.runtime.program import Program

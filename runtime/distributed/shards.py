@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from fuser.dialects.sharding import Partial, Sharding, Split, splits_of
-from fuser.runtime.distributed.collectives import all_gather, all_reduce
-from fuser.runtime.distributed.world import Grid
-from fuser.runtime.signature import InputError
+from fuser.dialects.common.sharding import Partial, Sharding, Split, splits_of
+from fuser.runtime.collectives.ops import all_gather, all_reduce
+from fuser.runtime.collectives.world import Grid
+from fuser.runtime.common.signature import InputError
 
 
 def shard_of(whole: torch.Tensor, sharding: Sharding, grid: Grid, rank: int) -> torch.Tensor:

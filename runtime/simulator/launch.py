@@ -12,12 +12,12 @@ from xdsl.dialects import memref, vector
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
-from fuser.dialects.tensor import Passing, Tensor
-from fuser.runtime.plan import Launch
+from fuser.dialects.common.tensor import Passing, Tensor
+from fuser.runtime.common.torch_types import TORCH_DTYPES
+from fuser.runtime.compile.plan import Launch
 from fuser.runtime.simulator.memory import TRAFFIC, Memory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, as_array, numpy_type
 from fuser.runtime.simulator.threads import BadIndex, Batch
-from fuser.runtime.torch_types import TORCH_DTYPES
 
 _BATCH_THREADS = 1 << 15  # enough to hide Python, and few enough to stay in the CPU's cache
 _STORES = memref.StoreOp, vector.StoreOp

@@ -14,11 +14,11 @@ from xdsl.dialects.builtin import IndexType, IntegerType, MemRefType, VectorType
 from xdsl.ir import Attribute, Operation
 
 from fuser.dialects import cuda
-from fuser.dialects.dtypes import DType
+from fuser.dialects.common.dtypes import DType
 from fuser.dialects.text import IRError
-from fuser.lowering.types import storage_type
-from fuser.runtime.torch_elementwise import convert, elementwise
-from fuser.runtime.torch_types import BITS, TORCH_DTYPES
+from fuser.lowering.emit.types import storage_type
+from fuser.runtime.common.torch_types import BITS, TORCH_DTYPES
+from fuser.runtime.library.torch_elementwise import convert, elementwise
 
 Array = Any
 _NARROW: dict[Attribute, torch.dtype] = {

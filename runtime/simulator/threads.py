@@ -11,7 +11,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.hints import isa
 
 from fuser.dialects import cuda
-from fuser.dialects.sched.card import WARP
+from fuser.dialects.sched.device import WARP
 from fuser.dialects.text import IRError
 from fuser.runtime.simulator.mailboxes import MAILBOX_OPS, Mailboxes
 from fuser.runtime.simulator.memory import Memory, Races, SimulationError

@@ -9,14 +9,14 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_support import (  # noqa: F401
+from support import DEVICE, needs_gpu, randn
+from support.backend import (  # noqa: F401
     OPTIONS,
     assert_like_eager,
     aten_calls,
     compiled,
     fresh_dynamo,
 )
-from support import DEVICE, needs_gpu, randn
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fuser
 from fuser.frontend.torch_backend import aten, backend
-from fuser.passes.segment import SegmentPass
+from fuser.passes.segmentation.segment import SegmentPass
 
 
 def mlp(x, w, b):

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from fuzz_shardings import Case
-from ranks import assert_holds, collectives, mesh_of, run_ranks, shard, spread
 from support import DEVICE, define, needs_gpu, randn
+from support.ranks import assert_holds, collectives, mesh_of, run_ranks, shard, spread
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard

@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import LOOPBACK, mesh_of, run_ranks
 from support import DEVICE, needs_gpu
+from support.ranks import LOOPBACK, mesh_of, run_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module

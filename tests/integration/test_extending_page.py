@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from test_docs import ROOT, output_of, refreshed
+from support.console import ROOT, output_of, refreshed
 
 import fuser
 

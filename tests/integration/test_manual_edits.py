@@ -14,7 +14,7 @@ from functools import cache
 import pytest
 import torch
 from support import define, randn
-from test_manual_random import CASES
+from support.schedule_cases import CASES
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.sched.schedule import Binding

@@ -4,11 +4,12 @@ import time
 
 import pytest
 import torch
-from backend_support import assert_like_eager, fresh_dynamo  # noqa: F401
 from support import DEVICE, randn
+from support.backend import assert_like_eager, fresh_dynamo  # noqa: F401
 
 import fuser
-from fuser.runtime import compiler, workers
+from fuser.runtime import workers
+from fuser.runtime.compile import compiler
 
 
 @pytest.fixture

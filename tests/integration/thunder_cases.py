@@ -15,7 +15,7 @@ from torch import nn
 
 import fuser
 import fuser.compat
-from fuser.runtime.profiler import record
+from fuser.runtime.measure.profiler import record
 
 BATCH, LENGTH, WIDTH, HEADS = 2, 16, 64, 2
 

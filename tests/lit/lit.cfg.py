@@ -17,3 +17,6 @@ config.test_exec_root = str(here.parents[1] / "build" / "lit")
 # The commands are installed beside the interpreter, whether or not its environment is active.
 config.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 config.environment["FUSER_CACHE_MB"] = "0"  # a test must not see what an earlier one compiled
+config.environment["PYTHONPATH"] = str(
+    here.parents[1]
+)  # test this checkout, whichever is installed

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import Expr
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr
 from fuser.frontend.torch_backend.aten.rules import Result, rule
 from fuser.frontend.torch_backend.aten.values import Operand, Value
 

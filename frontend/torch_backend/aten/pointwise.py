@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import Expr
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.values import Operand, Value, apply, compute_type, where
-from fuser.runtime.torch_types import DTYPES, TORCH_DTYPES
+from fuser.runtime.common.torch_types import DTYPES, TORCH_DTYPES
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 _Formula = Callable[..., Value]

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import product
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import product
 from fuser.frontend.torch_backend.aten.rules import Result, rule
 from fuser.frontend.torch_backend.aten.values import Value
-from fuser.runtime.philox import philox
+from fuser.runtime.library.philox import philox
 
 _KEY_RANGE = -(2**63), 2**63 - 1
 _WORD_BITS = 32

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import ZERO
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import ZERO
 from fuser.dialects.fusion.ops import MaxOp, MinOp, ProdOp, ReductionOp
 from fuser.frontend.torch_backend.aten.rules import Result, Untranslatable, rule
 from fuser.frontend.torch_backend.aten.values import Operand, Value, compute_type, where

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.tensor import Shape
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.tensor import Shape
 from fuser.frontend.torch_backend.aten.values import Body, Operand, Value
 
 SETTLED = frozenset(

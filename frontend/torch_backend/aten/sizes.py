@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from fuser.dialects.expr import Expr, as_expr, maximum, minimum, product, symbol, total
+from fuser.dialects.common.expr import Expr, as_expr, maximum, minimum, product, symbol, total
 from fuser.frontend.torch_backend.aten.rules import Untranslatable, refuse_if
 
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {

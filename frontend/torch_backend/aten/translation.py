@@ -14,13 +14,13 @@ from torch.fx import Node
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from fuser.dialects.dtypes import DType
-from fuser.dialects.expr import Expr, as_expr, symbol
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr, as_expr, symbol
+from fuser.dialects.common.tensor import Passing, Tensor, TensorType
 from fuser.dialects.fusion.ops import CopyOp, ViewOp
 from fuser.dialects.fusion.program import FuncOp, ReturnOp
-from fuser.dialects.tensor import Passing, Tensor, TensorType
 from fuser.frontend.definition import FusionDefinition
-from fuser.frontend.locations import from_stack_trace
+from fuser.frontend.graph.locations import from_stack_trace
 from fuser.frontend.torch_backend.aten.nodes import examples_of, is_view
 from fuser.frontend.torch_backend.aten.rules import (
     RULES,
@@ -32,8 +32,8 @@ from fuser.frontend.torch_backend.aten.rules import (
 from fuser.frontend.torch_backend.aten.sizes import Sizes, expressions_in
 from fuser.frontend.torch_backend.aten.values import Body, Value, compute_type
 from fuser.frontend.torch_backend.nodes import is_dense, is_item, tensors_of
-from fuser.passes.graph_pass import erase_dead_ops
-from fuser.runtime.torch_types import DTYPES
+from fuser.passes.graph.graph_pass import erase_dead_ops
+from fuser.runtime.common.torch_types import DTYPES
 
 _SCALAR_TYPES: dict[type, DType] = {
     bool: DType.i1,

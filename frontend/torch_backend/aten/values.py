@@ -9,11 +9,11 @@ from functools import partial
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 from xdsl.ir import Block, SSAValue
 
-from fuser.dialects.dtypes import DType, Number
-from fuser.dialects.expr import ONE, ZERO, Expr, product
+from fuser.dialects.common.dtypes import DType, Number
+from fuser.dialects.common.expr import ONE, ZERO, Expr, product
+from fuser.dialects.common.tensor import Shape, Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.elementwise import ELEMENTWISE
-from fuser.dialects.tensor import Shape, Tensor, tensor
 
 
 def compute_type(dtype: DType) -> DType:

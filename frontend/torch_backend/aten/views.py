@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from fuser.dialects.expr import ONE, ZERO, Expr, as_expr, maximum, minimum
-from fuser.dialects.tensor import Shape
+from fuser.dialects.common.expr import ONE, ZERO, Expr, as_expr, maximum, minimum
+from fuser.dialects.common.tensor import Shape
 from fuser.frontend.torch_backend.aten.rules import AnyFormula, Result, Untranslatable, rule
 from fuser.frontend.torch_backend.aten.values import Operand, Value, cat, where
 

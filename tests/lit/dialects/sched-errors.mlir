@@ -96,7 +96,7 @@ sched.kernel @k(%x: f32[m, n]) over [i = m, r = n] {
 }
 
 // -----
-// CHECK: error: sched.kernel: the thread loops have 2048 iterations; the card allows 1024
+// CHECK: error: sched.kernel: the thread loops have 2048 iterations; the device allows 1024
 sched.kernel @k(%x: f32[m, n]) over [i = m, r = n] {
   sched.bound r to 2048
   sched.loops [i: grid, r: thread]

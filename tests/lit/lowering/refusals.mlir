@@ -20,7 +20,7 @@ sched.kernel @short(%x: f32[n], %y: f32[n]) over [i = n] {
 }
 
 // -----
-// CHECK: error: @greedy needs 128 bytes of shared memory; the card allows 64
+// CHECK: error: @greedy needs 128 bytes of shared memory; the device allows 64
 sched.card [block_shared = 64]
 sched.kernel @greedy(%x: f32[32], %y: f32[32]) over [r = 32] {
   %v = sched.load %x at r : f32

@@ -32,7 +32,7 @@ sched.kernel @odd_row_sums(%x: f32[8192, 4099], %y: f32[8192]) over [i = 8192, r
   sched.store %sum, %y at i
 }
 
-// The columns alone do not fill the card, so the rows are spread over the grid too.
+// The columns alone do not fill the device, so the rows are spread over the grid too.
 // CHECK: @column_sums({{.*}} scheduler outer_reduction {
 // CHECK:   sched.loops [{{.*}}r{{\w*}}: grid, {{.*}}i{{\w*}}: vector]
 sched.kernel @column_sums(%x: f32[65536, 1024], %y: f32[1024]) over [r = 65536, i = 1024] {

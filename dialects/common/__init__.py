@@ -1,0 +1,1 @@
+"""What all three dialects share: types, attributes, index expressions and the op syntax."""

@@ -1,0 +1,1 @@
+"""Records the calls of a definition as a `fusion` function."""

@@ -1,0 +1,173 @@
+"""Elementwise ops: promotion, implicit broadcasting, and the ops that are made of others."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.tensor import Tensor
+from fuser.dialects.fusion.elementwise import ELEMENTWISE, Promotion
+from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, BoundaryOp, CopyOp, WhereOp
+from fuser.frontend.graph.data_type import DataType, to_dtype
+from fuser.frontend.graph.handles import Operand, Val
+from fuser.frontend.graph.ops.base import OpsBase
+from fuser.frontend.graph.ops.sizes import size_of
+from fuser.frontend.graph.promotion import promote
+
+_FROM_TABLE = ELEMENTWISE.keys() - {"philox"}
+
+
+class ElementwiseOps(OpsBase):
+    """The rows of `ELEMENTWISE` are functions here, beside those written out below."""
+
+    def __getattr__(self, name: str) -> Callable[..., Val]:
+        if name not in _FROM_TABLE:
+            raise AttributeError(f"fd.ops has no op {name!r}")
+
+        def function(*operands: Operand) -> Val:
+            return self._apply(name, *operands)
+
+        function.__name__ = function.__qualname__ = name
+        return function
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *_FROM_TABLE})
+
+    def _apply(self, name: str, /, *operands: Operand, promotion: Promotion | None = None) -> Val:
+        graph, row = self._graph, ELEMENTWISE[name]
+        if len(operands) != row.arity:
+            raise TypeError(f"{name}: expected {row.arity} operands, got {len(operands)}")
+        handles = [graph.handle(operand, name) for operand in operands]
+        dtype = promote(handles, promotion or row.promotion)
+        if not row.takes(dtype):
+            return self._without_meaning(name, handles, dtype)
+        values = self._broadcast([graph.cast(handle, dtype) for handle in handles], name)
+        result = self._like(handles, graph.add(ELEMENTWISE_OPS[name].get(*values)))
+        sizes = [handle._size for handle in handles if handle._size is not None]
+        if len(sizes) == len(handles) and dtype in (DType.i1, DType.i32, DType.i64):
+            result._size = size_of(name, sizes, dtype is DType.i1, graph.known)
+        return result
+
+    def _without_meaning(self, name: str, handles: Sequence[Val], dtype: DType) -> Val:
+        """As in nvFuser, a real function of complex numbers has a type, and fails only if run."""
+        row, message = ELEMENTWISE[name], f"{name}: {DataType(dtype.name)!r} is not supported"
+        if not (dtype.is_complex and row.takes(DType.f16)):
+            raise RuntimeError(f"{message}; cast the operands first")
+        shape = self._common_shape([handle._type.shape for handle in handles])
+        kind = Tensor(row.result_for(dtype), tuple(shape))
+        (result,) = self._call("refuse", [], [kind], message=f"{message}; take abs or real first")
+        return self._like(handles, result._value)
+
+    def cast(self, arg: Operand, dtype: DataType) -> Val:
+        handle, target = self._graph.handle(arg, "cast"), to_dtype(dtype)
+        if handle._type.dtype.is_complex and not target.is_complex and target is not DType.i1:
+            warnings.warn(f"cast: {dtype!r} drops the imaginary part", stacklevel=2)
+        return self._cast(handle, target)
+
+    def where(self, condition: Operand, a: Operand, b: Operand, /) -> Val:
+        graph = self._graph
+        handles = [graph.handle(operand, "where") for operand in (condition, a, b)]
+        dtype = promote(handles[1:], Promotion.KEEP)
+        values = [handles[0]._value, *(graph.cast(handle, dtype) for handle in handles[1:])]
+        result = self._like(handles, graph.add(WhereOp.get(*self._broadcast(values, "where"))))
+        flag, if_true, if_false = (handle._size for handle in handles)
+        if flag is not None and if_true is not None and if_false is not None:
+            result._size = if_false + flag * (if_true - if_false)
+        return result
+
+    def set(self, x: Operand, /) -> Val:
+        graph, handle = self._graph, self._graph.handle(x, "set")
+        return graph.tensor(graph.add(CopyOp.get(handle._value))) if handle.is_tensor() else handle
+
+    def segment_set(self, x: Operand, /) -> Val:
+        handle = self._graph.handle(x, "segment_set")
+        return self._like([handle], self._graph.add(BoundaryOp.get(handle._value)))
+
+    def truediv(self, a: Operand, b: Operand, /) -> Val:
+        return self._apply("div", a, b, promotion=Promotion.FLOAT)
+
+    def mod(self, a: Operand, b: Operand, /) -> Val:
+        return self._apply("fmod", a, b)
+
+    def logical_not(self, x: Operand, /) -> Val:
+        return self._logical("not", x)
+
+    def logical_and(self, a: Operand, b: Operand, /) -> Val:
+        return self._logical("and", a, b)
+
+    def logical_or(self, a: Operand, b: Operand, /) -> Val:
+        return self._logical("or", a, b)
+
+    def _logical(self, name: str, *operands: Operand) -> Val:
+        handles = [self._graph.handle(operand, f"logical_{name}") for operand in operands]
+        return self._apply(f"bitwise_{name}", *(self._cast(each, DType.i1) for each in handles))
+
+    def isreal(self, x: Operand, /) -> Val:
+        if self._graph.handle(x, "isreal")._type.dtype.is_complex:
+            return self._apply("eq", self._apply("imag", x), 0)
+        return self.logical_or(x, True)
+
+    def real(self, x: Operand, /) -> Val:
+        is_complex = self._graph.handle(x, "real")._type.dtype.is_complex
+        return self._apply("real", x) if is_complex else self.set(x)
+
+    def complex(self, re: Operand, im: Operand, /) -> Val:
+        a, b = (self._graph.handle(part, "complex") for part in (re, im))
+        if a.dtype() is not b.dtype():
+            raise RuntimeError(f"complex: the parts are {a.dtype()!r} and {b.dtype()!r}; cast them")
+        return self._apply("complex", a, b)
+
+    def _promoted(self, operands: Sequence[Operand], op: str) -> list[Val]:
+        handles = [self._graph.handle(operand, op) for operand in operands]
+        dtype = promote(handles, Promotion.ARITH)
+        return [self._cast(handle, dtype) for handle in handles]
+
+    def _scalar_like(self, operand: Operand, other: Val, op: str) -> Val:
+        handle = self._graph.handle(operand, op)
+        if handle.is_tensor():
+            raise TypeError(f"{op}: expected a scalar or a number, got a tensor")
+        return self._cast(handle, other._type.dtype)
+
+    def lerp(self, start: Operand, end: Operand, weight: Operand, /) -> Val:
+        """Measures from the nearer end, so that weights of 0 and 1 are exact."""
+        op, (a, b, w) = self._apply, self._promoted((start, end, weight), "lerp")
+        gap, one = op("sub", b, a), self._scalar_like(1, w, "lerp")
+        from_end = op("sub", b, op("mul", gap, op("sub", one, w)))
+        return self.where(op("lt", op("abs", w), 0.5), op("add", a, op("mul", w, gap)), from_end)
+
+    def addcmul(self, a: Operand, b: Operand, c: Operand, alpha: Operand, /) -> Val:
+        op, (x, y, z) = self._apply, self._promoted((a, b, c), "addcmul")
+        return op("add", x, op("mul", y, op("mul", z, self._scalar_like(alpha, z, "addcmul"))))
+
+    def add_alpha(self, a: Operand, b: Operand, alpha: Operand, /) -> Val:
+        x, y = self._promoted((a, b), "add_alpha")
+        return self._apply(
+            "add", x, self._apply("mul", y, self._scalar_like(alpha, y, "add_alpha"))
+        )
+
+    def sub_alpha(self, a: Operand, b: Operand, alpha: Operand, /) -> Val:
+        x, y = self._promoted((a, b), "sub_alpha")
+        return self._apply(
+            "sub", x, self._apply("mul", y, self._scalar_like(alpha, y, "sub_alpha"))
+        )
+
+    def clamp(self, x: Operand, lo: Operand | None = None, hi: Operand | None = None, /) -> Val:
+        result = self._graph.handle(x, "clamp")
+        for name, bound in (("maximum", lo), ("minimum", hi)):
+            if bound is not None:
+                limit = self._scalar_like(self._within(bound, result._type.dtype), result, "clamp")
+                result = self._apply(name, result, limit, promotion=Promotion.KEEP)
+        return self.set(result) if result is x else result
+
+    def _within(self, bound: Operand, dtype: DType) -> Operand:
+        """A bound that a small integer type cannot hold must not wrap."""
+        if not dtype.is_integer or dtype.itemsize == 8:
+            return bound
+        low, high = dtype.limits
+        return self._apply("minimum", self._apply("maximum", bound, low), high)
+
+    def threshold(self, x: Operand, limit: Operand, value: Operand, /) -> Val:
+        handle = self._graph.handle(x, "threshold")
+        bound, fill = (self._scalar_like(each, handle, "threshold") for each in (limit, value))
+        return self.where(self._apply("le", handle, bound), fill, handle)

@@ -1,0 +1,184 @@
+"""Ops that run as calls to torch: products of matrices, sorts, scans and scattered writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr, at_most, equal
+from fuser.dialects.common.tensor import Tensor
+from fuser.dialects.fusion.elementwise import Promotion
+from fuser.frontend.graph.handles import Operand, TensorView, Val, wrap_dim
+from fuser.frontend.graph.ops.factories import FactoryOps
+from fuser.frontend.graph.unsupported import refusal, refused_function
+
+_BLOCK_SCALING = "cast to DataType.BFloat16, and apply the scales with mul"
+
+
+def _block_scaled(name: str) -> Any:
+    return staticmethod(refused_function(name, _BLOCK_SCALING))
+
+
+class LibraryOps(FactoryOps):
+    scaled_mm = _block_scaled("scaled_mm")
+    cutlass_nvfp4_grouped_mm = _block_scaled("cutlass_nvfp4_grouped_mm")
+    nv_block_quantize = _block_scaled("nv_block_quantize")
+    nv_grouped_block_quantize = _block_scaled("nv_grouped_block_quantize")
+    preprocess_grouped_matmul_input_sf = _block_scaled("preprocess_grouped_matmul_input_sf")
+
+    def matmul(self, arg1: TensorView, arg2: TensorView) -> TensorView:
+        a, b = self._factors("matmul", arg1, arg2)
+        self._contract(a.shape[-1], b.shape[-2:][0], "matmul")
+        batch = self._common_shape([a.shape[:-2], b.shape[:-2]])
+        for own in (a.shape[:-2], b.shape[:-2]):
+            self._require_stretch(own, batch, "matmul", "the batch dimensions")
+        shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+        return self._call("matmul", [arg1, arg2], [Tensor(a.dtype, shape)])[0]
+
+    def linear(
+        self, arg1: TensorView, arg2: TensorView, bias: TensorView | None = None
+    ) -> TensorView:
+        operands = [arg1, arg2] if bias is None else [arg1, arg2, bias]
+        x, weight, *biases = self._factors("linear", *operands)
+        if weight.rank > 2:
+            raise RuntimeError(f"linear: expected a weight [out, in], got rank {weight.rank}")
+        self._contract(x.shape[-1], weight.shape[-1], "linear")
+        shape = (*x.shape[:-1], *weight.shape[:-1])
+        for each in biases:
+            self._require_stretch(each.shape, shape, "linear", "the bias and the result")
+        return self._call("linear", [arg1, arg2], [Tensor(x.dtype, shape)], bias=bias)[0]
+
+    def grouped_mm(
+        self, mat1: TensorView, mat2: TensorView, offsets: TensorView, *scales: Any, **scaling: Any
+    ) -> TensorView:
+        """`offsets` holds the end of each group, along the ragged dimension."""
+        op = "grouped_mm"
+        if scales or scaling:
+            raise refusal("grouped_mm with scales", _BLOCK_SCALING)
+        a, b = self._factors(op, mat1, mat2)
+        ends = self._graph.tensor_operand(offsets, op)._type
+        if (ends.dtype, ends.rank) != (DType.i32, 1):
+            raise RuntimeError(f"{op}: offsets must be DataType.Int32 of rank 1, got {offsets}")
+        if (a.rank, b.rank) not in ((2, 2), (2, 3), (3, 2)):
+            raise RuntimeError(
+                f"{op}: expected a matrix, and a matrix or a stack of them; "
+                f"got ranks {a.rank} and {b.rank}"
+            )
+        self._contract(a.shape[-1], b.shape[-2], op)
+        groups = a.shape[:-2] + b.shape[:-2]
+        self._require_equal(groups, ends.shape, op, "the groups and the offsets")
+        shape = (*(() if groups else ends.shape), a.shape[-2], b.shape[-1])
+        return self._call(op, [mat1, mat2, offsets], [Tensor(a.dtype, shape)])[0]
+
+    def _factors(self, op: str, *operands: TensorView) -> list[Tensor]:
+        kinds = [self._graph.tensor_operand(operand, op)._type for operand in operands]
+        if not all(kind.rank for kind in kinds):
+            raise RuntimeError(f"{op}: an operand has no dimensions; use mul for a 0-dim tensor")
+        if len({kind.dtype for kind in kinds}) > 1:
+            dtypes = ", ".join(repr(operand.dtype()) for operand in operands)
+            raise RuntimeError(f"{op}: expected equal dtypes, got {dtypes}; cast them first")
+        return kinds
+
+    def _contract(self, a: Expr, b: Expr, op: str) -> None:
+        message = f"{op}: the contracted sizes {a} and {b} differ"
+        if 1 in (a, b) and not all(map(self._graph.may_stretch, (a, b))):
+            raise RuntimeError(f"{message}; declare size 1 in both operands or in neither")
+        self._graph.require(equal(a, b), message)
+
+    def argsort(
+        self, arg: TensorView, dim: int, descending: bool = False, stable: bool = False
+    ) -> TensorView:
+        source = self._ordered(arg, "argsort")
+        dim, result = wrap_dim(dim, source.rank or 1, "argsort"), Tensor(DType.i64, source.shape)
+        flags = {"descending": bool(descending), "stable": bool(stable)}
+        return self._call("argsort", [arg], [result], dim=dim, **flags)[0]
+
+    def topk(
+        self, arg: TensorView, k: Operand, dim: int = -1, largest: bool = True, sorted: bool = False
+    ) -> tuple[TensorView, TensorView]:
+        source = self._ordered(arg, "topk")
+        dim, (count,) = wrap_dim(dim, source.rank, "topk"), self._extents([k], "topk")
+        size = source.shape[dim]
+        self._graph.require(at_most(count, size), f"topk: k is {count}, more than the size {size}")
+        shape = (*source.shape[:dim], count, *source.shape[dim + 1 :])
+        results = [Tensor(source.dtype, shape), Tensor(DType.i64, shape)]
+        flags = {"largest": bool(largest), "sorted": bool(sorted)}
+        values, indices = self._call("topk", [arg], results, [count], dim=dim, **flags)
+        return values, indices
+
+    def _ordered(self, arg: TensorView, op: str) -> Tensor:
+        source = self._graph.tensor_operand(arg, op)._type
+        if source.dtype.is_complex:
+            raise RuntimeError(f"{op}: complex numbers have no order; take abs or real first")
+        return source
+
+    def cumsum(self, arg: TensorView, dim: int, init: Operand | None = None) -> TensorView:
+        return self._scan("cumsum", "add", arg, dim, init)
+
+    def cumprod(self, arg: TensorView, dim: int, init: Operand | None = None) -> TensorView:
+        return self._scan("cumprod", "mul", arg, dim, init)
+
+    def cummin(self, arg: TensorView, dim: int, init: Operand | None = None) -> TensorView:
+        self._ordered(arg, "cummin")
+        return self._scan("cummin", "minimum", arg, dim, init)
+
+    def cummax(self, arg: TensorView, dim: int, init: Operand | None = None) -> TensorView:
+        self._ordered(arg, "cummax")
+        return self._scan("cummax", "maximum", arg, dim, init)
+
+    def _scan(
+        self, op: str, step: str, arg: TensorView, dim: int, init: Operand | None
+    ) -> TensorView:
+        source = self._graph.tensor_operand(arg, op)._type
+        dim = wrap_dim(dim, source.rank, op)
+        if dim in source.expanded:
+            raise RuntimeError(f"{op}: dimension {dim} is expanded; scan a dense tensor")
+        # Narrow floats are rounded once, by the kernel that reads the scan.
+        dtype = source.dtype.widened if source.dtype.is_float else source.dtype
+        result: Val = self._call(op, [arg], [Tensor(dtype, source.shape)], dim=dim)[0]
+        if init is not None:
+            first = self._cast(self._single(init, op), dtype)
+            result = self._apply(step, first, result, promotion=Promotion.KEEP)
+        return self._as_tensor(self._cast(result, source.dtype))
+
+    def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
+        graph, op = self._graph, "scatter"
+        target, places = graph.tensor_operand(arg, op)._type, self._index(index, op)
+        dim, values = wrap_dim(dim, target.rank, op), graph.handle(src, op)
+        if not values.is_tensor():
+            fill = graph.cast(values, target.dtype)
+            values = graph.tensor(self._stretch_to(fill, places.shape, op))
+        source = values._type
+        if not places.rank == source.rank == target.rank or source.dtype is not target.dtype:
+            raise RuntimeError(
+                f"{op}: index and src must have the rank of {arg}, and src its dtype; "
+                f"got {index} and {values}"
+            )
+        for d, count in enumerate(places.shape):
+            for size in [source.shape[d]] if d == dim else [source.shape[d], target.shape[d]]:
+                message = f"{op}: the index has size {count} in dimension {d}, more than {size}"
+                graph.require(at_most(count, size), message)
+        return self._call(op, [arg, index, values], [Tensor(target.dtype, target.shape)], dim=dim)[
+            0
+        ]
+
+    def index_put_accumulate(
+        self, acc: TensorView, index: TensorView, value: TensorView
+    ) -> TensorView:
+        """`acc`, with `value[i]` added to row `index[i]`."""
+        op = "index_put_accumulate"
+        (target, source), places = self._factors(op, acc, value), self._index(index, op)
+        if places.rank != 1 or source.rank != target.rank:
+            raise RuntimeError(
+                f"{op}: expected an index of rank 1 and a value of rank {target.rank}, "
+                f"got ranks {places.rank} and {source.rank}"
+            )
+        rows = (*places.shape, *target.shape[1:])
+        self._require_stretch(source.shape, rows, op, "the value and the rows it is added to")
+        return self._call(op, [acc, index, value], [Tensor(target.dtype, target.shape)])[0]
+
+    def _index(self, index: TensorView, op: str) -> Tensor:
+        kind = self._graph.tensor_operand(index, op)._type
+        if not kind.dtype.is_integer:
+            raise RuntimeError(f"{op}: the index must be an integer, got {index.dtype()!r}")
+        return kind

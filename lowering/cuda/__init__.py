@@ -1,0 +1,1 @@
+"""From a `gpu.func` to CUDA C++, with the device functions of `prelude/`."""

@@ -1,0 +1,1 @@
+"""Builders of GPU-level ops. They know nothing of schedules."""

@@ -1,0 +1,255 @@
+"""Elementwise ops on complex numbers, as real arithmetic on their parts.
+
+The square root, `tanh` and the inverse functions take Kahan's forms, which do not cancel and
+which let the sign of a zero choose the side of a branch cut.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from xdsl.ir import SSAValue
+
+if TYPE_CHECKING:
+    from fuser.lowering.emit.arithmetic import Arithmetic
+
+_TANH_IS_ONE = 20  # from here on, also in f64
+
+
+@dataclass(frozen=True)
+class _Real:
+    """A value whose operators emit ops. `x("exp")` applies an op by its name."""
+
+    m: Arithmetic
+    value: SSAValue
+
+    def __call__(self, name: str, *others: _Real | float) -> _Real:
+        return _Real(self.m, self.m.apply(name, self.value, *map(_operand, others)))
+
+    def __add__(self, other: _Real | float) -> _Real:
+        return self("add", other)
+
+    def __sub__(self, other: _Real | float) -> _Real:
+        return self("sub", other)
+
+    def __mul__(self, other: _Real | float) -> _Real:
+        return self("mul", other)
+
+    def __truediv__(self, other: _Real | float) -> _Real:
+        return self("div", other)
+
+    def __neg__(self) -> _Real:
+        return self("neg")
+
+    def __and__(self, other: _Real) -> _Real:
+        return _Real(self.m, self.m.logic.apply("bitwise_and", self.value, other.value))
+
+    def __or__(self, other: _Real) -> _Real:
+        return _Real(self.m, self.m.logic.apply("bitwise_or", self.value, other.value))
+
+    def choose(self, if_true: _Real | float, if_false: _Real | float) -> _Real:
+        return _Real(self.m, self.m.where(self.value, _operand(if_true), _operand(if_false)))
+
+    def number(self, number: float) -> _Real:
+        return _Real(self.m, self.m.value(number))
+
+
+def _operand(x: _Real | float) -> SSAValue | float:
+    return x.value if isinstance(x, _Real) else x
+
+
+class _Complex(NamedTuple):
+    re: _Real
+    im: _Real
+
+    def each(self, function: Callable[[_Real], _Real]) -> _Complex:
+        return _Complex(function(self.re), function(self.im))
+
+    def shifted(self, amount: float) -> _Complex:
+        return _Complex(self.re + amount, self.im)
+
+    def negated(self) -> _Complex:
+        return _Complex(-self.re, -self.im)
+
+    def times_i(self) -> _Complex:
+        return _Complex(-self.im, self.re)
+
+    def norm(self) -> _Real:
+        return self.re("hypot", self.im)
+
+    def is_zero(self) -> _Real:
+        return self.re("eq", 0) & self.im("eq", 0)
+
+    def unless(self, condition: _Real, re: _Real | float, im: _Real | float) -> _Complex:
+        return _Complex(condition.choose(re, self.re), condition.choose(im, self.im))
+
+
+def complex_op(m: Arithmetic, name: str, args: Sequence[SSAValue]) -> SSAValue:
+    """`m` does the arithmetic of the parts."""
+    operands = (_Complex(*(_Real(m, m.call(part, z)) for part in ("real", "imag"))) for z in args)
+    result = _FORMULAS[name](*operands)
+    if isinstance(result, _Real):
+        return result.value
+    return m.apply("complex", result.re.value, result.im.value)
+
+
+def _mul(a: _Complex, b: _Complex) -> _Complex:
+    return _Complex(a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re)
+
+
+def _div(a: _Complex, b: _Complex) -> _Complex:
+    """Scales by the divisor's larger part, so that no square overflows."""
+    is_tall = b.re("abs")("lt", b.im("abs"))
+    x, y = a.unless(is_tall, a.im, -a.re)
+    large, small = b.unless(is_tall, b.im, -b.re)
+    ratio = small / large
+    divisor = large + small * ratio
+    quotient = _Complex((x + y * ratio) / divisor, (y - x * ratio) / divisor)
+    return quotient.unless(b.is_zero(), a.re / 0, a.im / 0)
+
+
+def _reciprocal(z: _Complex) -> _Complex:
+    return _div(_Complex(z.re.number(1), z.re.number(0)), z)
+
+
+def _sign(z: _Complex) -> _Complex:
+    norm = z.norm()
+    return z.each(lambda part: part / norm).unless(z.is_zero(), 0, 0)
+
+
+def _times_sine(size: _Real, angle: _Real) -> _Real:
+    """An angle of zero gives zero, even if the size has overflowed."""
+    return angle("eq", 0).choose(angle, size * angle("sin"))
+
+
+def _exp(z: _Complex) -> _Complex:
+    size = z.re("exp")
+    return _Complex(size * z.im("cos"), _times_sine(size, z.im))
+
+
+def _expm1(z: _Complex) -> _Complex:
+    half = (z.im * 0.5)("sin")
+    return _Complex(z.re("expm1") * z.im("cos") - half * half * 2, _times_sine(z.re("exp"), z.im))
+
+
+def _log_beside_one(z: _Complex, excess: _Real) -> _Complex:
+    """`excess` is the real part less one, known to more digits than `z` holds."""
+    x, y = z
+    is_near = excess("hypot", y)("lt", 0.5)
+    near = (excess * (excess + 2) + y * y)("log1p") * 0.5
+    return _Complex(is_near.choose(near, z.norm()("log")), y("atan2", x))
+
+
+def _log(z: _Complex) -> _Complex:
+    return _log_beside_one(z, z.re - 1)
+
+
+def _log1p(z: _Complex) -> _Complex:
+    return _log_beside_one(z.shifted(1), z.re)
+
+
+def _pow(base: _Complex, exponent: _Complex) -> _Complex:
+    vanishes = base.is_zero() & exponent.re("gt", 0)
+    power = _exp(_mul(exponent, _log(base)))
+    return power.unless(vanishes, 0, 0).unless(exponent.is_zero(), 1, 0)
+
+
+def _sqrt(z: _Complex) -> _Complex:
+    x, y = z
+    large = (x("abs") * 0.5 + z.norm() * 0.5)("sqrt")
+    small = large("eq", 0).choose(0, y("abs") / (large * 2))
+    re, im = _Complex(large, small).unless(x("lt", 0), small, large)
+    return _Complex(re, im("copysign", y)).unless(y("isinf"), math.inf, y)
+
+
+def _sinh(z: _Complex) -> _Complex:
+    return _Complex(z.re("sinh") * z.im("cos"), _times_sine(z.re("cosh"), z.im))
+
+
+def _cosh(z: _Complex) -> _Complex:
+    return _Complex(z.re("cosh") * z.im("cos"), _times_sine(z.re("sinh"), z.im))
+
+
+def _tanh(z: _Complex) -> _Complex:
+    x, y = z
+    tangent, sine = y("tan"), x("sinh")
+    stretch = tangent * tangent + 1
+    divisor = stretch * sine * sine + 1
+    near = _Complex(stretch * x("cosh") * sine / divisor, tangent / divisor)
+    tail = tangent / stretch * 4 * (x("abs") * -2)("exp")
+    return near.unless(x("abs")("gt", _TANH_IS_ONE), x("sign"), tail)
+
+
+def _asin(z: _Complex) -> _Complex:
+    a, b = _sqrt(z.negated().shifted(1)), _sqrt(z.shifted(1))
+    return _Complex(z.re("atan2", a.re * b.re - a.im * b.im), (a.re * b.im - a.im * b.re)("asinh"))
+
+
+def _acos(z: _Complex) -> _Complex:
+    a, b = _sqrt(z.negated().shifted(1)), _sqrt(z.shifted(1))
+    return _Complex(a.re("atan2", b.re) * 2, (b.re * a.im - b.im * a.re)("asinh"))
+
+
+def _acosh(z: _Complex) -> _Complex:
+    a, b = _sqrt(z.shifted(-1)), _sqrt(z.shifted(1))
+    return _Complex((a.re * b.re + a.im * b.im)("asinh"), a.im("atan2", b.re) * 2)
+
+
+def _atanh(z: _Complex) -> _Complex:
+    a, b = _log1p(z), _log1p(z.negated())
+    return _Complex((a.re - b.re) * 0.5, (a.im - b.im) * 0.5)
+
+
+def _turned(function: Callable[[_Complex], _Complex]) -> Callable[[_Complex], _Complex]:
+    """`f(iz) / i`, which turns a hyperbolic function into a circular one, and back."""
+    return lambda z: function(z.times_i()).times_i().negated()
+
+
+def _on_each_part(name: str) -> Callable[[_Complex], _Complex]:
+    return lambda z: z.each(lambda part: part(name))
+
+
+_FORMULAS: dict[str, Callable[..., _Complex | _Real]] = {
+    **{name: _on_each_part(name) for name in ("neg", "ceil", "floor", "trunc", "round", "frac")},
+    "real": lambda z: z.re,
+    "imag": lambda z: z.im,
+    "abs": _Complex.norm,
+    "sign": _sign,
+    "isnan": lambda z: z.re("isnan") | z.im("isnan"),
+    "isinf": lambda z: z.re("isinf") | z.im("isinf"),
+    "isfinite": lambda z: z.re("isfinite") & z.im("isfinite"),
+    "eq": lambda a, b: a.re("eq", b.re) & a.im("eq", b.im),
+    "ne": lambda a, b: a.re("ne", b.re) | a.im("ne", b.im),
+    "add": lambda a, b: _Complex(a.re + b.re, a.im + b.im),
+    "sub": lambda a, b: _Complex(a.re - b.re, a.im - b.im),
+    "mul": _mul,
+    "div": _div,
+    "reciprocal": _reciprocal,
+    "pow": _pow,
+    "sqrt": _sqrt,
+    "rsqrt": lambda z: _reciprocal(_sqrt(z)),
+    "exp": _exp,
+    "exp2": lambda z: _exp(z.each(lambda part: part * math.log(2))),
+    "expm1": _expm1,
+    "log": _log,
+    "log2": lambda z: _log(z).each(lambda part: part / math.log(2)),
+    "log10": lambda z: _log(z).each(lambda part: part / math.log(10)),
+    "log1p": _log1p,
+    "sigmoid": lambda z: _reciprocal(_exp(z.negated()).shifted(1)),
+    "silu": lambda z: _div(z, _exp(z.negated()).shifted(1)),
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "tanh": _tanh,
+    "sin": _turned(_sinh),
+    "cos": lambda z: _cosh(z.times_i()),
+    "tan": _turned(_tanh),
+    "asin": _asin,
+    "acos": _acos,
+    "atan": _turned(_atanh),
+    "asinh": _turned(_asin),
+    "acosh": _acosh,
+    "atanh": _atanh,
+}

@@ -1,0 +1,1 @@
+"""From one scheduled kernel to a `gpu.func`."""

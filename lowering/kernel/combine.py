@@ -1,0 +1,232 @@
+"""Folds the accumulators of the threads that share a row.
+
+Lanes of a warp trade states by shuffles. Each warp then leaves its state in shared memory: that of
+its own block, or of every block of the cluster. Each thread that needs the total gathers it there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from xdsl.dialects import arith, gpu
+from xdsl.ir import SSAValue
+
+from fuser.dialects import cuda
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr, delinearize, equal, less, linearize
+from fuser.dialects.sched.body import ReduceOp
+from fuser.dialects.sched.device import WARP
+from fuser.dialects.sched.nest import Loop, Piece, count, position
+from fuser.dialects.sched.schedule import Binding
+from fuser.lowering.emit.emitter import INDEX, Emitter, located
+from fuser.lowering.kernel.context import Context, tile_loops
+from fuser.lowering.kernel.reducers import State
+
+# Up to this many partial results, each lane reads them all rather than shuffling again.
+_FEW_PARTIALS = 4
+
+
+class Mail:
+    """A kernel's mailboxes: two for each exchange across the cluster, which rows use in turn."""
+
+    def __init__(self, out: Emitter, exchanges: int) -> None:
+        self._out, self._taken, self._is_ready = out, 0, False
+        self.array = out.shared_array(DType.i64, 1, 2 * exchanges, "mailboxes")
+        out.op(cuda.OpenMailboxesOp, (self.array,))
+
+    @staticmethod
+    def open(context: Context, pieces: Sequence[Piece]) -> Mail | None:
+        cluster, flow = pieces[0].bound_to(Binding.CLUSTER), context.flow
+        spanning = [op for op in flow.reductions if any(k.axes <= op.axes for k in cluster)]
+        exchanges = {None if op.carried else flow.stage[op] for op in spanning}
+        return Mail(context.out, len(exchanges) * len(pieces)) if exchanges else None
+
+    def await_cluster(self) -> None:
+        if not self._is_ready:
+            self._out.op(cuda.AwaitClusterOp)
+            self._is_ready = True
+
+    def take_pair(self) -> int:
+        self.await_cluster()
+        self._taken += 2
+        return self._taken - 2
+
+
+@dataclass(frozen=True)
+class _Digit:
+    """A part of the thread's number, and the lanes between two of its values."""
+
+    value: Expr
+    count: int
+    stride: int = 0
+
+
+@dataclass(frozen=True)
+class _Team:
+    """The threads of a block, seen from a reduction over some axes."""
+
+    lanes: Sequence[_Digit]
+    """Tell apart the threads of a row that shuffles can reach."""
+    warps: Sequence[_Digit]
+    """Tell apart the other threads of a row."""
+    rows: Sequence[_Digit]
+
+    @staticmethod
+    def of(piece: Piece, axes: frozenset[str]) -> _Team:
+        lanes: list[_Digit] = []
+        warps: list[_Digit] = []
+        rows: list[_Digit] = []
+        stride = 1
+        for loop in reversed(piece.bound_to(Binding.THREAD)):
+            if loop.axes <= axes:
+                reach = min(loop.count & -loop.count, WARP // stride if WARP % stride == 0 else 1)
+                lanes.insert(0, _Digit(loop.variable % reach, reach, stride))
+                warps.insert(0, _Digit(loop.variable // reach, loop.count // reach))
+            else:
+                rows.insert(0, _Digit(loop.variable, loop.count))
+            stride *= loop.count
+        return _Team(lanes, warps, rows)
+
+
+def _number(digits: Sequence[_Digit]) -> Expr:
+    return linearize((digit.value for digit in digits), (digit.count for digit in digits))
+
+
+def _count(digits: Sequence[_Digit]) -> int:
+    return prod(digit.count for digit in digits)
+
+
+def _lowest(lanes: Sequence[_Digit], wanted: int) -> list[_Digit]:
+    """The low bits of `lanes` that are enough to count to `wanted`."""
+    result: list[_Digit] = []
+    for digit in reversed(lanes):
+        reach = min(digit.count, 1 << (-(-wanted // _count(result)) - 1).bit_length())
+        result.insert(0, replace(digit, value=digit.value % reach, count=reach))
+    return result
+
+
+class Combine:
+    """In a loop over `rows`, successive rows use different slots, so one barrier is enough."""
+
+    def __init__(
+        self, context: Context, piece: Piece, mail: Mail | None, rows: Sequence[Loop]
+    ) -> None:
+        self._context, self._out, self._piece, self._mail = context, context.out, piece, mail
+        self._turn, self._sets = position(rows), 2 if rows else 1
+
+    def run(self, ops: Sequence[ReduceOp], is_for_all: bool) -> None:
+        """Leaves the total in the first thread of each row or, if `is_for_all`, in every one."""
+        team = _Team.of(self._piece, ops[0].axes)
+        blocks = [k for k in self._piece.bound_to(Binding.CLUSTER) if k.axes <= ops[0].axes]
+        for op in ops:
+            with self._out.loops(self._tile_loops(op)):
+                self._shuffle(op, team.lanes)
+        # With one row to a block, there are few enough states for each warp to send its own.
+        is_direct = blocks and _count(team.rows) == 1 and not any(map(self._tile_loops, ops))
+        if _count(team.warps) > 1 and not is_direct:
+            self._across_warps(ops, team, is_for_all or bool(blocks))
+        if blocks:
+            self._across_blocks(ops, team, team.warps if is_direct else (), blocks)
+        for op in ops:
+            if not op.partial and op.state_size > 1:
+                with self._out.loops(self._tile_loops(op)):
+                    self._set(op, self._context.reducer(op).finish(self._state(op)))
+
+    def _across_warps(self, ops: Sequence[ReduceOp], team: _Team, is_for_all: bool) -> None:
+        out, partials = self._out, _count(team.warps)
+        arrays = {op: self._arrays(op, team, partials) for op in ops}
+        with out.when(out.test([equal(_number(team.lanes), 0)])):
+            for op in ops:
+                with out.loops(self._tile_loops(op)):
+                    for array, value in zip(arrays[op], self._state(op)):
+                        out.store(value, array, self._slot(op, team, _number(team.warps), partials))
+        out.op(gpu.BarrierOp)
+        is_alone = not is_for_all and (_count(team.lanes) < 8 or partials <= _FEW_PARTIALS)
+        first = equal(_number([*team.warps, *team.lanes]), 0)
+        with out.when(out.test([first] if is_alone else ())):
+            for op in ops:
+                self._gather(
+                    op, replace(team, lanes=()) if is_alone else team, arrays[op], partials
+                )
+
+    def _across_blocks(
+        self, ops: Sequence[ReduceOp], team: _Team, warps: Sequence[_Digit], blocks: list[Loop]
+    ) -> None:
+        """Threads that hold the same state share the work of sending it to each block."""
+        out, mail = self._out, self._mail
+        assert mail is not None
+        senders = team.lanes if warps else [*team.warps, *team.lanes]
+        partials, own = count(blocks) * _count(warps), position(blocks) * _count(warps)
+        arrays = {op: self._arrays(op, team, partials) for op in ops}
+        mailbox = mail.array, out.index(self._turn % 2 + mail.take_pair())
+        with out.counted(-(-count(blocks) // _count(senders)), "send") as turn:
+            target = turn * _count(senders) + _number(senders)
+            places = delinearize(target, (loop.extent for loop in blocks))
+            rank = position(self._piece.bound_to(Binding.CLUSTER))
+            rank = rank.substitute({loop.name: place for loop, place in zip(blocks, places)})
+            with out.when(out.test([less(target, count(blocks))])):
+                for op in ops:
+                    with out.loops(self._tile_loops(op)):
+                        slot = out.index(self._slot(op, team, own + _number(warps), partials))
+                        for array, value in zip(arrays[op], self._state(op)):
+                            out.op(cuda.SendOp, (value, array, slot, out.index(rank), *mailbox))
+        size = sum(self._size(op, team, partials) * op.state_size * op.dtype.itemsize for op in ops)
+        out.op(cuda.ReceiveOp, (*mailbox, out.index(size), out.index(self._turn // 2 % 2)))
+        for op in ops:
+            self._gather(op, team, arrays[op], partials)
+
+    @located
+    def _gather(self, op: ReduceOp, team: _Team, arrays: list[SSAValue], partials: int) -> None:
+        out, reducer = self._out, self._context.reducer(op)
+        readers = _lowest(team.lanes, partials) if partials > _FEW_PARTIALS else []
+        step = _count(readers)
+
+        def read(partial: Expr) -> State:
+            return [out.load(array, self._slot(op, team, partial, partials)) for array in arrays]
+
+        with out.loops(self._tile_loops(op)):
+            if partials < step:
+                self._set(op, reducer.identity())
+            with out.when(out.test([less(_number(readers), partials)])):
+                self._set(op, read(_number(readers)))
+            if partials > step:
+                with out.counted((partials - 1) // step, "gather") as turn:
+                    partial = (turn + 1) * step + _number(readers)
+                    with out.when(out.test([less(partial, partials)])):
+                        self._set(op, reducer.merge(self._state(op), read(partial)))
+            self._shuffle(op, readers)
+
+    @located
+    def _shuffle(self, op: ReduceOp, digits: Sequence[_Digit]) -> None:
+        out = self._out
+        for digit in digits:
+            if digit.count > 1:
+                with out.loop(digit.count.bit_length() - 1, "round") as turn:
+                    lanes = out.op(arith.ShLIOp, (out.index(digit.stride), turn), INDEX)
+                    mine = self._state(op)
+                    other = [out.op(cuda.ShuffleOp, (value, lanes), value.type) for value in mine]
+                    self._set(op, self._context.reducer(op).merge(mine, other))
+
+    def _tile_loops(self, op: ReduceOp) -> list[Loop]:
+        return tile_loops(self._piece, self._context.axes_of(op))
+
+    def _state(self, op: ReduceOp) -> State:
+        return [tile.read(self._out) for tile in self._context.accumulators[op, self._piece]]
+
+    def _set(self, op: ReduceOp, state: State) -> None:
+        for tile, value in zip(self._context.accumulators[op, self._piece], state):
+            tile.write(self._out, value)
+
+    def _size(self, op: ReduceOp, team: _Team, partials: int) -> int:
+        return count(self._tile_loops(op)) * partials * _count(team.rows)
+
+    def _arrays(self, op: ReduceOp, team: _Team, partials: int) -> list[SSAValue]:
+        size = self._sets * self._size(op, team, partials)
+        return [self._out.shared_array(op.dtype, 1, size, "partial") for _ in range(op.state_size)]
+
+    def _slot(self, op: ReduceOp, team: _Team, partial: Expr, partials: int) -> Expr:
+        element = position(self._tile_loops(op))
+        slot = (element * partials + partial) * _count(team.rows) + _number(team.rows)
+        return self._turn % 2 * self._size(op, team, partials) + slot

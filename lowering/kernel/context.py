@@ -1,0 +1,72 @@
+"""What the parts of one kernel's lowering share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from xdsl.dialects import gpu
+from xdsl.ir import Operation, SSAValue
+
+from fuser.dialects.common.expr import Expr
+from fuser.dialects.sched.body import ReduceOp
+from fuser.dialects.sched.dataflow import Axes, Dataflow
+from fuser.dialects.sched.nest import Loop, LoopNest, Piece
+from fuser.dialects.sched.schedule import Binding
+from fuser.lowering.emit.arithmetic import Arithmetic
+from fuser.lowering.emit.emitter import Emitter
+from fuser.lowering.kernel.buffers import Buffers
+from fuser.lowering.kernel.reducers import Reducer, reducer_for
+from fuser.lowering.kernel.tiles import Tile
+
+Held = dict[SSAValue, SSAValue | Tile]
+"""Where values of the kernel's body can be found without computing them."""
+
+
+@dataclass
+class Context:
+    out: Emitter
+    flow: Dataflow
+    nest: LoopNest
+    approximable: set[Operation]
+    buffers: Buffers
+    is_unswitched: bool = False
+    is_in_lockstep: bool = False
+    accumulators: dict[tuple[ReduceOp, Piece], list[Tile]] = field(default_factory=dict)
+    staged: set[SSAValue] = field(default_factory=set)
+
+    @contextmanager
+    def turns(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:
+        """Opens the `serial` loops around `ops`. Every thread of the block must get here."""
+        with self.buffers.around(serial, ops):
+            yield
+            if serial and self.is_in_lockstep:
+                self.out.op(gpu.BarrierOp)
+
+    def in_loops(self, piece: Piece, expr: Expr) -> Expr:
+        """`expr` over the loops, where it was over the axes."""
+        return self.out.known.simplify(expr.substitute(piece.index))
+
+    def reducer(self, op: ReduceOp) -> Reducer:
+        return reducer_for(op.kind.data, Arithmetic(self.out, op.dtype, op in self.approximable))
+
+    def axes_of(self, op: Operation) -> Axes:
+        """The axes whose loops the results of `op` vary with."""
+        if isinstance(op, ReduceOp):
+            return self.nest.closure(self.flow.domain[op]) - op.axes
+        return self.nest.closure(self.flow.axes(op))
+
+
+def loops_along(piece: Piece, axes: Axes, *bindings: Binding) -> list[Loop]:
+    loops = (loop for binding in bindings for loop in piece.bound_to(binding))
+    return [loop for loop in loops if loop.axes <= axes]
+
+
+def tile_loops(piece: Piece, axes: Axes) -> list[Loop]:
+    """The loops that each thread unrolls, the vector last."""
+    return loops_along(piece, axes, Binding.UNROLL, Binding.VECTOR)
+
+
+def producers_of(held: Iterable[SSAValue]) -> set[Operation]:
+    return {value.owner for value in held if isinstance(value.owner, Operation)}

@@ -1,0 +1,56 @@
+"""Lowers the ops that need neither memory nor other threads, for one element."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from xdsl.dialects import arith
+from xdsl.ir import Operation, SSAValue
+
+from fuser.dialects import cuda
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
+from fuser.dialects.sched.body import HoldsOp, IndexOp, MaskedOp, SubscriptOp
+from fuser.dialects.sched.nest import Piece
+from fuser.dialects.sched.schedule import ScheduleOp
+from fuser.lowering.emit import arithmetic
+from fuser.lowering.emit.arithmetic import Arithmetic
+from fuser.lowering.emit.emitter import INDEX
+from fuser.lowering.kernel.context import Context
+
+
+def value_of(context: Context, piece: Piece, op: Operation, args: Sequence[SSAValue]) -> SSAValue:
+    out = context.out
+    match op:
+        case ConstantOp():
+            return arithmetic.constant(out, op.number, op.type.dtype)
+        case IndexOp():
+            return out.wide_integer(context.in_loops(piece, op.value.data))
+        case HoldsOp():
+            return _test_mask(context, piece, op) or arithmetic.constant(out, True, DType.i1)
+        case CastOp():
+            return arithmetic.cast(out, args[0], tensor(op.input).dtype, op.type.dtype)
+        case WhereOp():
+            return arithmetic.select(out, *args)
+    assert isinstance(op, ElementwiseOp)
+    # A product with two uses is rounded for both, or `x*s - max(x*s)` could be far from 0.
+    uses = sum(not isinstance(use.operation, ScheduleOp) for use in op.result.uses)
+    dtype = tensor(op.operands[-1]).dtype
+    m = Arithmetic(out, dtype, op in context.approximable, may_contract=uses == 1)
+    return m.apply(op.ROW.name, *args)
+
+
+def bind_subscript(context: Context, piece: Piece, op: SubscriptOp, value: SSAValue) -> None:
+    out, m = context.out, Arithmetic(context.out, DType.i64)
+    value = arithmetic.cast(out, value, tensor(op.value).dtype, DType.i64)
+    is_in_range = out.compare("ult", value, out.wide_integer(op.below.data))
+    with out.when(_test_mask(context, piece, op)):
+        out.op(cuda.CheckIndexOp, (is_in_range,))
+    out.bind(op.named.data, out.op(arith.IndexCastOp, (m.where(is_in_range, value, 0),), INDEX))
+
+
+def _test_mask(context: Context, piece: Piece, op: MaskedOp) -> SSAValue | None:
+    in_loops = partial(context.in_loops, piece)
+    return context.out.test(condition.map(in_loops) for condition in op.conditions)

@@ -1,0 +1,64 @@
+"""Passes values through shared memory, between two ways of binding a block's loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from xdsl.dialects import gpu
+from xdsl.ir import SSAValue
+
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.sched.body import StoreOp
+from fuser.dialects.sched.nest import Loop, Piece
+from fuser.dialects.sched.schedule import Binding
+from fuser.lowering.kernel.context import Context, Held
+from fuser.lowering.kernel.sweep import Sweep
+from fuser.lowering.kernel.tiles import Tile
+
+_INSIDE = Binding.THREAD, Binding.UNROLL, Binding.VECTOR
+
+
+class Exchange:
+    """Of `values`, the computed ones come from the `other` binding and the outputs go to it."""
+
+    def __init__(
+        self,
+        context: Context,
+        body: Piece,
+        other: Piece,
+        values: Sequence[SSAValue],
+        bind_threads: Callable[[Sequence[Loop]], None],
+    ) -> None:
+        self._context, self._other, self._bind_threads = context, other, bind_threads
+        out, flow = context.out, context.flow
+        here, there = body.bound_to(*_INSIDE), other.bound_to(*_INSIDE)
+        self.stores = [op for op in flow.sinks if isinstance(op, StoreOp) and op.buffer in values]
+        self.incoming = {
+            value: Tile.for_exchange(out, tensor(value).dtype, there, here)
+            for value in values
+            if value.owner in flow.ops
+        }
+        self.outgoing = {
+            value: Tile.for_exchange(out, tensor(value).dtype, here, there)
+            for value in dict.fromkeys(op.value for op in self.stores)
+        }
+
+    def receive(self, arguments: Held) -> None:
+        if self.incoming:
+            with self._other_side(arguments) as sweep:
+                sweep.run((), self.incoming)
+            self._context.out.op(gpu.BarrierOp)
+
+    def store(self, arguments: Held) -> None:
+        """To be called once `outgoing` is filled."""
+        if self.stores:
+            self._context.out.op(gpu.BarrierOp)
+            with self._other_side({**arguments, **self.outgoing}) as sweep:
+                sweep.run(self.stores, {})
+
+    @contextmanager
+    def _other_side(self, held: Held) -> Iterator[Sweep]:
+        with self._context.out.scope():
+            self._bind_threads(self._other.bound_to(Binding.THREAD))
+            yield Sweep(self._context, self._other, self._context.flow.space, dict(held))

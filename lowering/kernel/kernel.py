@@ -1,0 +1,334 @@
+"""Lowers one scheduled kernel to a `gpu.func`.
+
+start the carried reductions, and load what is kept for all rows
+for each row of this block:
+    load what is kept
+    for each stage:
+        compute what is constant along the row
+        sweep along the row
+        combine the stage's reductions across threads
+combine the carried reductions, and store what follows from them
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from xdsl.dialects import gpu
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.transforms.dead_code_elimination import is_trivially_dead
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects import cuda
+from fuser.dialects.common.expr import ZERO, Expr, delinearize, less, product, symbol
+from fuser.dialects.common.tensor import Passing, Tensor, tensor
+from fuser.dialects.fusion.ops import ConstantOp
+from fuser.dialects.sched.body import ReduceOp, SubscriptOp
+from fuser.dialects.sched.dataflow import Axes, producer
+from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.nest import Limit, Loop, Piece, count
+from fuser.dialects.sched.schedule import (
+    Binding,
+    ExchangeOp,
+    KeepOp,
+    LockstepOp,
+    Memory,
+    OccupancyOp,
+    PrefetchOp,
+    StageOp,
+    StartEarlyOp,
+    UnswitchOp,
+)
+from fuser.lowering.emit.emitter import INDEX, Emitter, X
+from fuser.lowering.emit.types import storage_type
+from fuser.lowering.kernel.buffers import Buffers
+from fuser.lowering.kernel.combine import Combine, Mail
+from fuser.lowering.kernel.context import Context, Held, producers_of, tile_loops
+from fuser.lowering.kernel.exchange import Exchange
+from fuser.lowering.kernel.precision import approximable_ops
+from fuser.lowering.kernel.sweep import Sweep
+from fuser.lowering.kernel.tiles import Tile
+from fuser.passes.analysis.facts import Facts
+
+Helds = dict[Piece, Held]
+
+
+@dataclass(frozen=True)
+class LoweredKernel:
+    func: gpu.FuncOp
+    blocks: Expr
+    sizes: list[Expr]
+
+
+class KernelLowering:
+    def __init__(self, kernel: KernelOp, facts: Facts, is_exact: bool) -> None:
+        self._kernel, self._device_spec = kernel, facts.device
+        self._name = kernel.sym_name.data
+        self._flow, nest = kernel.dataflow(), kernel.nest()
+        if self._flow.carried and not kernel.is_scheduled:
+            raise PassFailedException(
+                f"@{self._name} has a carried reduction, so it needs a schedule"
+            )
+        if broken := next((each for each in nest.assumptions if not facts.holds(each)), None):
+            raise PassFailedException(
+                f"in @{self._name}, the hints exceed a sched.bound or leave a split no positive "
+                f"factor: {broken} does not hold"
+            )
+        pieces = nest.pieces()
+        extents = {loop.name: loop.extent for piece in pieces for loop in piece.loops}
+        extents |= {op.named.data: op.below.data for op in kernel.ops_of(SubscriptOp)}
+        known = facts.known.over({name: facts.known.simplify(e) for name, e in extents.items()})
+
+        self._entry = Block(arg_types=[_parameter_type(tensor(arg)) for arg in kernel.block.args])
+        self._arguments: Held = dict(zip(kernel.block.args, self._entry.args))
+        for old, new in zip(kernel.block.args, self._entry.args):
+            new.name_hint = old.name_hint
+        self._out = Emitter(self._entry, known, extents)
+        approximable = set() if is_exact else approximable_ops(self._flow)
+        self._pieces = [self._plain(piece) for piece in pieces]
+        self._body = self._pieces[0]
+        memories = dict[SSAValue, SSAValue](zip(kernel.block.args, self._entry.args))
+        buffers = Buffers(self._out, kernel, self._body, memories, facts)
+        self._context = Context(self._out, self._flow, nest, approximable, buffers)
+        self._context.staged.update(op.value for op in kernel.ops_of(StageOp))
+        self._context.is_in_lockstep = bool(kernel.ops_of(LockstepOp))
+        self._context.is_unswitched = bool(kernel.ops_of(UnswitchOp))
+        self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
+        self._mail: Mail | None = None
+        self._starts_early = (
+            bool(kernel.ops_of(StartEarlyOp)) and self._device_spec.can_overlap_kernels
+        )
+
+    def run(self) -> LoweredKernel:
+        out, flow, body = self._out, self._flow, self._body
+        blocks = [*body.bound_to(Binding.GRID), *body.bound_to(Binding.CLUSTER)]
+        self._bind(gpu.BlockIdOp, blocks)
+        self._bind(gpu.ThreadIdOp, body.bound_to(Binding.THREAD))
+        if self._starts_early:
+            out.op(cuda.AwaitPreviousOp)
+        has_finish = (
+            any(op.partial for op in flow.reductions) and self._device_spec.can_overlap_kernels
+        )
+        if self._starts_early or has_finish:
+            out.op(cuda.ReleaseNextOp)
+        self._mail = Mail.open(self._context, self._pieces)
+        carried = [op for op in flow.reductions if op.carried]
+        self._start(carried)
+        rows = [loop for loop in body.bound_to(Binding.SERIAL) if not loop.axes & flow.swept]
+        if rows and self._mail:
+            self._mail.await_cluster()
+        if exchanges := self._kernel.ops_of(ExchangeOp):
+            self._transpose(exchanges)
+        else:
+            helds = {piece: dict(self._arguments) for piece in self._pieces}
+            if rows:
+                self._load_kept(helds, unless_along=frozenset[str]().union(*(k.axes for k in rows)))
+            # Sweeps that have the serial loops also fill the buffers.
+            served = flow.ops if rows == body.bound_to(Binding.SERIAL) else ()
+            with self._context.turns(rows, served):
+                self._row(rows, helds)
+        if carried:
+            helds = {piece: dict(self._arguments) for piece in self._pieces}
+            self._combine(carried, helds, (), is_for_all=False)
+            self._sweep([op for op in flow.sinks if op in flow.epilogue], helds)
+        out.op(gpu.ReturnOp)
+        return self._finish(product(loop.extent for loop in blocks))
+
+    def _plain(self, piece: Piece) -> Piece:
+        """Simplifies a piece, and drops its loops of one iteration."""
+        known = self._out.known
+        loops = [replace(loop, extent=known.simplify(loop.extent)) for loop in piece.loops]
+        piece = piece.substitute({loop.name: ZERO for loop in loops if loop.extent == 1})
+        limits: list[Limit] = []
+        for axes, condition in piece.limits:
+            plain = known.simplify_mask([condition])
+            limits += (Limit(axes, each) for each in ((condition,) if plain is None else plain))
+        masked = {name for limit in limits for name in limit.condition.expr.names}
+        # A pack that may be cut short is no pack.
+        loops = [
+            replace(loop, binding=Binding.UNROLL)
+            if loop.binding is Binding.VECTOR and loop.name in masked
+            else loop
+            for loop in loops
+            if loop.extent != 1
+        ]
+        index = {axis: known.simplify(expr) for axis, expr in piece.index.items()}
+        return Piece(tuple(loops), index, tuple(limits), piece.merged)
+
+    def _pieces_along(self, axes: Axes) -> list[Piece]:
+        """What does not vary along the peeled axis is done once, with the body."""
+        return self._pieces if axes & self._context.nest.peeled_axes else self._pieces[:1]
+
+    def _bind(self, source: type[Operation], loops: Sequence[Loop]) -> None:
+        if loops:
+            out, extents = self._out, [loop.extent for loop in loops]
+            number = out.new_variable(source.name, product(extents))
+            out.bind(number, out.op(source, (), INDEX, dimension=X))
+            for loop, expr in zip(loops, delinearize(symbol(number), extents)):
+                value = out.index(expr)
+                value.name_hint = loop.name
+                out.bind(loop.name, value)
+
+    def _row(self, rows: Sequence[Loop], helds: Helds) -> None:
+        flow = self._flow
+        self._load_kept(helds)
+        sinks = [op for op in flow.sinks if op not in flow.epilogue]
+        for stage in sorted({flow.stage[op] for op in sinks}):
+            now = [op for op in sinks if flow.stage[op] == stage]
+            along = [op for op in now if op in flow.row_sinks]
+            reductions = [op for op in flow.reductions if op in now and not op.carried]
+            self._hoist(along, helds)
+            self._sweep([op for op in now if op not in along], helds)
+            self._start(reductions)
+            self._sweep(along, helds)
+            if rows and [stage] == flow.row_stages[:1] and self._kernel.ops_of(PrefetchOp):
+                self._prefetch(rows[0])
+            if reductions:
+                self._pin(helds[self._body])
+                is_for_all = any(
+                    flow.stage[op] > stage for op in (*flow.row_sinks, *flow.reductions)
+                )
+                self._combine(reductions, helds, rows, is_for_all)
+
+    def _prefetch(self, row: Loop) -> None:
+        flow, following = self._flow, row.variable + 1
+        piece = self._body.substitute({row.name: following})
+        with self._out.when(self._out.test([less(following, row.extent)])):
+            Sweep(self._context, piece, flow.space, dict(self._arguments)).prefetch()
+
+    def _sweep(self, sinks: Sequence[Operation], helds: Helds) -> None:
+        context = self._context
+        groups: dict[Axes, list[Operation]] = {}
+        for op in sinks:
+            groups.setdefault(context.nest.closure(self._flow.domain[op]), []).append(op)
+        for axes, group in groups.items():
+            for piece in self._pieces_along(axes):
+                held = helds[piece]
+                sweep = Sweep(context, piece, axes, held)
+                needed = self._flow.needed_for(group, known=producers_of(held))
+                kept = (
+                    r for op in needed for r in op.results if r in self._keeps and r not in held
+                )
+                fills = [value for value in kept if context.axes_of(producer(value)) == axes]
+                sweep.run(group, {value: self._kept_tile(sweep, piece, value) for value in fills})
+
+    def _kept_tile(self, sweep: Sweep, piece: Piece, value: SSAValue) -> Tile:
+        return sweep.new_tile(
+            value, self._keeps[value] if piece is self._body else Memory.REGISTERS
+        )
+
+    def _by_axes(self, values: Iterable[SSAValue]) -> dict[Axes, list[SSAValue]]:
+        groups: dict[Axes, list[SSAValue]] = {}
+        for value in values:
+            groups.setdefault(self._context.axes_of(producer(value)), []).append(value)
+        return dict(sorted(groups.items(), key=lambda group: len(group[0])))
+
+    def _load_kept(self, helds: Helds, unless_along: Axes = frozenset()) -> None:
+        missing = (producer(value) for value in self._keeps if value not in helds[self._body])
+        plain = (op for op in missing if self._flow.is_plain_load(op))
+        loads = [op.results[0] for op in plain if not self._context.axes_of(op) & unless_along]
+        for piece, held in helds.items():
+            for axes, values in self._by_axes(loads).items():
+                sweep = Sweep(self._context, piece, axes, held)
+                sweep.run((), {value: self._kept_tile(sweep, piece, value) for value in values})
+        if any(self._keeps[value] is Memory.SHARED for value in loads):
+            self._out.op(cuda.AsyncWaitOp)
+
+    def _pin(self, held: Held) -> None:
+        for value, tile in held.items():
+            if value in self._keeps and isinstance(tile, Tile) and tile.packs_registers:
+                self._out.op(cuda.KeepPackedOp, (tile.array,))
+
+    def _hoist(self, sinks: Sequence[Operation], helds: Helds) -> None:
+        """Computes once what `sinks` need that is constant along the row."""
+        flow = self._flow
+        needed = flow.needed_for(sinks, known=producers_of(helds[self._body]))
+        fixed = {
+            op for op in needed if op not in sinks and not self._context.axes_of(op) & flow.swept
+        }
+        values = dict.fromkeys(
+            operand
+            for op in needed
+            if op not in fixed or isinstance(op, SubscriptOp)
+            for operand in op.operands
+            if operand.owner in fixed and not isinstance(operand.owner, ConstantOp)
+        )
+        for axes, group in self._by_axes(values).items():
+            for piece in self._pieces_along(axes):
+                Sweep(self._context, piece, axes, helds[piece]).compute(group)
+            for held in helds.values():
+                held.update((v, helds[self._body][v]) for v in group if v not in held)
+
+    def _transpose(self, exchanges: Sequence[ExchangeOp]) -> None:
+        """A kernel that exchanges values has one stage and one piece."""
+        context, body = self._context, self._body
+        other = self._plain(self._kernel.nest(exchanges[0]).pieces()[0])
+        values = list(dict.fromkeys(op.value for op in exchanges))
+        exchange = Exchange(context, body, other, values, partial(self._bind, gpu.ThreadIdOp))
+        exchange.receive(self._arguments)
+        held: Held = {**self._arguments, **exchange.incoming}
+        sinks = [op for op in self._flow.sinks if op not in exchange.stores]
+        whole = [op for op in sinks if self._flow.domain[op] == self._flow.space]
+        self._sweep([op for op in sinks if op not in whole], {body: held})
+        Sweep(context, body, self._flow.space, held).run(whole, exchange.outgoing)
+        exchange.store(self._arguments)
+
+    def _start(self, reductions: Sequence[ReduceOp]) -> None:
+        out, context = self._out, self._context
+        for op in reductions:
+            axes, identity = context.axes_of(op), context.reducer(op).identity()
+            for piece in self._pieces_along(axes):
+                loops = tile_loops(piece, axes)
+                tiles = [Tile.in_registers(out, op.dtype, loops, op.kind.data) for _ in identity]
+                context.accumulators[op, piece] = tiles
+                with out.at(op), out.loops(loops):
+                    for tile, value in zip(tiles, identity):
+                        tile.write(out, value)
+            for piece in self._pieces:
+                context.accumulators.setdefault((op, piece), context.accumulators[op, self._body])
+
+    def _combine(
+        self, reductions: Sequence[ReduceOp], helds: Helds, rows: Sequence[Loop], is_for_all: bool
+    ) -> None:
+        context = self._context
+        for op in reductions:
+            if not op.partial and any(k.axes <= op.axes for k in self._body.bound_to(Binding.GRID)):
+                raise PassFailedException(
+                    f"@{self._name} reduces across the grid; run finish-grid-reductions first"
+                )
+        for piece, held in helds.items():
+            if own := [op for op in reductions if piece in self._pieces_along(context.axes_of(op))]:
+                with self._out.at(own[0]):
+                    Combine(context, piece, self._mail, rows).run(own, is_for_all)
+            for op in reductions:
+                held.update(zip(op.results, context.accumulators[op, piece]))
+
+    def _finish(self, blocks: Expr) -> LoweredKernel:
+        out, body = self._out, self._body
+        if out.shared_bytes > self._device_spec.block_shared:
+            raise PassFailedException(
+                f"@{self._name} needs {out.shared_bytes} bytes of shared memory; "
+                f"the device allows {self._device_spec.block_shared}"
+            )
+        for op in reversed([inner for outer in self._entry.ops for inner in outer.walk()]):
+            if not op.regions and is_trivially_dead(op):
+                op.detach()
+                op.erase()
+        func = gpu.FuncOp(self._name, (self._entry.arg_types, ()), Region(self._entry), kernel=True)
+        cuda.KernelConfig(
+            threads=count(body.bound_to(Binding.THREAD)),
+            cluster=count(body.bound_to(Binding.CLUSTER)),
+            shared_bytes=out.shared_bytes,
+            index_bits=self._kernel.index_bits.data,
+            min_blocks=max((op.blocks.data for op in self._kernel.ops_of(OccupancyOp)), default=0),
+            starts_early=int(self._starts_early),
+        ).attach(func)
+        return LoweredKernel(func, out.known.compact(blocks), [e for e, _ in out.parameters])
+
+
+def _parameter_type(kind: Tensor) -> Attribute:
+    element = storage_type(kind.dtype)
+    return MemRefType(element, [DYNAMIC_INDEX]) if kind.passing is Passing.MEMORY else element

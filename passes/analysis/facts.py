@@ -1,0 +1,138 @@
+"""What is known about a module's symbols, and the one way to learn more."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from copy import copy
+from itertools import count
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects.common.base import exprs_of
+from fuser.dialects.common.expr import Condition, Expr, ExprLike, as_expr, at_most, equal, less
+from fuser.dialects.common.locations import inherit
+from fuser.dialects.common.simplify import Simplifier, is_intricate
+from fuser.dialects.fusion.ops import GraphOp
+from fuser.dialects.fusion.program import (
+    CheckOp,
+    FuncOp,
+    GuardOp,
+    HintOp,
+    functions_of,
+    with_named_sizes,
+)
+from fuser.dialects.sched.device import device_spec_of
+
+
+class Facts:
+    """Answers questions from the module's guards and checks, or else from its hints. An answer
+    from the hints becomes a guard, so that the module is never used where it would be wrong."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self.module = module
+        self.device = device_spec_of(module)
+        self.hints: dict[str, int] = {}
+        for op in module.ops:
+            if isinstance(op, HintOp):
+                self.hints |= {name: value.constant or 0 for name, value in op.values.data}
+        self.hints = with_named_sizes(module, self.hints)
+        inputs = [source for func in functions_of(module)[:1] for source in func.inputs]
+        sizes = {size.name for source in inputs for size in source.shape}
+        scalars = {name for source in inputs if source.binds for name in source.binds.names}
+        self._signed = frozenset(scalars - sizes)
+        self.known = Simplifier(self._stated(), signed=self._signed)
+        self._symbols = {n for source in inputs for expr in source.exprs() for n in expr.names}
+        # Facts stand before the first function.
+        self._first_function = next((op for op in module.ops if op.regions), None)
+
+    def _stated(self) -> list[Condition]:
+        return [op.condition.data for op in self.module.ops if isinstance(op, GuardOp | CheckOp)]
+
+    def history(self) -> Iterator[Facts]:
+        """These facts, and then as they were before each guard or check, the latest first."""
+        yield self
+        stated = self._stated()
+        for length in reversed(range(len(stated))):
+            earlier = copy(self)
+            earlier.known = Simplifier(stated[:length], signed=self._signed)
+            yield earlier
+
+    def holds(self, condition: Condition) -> bool:
+        if self.known.proves(condition):
+            return True
+        if self.known.refutes(condition):
+            return False
+        value = self.estimate(condition.expr)
+        if value == 0 or (value > 0 and not condition.is_equality):
+            self.guard(condition)
+            return True
+        self.guard(less(condition.expr, 0) if value < 0 else less(0, condition.expr))
+        return False
+
+    def divides(self, factor: int, expr: Expr) -> bool:
+        """Whether `factor` divides each term of `expr`."""
+        terms = self.known.simplify(expr).terms.items()
+        remainders = [Expr({monomial: coefficient}) % factor for monomial, coefficient in terms]
+        remainders.sort(key=lambda remainder: self.estimate(remainder) == 0)  # one "no" is enough
+        return all(
+            self.holds(equal(Expr({rest.atoms: 1}) if rest.atoms else rest, 0))
+            for rest in remainders
+        )
+
+    def bucket(self, expr: Expr, limits: Sequence[int]) -> int | None:
+        """The first of the ascending `limits` that `expr` does not exceed."""
+        value = self.estimate(expr)
+        position = next((p for p, limit in enumerate(limits) if value <= limit), len(limits))
+        for limit in limits[max(position - 1, 0) : position + 1]:
+            self.holds(at_most(expr, limit))
+        return limits[position] if position < len(limits) else None
+
+    def bound(self, expr: Expr) -> int:
+        """The least of 1, 2, ... 8, 10, 12, 14, 16, 20, ... that `expr` does not exceed."""
+        value = max(self.estimate(expr), 1)
+        step = 1 << max((value - 1).bit_length() - 3, 0)
+        limit = -(-value // step) * step
+        self.bucket(expr, [limit - step, limit])
+        return limit
+
+    def estimate(self, expr: ExprLike) -> int:
+        """The value under the hints, without a guard: only to rank correct choices."""
+        try:
+            return as_expr(expr).evaluate(self.hints)
+        except KeyError as error:
+            name = error.args[0]
+            raise PassFailedException(
+                f"symbol {name} has no example value; add `fusion.hint [{name} = ...]`"
+            ) from None
+
+    def guard(self, condition: Condition) -> None:
+        self.state(GuardOp.of(condition=condition.map(self.known.compact)))
+
+    def state(self, op: GuardOp | CheckOp) -> None:
+        if self._first_function:
+            self.module.body.block.insert_op_before(op, self._first_function)
+        else:
+            self.module.body.block.add_op(op)
+        self.known.assume(op.condition.data)
+
+    def fresh(self, name: str, taken: Container[str] = ()) -> str:
+        """`name`, numbered if a symbol or one of `taken` already has it."""
+        candidates = (f"{name}{number or ''}" for number in count())
+        return next(c for c in candidates if c not in self._symbols and c not in taken)
+
+
+def state_requirements(func: FuncOp, facts: Facts) -> None:
+    """Turns what the ops require of their sizes into checks, which outlive the ops."""
+    for op in func.block.ops:
+        if isinstance(op, GraphOp):
+            for condition, reason in op.requirements():
+                test = facts.known.knows if is_intricate(condition.expr) else facts.known.proves
+                if not test(condition):
+                    message = f"{op.name.removeprefix('fusion.')}: {reason}"
+                    facts.state(inherit(CheckOp.of(condition=condition, otherwise=message), op))
+
+
+def names_in(op: Operation) -> set[str]:
+    return {name for inner in op.walk() for expr in exprs_of(inner) for name in expr.names}

@@ -1,0 +1,55 @@
+"""Shortens chains of casts.
+
+    %a = fusion.cast %x : f32[n]      with %x: bf16[n]
+    %b = fusion.cast %a : f64[n]      ->   %b = fusion.cast %x : f64[n]
+
+Only a cast that keeps every value is skipped, so each rounding that was asked for remains.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.ops import CastOp
+from fuser.dialects.fusion.program import FuncOp
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.graph.graph_pass import GraphPass, apply_patterns, forward
+
+
+@dataclass(frozen=True)
+class FoldCastsPass(GraphPass):
+    """Merge consecutive casts where the first loses nothing."""
+
+    name = "fold-casts"
+
+    def rewrite(self, func: FuncOp, facts: Facts) -> None:
+        apply_patterns(func, [SkipLosslessCast()])
+
+
+class SkipLosslessCast(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: CastOp, rewriter: PatternRewriter, /) -> None:
+        inner = op.input.owner
+        if not isinstance(inner, CastOp):
+            return
+        first, middle = tensor(inner.input).dtype, inner.type.dtype
+        if not _is_lossless(first, middle):
+            return
+        if first is op.type.dtype:
+            forward(op, inner.input, rewriter)
+        elif first.category is middle.category:
+            rewriter.replace(op, CastOp.of([inner.input], [op.type]))
+
+
+def _is_lossless(source: DType, target: DType) -> bool:
+    if source is DType.i1:
+        return True
+    if source.category is not target.category:
+        return False
+    if source.is_integer:
+        return target.limits[0].real <= source.limits[0].real and source.itemsize < target.itemsize
+    return source.itemsize < target.itemsize

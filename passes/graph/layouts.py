@@ -1,0 +1,160 @@
+"""Chooses how results lie in memory: in the order of the inputs they come from.
+
+    (%x: f32[m, n] strides [1, m]) -> (f32[m, n])   ->   ... -> (f32[m, n] strides [1, m])
+
+A kernel then reads and writes along the same axis. A computed value whose type has strides is
+stored with them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from xdsl.ir import Operation, SSAValue
+
+from fuser.dialects.common.base import retype
+from fuser.dialects.common.expr import at_most
+from fuser.dialects.common.locations import inherit
+from fuser.dialects.common.tensor import Passing, Tensor, tensor
+from fuser.dialects.fusion.library import UpdateOp
+from fuser.dialects.fusion.ops import (
+    BroadcastOp,
+    CopyOp,
+    GatherOp,
+    GraphOp,
+    PermuteOp,
+    ReductionOp,
+    ReshapeOp,
+    ViewOp,
+)
+from fuser.dialects.fusion.program import FuncOp, TensorsAttr
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.index_maps import reshape_groups
+from fuser.passes.graph.graph_pass import GraphPass
+
+Order = tuple[int, ...]
+"""Dimensions from the outermost in memory to the innermost. Those left out have no preference."""
+
+
+@dataclass(frozen=True)
+class PropagateLayoutsPass(GraphPass):
+    """Give each result the strides it was declared with, or else the order of its inputs."""
+
+    name = "propagate-layouts"
+
+    def rewrite(self, func: FuncOp, facts: Facts) -> None:
+        lay_out_results(func, Layouts(func, facts), facts)
+
+
+def is_in_memory(value: SSAValue) -> bool:
+    """Whether the host holds `value` as a tensor already, without a kernel for it."""
+    return not isinstance(value.owner, GraphOp) and tensor(value).passing is Passing.MEMORY
+
+
+class Layouts:
+    def __init__(self, func: FuncOp, facts: Facts) -> None:
+        self._facts = facts
+        self._orders: dict[SSAValue, Order] = {}
+        self._storage: dict[SSAValue, Tensor] = {}
+        for op in func.block.ops:
+            if isinstance(op, GraphOp):
+                order = tuple(dim for dim in self._propagate(op) if op.type.shape[dim] != 1)
+                self._orders |= dict.fromkeys(op.results, order)
+
+    def storage(self, value: SSAValue) -> Tensor:
+        """The type of `value` once it is in memory."""
+        kind = tensor(value)
+        if not isinstance(value.owner, GraphOp) or kind.strides is not None:
+            return kind
+        if value not in self._storage:
+            order = iter(preferred := self._order(value))
+            dims = [next(order) if dim in preferred else dim for dim in range(kind.rank)]
+            self._storage[value] = replace(kind, strides=kind.dense_strides(dims) or None)
+        return self._storage[value]
+
+    def _order(self, value: SSAValue) -> Order:
+        if value not in self._orders:
+            kind, estimate = tensor(value), self._facts.estimate
+            dims = [
+                d for d, size in enumerate(kind.stored_shape) if size != 1 and kind.layout[d] != 0
+            ]
+            if kind.strides is not None:
+                dims.sort(key=lambda dim: -estimate(kind.layout[dim]))
+                self._guard_order(kind, dims)
+            self._orders[value] = tuple(dims)
+        return self._orders[value]
+
+    def _guard_order(self, kind: Tensor, dims: list[int]) -> None:
+        """Callers see the order in the outputs' strides, so it must not outlive these inputs."""
+        for outer, inner in pairwise(dims):
+            self._facts.holds(at_most(kind.layout[inner], kind.layout[outer]))
+
+    def _propagate(self, op: GraphOp) -> Order:
+        rank = op.type.rank
+        orders = [self._order(operand) for operand in op.operands]
+        match op:
+            case PermuteOp():
+                return tuple(op.dims.data.index(dim) for dim in orders[0])
+            case BroadcastOp():
+                return tuple(op.dims.data[dim] for dim in orders[0])
+            case ReductionOp():
+                return tuple(op.kept_dims.index(dim) for dim in orders[0] if dim in op.kept_dims)
+            case ReshapeOp():
+                return self._through_reshape(op, orders[0])
+            case GatherOp():
+                return tuple(range(rank))
+        return max(orders, key=len, default=())
+
+    def _through_reshape(self, op: ReshapeOp, order: Order) -> Order:
+        groups = reshape_groups(op.source.shape, op.type.shape, self._facts.known)
+        result: list[int] = []
+        for dim in order:
+            before, after = next(group for group in groups if dim in group[0])
+            start = order.index(dim)
+            if dim == before[0] and list(order[start : start + len(before)]) == before:
+                result += after
+            elif not set(after) <= set(result):  # dimensions that are apart in memory are merged
+                return tuple(range(op.type.rank))
+        return tuple(result)
+
+
+def lay_out_results(func: FuncOp, layouts: Layouts, facts: Facts) -> None:
+    end: Operation = func.terminator
+    detach_from_updated_inputs(func)
+    for position, declared in enumerate(func.outputs.data):
+        value = end.operands[position]
+        has_layout = not isinstance(value.owner, GraphOp) or tensor(value).strides is not None
+        kind = layouts.storage(value)
+        if declared.strides is not None and not has_layout:
+            kind = replace(kind, strides=declared.strides)
+        if not satisfies(kind, declared, facts):
+            wanted = Tensor(declared.dtype, declared.shape, strides=declared.layout or None)
+            copy = inherit(CopyOp.of([value], [wanted]), value.owner)
+            func.block.insert_op_before(copy, end)
+            end.operands[position] = copy.result
+        elif not has_layout:
+            retype(value, kind)
+    func.outputs = TensorsAttr(tuple(tensor(value) for value in end.operands))
+
+
+def detach_from_updated_inputs(func: FuncOp) -> None:
+    """Any input may overlap one that is updated, so what outlives the updates must be a copy."""
+    updates = [op for op in func.block.ops if isinstance(op, UpdateOp)]
+    for user in (*updates, func.terminator) if updates else ():
+        for position in (1,) if isinstance(user, UpdateOp) else range(len(user.operands)):
+            value = base = user.operands[position]
+            while isinstance(base.owner, ViewOp):
+                base = base.owner.input
+            if base.owner is func.block:
+                copy = inherit(CopyOp.get(value), value.owner)
+                func.block.insert_op_before(copy, user)
+                user.operands[position] = copy.result
+
+
+def satisfies(kind: Tensor, declared: Tensor, facts: Facts) -> bool:
+    """Whether a tensor laid out as `kind` may be returned as a result that is `declared`."""
+    if kind.passing is not Passing.MEMORY or not kind.expanded <= declared.expanded:
+        return False
+    pairs = zip(kind.shape, kind.layout, declared.strides or ())
+    return kind.is_empty or all(size == 1 or facts.known.same(a, b) for size, a, b in pairs)

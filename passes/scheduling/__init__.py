@@ -1,0 +1,1 @@
+"""Passes that give each kernel its schedule, from a heuristic or from the user."""

@@ -1,0 +1,69 @@
+"""Runs the heuristics on each kernel that has no schedule yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import PassFailedException, VerifyException
+
+from fuser.dialects.common.attributes import NameAttr
+from fuser.dialects.sched.kernel import KernelOp, kernels_of
+from fuser.dialects.sched.params import ParamsOp, Settings
+from fuser.dialects.sched.schedule import ScheduleOp
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.heuristics.edits import decide
+from fuser.passes.heuristics.problem import Problem
+
+
+@dataclass(frozen=True)
+class SchedulePass(ModulePass):
+    """Write a schedule for each kernel that has none, with the settings of its `sched.params`."""
+
+    name = "schedule"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        edits, facts = _take_params(op), Facts(op)
+        for kernel in kernels_of(op):
+            name = kernel.sym_name.data
+            if name in edits:
+                try:
+                    schedule(kernel, facts, edits[name])
+                    kernel.verify_()
+                except (PassFailedException, VerifyException) as error:
+                    raise PassFailedException(f"bad settings for @{name}: {error}") from None
+            elif not kernel.is_scheduled:
+                schedule(kernel, facts)
+
+
+def schedule(kernel: KernelOp, facts: Facts, edits: Settings | None = None) -> None:
+    if steps := kernel.ops_of(ScheduleOp):
+        raise PassFailedException(
+            f"@{kernel.sym_name.data} has a {steps[0].name} but no sched.loops; "
+            "bind its loops, or remove its schedule"
+        )
+    problem = Problem(kernel, facts)
+    decision = decide(problem, edits or {})
+    kernel.block.add_ops(decision.steps(problem))
+    kernel.scheduler = NameAttr(decision.choice.scheduler)
+
+
+def _take_params(module: ModuleOp) -> dict[str, Settings]:
+    kernels = kernels_of(module)
+    waiting = [kernel.sym_name.data for kernel in kernels if not kernel.is_scheduled]
+    edits: dict[str, Settings] = {}
+    for op in [op for op in module.ops if isinstance(op, ParamsOp)]:
+        name = op.kernel.root_reference.data
+        if name in edits:
+            raise PassFailedException(f"@{name} has more than one sched.params")
+        if kernels and name not in waiting:  # empty inputs leave no kernel at all
+            choices = ", ".join(f"@{each}" for each in waiting) or "none"
+            raise PassFailedException(
+                f"sched.params names @{name}, but the kernels without a schedule are: {choices}"
+            )
+        edits[name] = dict(op.settings.data)
+        Rewriter.erase_op(op)
+    return edits

@@ -1,0 +1,1 @@
+"""Searches for better settings than the heuristics chose, by timing candidates."""

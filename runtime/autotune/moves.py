@@ -1,0 +1,89 @@
+"""The settings that are one step away from a kernel's present ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects.sched.device import WARP
+from fuser.dialects.sched.params import SETTINGS, Settings, complaint
+from fuser.passes.heuristics.choose import Choice
+from fuser.passes.heuristics.edits import decide
+from fuser.passes.heuristics.problem import Problem
+from fuser.passes.heuristics.tiling import Tiling
+
+_MAX_PACKS = 32  # for a thread; more would spill its registers
+
+
+def outcome(problem: Problem, edits: Settings) -> Settings | None:
+    """All the settings that `edits` lead to. None if they are refused, or not worth a trial."""
+    if any(complaint(*pair) for pair in edits.items()):
+        return None
+    try:
+        decision = decide(problem, edits)
+    except PassFailedException:
+        return None
+    if edits and isinstance(tiling := decision.choice, Tiling):
+        inner, outer = tiling.inner, tiling.outer
+        if not WARP <= inner.threads * outer.threads <= problem.device.block_threads:
+            return None
+        if inner.cluster * outer.cluster > problem.device.cluster_blocks:
+            return None
+        if inner.unroll * outer.unroll > _MAX_PACKS and tiling.keep != "shared":
+            return None
+    return decision.settings(problem)
+
+
+def neighbours(problem: Problem, edits: Settings) -> Iterator[Settings]:
+    """Each is `edits` with a little more. The likeliest gains come first."""
+    decision = decide(problem, edits)
+    now = decision.settings(problem)
+    for move in _moves(problem, decision.choice, now):
+        moved = {**edits, **move}
+        if problem.flow.carried and "outer_blocks" not in move:
+            moved |= _one_wave(now, outcome(problem, moved))
+        yield moved
+    if now.get("transpose"):
+        yield {"transpose": 0}
+
+
+def _moves(problem: Problem, choice: Choice, now: Settings) -> Iterator[Settings]:
+    def scaled(*names: str) -> Iterator[Settings]:
+        """Doubles the first and halves the second, and then the other way round."""
+        for factors in ((2, 0.5), (0.5, 2)):
+            move = {name: int(int(now.get(name, 0)) * f) for name, f in zip(names, factors)}
+            if all(move.values()):
+                yield move
+
+    sides = {"inner": choice.inner, "outer": choice.outer} if isinstance(choice, Tiling) else {}
+    for name, side in sides.items():
+        yield from scaled(f"{name}_threads")
+        if side.rest is not None:  # otherwise the unroll follows the threads
+            yield from scaled(f"{name}_unroll")
+            yield from scaled(f"{name}_threads", f"{name}_unroll")
+            yield from scaled(f"{name}_blocks")
+        if side.axes and list(side.axes) == problem.reduced and side.blocks is None:
+            yield from scaled(f"{name}_cluster")
+    yield from scaled("inner_threads", "outer_threads")
+    for name in ("tile", "tile_lanes", "pack"):
+        yield from scaled(name)
+    if occupancy := int(now.get("occupancy", 0)):
+        yield from ({"occupancy": blocks} for blocks in (occupancy + 1, occupancy - 1, 0))
+    elif sides:
+        full = problem.device.sm_threads // (sides["inner"].threads * sides["outer"].threads)
+        yield from ({"occupancy": blocks} for blocks in (full, full * 3 // 4))
+    is_packed = int(now.get("pack", 1)) > 2 and not now.get("buffer")  # so a buffer adds nothing
+    for name in ("prefetch", "keep", "keep_weights", "buffer", "start_early"):
+        if name in now and not (name == "buffer" and is_packed):
+            yield from ({name: value} for value in SETTINGS[name] if value != now[name])
+
+
+def _one_wave(before: Settings, after: Settings | None) -> Settings:
+    """Blocks that loop over the rows should just fill the device, however many fit on it."""
+    if not (after and before["occupancy"] and after["occupancy"]):
+        return {}
+    old, new = (int(s["occupancy"]) / int(s["inner_cluster"]) for s in (before, after))
+    return (
+        {} if old == new else {"outer_blocks": max(int(int(before["outer_blocks"]) * new / old), 1)}
+    )

@@ -1,0 +1,1 @@
+"""Keeps plans and autotuned settings, in memory and on the disk."""

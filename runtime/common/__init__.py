@@ -1,0 +1,1 @@
+"""What the whole runtime shares: inputs, devices, diagnostics and generated Python."""

@@ -1,0 +1,95 @@
+"""Where a call runs, and the limits of that device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from fuser.dialects.sched.device import DeviceSpec
+from fuser.runtime.common.signature import InputError
+from fuser.runtime.common.torch_types import Input
+
+DeviceLike = int | str | torch.device | None
+SIMULATOR = torch.device("cpu")
+_H100 = DeviceSpec()
+
+
+def choose_device(inputs: Sequence[Input], wanted: DeviceLike) -> torch.device:
+    """A CUDA device, the CPU for the simulator, or meta. A 0-dim CPU tensor goes along with any."""
+    placed = [
+        (position, value.device)
+        for position, value in enumerate(inputs)
+        if isinstance(value, torch.Tensor) and (value.ndim or not value.is_cpu)
+    ]
+    if placed and all(device.type == "meta" for _, device in placed):
+        return placed[0][1]
+    if wanted is not None:
+        device, reason = parse_device(wanted), "as asked for"
+    elif placed:
+        position, device = next((pair for pair in placed if pair[1].type == "cuda"), placed[0])
+        reason = f"like input {position}"
+    else:
+        return torch.device("cuda", 0) if torch.cuda.is_available() else SIMULATOR
+    for position, actual in placed:
+        if actual.type not in ("cuda", "cpu"):
+            raise InputError(
+                f"input {position}: expected a CUDA or CPU tensor, got one on {actual}"
+            )
+        if actual != device:
+            raise InputError(
+                f"input {position}: expected a tensor on {device}, {reason}, got one on {actual}"
+            )
+    return device
+
+
+def parse_device(wanted: int | str | torch.device) -> torch.device:
+    device = _parse(wanted)
+    if device.index is None and device is not SIMULATOR:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+@lru_cache(maxsize=256)
+def _parse(wanted: int | str | torch.device) -> torch.device:
+    device = torch.device("cuda", wanted) if isinstance(wanted, int) else torch.device(wanted)
+    if device.type == "cpu":
+        return SIMULATOR
+    if device.type != "cuda":
+        raise InputError(f"expected a CUDA device or the CPU, got {device}")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"{device} was asked for, but there are {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def device_spec_for(device: torch.device, limits: DeviceSpec | None = None) -> DeviceSpec:
+    """The simulator stands in for an H100. `limits` replace all but a GPU's architecture."""
+    if device.type != "cuda":
+        return limits or _H100
+    return replace(limits, arch=_query(device).arch) if limits else _query(device)
+
+
+@cache
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "simulator"
+
+
+@cache
+def _query(device: torch.device) -> DeviceSpec:
+    found: Any = torch.cuda.get_device_properties(device)
+    arch = 10 * found.major + found.minor
+    if arch < 80:
+        raise RuntimeError(f"{found.name} has compute capability {arch / 10}; 8.0 is the least")
+    return DeviceSpec(
+        arch=arch,
+        sms=found.multi_processor_count,
+        sm_threads=found.max_threads_per_multi_processor,
+        sm_registers=found.regs_per_multiprocessor,
+        block_shared=found.shared_memory_per_block_optin,
+        sm_shared=found.shared_memory_per_multiprocessor,
+        # 8 blocks is what every device with clusters allows; the data-centre devices allow 16.
+        cluster_blocks=1 if arch < 90 else 16 if found.major in (9, 10) else 8,
+    )

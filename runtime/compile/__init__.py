@@ -1,0 +1,1 @@
+"""From a module to a plan, and from its CUDA to machine code."""

@@ -1,0 +1,92 @@
+"""CUDA C++ to machine code. This needs no GPU."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+from fuser.runtime.common.diagnostics import log
+from fuser.runtime.compile import ptxas_fault
+
+# NVRTC's own cache would leave the resource report out of the log.
+_OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--minimal", "--no-cache")
+_VERSION = tuple(nvrtc.nvrtcVersion()[1:])
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes = field(repr=False)
+    registers: int
+    local_bytes: int
+    """The stack frame of a thread: spilled registers, and arrays that could not be registers."""
+    seconds: float = 0.0
+
+
+def compile_source(source: str, arch: int) -> Binary:
+    start = time.perf_counter()
+    line_tables = ["-lineinfo"] if "\n#line " in source else []  # they change no machine code
+    attempts = [
+        (source, []),
+        (ptxas_fault.FRESH_CONDITIONS + source, []),
+        (source, ["--ptxas-options=-O0"]),
+    ]
+    for text, extra_options in attempts:
+        binary = _compile(text, [f"-arch=sm_{arch}", *_OPTIONS, *line_tables, *extra_options])
+        if _VERSION >= ptxas_fault.FIXED_IN or not ptxas_fault.may_be_miscompiled(
+            binary.cubin, arch
+        ):
+            return replace(binary, seconds=time.perf_counter() - start)
+        log.info("NVRTC may have lost a predicate; compiling another way")
+    raise CompileError(f"this NVRTC miscompiles a kernel; install 13.3 or later:\n{source}")
+
+
+def _compile(source: str, options: list[str]) -> Binary:
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY:
+            raise MemoryError("NVRTC ran out of memory")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(f"NVRTC failed for {options[0]}:\n{log.rstrip(chr(0))}\n{source}")
+        cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    registers, stack = _largest(r"Used (\d+) registers", log), _largest(r"(\d+) bytes stack", log)
+    return Binary(cubin, registers, stack)
+
+
+def _largest(pattern: str, log: str) -> int:
+    return max(map(int, re.findall(pattern, log)), default=0)
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(_checked(get_size(program)))
+    _checked(get(program, buffer))
+    return bytes(buffer)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(f"NVRTC failed: {result[0].name}")
+    return result[-1]
+
+
+def _identify() -> str:
+    # The library reports no patch level, but each build has a size of its own.
+    path = load_nvidia_dynamic_lib("nvrtc").abs_path
+    return repr((_VERSION, path and os.path.getsize(path), _OPTIONS, ptxas_fault.FRESH_CONDITIONS))
+
+
+NVRTC_ID = _identify()
+"""All that a binary depends on, besides its source and its architecture."""

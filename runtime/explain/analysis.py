@@ -1,0 +1,118 @@
+"""One plan at one set of sizes, and what is found out about it. Each fact costs only when asked."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from fuser.dialects.common.tensor import Passing, Tensor
+from fuser.dialects.fusion.distributed import CollectiveOp
+from fuser.dialects.fusion.program import with_named_sizes
+from fuser.runtime.common.signature import is_abstract
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile import binaries
+from fuser.runtime.compile.nvrtc import Binary
+from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, Update
+from fuser.runtime.explain.endings import Endings
+from fuser.runtime.explain.levels import Levels, Work
+from fuser.runtime.explain.timing import Timing, time_steps
+from fuser.runtime.launch.executable import BoundPlan, Executable
+from fuser.runtime.program import Program
+
+
+class Analysis:
+    def __init__(self, program: Program, inputs: Sequence[Input], device: torch.device) -> None:
+        self.program, self.device = program, device
+        self.plan, self._values = program.plan(inputs, device)
+        self._module = program.specialize_for(self.plan)
+        self.steps = [step for step in self.plan.steps if isinstance(step, Work)]
+        tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        is_on_device = all(v.device == device or (v.is_cpu and not v.ndim) for v in tensors)
+        self._has_data = device.type == "cuda" and is_on_device and not is_abstract(inputs)
+        kept = inputs if self._has_data else ()
+        self._inputs = [v.detach() if isinstance(v, torch.Tensor) else v for v in kept]
+
+    @cached_property
+    def why_not_timed(self) -> str | None:
+        if not self._has_data:
+            return "that needs CUDA inputs"
+        if any(isinstance(part.op, CollectiveOp) for part in self.levels.parts):
+            return "a collective would wait for the other ranks"
+        return None
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return with_named_sizes(self._module, self._values)
+
+    @cached_property
+    def levels(self) -> Levels:
+        return Levels(self._module, self.program.options, self.plan)
+
+    @cached_property
+    def endings(self) -> Endings:
+        return Endings(self.levels, self.name)
+
+    @cached_property
+    def binaries(self) -> dict[str, Binary]:
+        kernels = self.program.lines.plan(self.plan).kernels
+        futures = binaries.request(kernels, self.plan.device_spec.arch)
+        return {kernel.name: future.result() for kernel, future in zip(kernels, futures)}
+
+    def timing(self, step: Work) -> Timing | None:
+        return self._timings.get(id(step))
+
+    @cached_property
+    def _timings(self) -> dict[int, Timing]:
+        timed = [id(step) for step in self.steps if isinstance(step, Launch | LibraryCall)]
+        if self.why_not_timed or not timed:
+            return {}
+        # Not by a call, which may have another plan by now if the definition was tuned.
+        executable = Executable(self.program.lines.plan(self.plan), self.binaries)
+        timings = time_steps(BoundPlan(executable, self._values, self.device), self._inputs)
+        self._inputs = []
+        return dict(zip(timed, timings, strict=True))
+
+    def name(self, step: Work) -> str:
+        return self._step_names[id(step)]
+
+    @cached_property
+    def _step_names(self) -> dict[int, str]:
+        counts, names = Counter[str](), {}
+        for step in self.steps:
+            if isinstance(step, Launch):
+                names[id(step)] = step.kernel.name
+            else:
+                stem = step.function if isinstance(step, LibraryCall) else type(step).__name__
+                names[id(step)] = f"{stem.lower()}{counts[stem]}"
+                counts[stem] += 1
+        return names
+
+    @cached_property
+    def slot_names(self) -> list[str]:
+        """`in0`, `out0`, and `t0` for what lies between."""
+        plan = self.plan
+        names = {slot: f"out{n}" for n, slot in reversed(list(enumerate(plan.outputs)))}
+        names |= {slot: f"in{slot}" for slot in range(plan.input_count)}
+        between = (slot for slot in range(len(plan.slots)) if slot not in names)
+        names |= {slot: f"t{n}" for n, slot in enumerate(between)}
+        return [names[slot] for slot in range(len(plan.slots))]
+
+    @cached_property
+    def roots(self) -> dict[int, int]:
+        """For a slot that has no memory of its own, the one whose memory it names."""
+        roots: dict[int, int] = {}
+        for step in self.steps:
+            if isinstance(step, Alias | Update):
+                base = step.base if isinstance(step, Alias) else step.target
+                roots[step.slot] = roots.get(base, base)
+        return roots
+
+    def bytes_of(self, kind: Tensor) -> int:
+        return kind.stored_bytes.evaluate(self.sizes) if kind.passing is Passing.MEMORY else 0
+
+    def describe(self, kind: Tensor) -> str:
+        shape = [size.evaluate(self.sizes) for size in kind.shape]
+        return f"{kind.dtype}{shape or ''}"

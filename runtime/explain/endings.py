@@ -1,0 +1,73 @@
+"""Says in words why each step ends where it does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xdsl.ir import Operation
+
+from fuser.dialects.fusion.distributed import CollectiveOp
+from fuser.dialects.fusion.library import LibraryOp, UpdateOp
+from fuser.dialects.fusion.program import AliasOp, ReturnOp, entry_of
+from fuser.passes.segmentation.reasons import Cut
+from fuser.runtime.compile.plan import Alias, LibraryCall, Update
+from fuser.runtime.explain.levels import Levels, Work
+
+Namer = Callable[[Work], str]
+
+
+class Endings:
+    def __init__(self, levels: Levels, name: Namer) -> None:
+        self._levels, self._name = levels, name
+        self._parts = {part.op: part for part in levels.parts}
+        self._ops = list(entry_of(levels.segmented).block.ops)
+        self._cuts: dict[Operation, list[Cut]] = {}
+        for cut in levels.cuts or ():
+            self._cuts.setdefault(self._ops[cut.first], []).append(cut)
+
+    def of(self, step: Work) -> list[str]:
+        match step:
+            case LibraryCall() if isinstance(self._levels.part_of(step).op, CollectiveOp):
+                return [f"{step.function} talks to other ranks, through torch.distributed"]
+            case LibraryCall():
+                return [f"{step.function} has no generated kernel, so torch runs it"]
+            case Alias():
+                return ["it is a view of a tensor in memory, so nothing runs"]
+            case Update():
+                return ["an input is overwritten by a copy, once nothing needs its old value"]
+        part = self._levels.part_of(step)
+        finishing = [
+            f"a reduction spans the grid, so {self._name(later)} combines the blocks' results"
+            for later in (part.steps[1:] if step is part.steps[0] else ())
+        ]
+        if self._levels.cuts is None:
+            return [*finishing, "its ops were chosen by hand, and not by segmentation"]
+        reasons = [*map(self._cut, self._cuts.get(part.op, ())), *self._readers(part.op)]
+        return [*finishing, *dict.fromkeys(reasons)]
+
+    def _first_name(self, position: int) -> str:
+        return self._name(self._parts[self._ops[position]].steps[0])
+
+    def _cut(self, cut: Cut) -> str:
+        if cut.between is not None:
+            why = f"{self._first_name(cut.between)} must run between them"
+        else:
+            why = cut.objection or "they are too far apart for the search to have tried it"
+        reads = "its result" if cut.is_dependent else "the same tensor"
+        return f"not merged with {self._first_name(cut.second)}, which reads {reads}: {why}"
+
+    def _readers(self, op: Operation) -> list[str]:
+        """Those that are no kernels."""
+        reasons = []
+        for user in (use.operation for result in op.results for use in result.uses):
+            match user:
+                case LibraryOp() | CollectiveOp():
+                    name = self._name(self._parts[user].steps[0])
+                    reasons.append(f"{name} is a library call, which reads its result from memory")
+                case UpdateOp():
+                    reasons.append("its result is copied over an input")
+                case AliasOp():
+                    reasons += self._readers(user)
+                case ReturnOp():
+                    reasons.append("it writes an output")
+        return reasons

@@ -1,0 +1,118 @@
+"""A plan's IR at each level. Plans keep only the last, so the passes run again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from io import StringIO
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.printer import Printer
+
+from fuser.dialects import cuda
+from fuser.dialects.fusion.distributed import CollectiveOp
+from fuser.dialects.fusion.library import LibraryOp, UpdateOp
+from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, entry_of
+from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
+from fuser.lowering.lower_to_gpu import LowerToGpuPass
+from fuser.passes.segmentation.reasons import Cut, cuts_of
+from fuser.passes.segmentation.segment import SegmentPass
+from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.compile.compiler import Options, run_passes
+from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, Plan, Update
+
+Work = Launch | LibraryCall | Alias | Update
+"""The steps of a plan that stand for ops of the definition."""
+
+_CALLS = CallOp, LaunchOp, cuda.LaunchOp
+
+
+@dataclass(eq=False)
+class Part:
+    """An op of the segmented entry function, and the steps that it became."""
+
+    op: Operation
+    body: FuncOp | KernelOp | None
+    steps: list[Work]
+
+    @property
+    def ops(self) -> list[Operation]:
+        return list(self.body.block.ops) if self.body else [self.op]
+
+
+class Levels:
+    def __init__(self, defined: ModuleOp, options: Options, plan: Plan) -> None:
+        """`plan` was compiled from `defined`."""
+        self.defined = self.segmented = defined
+        with working_on_ir():
+            module = defined.clone()
+            self._unsegmented: ModuleOp | None = None
+            for each in options.pipeline.passes(module):
+                if isinstance(each, LowerToGpuPass):
+                    break
+                if isinstance(each, SegmentPass):
+                    self._unsegmented = module.clone()
+                was_segmented = _has_calls(module)
+                run_passes(module, [each], options)
+                if isinstance(each, SegmentPass) or _has_calls(module) > was_segmented:
+                    self.segmented = module.clone()
+        self.kernels = {kernel.sym_name.data: kernel for kernel in kernels_of(module)}
+        self.parts = _parts(self.segmented, plan)
+        self._parts = {id(step): part for part in self.parts for step in part.steps}
+
+    def part_of(self, step: Work) -> Part:
+        return self._parts[id(step)]
+
+    @cached_property
+    def cuts(self) -> list[Cut] | None:
+        """None if a hand schedule, or IR that came segmented, settled the kernels."""
+        with working_on_ir():
+            return None if self._unsegmented is None else cuts_of(self._unsegmented)
+
+
+def _has_calls(module: ModuleOp) -> bool:
+    return any(isinstance(op, _CALLS) for op in entry_of(module).block.ops)
+
+
+def _parts(segmented: ModuleOp, plan: Plan) -> list[Part]:
+    """The plan has the entry's steps in the same order, and any finishing launches among them."""
+    bodies = {op.sym_name.data: op for op in segmented.ops if isinstance(op, FuncOp | KernelOp)}
+    kinds = (*_CALLS, LibraryOp, CollectiveOp, AliasOp, UpdateOp)
+    ops = [op for op in entry_of(segmented).block.ops if isinstance(op, kinds)]
+    callees: dict[Operation, str] = {
+        op: op.callee.root_reference.data for op in ops if isinstance(op, _CALLS)
+    }
+    called, pending, parts = set(callees.values()), iter(ops), list[Part]()
+    for step in plan.steps:
+        if isinstance(step, Launch) and step.kernel.name not in called:
+            parts[-1].steps.append(step)
+        elif isinstance(step, Work):
+            op = next(pending)
+            parts.append(Part(op, bodies.get(callees.get(op, "")), [step]))
+    return parts
+
+
+class _CountingPrinter(Printer):
+    """Notes where in the text each op starts."""
+
+    def __init__(self) -> None:
+        self.text = StringIO()
+        super().__init__(self.text)
+        self.starts: dict[int, Operation] = {}
+
+    def print_op(self, op: Operation) -> None:
+        self.starts[self.text.tell()] = op
+        super().print_op(op)
+
+
+def printed(op: Operation) -> Iterator[tuple[str, Operation | None]]:
+    """Each line of an op's text, with the op that starts on it."""
+    with working_on_ir():
+        printer = _CountingPrinter()
+        printer.print_op(op)
+    position = 0
+    for line in printer.text.getvalue().split("\n"):
+        yield line, printer.starts.get(position + len(line) - len(line.lstrip()))
+        position += len(line) + 1

@@ -1,0 +1,196 @@
+"""What an explanation says about one step."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+from xdsl.ir import Operation
+
+from fuser.dialects.common.locations import Place, place
+from fuser.dialects.common.tensor import Passing, tensor
+from fuser.dialects.fusion.library import LibraryOp
+from fuser.dialects.fusion.ops import ConstantOp, SizeOp
+from fuser.dialects.fusion.program import ReturnOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp
+from fuser.dialects.sched.schedule import ScheduleOp
+from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, Update
+from fuser.runtime.explain.analysis import Analysis
+from fuser.runtime.explain.levels import Work, printed
+from fuser.runtime.explain.traffic import Traffic, access_widths
+
+_KINDS = {Launch: "kernel", LibraryCall: "library", Alias: "alias", Update: "update"}
+
+
+class Op(NamedTuple):
+    name: str
+    type: str
+    place: Place | None
+
+
+class Access(NamedTuple):
+    tensor: str
+    type: str
+    is_write: bool
+    widths: tuple[int, ...]
+    """In bytes, the widest first. Empty for what torch moves."""
+    bytes_moved: int
+    floor_bytes: int
+    slot: int
+
+
+class Loop(NamedTuple):
+    name: str
+    extent: int
+    binding: str
+
+
+class StepReport:
+    """A kernel, a library call, an alias or the update of an input."""
+
+    def __init__(self, analysis: Analysis, step: Work) -> None:
+        self._analysis, self._step = analysis, step
+        self.name, self.kind = analysis.name(step), _KINDS[type(step)]
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}>"
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        analysis = self._analysis
+        return [
+            Op(op_name(op), analysis.describe(tensor(op.results[0])), place(op))
+            for op in self._own_ops()
+            if op.results and is_shown(op) and not isinstance(op, LoadOp)
+        ]
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why it ends where it does."""
+        return self._analysis.endings.of(self._step)
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        match self._step:
+            case LibraryCall(args=read, results=written):
+                pass
+            case Update(value=value, target=target):
+                read, written = (value,), (target,)
+            case _:
+                return []
+        slots = self._analysis.plan.slots
+        return [
+            self._access(slot, is_write)
+            for is_write, group in ((False, read), (True, written))
+            for slot in dict.fromkeys(group)
+            if slots[slot].passing is Passing.MEMORY
+        ]
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(access.bytes_moved for access in self.accesses)
+
+    @property
+    def floor_bytes(self) -> int:
+        """What it would move if it touched each element that it needs once."""
+        return sum(access.floor_bytes for access in self.accesses)
+
+    @property
+    def time_us(self) -> float | None:
+        """None unless the inputs are on a GPU."""
+        timing = self._analysis.timing(self._step)
+        return timing.microseconds if timing else None
+
+    def _own_ops(self) -> list[Operation]:
+        return self._analysis.levels.part_of(self._step).ops
+
+    def _access(self, slot: int, is_write: bool) -> Access:
+        analysis = self._analysis
+        kind = analysis.plan.slots[slot]
+        name, size = analysis.slot_names[slot], analysis.bytes_of(kind)
+        return Access(name, analysis.describe(kind), is_write, (), size, size, slot)
+
+
+class KernelReport(StepReport):
+    _step: Launch
+
+    def __init__(self, analysis: Analysis, step: Launch) -> None:
+        super().__init__(analysis, step)
+        config = step.kernel.config
+        self.scheduler = step.kernel.scheduler
+        self.plain_source = step.kernel.source
+        self.blocks = step.blocks.evaluate(analysis.sizes)
+        self.threads, self.cluster = config.threads, config.cluster
+        self.shared_bytes = config.shared_bytes
+
+    def __eq__(self, other: object) -> bool:
+        """Equal kernels have the same code, whichever lines they come from."""
+        if not isinstance(other, KernelReport):
+            return NotImplemented
+        return (self.scheduler, self.plain_source) == (other.scheduler, other.plain_source)
+
+    def __hash__(self) -> int:
+        return hash(self.plain_source)
+
+    @cached_property
+    def source(self) -> str:
+        """CUDA C++, with `#line` marks that name the lines of the definition."""
+        return self._analysis.program.lines.marked_source(self._step.kernel)
+
+    @property
+    def registers(self) -> int:
+        return self._analysis.binaries[self.name].registers
+
+    @property
+    def local_bytes(self) -> int:
+        """Of each thread's stack: spilled registers, and arrays that could not be registers."""
+        return self._analysis.binaries[self.name].local_bytes
+
+    @cached_property
+    def schedule(self) -> str:
+        """The `sched` ops that hold its decisions."""
+        kernel = self._analysis.levels.kernels.get(self.name)
+        lines = printed(kernel) if kernel else ()
+        return "\n".join(text.strip() for text, op in lines if isinstance(op, ScheduleOp))
+
+    @cached_property
+    def loops(self) -> list[Loop]:
+        kernel, sizes = self._analysis.levels.kernels.get(self.name), self._analysis.sizes
+        loops = kernel.nest().loops if kernel else ()
+        return [Loop(each.name, each.extent.evaluate(sizes), each.binding.value) for each in loops]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        analysis, step = self._analysis, self._step
+        kernel = analysis.levels.kernels.get(self.name)  # absent if the IR came lowered
+        traffic = Traffic(kernel, analysis.sizes) if kernel else None
+        accesses = []
+        for n, (slot, parameter) in enumerate(zip(step.args, step.kernel.func.body.block.args)):
+            kind = analysis.plan.slots[slot]
+            if kind.passing is Passing.MEMORY and parameter.uses:
+                access = self._access(slot, slot in step.written)
+                access = access._replace(widths=access_widths(parameter, kind.dtype.itemsize))
+                if traffic:
+                    moved, needed = traffic.moved[n], traffic.needed[n]
+                    access = access._replace(bytes_moved=moved, floor_bytes=needed)
+                accesses.append(access)
+        return accesses
+
+    def _own_ops(self) -> list[Operation]:
+        """Those of its segment or, for a finishing launch, the ones that it has a share in."""
+        levels = self._analysis.levels
+        part = levels.part_of(self._step)
+        if self._step is part.steps[0]:
+            return part.ops
+        shared = {op.location for op in levels.kernels[self.name].block.ops}
+        return [op for op in part.ops if op.location in shared]
+
+
+def is_shown(op: Operation) -> bool:
+    return not isinstance(op, ConstantOp | SizeOp | ReturnOp | ScheduleOp)
+
+
+def op_name(op: Operation) -> str:
+    if isinstance(op, LibraryOp):
+        return op.function.data
+    return op.kind.data if isinstance(op, ReduceOp) else op.name.partition(".")[2]

@@ -1,0 +1,43 @@
+"""Times a plan's kernels and library calls, and leaves no trace of having run them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile.plan import Launch, Plan, Update
+from fuser.runtime.launch.executable import BoundPlan
+from fuser.runtime.launch.gpu import peak_bandwidth
+from fuser.runtime.measure import profiler
+from fuser.runtime.reference.input_copies import copy_of, keeping_random_state
+
+RUNS = 9
+
+
+class Timing(NamedTuple):
+    microseconds: float
+    peak_gbs: float
+    """The memory's nominal bandwidth."""
+
+
+def time_steps(bound: BoundPlan, inputs: Sequence[Input]) -> list[Timing]:
+    """The median for each launch and library call, in order, after a run that warms up."""
+    device, overwritten = bound.device, _overwritten(bound.plan)
+    calls: list[profiler.CallRecord] = []
+    with keeping_random_state(device):
+        for _ in range(1 + RUNS):
+            spare = [
+                copy_of(value) if n in overwritten else value for n, value in enumerate(inputs)
+            ]
+            profiler.measure("explain", lambda: bound, spare, calls)
+    peak = peak_bandwidth(device.index) / 1e9 if device.type == "cuda" else 0.0
+    steps = zip(*(call.kernels for call in calls[1:]))
+    return [Timing(1e3 * median(run.time_ms for run in runs), peak) for runs in steps]
+
+
+def _overwritten(plan: Plan) -> set[int]:
+    launches = (step for step in plan.steps if isinstance(step, Launch))
+    by_kernels = {slot for step in launches for slot in plan.overwritten_inputs(step)}
+    return by_kernels | {step.target for step in plan.steps if isinstance(step, Update)}

@@ -1,0 +1,122 @@
+"""The phrases and the rows that the table and the page share."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from fuser.dialects.common.locations import Place
+from fuser.runtime.explain.reports import Access, KernelReport, StepReport
+
+if TYPE_CHECKING:
+    from fuser.runtime.explain.explanation import Explanation
+
+Row = dict[str, str]
+NUMERIC = frozenset(
+    {"ops", "registers", "shared memory", "bytes moved", "floor", "time", "bandwidth", "width"}
+)
+_PLURALS = {
+    "kernel": "kernels",
+    "library": "library calls",
+    "alias": "aliases",
+    "update": "updates",
+}
+
+
+def printable(text: str) -> str:
+    """The user's text, without what a terminal would obey or a file could not hold."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def size(count: int) -> str:
+    for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
+        if count >= 0.9995 * 1000**power:
+            value = count / 1000**power
+            return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
+    return f"{count} B"
+
+
+def duration(microseconds: float) -> str:
+    return f"{microseconds:.1f} us" if microseconds < 1e4 else f"{microseconds / 1e3:.1f} ms"
+
+
+def short(where: Place) -> str:
+    return f"{printable(os.path.basename(where.file))}:{where.line}"
+
+
+def line_ranges(places: Iterable[Place | None]) -> str:
+    """As in `model.py:3-5, 9`."""
+    files: dict[str, list[list[int]]] = {}
+    for file, line in sorted({where[:2] for where in places if where}):
+        runs = files.setdefault(file, [])
+        if runs and runs[-1][-1] == line - 1:
+            runs[-1][1:] = [line]
+        else:
+            runs.append([line])
+    return "; ".join(
+        f"{printable(os.path.basename(file))}:" + ", ".join("-".join(map(str, r)) for r in runs)
+        for file, runs in files.items()
+    )
+
+
+def census(explanation: Explanation) -> str:
+    counts = Counter({"kernel": 0})
+    counts.update(step.kind for step in explanation.steps)
+    return ", ".join(
+        f"{n} {_PLURALS[kind] if n != 1 else kind.replace('library', 'library call')}"
+        for kind, n in counts.items()
+    )
+
+
+def device_spec(explanation: Explanation) -> str:
+    analysis = explanation._analysis
+    limits = f"sm_{analysis.plan.device_spec.arch}, {analysis.plan.device_spec.sms} SMs"
+    is_gpu = analysis.device.type == "cuda"
+    return f"{torch.cuda.get_device_name(analysis.device)}, {limits}" if is_gpu else limits
+
+
+def against_floor(moved: int, floor: int) -> str:
+    return f"{moved / floor:.2f}x the floor of {size(floor)}" if floor else "the floor is 0 B"
+
+
+def launch(kernel: KernelReport) -> str:
+    shape = f"{kernel.blocks} x {kernel.threads}"
+    return shape if kernel.cluster == 1 else f"{shape}, clusters of {kernel.cluster}"
+
+
+def overview(step: StepReport) -> Row:
+    """A cell that does not apply is empty."""
+    row = {"step": step.name, "scheduler": step.kind, "ops": str(len(step.ops))}
+    row |= dict.fromkeys(("blocks x threads", "registers", "shared memory"), "")
+    if isinstance(step, KernelReport):
+        spilled = f" + {step.local_bytes} B local" if step.local_bytes else ""
+        row["scheduler"], row["blocks x threads"] = printable(step.scheduler), launch(step)
+        row["registers"] = f"{step.registers}{spilled}"
+        row["shared memory"] = size(step.shared_bytes)
+    row |= {"bytes moved": size(step.bytes_moved), "floor": size(step.floor_bytes)}
+    row |= {"time": "", "bandwidth": ""}
+    if (timing := step._analysis.timing(step._step)) and timing.microseconds:
+        rate = step.bytes_moved / timing.microseconds / 1e3
+        share = f" ({rate / timing.peak_gbs:.0%})" if timing.peak_gbs else ""
+        row |= {"time": duration(timing.microseconds), "bandwidth": f"{rate:.0f} GB/s{share}"}
+    return row
+
+
+def access_row(access: Access) -> Row:
+    walks = access.bytes_moved / max(access.floor_bytes, 1)
+    return {
+        "access": "writes" if access.is_write else "reads",
+        "tensor": access.tensor,
+        "type": access.type,
+        "width": " and ".join(map(str, access.widths)) + " B" * bool(access.widths),
+        "bytes moved": size(access.bytes_moved),
+        "note": f"read {walks:.2g} times" if walks > 1 else "",
+    }
+
+
+def filled_columns(rows: list[Row]) -> list[str]:
+    return [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]

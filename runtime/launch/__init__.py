@@ -1,0 +1,1 @@
+"""Runs a plan: its guards, allocations and launches, as generated Python."""

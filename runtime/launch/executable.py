@@ -1,0 +1,91 @@
+"""A plan with what it takes to run it: its guards as code, its binaries and its launchers."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from fuser.runtime.common.counters import COUNTERS
+from fuser.runtime.common.diagnostics import leaving_repro
+from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile import binaries
+from fuser.runtime.compile.nvrtc import Binary
+from fuser.runtime.compile.plan import Plan
+from fuser.runtime.launch.dispatch import match_function
+from fuser.runtime.launch.gpu import GpuWriter
+from fuser.runtime.launch.host import (
+    Binder,
+    LauncherWriter,
+    Run,
+    SimulatorTarget,
+    SimulatorWriter,
+    Target,
+)
+from fuser.runtime.simulator import Simulator
+
+
+class Executable:
+    def __init__(self, plan: Plan, compiled: Mapping[str, Binary] | None = None) -> None:
+        self.plan = plan
+        self.match = match_function(plan.inputs, plan.conditions)
+        self.last_used = 0
+        self._binaries = compiled
+        self._binders: dict[tuple[torch.device, bool], Binder] = {}
+
+    @property
+    def binaries_at_hand(self) -> Mapping[str, Binary] | None:
+        return self._binaries
+
+    def binaries(self) -> Mapping[str, Binary]:
+        """By the kernels' names. Waits for NVRTC if need be."""
+        if self._binaries is None:
+            plan, start = self.plan, time.perf_counter()
+            with leaving_repro(lambda: plan.ir.text, passes=""):
+                futures = binaries.request(plan.kernels, plan.device_spec.arch)
+                self._binaries = {k.name: f.result() for k, f in zip(plan.kernels, futures)}
+            COUNTERS.compile_seconds += time.perf_counter() - start
+        return self._binaries
+
+    def binder(self, device: torch.device, is_timed: bool = False) -> Binder:
+        if (binder := self._binders.get((device, is_timed))) is None:
+            binder = self._binders[device, is_timed] = self._writer(device, is_timed).compile()
+        return binder
+
+    def _writer(self, device: torch.device, is_timed: bool) -> LauncherWriter:
+        if self.plan.is_abstract:
+            return LauncherWriter(self.plan, device)
+        if device.type == "cuda":
+            return GpuWriter(self.plan, device, is_timed, self.binaries())
+        return SimulatorWriter(self.plan, device, is_timed)
+
+
+class BoundPlan:
+    """A plan for one set of sizes on one device."""
+
+    __slots__ = ("device", "executable", "run", "simulator", "values")
+
+    def __init__(
+        self, executable: Executable, values: Mapping[str, int], device: torch.device
+    ) -> None:
+        self.executable, self.values, self.device = executable, values, device
+        is_simulated = device.type == "cpu" and not executable.plan.is_abstract
+        self.simulator = Simulator(self.plan.slots, values) if is_simulated else None
+        self.run: Run = executable.binder(device)(values, self._target())
+
+    @property
+    def plan(self) -> Plan:
+        return self.executable.plan
+
+    def __call__(self, inputs: Sequence[Input]) -> list[torch.Tensor]:
+        return self.run(inputs)
+
+    def timed(self, mark: Callable[[], None]) -> Run:
+        """Like `run`, but calls `mark` before and after each kernel and library call."""
+        target = self._target()
+        target.mark = mark
+        return self.executable.binder(self.device, is_timed=True)(self.values, target)
+
+    def _target(self) -> Target:
+        return SimulatorTarget(self.simulator) if self.simulator else Target(self.device)

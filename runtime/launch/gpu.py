@@ -1,0 +1,229 @@
+"""Loads kernels and launches them, through the CUDA driver, on torch's current stream."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr
+from fuser.dialects.common.tensor import Passing
+from fuser.runtime.common.diagnostics import traced
+from fuser.runtime.common.python_source import integer
+from fuser.runtime.common.torch_types import TORCH_DTYPES
+from fuser.runtime.compile.nvrtc import Binary
+from fuser.runtime.compile.plan import Kernel, Launch, Plan
+from fuser.runtime.launch.host import LauncherWriter, variable
+
+_PORTABLE_CLUSTER = 8
+_DEFAULT_SHARED_BYTES = 48 * 1024
+_FORMATS = {DType.i1: "?", DType.i32: "i", DType.i64: "q", DType.u64: "Q", DType.f64: "d"}
+
+Parameter = tuple[str, str]
+"""A `struct` format, and the code for its values."""
+
+
+class GpuWriter(LauncherWriter):
+    """Its launcher packs a kernel's parameters into a buffer that the driver's array of pointers
+    already points into, which is much faster than handing the bindings a tuple."""
+
+    def __init__(
+        self, plan: Plan, device: torch.device, is_timed: bool, binaries: Mapping[str, Binary]
+    ) -> None:
+        super().__init__(plan, device, is_timed)
+        self._index, self._binaries = device.index, binaries
+
+    def body(self) -> None:
+        source, index = self.source, integer(self._index)
+        # The public forms of these cost microseconds. Inductor's launchers call the same ones.
+        enter = source.constant("enter", torch.cuda._exchange_device)
+        leave = source.constant("leave", torch.cuda._maybe_exchange_device)
+        current_stream = source.constant("stream", torch._C._cuda_getCurrentRawStream)
+        source.line(f"previous = {enter}({index})")
+        with source.block("try"):
+            source.line(f"stream = {current_stream}({index})")
+            super().body()
+        with source.block("finally"):
+            source.line(f"if previous != {index}: {leave}(previous)")
+
+    def allocator(self) -> str:
+        guards: Any = torch._C._dynamo.guards
+        return self.source.constant("empty", guards._empty_strided_cuda)
+
+    def launch(self, step: Launch) -> None:
+        source, kernel, config = self.source, step.kernel, step.kernel.config
+        parameters = [
+            *map(self._argument, step.args),
+            *(self._size(*pair, config.index_bits) for pair in zip(step.sizes, kernel.size_types)),
+        ]
+        block = _ParameterBlock([layout for layout, _ in parameters])
+        function = _load(kernel, self._binaries[kernel.name], self._index)
+        name, blocks = source.constant("function", function), self.sizes.value(step.blocks)
+        pointers = integer(block.address)
+        if config.starts_early and not self.is_timed:
+            launch = _early_launcher(config.threads, config.shared_bytes)
+            args = f"{name}, {blocks}, stream, {pointers}"
+        else:
+            launch = driver.cuLaunchKernel
+            shape = f"{blocks}, 1, 1, {integer(config.threads)}, 1, 1"
+            args = f"{name}, {shape}, {integer(config.shared_bytes)}, stream, {pointers}, 0"
+        values = "".join(f", {code}" for _, code in parameters)
+        pack, buffer = source.constant("pack", block.pack), source.constant("buffer", block.buffer)
+        recover = source.constant("recover", _recovery(launch, kernel.name, self._index))
+        source.constant("block", block)  # keeps the pointers alive
+        # The bindings release the GIL before the driver has copied the parameters.
+        with source.block(f"with {source.constant('lock', threading.Lock())}"):
+            source.line(f"{pack}({buffer}, 0{values})")
+            source.line(f"status = {source.constant('launch', launch)}({args})[0]")
+            source.line(f"if status: {recover}(status, {args})")
+
+    def _argument(self, slot: int) -> Parameter:
+        kind, name = self.plan.slots[slot], variable(slot)
+        if kind.passing is Passing.MEMORY:
+            if kind.offset == 0:
+                return "Q", f"{name}.data_ptr()"
+            shift = self.sizes.value(kind.offset * kind.dtype.itemsize)
+            return "q", f"{name}.data_ptr() - {shift}"  # an empty tensor's pointer may be null
+        if kind.dtype in _FORMATS:
+            return _FORMATS[kind.dtype], f"{name}.item()" if kind.passing is Passing.HOST else name
+        convert = self.source.constant("convert", _scalar_bytes(kind.dtype))
+        return f"{kind.dtype.itemsize}s", f"{convert}({name})"
+
+    def _size(self, size: Expr, type_name: str, index_bits: int) -> Parameter:
+        value, bits = self.sizes.value(size), index_bits if type_name != "i64" else 64
+        layout = "I" if bits == 32 else "Q"
+        if type_name == "Divisor":
+            prepare = self.source.constant("divisor", prepare_divisor)
+            pair = self.sizes.local(f"{prepare}({value}, {integer(bits)})")
+            return 2 * layout, f"{self.sizes.local(f'{pair}[0]')}, {self.sizes.local(f'{pair}[1]')}"
+        return layout, self.sizes.local(f"{value} % {integer(1 << bits)}")
+
+
+class _ParameterBlock:
+    def __init__(self, layouts: list[str]) -> None:
+        offsets, padded, size = [], "=", 0
+        for layout in layouts:
+            width = struct.calcsize(f"={layout}")
+            offsets.append(size)
+            padded += f"{layout}{-width % 8}x"
+            size += width + -width % 8
+        self.pack = struct.Struct(padded).pack_into
+        self.buffer = (ctypes.c_uint64 * (size // 8))()
+        start = ctypes.addressof(self.buffer)
+        self._pointers = (ctypes.c_void_p * len(offsets))(*(start + each for each in offsets))
+        self.address = ctypes.addressof(self._pointers)
+
+
+def prepare_divisor(value: int, bits: int) -> tuple[int, int]:
+    """The multiplier and the shift that `divide` of the prelude takes."""
+    if not 0 < value < 1 << bits - 1:  # no index reaches such a divisor, so the quotient is 0
+        return 0, bits - 1
+    shift = (value - 1).bit_length()
+    return (((1 << shift) - value) << bits) // value + 1, shift
+
+
+def _scalar_bytes(dtype: DType) -> Callable[[Any], bytes]:
+    def convert(value: Any) -> bytes:
+        element = torch.as_tensor(value, dtype=TORCH_DTYPES[dtype], device="cpu")
+        return ctypes.string_at(element.data_ptr(), dtype.itemsize)
+
+    return convert
+
+
+def _early_launcher(threads: int, shared_bytes: int) -> Callable[..., Any]:
+    """Launches a kernel that may start before the one ahead of it in the stream has ended."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+    config.attrs, config.numAttrs = [attribute], 1
+
+    def launch(function: Any, blocks: int, stream: int, pointers: int) -> Any:
+        config.gridDimX, config.hStream = blocks, stream
+        return driver.cuLaunchKernelEx(config, function, pointers, 0)
+
+    return launch
+
+
+def _recovery(launch: Callable[..., Any], name: str, index: int) -> Callable[..., None]:
+    def recover(status: Any, *args: Any) -> None:
+        """A thread that has made no CUDA call yet has no context, and another library may have
+        left one of its own."""
+        results = driver.CUresult
+        if status in (results.CUDA_ERROR_INVALID_CONTEXT, results.CUDA_ERROR_INVALID_HANDLE):
+            if not int(_checked(driver.cuCtxGetCurrent())):
+                _checked(driver.cuCtxSetCurrent(_primary_context(index)))
+            with _context(index):
+                (status,) = launch(*args)
+        _checked((status,), f" at the launch of {name}")
+
+    return recover
+
+
+def _checked(result: tuple[Any, ...], where: str = "") -> Any:
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError(f"CUDA out of memory{where}")
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"CUDA error{where}: {result[0].name}")
+    return result[-1]
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    _checked(driver.cuInit(0))
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+
+
+@contextmanager
+def _context(index: int) -> Iterator[None]:
+    _checked(driver.cuCtxPushCurrent(_primary_context(index)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+# Nothing is ever unloaded, since a captured CUDA graph may still launch it.
+_functions: dict[tuple[int, bytes, int], Any] = {}
+
+
+def _load(kernel: Kernel, binary: Binary, index: int) -> Any:
+    config, attributes = kernel.config, driver.CUfunction_attribute
+    key = index, binary.cubin, config.shared_bytes
+    if key not in _functions:
+        where = f" while loading {kernel.name}"
+        with traced(f"loading {kernel.name} on cuda:{index}"), _context(index):
+            module = _checked(driver.cuModuleLoadData(binary.cubin), where)
+            function = _checked(driver.cuModuleGetFunction(module, kernel.symbol.encode()), where)
+            if config.shared_bytes > _DEFAULT_SHARED_BYTES:
+                attribute = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(driver.cuFuncSetAttribute(function, attribute, config.shared_bytes), where)
+            if config.cluster > _PORTABLE_CLUSTER:
+                attribute = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                _checked(driver.cuFuncSetAttribute(function, attribute, 1), where)
+        _functions[key] = function
+    return _functions[key]
+
+
+@cache
+def peak_bandwidth(index: int) -> float:
+    """In bytes a second, as the memory's clock and bus give it."""
+    attributes, device = driver.CUdevice_attribute, _checked(driver.cuDeviceGet(index))
+    kilohertz, bits = (
+        int(_checked(driver.cuDeviceGetAttribute(attribute, device)))
+        for attribute in (
+            attributes.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+            attributes.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+        )
+    )
+    return 2 * 1e3 * kilohertz * bits / 8

@@ -1,0 +1,1 @@
+"""What the host computes by calling torch."""

@@ -1,0 +1,1 @@
+"""Times plans and their kernels."""

@@ -1,0 +1,1 @@
+"""Evaluates IR in torch, as the oracle for tests and for `validate`."""

@@ -1,0 +1,214 @@
+"""Evaluates `sched` kernels in torch, with error bounds, and without a look at their schedules.
+
+A value of a kernel's body becomes a tensor with one dimension for each axis, of size 1 where it
+does not vary. So a scheduled file can be checked without the graph that it came from.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from fuser.dialects.common.expr import Atom, Expr
+from fuser.dialects.common.tensor import Passing, Tensor, tensor
+from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.program import AllocOp, callee_of, entry_of, with_named_sizes
+from fuser.dialects.sched import body
+from fuser.dialects.sched.kernel import KernelOp, LaunchOp
+from fuser.dialects.text import IRError
+from fuser.runtime.common.signature import Binding
+from fuser.runtime.common.torch_types import BITS, Input
+from fuser.runtime.reference.error_bounds import Estimate, propagate, radius_of
+from fuser.runtime.reference.reference import Evaluator, evaluation, walk
+
+_REDUCTIONS = {op.KIND: op for op in (ops.SumOp, ops.ProdOp, ops.MaxOp, ops.MinOp, ops.WelfordOp)}
+_OPERATORS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "div": torch.floor_divide,
+    "mod": torch.remainder,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+
+
+def estimate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) -> list[Estimate]:
+    """Like `error_bounds.estimate`, for a module that may hold `sched` kernels."""
+    entry = entry_of(module)
+    symbols = with_named_sizes(module, Binding(entry.inputs, inputs).values)
+
+    def run(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list[Estimate]:
+        if isinstance(op, LaunchOp):
+            _Launch(op, evaluator, symbols, device).run(args)
+            return []
+        results = propagate(evaluator, op, args)
+        return [*map(_with_radius, results)] if isinstance(op, AllocOp) else results
+
+    with evaluation(module, inputs, device) as (evaluator, args):
+        results = walk(entry, [Estimate(arg, None) for arg in args], partial(run, evaluator))
+    return [Estimate(value.clone(), radius) for value, radius in results]
+
+
+class _Launch:
+    def __init__(
+        self, op: LaunchOp, evaluator: Evaluator, symbols: Mapping[str, int], device: torch.device
+    ) -> None:
+        kernel = callee_of(op, op.callee)
+        assert isinstance(kernel, KernelOp)
+        self._op, self._kernel, self._evaluator = op, kernel, evaluator
+        self._symbols, self._device = symbols, device
+        self._extents = {axis: size.evaluate(symbols) for axis, size in kernel.axes.items()}
+        self._one = torch.ones([1] * len(self._extents), dtype=torch.long, device=device)
+        # Only the partial results of a grid reduction are addressed by loop. Block 0 gets them all.
+        self._names = dict.fromkeys(kernel.nest().names, 0 * self._one)
+        for dim, (axis, extent) in enumerate(self._extents.items()):
+            shape = [extent if other == dim else 1 for other in range(len(self._extents))]
+            self._names[axis] = torch.arange(extent, device=device).view(shape)
+        self._doubts: dict[str, torch.Tensor] = {}
+        """For a subscript, where rounding could give it another value."""
+
+    def run(self, args: Sequence[Estimate]) -> None:
+        """Writes to `args` in place."""
+        parameters = self._kernel.block.args
+        values: dict[SSAValue, Estimate] = {
+            parameter: _map(partial(self._memory, tensor(parameter)), arg)
+            for parameter, arg in zip(parameters, args)
+        }
+        steps = self._kernel.dataflow().ops
+        last_use = {operand: op for op in steps for operand in op.operands}
+        for op in steps:
+            values.update(zip(op.results, self._step(op, [values[each] for each in op.operands])))
+            for operand in op.operands:
+                if last_use[operand] is op and operand not in parameters:
+                    values.pop(operand, None)
+        for store in self._kernel.ops_of(body.StoreOp):
+            position = parameters.index(store.buffer)
+            places = self._places(tensor(store.buffer))
+            for target, memory in zip(args[position], values[store.buffer]):
+                _bits(target).copy_(_bits(memory)[places])
+
+    def _step(self, op: Operation, args: list[Estimate]) -> list[Estimate]:
+        match op:
+            case body.LoadOp():
+                return [self._load(op, args[0])]
+            case body.StoreOp():
+                self._store(op, *args)
+            case body.IndexOp():
+                return [Estimate(self._index(op.value.data), None)]
+            case body.HoldsOp():
+                return [Estimate(self._mask(op), None)]
+            case body.SubscriptOp():
+                self._subscript(op, args[0])
+            case body.ReduceOp():
+                return self._reduce(op, args)
+            case _:
+                results = propagate(self._evaluator, op, args)
+                return [_map(self._ranked, result) for result in results]
+        return []
+
+    def _load(self, op: body.LoadOp, memory: Estimate) -> Estimate:
+        mask = self._mask(op)
+        address = self._index(op.at.data).clamp(0, len(memory.value) - 1)
+        loaded = _map(lambda x: _bits(x)[address].where(mask, 0).view(x.dtype), memory)
+        for name in op.at.data.names & self._doubts.keys():
+            doubt = torch.where(self._doubts[name] & mask, math.inf, 0.0)
+            loaded = Estimate(loaded.value, radius_of(loaded) + doubt)
+        return loaded
+
+    def _store(self, op: body.StoreOp, value: Estimate, memory: Estimate) -> None:
+        target = self._op.args[self._kernel.block.args.index(op.buffer)]
+        if not isinstance(target.owner, AllocOp):
+            raise IRError.at(op, "the reference evaluates only stores to a fusion.alloc")
+        address = self._index(op.at.data).clamp(0, len(memory.value) - 1)
+        for flat, part in zip(memory, _with_radius(value)):
+            _bits(flat)[address] = _bits(part).expand(address.shape)
+
+    def _subscript(self, op: body.SubscriptOp, index: Estimate) -> None:
+        name, limit = op.named.data, op.below.data.evaluate(self._symbols)
+        self._names[name] = value = index.value.long()
+        if (((value < 0) | (value >= limit)) & self._mask(op)).any():
+            raise IndexError(f"an index is out of range for a dimension of size {limit}")
+        if index.radius is not None:
+            self._doubts[name] = index.radius > 0
+
+    def _reduce(self, op: body.ReduceOp, args: list[Estimate]) -> list[Estimate]:
+        dims = [dim for dim, axis in enumerate(self._extents) if axis in op.axes]
+        if op.resumes:  # the partial reduction has done it all
+            return [_map(lambda x: x.narrow(dims[0], 0, 1), arg) for arg in args[: len(op.results)]]
+        sizes = zip(args[0].value.shape, self._extents.items())
+        shape = [extent if axis in op.axes else size for size, (axis, extent) in sizes]
+        kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+
+        def fold(kind: str, x: Estimate) -> list[Estimate]:
+            source = AllocOp.of((), [Tensor(op.dtype, tuple(self._kernel.axes.values()))]).result
+            results = propagate(self._evaluator, _REDUCTIONS[kind].get(source, dims), [x])
+            return [_map(lambda part: part.reshape(kept), result) for result in results]
+
+        def pointwise(name: str, *operands: Estimate) -> Estimate:
+            source = AllocOp.of((), [Tensor(op.dtype)]).result
+            step = ops.ELEMENTWISE_OPS[name].get(*[source] * len(operands))
+            return propagate(self._evaluator, step, list(operands))[0]
+
+        x = _map(lambda part: part.expand(shape), args[0])
+        if op.kind.data == "softmax":
+            (top,) = fold("max", x)
+            results = [top, *fold("sum", pointwise("exp", pointwise("sub", x, top)))]
+        else:
+            results = fold(op.kind.data, x)
+        return (2 * results)[: len(op.results)]  # a running state may have more parts
+
+    def _memory(self, kind: Tensor, x: torch.Tensor) -> torch.Tensor:
+        """An argument as the kernel addresses it."""
+        if kind.passing is not Passing.MEMORY:
+            return self._ranked(x)
+        memory = x.new_zeros(max(kind.end.evaluate(self._symbols), 1))
+        _bits(memory)[self._places(kind)] = _bits(x)
+        return memory
+
+    def _places(self, kind: Tensor) -> torch.Tensor:
+        shape, strides, (offset, end) = (
+            [expr.evaluate(self._symbols) for expr in exprs]
+            for exprs in (kind.shape, kind.layout, (kind.offset, kind.end))
+        )
+        return torch.arange(max(end, 0), device=self._device).as_strided(shape, strides, offset)
+
+    def _ranked(self, x: torch.Tensor) -> torch.Tensor:
+        return x if x.ndim else x.view(self._one.shape)
+
+    def _mask(self, op: body.MaskedOp) -> torch.Tensor:
+        mask = self._one.bool()
+        for condition in op.conditions:
+            value = self._index(condition.expr)
+            mask = mask & (value == 0 if condition.is_equality else value >= 0)
+        return mask
+
+    def _index(self, expr: Expr) -> torch.Tensor:
+        terms = (
+            math.prod(map(self._atom, monomial), start=self._one) * coefficient
+            for monomial, coefficient in expr.terms.items()
+        )
+        return sum(terms, 0 * self._one)
+
+    def _atom(self, atom: Atom) -> torch.Tensor:
+        if atom.args:
+            return _OPERATORS[atom.kind](*map(self._index, atom.args))
+        if atom.text in self._names:
+            return self._names[atom.text]
+        return self._symbols[atom.text] * self._one
+
+
+def _map(function: Callable[[torch.Tensor], torch.Tensor], x: Estimate) -> Estimate:
+    return Estimate(function(x.value), None if x.radius is None else function(x.radius))
+
+
+def _with_radius(x: Estimate) -> Estimate:
+    return Estimate(x.value, radius_of(x))
+
+
+def _bits(x: torch.Tensor | None) -> torch.Tensor:
+    """torch indexes neither fp8 nor uint64 everywhere, but does index their bits."""
+    assert x is not None
+    return x if x.is_complex() else x.view(BITS[x.itemsize])

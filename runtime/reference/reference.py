@@ -1,0 +1,224 @@
+"""Runs `fusion` IR op by op in torch. It is the oracle for the passes and for `validate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.traits import Pure
+
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.library import LibraryOp, UpdateOp
+from fuser.dialects.fusion.program import (
+    AliasOp,
+    AllocOp,
+    CallOp,
+    FuncOp,
+    callee_of,
+    entry_of,
+    with_named_sizes,
+)
+from fuser.dialects.sched.schedule import ScheduleOp
+from fuser.dialects.text import IRError
+from fuser.runtime.common.signature import Binding
+from fuser.runtime.common.torch_types import BITS, TORCH_DTYPES, Input
+from fuser.runtime.library.functions import call_library
+from fuser.runtime.library.torch_elementwise import (
+    as_tensor,
+    convert,
+    elementwise,
+    from_order,
+    in_order,
+)
+
+T = TypeVar("T")
+Tensors = Sequence[torch.Tensor]
+MOVING_OPS = (ops.ViewOp, ops.IdentityOp, ops.PadOp, ops.CatOp, ops.GatherOp, ops.WhereOp, AliasOp)
+"""Each element of their results is one of an operand's."""
+
+
+def evaluate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) -> list[torch.Tensor]:
+    """The inputs and torch's generator stay as they are, so a run after it sees the same."""
+    with evaluation(module, inputs, device) as (evaluator, args):
+        return evaluator.call(entry_of(module), args)
+
+
+@contextmanager
+def evaluation(
+    module: ModuleOp, inputs: Sequence[Input], device: torch.device
+) -> Iterator[tuple[Evaluator, Tensors]]:
+    kinds = entry_of(module).inputs
+    evaluator = Evaluator(with_named_sizes(module, Binding(kinds, inputs).values), device)
+    args = [as_tensor(value, kind.dtype).to(device) for value, kind in zip(inputs, kinds)]
+    draws = any(isinstance(op, LibraryOp) for op in module.walk())
+    with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws):
+        yield evaluator, args
+
+
+def walk(
+    func: FuncOp, args: Sequence[T], run: Callable[[Operation, list[T]], Sequence[T]]
+) -> list[T]:
+    """Passes values of any kind through `func`, and drops each after its last use."""
+    values: dict[SSAValue, T] = dict(zip(func.block.args, args))
+    *body, end = (op for op in func.block.ops if not isinstance(op, ScheduleOp))
+    live = {end}  # an op that nothing needs may fail, as a gather can, and a plan leaves it out
+    for op in reversed(body):
+        users = (use.operation for result in op.results for use in result.uses)
+        if not op.has_trait(Pure) or any(user in live for user in users):
+            live.add(op)
+    last_use = {operand: op for op in func.block.ops if op in live for operand in op.operands}
+    for op in filter(live.__contains__, body):
+        operands = [values[operand] for operand in op.operands]
+        if isinstance(op, CallOp):
+            callee = callee_of(op, op.callee)
+            assert isinstance(callee, FuncOp)
+            values.update(zip(op.results, walk(callee, operands, run)))
+        else:
+            values.update(zip(op.results, run(op, operands)))
+        for operand in op.operands:
+            if last_use[operand] is op:
+                values.pop(operand, None)
+    return [values[operand] for operand in end.operands]
+
+
+class Evaluator:
+    def __init__(self, symbols: Mapping[str, int], device: torch.device) -> None:
+        self._symbols, self._device = symbols, device
+
+    def call(self, func: FuncOp, args: Tensors) -> list[torch.Tensor]:
+        return walk(func, args, self.run)
+
+    def run(self, op: Operation, args: Tensors) -> list[torch.Tensor]:
+        dtypes = (TORCH_DTYPES[tensor(result).dtype] for result in op.results)
+        return list(map(convert, self.compute(op, args), dtypes))
+
+    def compute(self, op: Operation, args: Tensors) -> Tensors:
+        """The results before they are rounded to their types. `args` may have other dtypes."""
+        if isinstance(op, LibraryOp):
+            sizes = self._numbers(op.sizes.data if op.sizes else ())
+            options = op.options.data if op.options else ""
+            return call_library(op.function.data, args, sizes, options, self._device)
+        if isinstance(op, UpdateOp):
+            return [args[1].clone()]
+        if isinstance(op, ops.ReductionOp):
+            return _reduce(op, args[0])
+        if not op.results:
+            raise IRError.at(op, "the reference evaluates only the fusion dialect")
+        shape = self._numbers(tensor(op.results[0]).shape)
+        if not isinstance(op, MOVING_OPS):
+            return [self._value(op, args, shape)]
+        # torch moves neither fp8 nor uint64 everywhere, but does move their bits.
+        dtype = args[1 if isinstance(op, ops.WhereOp) else 0].dtype
+        if dtype not in (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint64):
+            return [self._move(op, args, shape)]
+        bits = [arg.view(BITS[dtype.itemsize]) if arg.dtype is dtype else arg for arg in args]
+        return [self._move(op, bits, shape).view(dtype)]
+
+    def _numbers(self, exprs: Sequence[Expr]) -> list[int]:
+        return [expr.evaluate(self._symbols) for expr in exprs]
+
+    def _value(self, op: Operation, args: Tensors, shape: list[int]) -> torch.Tensor:
+        device, dtype = self._device, tensor(op.results[0]).dtype
+        match op:
+            case ops.ElementwiseOp():
+                return elementwise(op.ROW.name, args)
+            case ops.ConstantOp():
+                return as_tensor(op.number, dtype).to(device)
+            case ops.SizeOp():
+                return torch.tensor(op.value.data.evaluate(self._symbols), device=device)
+            case ops.IotaOp():
+                return torch.arange(shape[0], device=device)
+            case ops.CastOp():
+                return args[0].clone()
+            case AllocOp():
+                return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=device)
+        raise IRError.at(op, "the reference evaluates only the fusion dialect")
+
+    def _move(self, op: Operation, args: Tensors, shape: list[int]) -> torch.Tensor:
+        match op:
+            case ops.WhereOp():
+                return torch.where(args[0], args[1], args[2])
+            case ops.BroadcastOp():
+                sizes = dict(zip(op.dims.data, args[0].shape))
+                return args[0].reshape([sizes.get(d, 1) for d in range(len(shape))]).expand(shape)
+            case ops.ReshapeOp():
+                return args[0].reshape(shape)
+            case ops.PermuteOp():
+                return args[0].permute(op.dims.data)
+            case ops.SliceOp():
+                bounds = zip(self._numbers(op.start.data), shape, op.step.data)
+                return args[0][tuple(slice(a, a + n * step, step) for a, n, step in bounds)]
+            case ops.PadOp():
+                return _pad(args[0], args[1], self._numbers(op.low.data), shape)
+            case ops.CatOp():
+                return torch.cat(list(args), op.dim.data)
+            case ops.GatherOp():
+                return _gather(args[0], op.dim.data, args[1].long())
+            case AliasOp():
+                return self._alias(op, args[0], shape)
+        return args[0].clone()
+
+    def _alias(self, op: AliasOp, base: torch.Tensor, shape: list[int]) -> torch.Tensor:
+        before, after = tensor(op.base), tensor(op.result)
+        # A computed base has whatever layout torch gave it, and not yet the declared one.
+        memory = base.new_empty(max((before.end - before.offset).evaluate(self._symbols), 0))
+        steps = zip(base.shape, self._numbers(before.layout))
+        places = torch.zeros((), dtype=torch.long, device=base.device)
+        for size, stride in steps:
+            places = places[..., None] + stride * torch.arange(size, device=base.device)
+        memory[places] = base
+        shift = (after.offset - before.offset).evaluate(self._symbols)
+        return memory.as_strided(shape, self._numbers(after.layout), shift)
+
+
+def _pad(
+    source: torch.Tensor, fill: torch.Tensor, low: list[int], shape: list[int]
+) -> torch.Tensor:
+    result = fill.expand(shape).clone()
+    spans = [(max(a, 0), min(a + size, n)) for a, size, n in zip(low, source.shape, shape)]
+    if all(start < end for start, end in spans):
+        inner = tuple(slice(start - a, end - a) for (start, end), a in zip(spans, low))
+        result[tuple(slice(*span) for span in spans)] = source[inner]
+    return result
+
+
+def _gather(source: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    if bool(((index < 0) | (index >= source.shape[dim])).any()):
+        raise IndexError(f"an index is out of range for a dimension of size {source.shape[dim]}")
+    return torch.gather(source, dim, index)
+
+
+def rows_of(op: ops.ReductionOp, x: torch.Tensor) -> torch.Tensor:
+    """`x` with all that `op` reduces in one last dimension."""
+    return x.permute([*op.kept_dims, *op.dims.data]).flatten(len(op.kept_dims))
+
+
+def _reduce(op: ops.ReductionOp, x: torch.Tensor) -> Tensors:
+    if x.dtype is torch.uint64 and op.KIND in ("max", "min"):
+        return [from_order(_fold(op.KIND, rows_of(op, in_order(x)), DType.i64), x.dtype)]
+    wide = (
+        torch.complex128
+        if x.is_complex()
+        else torch.float64
+        if x.is_floating_point()
+        else torch.int64
+    )
+    rows = rows_of(op, x.to(wide))
+    if isinstance(op, ops.WelfordOp):
+        mean = rows.mean(-1, keepdim=True)
+        return mean.squeeze(-1), ((rows - mean) ** 2).sum(-1)
+    return [_fold(op.KIND, rows, op.type.dtype)]
+
+
+def _fold(kind: str, rows: torch.Tensor, dtype: DType) -> torch.Tensor:
+    if rows.shape[-1] == 0:
+        return rows.new_full(rows.shape[:-1], ops.reduction_identity(kind, dtype).real)
+    result: torch.Tensor = getattr(rows, {"max": "amax", "min": "amin"}.get(kind, kind))(-1)
+    return result
