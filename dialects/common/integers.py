@@ -1,0 +1,18 @@
+"""Integer arithmetic that tilings and layouts share."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def next_power_of_two(number: int) -> int:
+    """The least power of two that is not below `number`."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def largest_power_of_two_dividing(number: int) -> int:
+    return number & -number
