@@ -29,7 +29,7 @@ def on_cpu(inputs):
 
 
 @pytest.mark.parametrize(
-    "sizes, device", [((4, 6, 64, 128), None), ((2, 3, 5, 7), TOY_DEVICE)], ids=["real", "toy"]
+    "sizes, device_spec", [((4, 6, 64, 128), None), ((2, 3, 5, 7), TOY_DEVICE)], ids=["real", "toy"]
 )
 def test_a_cat_of_permuted_heads_and_its_sum(sizes, device_spec):
     q, k, v, *_ = inputs = head_inputs(*sizes)

@@ -13,7 +13,8 @@ from support import DEVICE, define, needs_gpu, randn
 import fuser
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.params import SETTINGS
-from fuser.frontend import tuning
+from fuser.runtime.autotune.report import TuningReport
+from fuser.runtime.autotune.search import autotune
 from fuser.runtime import saved
 from fuser.runtime.autotune.draft import Draft
 from fuser.runtime.cache import plan_cache, tunings
@@ -56,9 +57,7 @@ def best_at(*wanted):
 
 
 def tune(fd, inputs, timer, candidates=2, progress=False):
-    return tuning.autotune(
-        fd._program(), inputs, timer=timer, candidates=candidates, progress=progress
-    )
+    return autotune(fd._program(), inputs, timer=timer, candidates=candidates, progress=progress)
 
 
 def test_it_climbs_to_the_fastest_and_execute_uses_it(capsys):
@@ -237,7 +236,7 @@ def test_bad_calls():
 
 def test_nothing_to_tune():
     view = define(lambda ops, x: ops.permute(x, [1, 0]), inputs := [randn(4, 4)])
-    assert tune(view, inputs, best_at()) == tuning.TuningReport({})
+    assert tune(view, inputs, best_at()) == TuningReport({})
 
 
 @needs_gpu

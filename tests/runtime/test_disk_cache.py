@@ -63,7 +63,7 @@ def test_the_key_covers_options_device_compiler_and_nvrtc(monkeypatch):
 
 def test_the_compiler_is_named_by_the_contents_of_its_files(monkeypatch, tmp_path):
     monkeypatch.setattr(identity, "_ROOT", tmp_path)
-    for name in "dialects", "passes", "lowering/prelude", "runtime":
+    for name in "dialects", "passes", "lowering/cuda/prelude", "runtime":
         (tmp_path / name).mkdir(parents=True)
 
     def name_after(path, text, imported_at):
