@@ -28,6 +28,7 @@ from fuser.dialects.common.tensor import Tensor, TensorType
 class ClauseOp(IRDLOperation):
     LEADING: ClassVar[str | None] = None
     """The property that comes first, before the operands and without its keyword."""
+    MAY_HAVE_NO_RESULTS: ClassVar[bool] = False
 
     @classmethod
     def of(
@@ -56,6 +57,8 @@ class ClauseOp(IRDLOperation):
                 properties[name] = _parse_clause(parser, kind)
         types: list[TensorType] = []
         if cls.get_irdl_definition().results:
+            if cls.MAY_HAVE_NO_RESULTS and parser._current_token.kind is not MLIRTokenKind.COLON:
+                return cls.create(operands=operands, properties=properties)
             parser.parse_punctuation(":", " and the result type")
             types = parser.parse_comma_separated_list(
                 parser.Delimiter.NONE, lambda: TensorType(TensorType.parse_bare(parser))

@@ -33,6 +33,7 @@ class Passing(StrEnum):
     MEMORY = "memory"
     HOST = "host"  # a 0-dim CPU tensor, by value
     SCALAR = "scalar"  # a Python number, by value
+    OBJECT = "object"  # any other Python value, which only opaque calls can read
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,8 @@ class Tensor:
         )
 
     def __str__(self) -> str:
+        if self.passing is Passing.OBJECT:
+            return "object"
         dims = [f"expanded {e}" if d in self.expanded else e for d, e in enumerate(self.shape)]
         text = f"{self.dtype}{format_list(dims) if dims else ''}"
         if self.strides:
@@ -127,12 +130,18 @@ class Tensor:
         return text if self.binds is None else f"{text} = {self.binds}"
 
 
+OBJECT = Tensor(DType.i1, passing=Passing.OBJECT)
+"""The type of a value that is neither a number nor a dense tensor of our dtypes on our device."""
+
+
 @irdl_attr_definition
 class TensorType(BareAttr[Tensor], TypeAttribute):
     name = "fusion.tensor"
 
     @classmethod
     def parse_bare(cls, parser: AttrParser) -> Tensor:
+        if parser.parse_optional_keyword("object"):
+            return OBJECT
         start = parser.pos
         dtype = parser.parse_optional_keyword_in(DType.__members__)
         if dtype is None:

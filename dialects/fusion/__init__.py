@@ -4,7 +4,7 @@ from xdsl.ir import Dialect
 
 from fuser.dialects.common import attributes
 from fuser.dialects.common.tensor import TensorType
-from fuser.dialects.fusion import distributed, library, ops, program
+from fuser.dialects.fusion import distributed, library, opaque, ops, program
 
 Fusion = Dialect(
     "fusion",
@@ -31,6 +31,7 @@ Fusion = Dialect(
         ops.WelfordOp,
         library.LibraryOp,
         library.UpdateOp,
+        opaque.OpaqueOp,
         distributed.ReshardOp,
         distributed.AllReduceOp,
         distributed.ReduceScatterOp,

@@ -25,7 +25,7 @@ from fuser.dialects.common.attributes import CountAttr, CountsAttr, ExprAttr, Ex
 from fuser.dialects.common.base import ClauseOp, require
 from fuser.dialects.common.dtypes import Category, DType, Number
 from fuser.dialects.common.expr import Condition, Expr, at_most, equal, less, minimum, total
-from fuser.dialects.common.tensor import Shape, Tensor, TensorType, tensor
+from fuser.dialects.common.tensor import OBJECT, Shape, Tensor, TensorType, tensor
 from fuser.dialects.fusion.elementwise import ELEMENTWISE, Elementwise
 
 
@@ -53,6 +53,7 @@ class GraphOp(ClauseOp):
         return frozenset()
 
     def verify_(self) -> None:
+        require(OBJECT not in map(tensor, self.operands), "only an opaque call can read an object")
         self.verify_types()
         for condition, reason in self.requirements():
             require(condition.truth is not False, reason)
