@@ -13,10 +13,10 @@ from support import DEVICE, define, needs_gpu, randn
 import fuser
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.params import SETTINGS
-from fuser.runtime.autotune.report import TuningReport
-from fuser.runtime.autotune.search import autotune
 from fuser.runtime import saved
 from fuser.runtime.autotune.draft import Draft
+from fuser.runtime.autotune.report import TuningReport
+from fuser.runtime.autotune.search import autotune
 from fuser.runtime.cache import plan_cache, tunings
 from fuser.runtime.program import clear_caches
 
