@@ -8,7 +8,7 @@ Every answer is sound and none is complete: "not proved" may cost speed, never c
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import gcd, inf
 
 from fuser.dialects.common.expr import (
@@ -67,6 +67,11 @@ class Simplifier:
         other._bounds, other._zeros = dict(self._bounds), dict(self._zeros)
         other._non_negative = dict(self._non_negative)
         return other
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets all that is assumed or declared from now on."""
+        saved, self.__dict__ = self.__dict__, self.over({}).__dict__
+        return lambda: self.__dict__.update(saved)
 
     def declare(self, name: str, extent: Expr) -> None:
         """Adds an index variable whose name is new."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
+from dataclasses import dataclass, field
 from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
@@ -26,6 +28,15 @@ from fuser.dialects.fusion.program import (
 from fuser.dialects.sched.device import device_spec_of
 
 
+@dataclass
+class _Trial:
+    """What it takes to undo a trial."""
+
+    asked: list[Condition] = field(default_factory=list)
+    ops: list[Operation] = field(default_factory=list)
+    restore_known: Callable[[], None] | None = None
+
+
 class Facts:
     """Answers questions from the module's guards and checks, or else from its hints. An answer
     from the hints becomes a guard, so that the module is never used where it would be wrong."""
@@ -46,6 +57,24 @@ class Facts:
         self._symbols = {n for source in inputs for expr in source.exprs() for n in expr.names}
         # Facts stand before the first function.
         self._first_function = next((op for op in module.ops if op.regions), None)
+        self._trial: _Trial | None = None
+
+    @contextmanager
+    def trial(self) -> Iterator[list[Condition]]:
+        """Answers questions as usual, and afterwards leaves the module and `known` as they were.
+
+        Yields the conditions that the answers relied on, of which `guard` can keep some.
+        """
+        outer, trial = self._trial, _Trial()
+        self._trial = trial
+        try:
+            yield trial.asked
+        finally:
+            self._trial = outer
+            for op in trial.ops:
+                op.detach()
+            if trial.restore_known:
+                trial.restore_known()
 
     def _stated(self) -> list[Condition]:
         return [op.condition.data for op in self.module.ops if isinstance(op, GuardOp | CheckOp)]
@@ -108,9 +137,15 @@ class Facts:
             ) from None
 
     def guard(self, condition: Condition) -> None:
-        self.state(GuardOp.of(condition=condition.map(self.known.compact)))
+        """Restricts the module to inputs that meet `condition`, unless all of them do already."""
+        if not self.known.proves(condition):
+            self.state(GuardOp.of(condition=condition.map(self.known.compact)))
 
     def state(self, op: GuardOp | CheckOp) -> None:
+        if trial := self._trial:
+            trial.restore_known = trial.restore_known or self.known.checkpoint()
+            trial.asked.append(op.condition.data)
+            trial.ops.append(op)
         if self._first_function:
             self.module.body.block.insert_op_before(op, self._first_function)
         else:
