@@ -7,7 +7,7 @@ Each property is a clause, spelled by its name. Operand types are not repeated.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self, cast
 
@@ -36,10 +36,10 @@ class ClauseOp(IRDLOperation):
     ) -> Self:
         """Builds the op from plain Python values. A clause that is None or False is left out."""
         properties: dict[str, Attribute] = {}
-        for name, (kind, _) in _clauses(cls).items():
+        for name, (attribute_class, _) in _clauses(cls).items():
             value = clauses.pop(name, None)
             if value is not None and value is not False:
-                properties[name] = _wrap(kind, value)
+                properties[name] = _wrap(attribute_class, value)
         if clauses:
             raise TypeError(f"{cls.name} has no clause {', '.join(clauses)}")
         types = [TensorType(result) for result in results]
@@ -52,9 +52,9 @@ class ClauseOp(IRDLOperation):
         if cls.LEADING:
             properties[cls.LEADING] = _parse_clause(parser, clauses.pop(cls.LEADING)[0])
         operands = _parse_operands(parser) if cls.get_irdl_definition().operands else []
-        for name, (kind, is_optional) in clauses.items():
+        for name, (attribute_class, is_optional) in clauses.items():
             if (parser.parse_optional_keyword if is_optional else parser.parse_keyword)(name):
-                properties[name] = _parse_clause(parser, kind)
+                properties[name] = _parse_clause(parser, attribute_class)
         types: list[TensorType] = []
         if cls.get_irdl_definition().results:
             if cls.MAY_HAVE_NO_RESULTS and parser._current_token.kind is not MLIRTokenKind.COLON:
@@ -76,7 +76,7 @@ class ClauseOp(IRDLOperation):
                 printer.print_string(f" {name}")
                 _print_clause(printer, self.properties[name])
         if self.results:
-            types = (cast(TensorType, kind).bare() for kind in self.result_types)
+            types = (cast(TensorType, type_).bare() for type_ in self.result_types)
             printer.print_string(f" : {', '.join(types)}")
 
 
@@ -85,15 +85,20 @@ def require(condition: object, message: str) -> None:
         raise VerifyException(message)
 
 
-def exprs_of(op: Operation) -> Iterator[Expr]:
+def exprs_of(op: Operation) -> list[Expr]:
     """The expressions in an op's own properties and in the types of the values it defines."""
-    for attribute in (*op.properties.values(), *(value.type for value in _defined(op))):
+    found: list[Expr] = []
+    for attribute in op.properties.values():
         if isinstance(attribute, BareAttr):
-            yield from attribute.exprs()
+            found += attribute.exprs()
+    for value in _defined(op):
+        if isinstance(type_ := value.type, BareAttr):
+            found += type_.exprs()
+    return found
 
 
 def map_exprs(op: Operation, function: ExprMap) -> None:
-    """Rewrites in place all that `exprs_of` yields."""
+    """Rewrites in place all that `exprs_of` finds."""
     for name, attribute in op.properties.items():
         if isinstance(attribute, BareAttr):
             op.properties[name] = attribute.map_exprs(function)
@@ -107,7 +112,9 @@ def retype(value: SSAValue, new: Tensor) -> SSAValue:
     return Rewriter.replace_value_with_new_type(value, TensorType(new))
 
 
-def _defined(op: Operation) -> list[SSAValue]:
+def _defined(op: Operation) -> Sequence[SSAValue]:
+    if not op.regions:
+        return op.results
     return [*op.results, *(arg for region in op.regions for arg in region.block.args)]
 
 
@@ -120,21 +127,21 @@ def _clauses(cls: type[ClauseOp]) -> dict[str, tuple[type[Attribute], bool]]:
     }
 
 
-def _wrap(kind: type[Attribute], value: Any) -> Attribute:
+def _wrap(attribute_class: type[Attribute], value: Any) -> Attribute:
     if isinstance(value, Attribute):
         return value
-    if kind is UnitAttr:
+    if attribute_class is UnitAttr:
         return UnitAttr()
-    construct = cast(Callable[[Any], Attribute], kind)
+    construct = cast(Callable[[Any], Attribute], attribute_class)
     return construct(tuple(value) if isinstance(value, list | range) else value)
 
 
-def _parse_clause(parser: Parser, kind: type[Attribute]) -> Attribute:
-    if issubclass(kind, BareAttr):
-        return kind.new(kind.parse_bare(parser))
-    if kind is UnitAttr:
+def _parse_clause(parser: Parser, attribute_class: type[Attribute]) -> Attribute:
+    if issubclass(attribute_class, BareAttr):
+        return attribute_class.new(attribute_class.parse_bare(parser))
+    if attribute_class is UnitAttr:
         return UnitAttr()
-    if kind is SymbolRefAttr:
+    if attribute_class is SymbolRefAttr:
         return SymbolRefAttr(parser.parse_symbol_name())
     return StringAttr(parser.parse_str_literal())
 

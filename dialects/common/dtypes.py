@@ -35,6 +35,8 @@ class DType(Enum):
     c64 = "complex64", 8, Category.COMPLEX
     c128 = "complex128", 16, Category.COMPLEX
 
+    __hash__ = object.__hash__  # members are unique, and `Enum` would hash the name in Python
+
     def __init__(self, torch_name: str, itemsize: int, category: Category) -> None:
         self.torch_name = torch_name
         self.itemsize = itemsize

@@ -1,7 +1,7 @@
 """The tensor type: `bf16[m, 1, expanded n] strides [k, 0, 0] offset o`.
 
-Each dimension is an iter domain with an extent and a kind: an extent of 1 is a broadcast
-dimension, `expanded` marks one along which all elements are equal, and the rest iterate.
+A dimension of extent 1 is a broadcast dimension, and `expanded` marks one along which all elements
+are equal.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Self, cast
+from typing import Self
 
 from xdsl.ir import SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
@@ -49,6 +49,22 @@ class Tensor:
     """What the value of an integer scalar input is called in size expressions."""
     sharding: Sharding = ()
     """Without one, a value is replicated, and a function's result is left to the compiler."""
+
+    # Passes hash types all the time, and the dataclass would hash each field again.
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._fields)
+
+    @property
+    def _fields(self) -> tuple[object, ...]:
+        return tuple(map(self.__dict__.get, self.__dataclass_fields__))
+
+    def __reduce__(self) -> tuple[type[Tensor], tuple[object, ...]]:
+        """Leaves out the cached hash, which holds only in this process."""
+        return Tensor, self._fields
 
     @property
     def rank(self) -> int:
@@ -98,6 +114,15 @@ class Tensor:
         return Tensor(dtype or self.dtype, self.shape, self.expanded)
 
     def exprs(self) -> Iterable[Expr]:
+        return self._exprs
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The symbols in the type. A static type has none."""
+        return frozenset[str]().union(*[expr.names for expr in self._exprs])
+
+    @cached_property
+    def _exprs(self) -> tuple[Expr, ...]:
         bound = () if self.binds is None else (self.binds,)
         blocks = [split.blocks for _, split in splits_of(self.sharding)] if self.sharding else ()
         return (*self.shape, *(self.strides or ()), self.offset, *bound, *blocks)
@@ -174,11 +199,19 @@ class TensorType(BareAttr[Tensor], TypeAttribute):
         for _, split in splits_of(sharding):
             if split.dim >= len(shape) or (split.blocks.constant or bool(split.blocks.atoms)) < 1:
                 parser.raise_error(f"a tensor of rank {len(shape)} cannot be {split}", start)
-        layout = strides or None, offset
-        return Tensor(DType[dtype], shape, expanded, *layout, passing, binds, sharding)
+        return Tensor(
+            DType[dtype],
+            shape,
+            expanded,
+            strides=strides or None,
+            offset=offset,
+            passing=passing,
+            binds=binds,
+            sharding=sharding,
+        )
 
     def exprs(self) -> Iterable[Expr]:
-        return self.data.exprs()
+        return self.data._exprs
 
     def map_exprs(self, function: ExprMap) -> Self:
         return self.new(self.data.map_exprs(function))
@@ -186,4 +219,5 @@ class TensorType(BareAttr[Tensor], TypeAttribute):
 
 def tensor(value: SSAValue) -> Tensor:
     """The type of a value of the `fusion` or `sched` dialect."""
-    return cast(TensorType, value.type).data
+    data: Tensor = value.type.data  # type: ignore[attr-defined]  # `cast` would be a call
+    return data

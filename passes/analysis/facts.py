@@ -54,10 +54,14 @@ class Facts:
         scalars = {name for source in inputs if source.binds for name in source.binds.names}
         self._signed = frozenset(scalars - sizes)
         self.known = Simplifier(self._stated(), signed=self._signed)
-        self._symbols = {n for source in inputs for expr in source.exprs() for n in expr.names}
+        self._symbols = {name for source in inputs for name in source.names}
         # Facts stand before the first function.
         self._first_function = next((op for op in module.ops if op.regions), None)
         self._trial: _Trial | None = None
+
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self._symbols or self.hints)
 
     @contextmanager
     def trial(self) -> Iterator[list[Condition]]:
@@ -160,8 +164,12 @@ class Facts:
 
 def state_requirements(func: FuncOp, facts: Facts) -> None:
     """Turns what the ops require of their sizes into checks, which outlive the ops."""
+    # Until there is a symbol, each requirement is a constant, which the verifier has checked.
+    has_symbols = facts.has_symbols or any(source.names for source in func.inputs)
     for op in func.block.ops:
-        if isinstance(op, GraphOp):
+        if not isinstance(op, GraphOp):
+            has_symbols = has_symbols or any(expr.names for expr in exprs_of(op))
+        elif has_symbols:
             for condition, reason in op.requirements():
                 test = facts.known.knows if is_intricate(condition.expr) else facts.known.proves
                 if not test(condition):
@@ -170,4 +178,5 @@ def state_requirements(func: FuncOp, facts: Facts) -> None:
 
 
 def names_in(op: Operation) -> set[str]:
-    return {name for inner in op.walk() for expr in exprs_of(inner) for name in expr.names}
+    exprs = {expr for inner in op.walk() for expr in exprs_of(inner)}
+    return {name for expr in exprs for name in expr.names}
