@@ -57,7 +57,7 @@ _BUFFER = "async_copy"
 _SOFTMAX, _SUM_ROWS = WORKLOADS["softmax"], WORKLOADS["sum_rows"]
 
 KINDS = {
-    "pointwise": Kind(WORKLOADS["silu_mul"], (20, 264), "pointwise", ("load_pack<8>",)),
+    "pointwise": Kind(WORKLOADS["silu_mul"], (20, 264), "pointwise", ("load_vector<8>",)),
     "peeled, shifted loads": Kind(
         WORKLOADS["bias_gelu"], (5, 2051), "pointwise", ("shifted_load",)
     ),

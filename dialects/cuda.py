@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, fields
 from typing import ClassVar
 
-from xdsl.dialects import gpu
+from xdsl.dialects import gpu, vector
 from xdsl.dialects.builtin import (
     I1,
     I64,
@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import (
     VectorType,
     i64,
 )
-from xdsl.ir import Attribute, Dialect, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import (
     AnyAttr,
     IRDLOperation,
@@ -30,8 +30,10 @@ from xdsl.irdl import (
     opt_prop_def,
     prop_def,
     result_def,
+    traits_def,
     var_operand_def,
 )
+from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind, Resource, get_effects
 
 from fuser.dialects.common.attributes import ExprAttr, ExprsAttr
 from fuser.dialects.common.base import ClauseOp, require
@@ -54,7 +56,7 @@ class KernelConfig:
     index_bits: int = 32
     min_blocks: int = 0
     starts_early: int = 0
-    """1 if it may be launched before the previous kernel ends; see `cuda.await_previous`."""
+    """1 for programmatic dependent launch; see `GridDependencyWaitOp`."""
 
     def attach(self, func: gpu.FuncOp) -> None:
         for name, value in asdict(self).items():
@@ -78,6 +80,53 @@ def element_type(value: SSAValue) -> Attribute:
 
 def is_shared(value: SSAValue) -> bool:
     return isinstance(value.type, MemRefType) and value.type.memory_space == SHARED_SPACE
+
+
+@dataclass(frozen=True)
+class _OperandEffect(MemoryEffect):
+    """An op's effect on the memory behind the operand of this name."""
+
+    operand: str
+    KIND: ClassVar[MemoryEffectKind]
+
+    def get_effects(self, op: Operation) -> set[EffectInstance]:  # type: ignore[override]
+        return {EffectInstance(self.KIND, getattr(op, self.operand))}
+
+
+class Reads(_OperandEffect):
+    KIND = MemoryEffectKind.READ
+
+
+class Writes(_OperandEffect):
+    KIND = MemoryEffectKind.WRITE
+
+
+class _L2Cache(Resource):
+    def name(self) -> str:
+        return "L2 cache"
+
+
+class _FillsL2Cache(MemoryEffect):
+    """Keeps a prefetch alive: an op that only reads and has no result would be dead code."""
+
+    @classmethod
+    def get_effects(cls, op: Operation) -> set[EffectInstance]:
+        return {EffectInstance(MemoryEffectKind.WRITE, resource=_L2Cache())}
+
+
+def is_written(value: SSAValue) -> bool:
+    """Whether `value` is a memref that some op may write. An op that declares no effects counts as
+    writing all its memrefs, so that a new op is safe before it is described."""
+    uses = (use.operation for use in value.uses)
+    return isinstance(value.type, MemRefType) and any(_may_write(op, value) for op in uses)
+
+
+def _may_write(op: Operation, memory: SSAValue) -> bool:
+    if isinstance(op, vector.LoadOp):  # xDSL declares no effects for it
+        return False
+    effects = get_effects(op)
+    writes = {EffectInstance(MemoryEffectKind.WRITE, target) for target in (memory, None)}
+    return effects is None or not writes.isdisjoint(effects)
 
 
 @irdl_attr_definition
@@ -136,79 +185,85 @@ class SharedOp(IRDLOperation):
 
 
 @irdl_op_definition
-class OpenMailboxesOp(IRDLOperation):
-    """Makes each i64 of a shared array a mailbox, which counts the bytes that are sent to it."""
+class MbarrierInitOp(IRDLOperation):
+    """Makes each i64 of a shared array an mbarrier, and arrives at the cluster's barrier."""
 
     name = "cuda.open_mailboxes"
-    mailboxes = operand_def(MemRefType)
-    assembly_format = "$mailboxes attr-dict `:` type($mailboxes)"
+    mbarriers = operand_def(MemRefType)
+    assembly_format = "$mbarriers attr-dict `:` type($mbarriers)"
+    traits = traits_def(Writes("mbarriers"))
 
     def verify_(self) -> None:
-        _verify_mailboxes(self.mailboxes)
+        _verify_mbarriers(self.mbarriers)
 
 
 @irdl_op_definition
-class AwaitClusterOp(IRDLOperation):
-    """Waits until every block of the cluster has opened its mailboxes."""
+class ClusterWaitOp(IRDLOperation):
+    """Waits until every block of the cluster has initialized its mbarriers."""
 
     name = "cuda.await_cluster"
     assembly_format = "attr-dict"
 
 
 @irdl_op_definition
-class SendOp(IRDLOperation):
-    """Writes to the shared memory of block `rank` of this cluster, by way of a mailbox there."""
+class AsyncStoreOp(IRDLOperation):
+    """`st.async`: writes to the distributed shared memory of block `rank` of this cluster. An
+    mbarrier of that block counts the bytes as they land."""
 
     name = "cuda.send"
     value = operand_def()
     array = operand_def(MemRefType)
     slot = operand_def(IndexType)
     rank = operand_def(IndexType)
-    mailboxes = operand_def(MemRefType)
-    mailbox = operand_def(IndexType)
+    mbarriers = operand_def(MemRefType)
+    mbarrier = operand_def(IndexType)
     assembly_format = (
-        "$value `to` $array `[` $slot `]` `of` $rank `via` $mailboxes `[` $mailbox `]` attr-dict "
-        "`:` type($value) `,` type($array) `,` type($mailboxes)"
+        "$value `to` $array `[` $slot `]` `of` $rank `via` $mbarriers `[` $mbarrier `]` attr-dict "
+        "`:` type($value) `,` type($array) `,` type($mbarriers)"
     )
+    traits = traits_def(Writes("array"), Writes("mbarriers"))
 
     def verify_(self) -> None:
         require(is_shared(self.array), "expected a memref in address space 3")
         require(element_type(self.array) == self.value.type, "the element types differ")
-        _verify_mailboxes(self.mailboxes)
+        _verify_mbarriers(self.mbarriers)
 
 
 @irdl_op_definition
-class ReceiveOp(IRDLOperation):
-    """Waits until `bytes` have landed. A mailbox's phase starts at 0 and flips with each use."""
+class MbarrierWaitOp(IRDLOperation):
+    """Waits until `bytes` have landed. An mbarrier's phase starts at 0 and flips with each use."""
 
     name = "cuda.receive"
-    mailboxes = operand_def(MemRefType)
-    mailbox = operand_def(IndexType)
+    mbarriers = operand_def(MemRefType)
+    mbarrier = operand_def(IndexType)
     bytes = operand_def(IndexType)
     phase = operand_def(IndexType)
     assembly_format = (
-        "$mailboxes `[` $mailbox `]` `bytes` $bytes `phase` $phase attr-dict `:` type($mailboxes)"
+        "$mbarriers `[` $mbarrier `]` `bytes` $bytes `phase` $phase attr-dict `:` type($mbarriers)"
     )
+    traits = traits_def(Writes("mbarriers"))
 
     def verify_(self) -> None:
-        _verify_mailboxes(self.mailboxes)
+        _verify_mbarriers(self.mbarriers)
 
 
-def _verify_mailboxes(value: SSAValue) -> None:
-    require(is_shared(value) and element_type(value) == i64, "mailboxes are i64 in address space 3")
+def _verify_mbarriers(value: SSAValue) -> None:
+    require(is_shared(value) and element_type(value) == i64, "mbarriers are i64 in address space 3")
 
 
 @irdl_op_definition
-class ReleaseNextOp(IRDLOperation):
-    """Lets the next kernel onto the device, if it is one that starts early."""
+class LaunchDependentsOp(IRDLOperation):
+    """`griddepcontrol.launch_dependents`: lets the next kernel onto the device, if that one uses
+    programmatic dependent launch (PDL)."""
 
     name = "cuda.release_next"
     assembly_format = "attr-dict"
 
 
 @irdl_op_definition
-class AwaitPreviousOp(IRDLOperation):
-    """In a kernel that starts early: waits until the one before has ended."""
+class GridDependencyWaitOp(IRDLOperation):
+    """`griddepcontrol.wait`: under programmatic dependent launch, waits until the previous kernel
+    has ended."""
 
     name = "cuda.await_previous"
     assembly_format = "attr-dict"
@@ -229,6 +284,7 @@ class ShiftedLoadOp(IRDLOperation):
         "$memref `[` $index `]` `within` $first `to` $end attr-dict "
         "`:` type($memref) `,` type($result)"
     )
+    traits = traits_def(Reads("memref"))
 
     def verify_(self) -> None:
         require(element_type(self.memref) == element_type(self.result), "the element types differ")
@@ -236,8 +292,8 @@ class ShiftedLoadOp(IRDLOperation):
 
 @irdl_op_definition
 class AsyncCopyOp(IRDLOperation):
-    """Starts to copy from global to shared memory, past the registers. It fills one slot of the
-    target, or as many as `slots` says."""
+    """`cp.async`: starts to copy from global to shared memory, past the registers. It fills one
+    slot of the target, or as many as `slots` says."""
 
     name = "cuda.async_copy"
     source = operand_def(MemRefType)
@@ -250,6 +306,7 @@ class AsyncCopyOp(IRDLOperation):
         "$source `[` $index `]` `to` $target `[` $slot `]` attr-dict "
         "`:` type($source) `,` type($target)"
     )
+    traits = traits_def(Reads("source"), Writes("target"))
 
     @property
     def slot_count(self) -> int:
@@ -257,7 +314,7 @@ class AsyncCopyOp(IRDLOperation):
 
     @property
     def width(self) -> int:
-        """In elements of the source."""
+        """How many elements of the source it copies."""
         slot = element_type(self.target)
         return self.slot_count * (slot.element_count() if isinstance(slot, VectorType) else 1)
 
@@ -282,6 +339,7 @@ class PrefetchOp(IRDLOperation):
     memref = operand_def(MemRefType)
     index = operand_def(IndexType)
     assembly_format = "$memref `[` $index `]` attr-dict `:` type($memref)"
+    traits = traits_def(Reads("memref"), _FillsL2Cache())
 
 
 @irdl_op_definition
@@ -292,6 +350,7 @@ class KeepPackedOp(IRDLOperation):
     name = "cuda.keep_packed"
     memref = operand_def(MemRefType)
     assembly_format = "$memref attr-dict `:` type($memref)"
+    traits = traits_def(Reads("memref"), Writes("memref"))
 
 
 @irdl_op_definition
@@ -340,12 +399,12 @@ Cuda = Dialect(
         CallOp,
         ShuffleOp,
         SharedOp,
-        OpenMailboxesOp,
-        AwaitClusterOp,
-        SendOp,
-        ReceiveOp,
-        ReleaseNextOp,
-        AwaitPreviousOp,
+        MbarrierInitOp,
+        ClusterWaitOp,
+        AsyncStoreOp,
+        MbarrierWaitOp,
+        LaunchDependentsOp,
+        GridDependencyWaitOp,
         ShiftedLoadOp,
         AsyncCopyOp,
         AsyncWaitOp,

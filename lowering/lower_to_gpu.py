@@ -36,12 +36,10 @@ class LowerToGpuPass(ModulePass):
             Rewriter.erase_op(kernel)
         for launch in [each for each in op.walk() if isinstance(each, LaunchOp)]:
             target = lowered[launch.callee.root_reference]
-            clauses = {
-                "callee": launch.callee,
-                "blocks": target.blocks,
-                "sizes": target.sizes or None,
-            }
-            Rewriter.replace_op(launch, cuda.LaunchOp.of(launch.args, (), **clauses))
+            new = cuda.LaunchOp.of(
+                launch.args, callee=launch.callee, blocks=target.blocks, sizes=target.sizes or None
+            )
+            Rewriter.replace_op(launch, new)
         body = Region(Block([each.func for each in lowered.values()]))
         name = {"sym_name": StringAttr("kernels")}
         op.body.block.add_op(gpu.ModuleOp.create(properties=name, regions=[body]))

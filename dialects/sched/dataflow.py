@@ -83,7 +83,7 @@ class Dataflow:
     def needed_for(
         self, roots: Iterable[Operation], known: Container[Operation] = ()
     ) -> list[Operation]:
-        """`roots` and what they need, in order, short of reductions and of what is `known`."""
+        """`roots` and their producers, in order. The search stops at reductions and `known` ops."""
         needed = set(roots)
         for op in reversed(self.ops):
             if op in needed:

@@ -30,7 +30,7 @@ class DeviceSpec:
     cluster_blocks: int = 16
 
     @property
-    def can_overlap_kernels(self) -> bool:
+    def has_dependent_launch(self) -> bool:
         return self.arch >= 90
 
 

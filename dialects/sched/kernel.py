@@ -47,22 +47,22 @@ from fuser.dialects.sched.schedule import (
     OccupancyOp,
     PrefetchOp,
     ScheduleOp,
-    StageOp,
+    SharedCopyOp,
 )
 
 OpT = TypeVar("OpT", bound=Operation)
 _BODY_OPS = (ConstantOp, ElementwiseOp, CastOp, WhereOp, MaskedOp, IndexOp, ReduceOp, ScheduleOp)
-_PLACEMENTS = (KeepOp, StageOp, ExchangeOp)
-_ON_BUFFERS = (LoadOp, StoreOp, BufferOp, ExchangeOp)  # their last operand may be one
+_PLACEMENTS = (KeepOp, SharedCopyOp, ExchangeOp)
+_ON_BUFFERS = (LoadOp, StoreOp, BufferOp, ExchangeOp)  # their last operand may be a buffer
 
 MAX_UNROLLED = 1024
-"""Iterations for each thread. Registers spill long before, and NVRTC's time grows with each."""
+"""The most unrolled iterations of a thread. Registers spill long before, and NVRTC slows down."""
 _MAX_BLOCKS = 2**31 - 1
 
 
 @irdl_op_definition
 class KernelOp(IRDLOperation):
-    """Without a `sched.loops`, one thread runs all the loops in turn."""
+    """Without a `sched.loops`, one thread runs all the loops serially."""
 
     name = "sched.kernel"
     sym_name = prop_def(StringAttr)
@@ -89,18 +89,18 @@ class KernelOp(IRDLOperation):
 
     @property
     def axes(self) -> dict[str, Expr]:
-        """Their extents, from the outermost in memory to the innermost."""
+        """The extent of each axis, from the outermost in memory to the innermost."""
         return dict(self.over.data)
 
     @property
     def is_scheduled(self) -> bool:
         return bool(self.ops_of(LoopsOp))
 
-    def ops_of(self, kind: type[OpT]) -> list[OpT]:
-        return [op for op in self.block.ops if isinstance(op, kind)]
+    def ops_of(self, op_class: type[OpT]) -> list[OpT]:
+        return [op for op in self.block.ops if isinstance(op, op_class)]
 
     def row_axes(self) -> list[str]:
-        """The first axes, as many as are merged with the very first."""
+        """The outermost axis, and the following ones that the schedule merges with it."""
         merged = self.nest().closure(frozenset(list(self.axes)[:1]))
         return list(self.axes)[: len(merged)]
 
@@ -152,11 +152,11 @@ class KernelOp(IRDLOperation):
             )
         _verify_occupancy(self.ops_of(OccupancyOp), nest, device_spec_of(module))
         placed = [op.operands[0] for op in self.block.ops if isinstance(op, _PLACEMENTS)]
-        require(len(set(placed)) == len(placed), "a value is kept, staged or exchanged twice")
+        require(len(set(placed)) == len(placed), "a value is kept, copied or exchanged twice")
         for keep in self.ops_of(KeepOp):
             _verify_keep(keep, flow, nest)
-        for stage in self.ops_of(StageOp):
-            _verify_stage(stage, flow, nest)
+        for copy in self.ops_of(SharedCopyOp):
+            _verify_shared_copy(copy, flow, nest)
         if self.ops_of(BufferOp):
             _verify_buffers(self, nest)
         if self.ops_of(PrefetchOp):
@@ -173,7 +173,7 @@ class KernelOp(IRDLOperation):
                 "only an output that spans the whole space can be exchanged",
             )
             if not stores:
-                producer(exchange.value)
+                producer(exchange.value)  # refuses an input argument
 
     def _verify_body(self) -> None:
         later = {op.named.data for op in self.ops_of(SubscriptOp)}
@@ -260,10 +260,14 @@ def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
         )
 
 
-def _verify_stage(stage: StageOp, flow: Dataflow, nest: LoopNest) -> None:
-    op = producer(stage.value)
-    require(not isinstance(op, ReduceOp), "the result of a reduction cannot be staged")
-    waits_for = flow.carried if op in flow.epilogue else flow.reduced if flow.stage[op] else None
+def _verify_shared_copy(copy: SharedCopyOp, flow: Dataflow, nest: LoopNest) -> None:
+    op = producer(copy.value)
+    require(
+        not isinstance(op, ReduceOp), "the result of a reduction cannot be copied to shared memory"
+    )
+    waits_for = flow.reduced if flow.stage[op] else None
+    if op in flow.epilogue:
+        waits_for = flow.carried
     require(
         not waits_for or not any(loop.axes <= waits_for for loop in nest.bound_to(Binding.GRID)),
         "what follows a reduction across the grid is computed by a second kernel, "

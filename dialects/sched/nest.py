@@ -57,7 +57,7 @@ def position(loops: Sequence[Loop]) -> Expr:
 
 
 class Limit(NamedTuple):
-    """What must hold for the loops along some axes to be at a point of a piece."""
+    """A bounds check: the loops along `axes` are inside their piece where `condition` holds."""
 
     axes: frozenset[str]
     condition: Condition
@@ -65,13 +65,14 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """A part of the space with one way to get from loops to axes. A peel makes two."""
+    """A part of the iteration space, with the loops that cover it and each axis's `index` in terms
+    of them. A kernel is one piece, or two after a peel: the whole vectors, and the loose ends."""
 
     loops: tuple[Loop, ...]
     index: Mapping[str, Expr]
     limits: tuple[Limit, ...]
     merged: Mapping[tuple[str, ...], Expr] = field(default_factory=dict)
-    """For whole axes that were merged, their number: it is hard to get back from their indices."""
+    """The linear index of each group of merged axes, which is hard to recover from `index`."""
 
     def mask(self, axes: frozenset[str]) -> list[Condition]:
         return [limit.condition for limit in self.limits if limit.axes <= axes]
@@ -103,14 +104,14 @@ class LoopNest:
     def __init__(self, axes: Mapping[str, Expr], steps: Iterable[Operation] = ()) -> None:
         self._loops = {name: Loop(name, size, frozenset({name})) for name, size in axes.items()}
         self.names = set(axes)
-        """Those of all axes and loops, past and present."""
+        """The names of all axes and loops, including those that were split or merged."""
         self._body = Piece((), {name: symbol(name) for name in axes}, ())
         self._peel: _Peel | None = None
         # Loops for which the mask already excludes iterations past the end.
         self._masked: set[str] = set()
         self._is_ordered = False
         self.assumptions: list[Condition] = []
-        """What the bounds and the factors take for granted."""
+        """The conditions that the bounds and the split factors rely on."""
         for step in steps:
             self.apply(step)
 
@@ -130,7 +131,7 @@ class LoopNest:
 
     @property
     def phase_loops(self) -> list[Loop]:
-        """The loops along which the start of the peeled packs moves."""
+        """The loops along which the start of the peeled vectors moves."""
         names = self._peel.head.names if self._peel else ()
         return [loop for loop in self.loops if loop.name in names and loop.extent != 1]
 
@@ -142,7 +143,7 @@ class LoopNest:
         return axes if wider == axes else self.closure(wider)
 
     def wide_axes(self) -> list[str]:
-        """Those whose loops may count past 32 bits even if the tensors are small enough: iterations
+        """The axes whose loops may count past 32 bits even if the tensors are small: iterations
         past the end do nothing, but their indices are computed to find that out."""
 
         def is_wide(axis: str) -> bool:
@@ -253,12 +254,12 @@ class LoopNest:
         require(not needs & loop.axes, "the phase cannot depend on the peeled loop")
         head = -phase.substitute(self._body.index) % width
         before = self._body
-        # Never empty, so that the threads that own the ends are launched.
-        packs = self._add(step.into.data[0], maximum(loop.extent // width, 1), loop.axes)
-        lane = self._add(step.into.data[1], as_expr(width), loop.axes)
-        start = head + packs * width
+        # The loop has at least one iteration, so that the threads that own the ends are launched.
+        vectors = self._add(step.into.data[0], maximum(loop.extent // width, 1), loop.axes)
+        element = self._add(step.into.data[1], as_expr(width), loop.axes)
+        start = head + vectors * width
         is_whole = Limit(loop.axes, at_most(start + width, loop.extent))
-        self._substitute({loop.name: start + lane}, is_whole)
+        self._substitute({loop.name: start + element}, is_whole)
         self._masked.add(step.into.data[0])
         self._peel = _Peel(loop, width, head, before)
 
@@ -269,10 +270,10 @@ class LoopNest:
         threads = [loop for loop in own if loop.binding is Binding.THREAD]
         idle = [loop for loop in own if loop.binding in (Binding.GRID, Binding.CLUSTER)]
         name = f"{peel.loop.name}.end"  # the dot keeps it apart from the schedule's names
-        turns = Loop(
+        ends = Loop(
             name, as_expr(2 * width).ceil_div(count(threads)), peel.loop.axes, Binding.UNROLL
         )
-        slot = position([turns, *threads])
+        slot = position([ends, *threads])
         is_tail = slot // width
         element = symbol(peel.loop.name)
         conditions = (
@@ -287,4 +288,4 @@ class LoopNest:
             *(Limit(peel.loop.axes, condition) for condition in conditions),
         )
         loops = [loop for loop in self.loops if loop not in own or loop.binding.is_parallel]
-        return replace(piece, loops=(*loops, turns))
+        return replace(piece, loops=(*loops, ends))

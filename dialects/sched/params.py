@@ -16,11 +16,14 @@ from fuser.dialects.common.base import ClauseOp, require
 Value = int | str
 Settings = Mapping[str, Value]
 
-_SIZE, _COUNT, _SWITCH = range(1, 2**31), range(2**31), (0, 1)
-_SIDE = {"threads": _SIZE, "unroll": _SIZE, "cluster": _SIZE, "blocks": _COUNT}
+_SIZE = range(1, 2**31)
+_COUNT = range(2**31)
+_SWITCH = (0, 1)
+_PER_DIMENSION = {"threads": _SIZE, "unroll": _SIZE, "cluster": _SIZE, "blocks": _COUNT}
 SETTINGS: dict[str, range | tuple[Value, ...]] = {
     "pack": (1, 2, 4, 8, 16),
-    **{f"{side}_{part}": values for side in ("inner", "outer") for part, values in _SIDE.items()},
+    **{f"inner_{name}": values for name, values in _PER_DIMENSION.items()},
+    **{f"outer_{name}": values for name, values in _PER_DIMENSION.items()},
     "keep": ("none", "registers", "shared"),
     "keep_weights": _SWITCH,
     "buffer": _SWITCH,
@@ -32,7 +35,7 @@ SETTINGS: dict[str, range | tuple[Value, ...]] = {
     "tile": _SIZE,
     "tile_lanes": _SIZE,
 }
-"""The values that each can have. docs/tuning.md says what they mean."""
+"""The values that each setting can have. docs/tuning.md says what they mean."""
 
 
 def complaint(name: str, value: object) -> str | None:

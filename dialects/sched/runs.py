@@ -19,11 +19,11 @@ class Run:
     argument: SSAValue
     row_length: Expr
     accesses: tuple[LoadOp | StoreOp, ...]
-    """Those that stay within their row."""
+    """The accesses that stay within their row."""
 
 
 class Rows:
-    """A kernel's space as rows. The first of its axes, `axes`, number them."""
+    """A kernel's space as rows. Its leading axes, `axes`, number the rows."""
 
     def __init__(self, kernel: KernelOp, axes: Sequence[str], known: Simplifier) -> None:
         extents = kernel.axes
@@ -38,18 +38,19 @@ class Rows:
 
     def run_of(self, argument: SSAValue) -> Run | None:
         """None unless the kernel only reads `argument` row by row, or writes each point once."""
-        kind, known = tensor(argument), self._known
+        type_ = tensor(argument)
+        known = self._known
         users = (use.operation for use in argument.uses)
         accesses = [op for op in users if isinstance(op, LoadOp | StoreOp)]
         if any(isinstance(op, StoreOp) for op in accesses):
-            is_dense = known.same(accesses[0].at.data, kind.offset + self._point)
+            is_dense = known.same(accesses[0].at.data, type_.offset + self._point)
             is_only = len(accesses) == 1
             return Run(argument, self.length, (*accesses,)) if is_dense and is_only else None
         for length in dict.fromkeys(op.at.data.slope(self.axes[-1]) for op in accesses):
             if length is None or length == 0 or not length.names.isdisjoint(self._variables):
                 continue
             within = tuple(op for op in accesses if self._stays_in_row(op, length))
-            if within and known.proves(at_most(kind.offset + self.count * length, kind.end)):
+            if within and known.proves(at_most(type_.offset + self.count * length, type_.end)):
                 return Run(argument, length, within)
         return None
 

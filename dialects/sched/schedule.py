@@ -111,9 +111,9 @@ class SplitOp(ScheduleOp):
 
 @irdl_op_definition
 class PeelOp(ScheduleOp):
-    """Splits a loop into whole packs that start where `phase + loop` is a multiple of `by`.
+    """Splits a loop into whole vectors that start where `phase + loop` is a multiple of `by`.
 
-    The iterations before the first pack and after the last are dealt out to the loop's threads.
+    The iterations before the first vector and after the last are dealt out to the loop's threads.
     """
 
     name = "sched.peel"
@@ -184,8 +184,8 @@ class KeepOp(ScheduleOp):
 
 
 @irdl_op_definition
-class StageOp(ScheduleOp):
-    """Passes a value through shared memory on the way to its uses. Unlike `keep`, it holds only
+class SharedCopyOp(ScheduleOp):
+    """Copies a value to shared memory on the way to its uses. Unlike `keep`, it holds only
     what the unrolled loops cover, so serial loops may run around it."""
 
     name = "sched.stage"
@@ -205,9 +205,9 @@ class ExchangeOp(ScheduleOp):
 
 @irdl_op_definition
 class BufferOp(ScheduleOp):
-    """Takes an argument whose rows lie one after another through shared memory. A block moves the
-    rows that it has in hand as one run of whole packs, however short they are. It does so in
-    each turn of the first serial loop, and further serial loops run within the rows in hand."""
+    """Passes an argument whose rows lie one after another through shared memory. A block moves its
+    tile of rows as one run of whole vectors, however short the rows are. It does so in each
+    iteration of the first serial loop; further serial loops run within the tile."""
 
     name = "sched.buffer"
     argument = operand_def(TensorType)
@@ -215,8 +215,8 @@ class BufferOp(ScheduleOp):
 
 @irdl_op_definition
 class PrefetchOp(ScheduleOp):
-    """In a loop over rows, sends for the next row once this one is loaded. It waits in the L2
-    cache, so memory stays busy while the threads combine their results."""
+    """In a loop over rows, prefetches the next row into the L2 cache once this one is loaded,
+    so memory stays busy while the threads combine their results."""
 
     name = "sched.prefetch"
 
@@ -224,23 +224,23 @@ class PrefetchOp(ScheduleOp):
 @irdl_op_definition
 class UnswitchOp(ScheduleOp):
     """A thread tests once whether all its unrolled iterations are in range, and if so runs a copy
-    of them that has no tests. That counts where each iteration moves only a few bytes."""
+    of them that has no tests. That pays where each iteration moves only a few bytes."""
 
     name = "sched.unswitch"
 
 
 @irdl_op_definition
 class LockstepOp(ScheduleOp):
-    """A block's warps wait for each other after each turn of a serial loop. Left to drift apart,
-    two that share a sector would each fetch it from memory, or each write back a part of it."""
+    """A block's warps wait for each other after each iteration of a serial loop. If they drifted
+    apart, two that share a sector would each fetch it, or each write back a part of it."""
 
     name = "sched.lockstep"
 
 
 @irdl_op_definition
-class StartEarlyOp(ScheduleOp):
-    """Programmatic dependent launch: the blocks are placed while the previous kernel still runs,
-    and wait for its end. That hides much of a short kernel's time. It needs sm_90."""
+class DependentLaunchOp(ScheduleOp):
+    """Programmatic dependent launch (PDL): the blocks are placed while the previous kernel still
+    runs, and wait for its end. That hides much of a short kernel's time. It needs sm_90."""
 
     name = "sched.start_early"
 

@@ -20,15 +20,15 @@ def _sources() -> dict[str, str]:
 
 
 @cache
-def _homes() -> dict[str, str]:
+def _defining_files() -> dict[str, str]:
     """For each function and type of the prelude, the file that defines it. A file may overload
     the functions of one that it needs."""
-    homes: dict[str, str] = {}
+    defining: dict[str, str] = {}
     for name, text in _sources().items():
         for function, struct in _DEFINITION.findall(text):
-            if homes.get(function or struct) not in _needs(name):
-                homes[function or struct] = name
-    return homes
+            if defining.get(function or struct) not in _needs(name):
+                defining[function or struct] = name
+    return defining
 
 
 def _needs(name: str) -> list[str]:
@@ -46,6 +46,6 @@ def prelude_for(kernel: str, index_bits: int) -> str:
                 include(needed)
             parts[name] = re.sub(r"^// needs: .*\n", "", _sources()[name], flags=re.M)
 
-    for word in sorted(_homes().keys() & set(re.findall(r"\w+", kernel))):
-        include(_homes()[word])
+    for word in sorted(_defining_files().keys() & set(re.findall(r"\w+", kernel))):
+        include(_defining_files()[word])
     return "\n".join(parts.values())

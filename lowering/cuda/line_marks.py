@@ -12,12 +12,12 @@ _MAX_LINE = 2**31 - 1
 _INDEX_CHECK = re.compile(r"^( +check_index\(.*)\);$", re.MULTILINE)
 
 
-class Statement(NamedTuple):
+class CudaStatement(NamedTuple):
     text: str
     place: Place | None
 
 
-def attributed(statements: Sequence[Statement]) -> list[Statement]:
+def attributed(statements: Sequence[CudaStatement]) -> list[CudaStatement]:
     """Loops, masks and addresses have no place of their own: they serve the statement that follows.
     A closing brace, and what ends a kernel, go with the statement before."""
     ahead: Place | None = None
@@ -25,16 +25,16 @@ def attributed(statements: Sequence[Statement]) -> list[Statement]:
     for statement in reversed(statements):
         ahead = _valid(statement.place) or ahead
         following.append(ahead)
-    result: list[Statement] = []
+    result: list[CudaStatement] = []
     behind: Place | None = None
     for (text, _), where in zip(statements, reversed(following)):
         behind = behind if where is None or text.lstrip().startswith("}") else where
-        result.append(Statement(text, behind))
+        result.append(CudaStatement(text, behind))
     return result
 
 
-def marked(statements: Sequence[Statement]) -> list[str]:
-    """The compiler counts on from a mark, so each line that can become code needs its own."""
+def marked(statements: Sequence[CudaStatement]) -> list[str]:
+    """Adds `#line` marks. The compiler counts on from a mark, so each line of code needs one."""
     lines: list[str] = []
     file = None
     for text, where in attributed(statements):

@@ -1,4 +1,4 @@
-"""Prints a `gpu.func` as CUDA C++, op by op. It decides nothing."""
+"""Prints a `gpu.func` as CUDA C++, op by op."""
 
 from __future__ import annotations
 
@@ -19,31 +19,30 @@ from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.text import IRError
 from fuser.lowering.cuda.device_library import prelude_for
-from fuser.lowering.cuda.line_marks import Statement, marked, with_check_places
+from fuser.lowering.cuda.line_marks import CudaStatement, marked, with_check_places
 from fuser.lowering.cuda.spelling import expression, literal, type_name
 
-# {N} is the number of elements in the result or, without one, in the first operand.
-# For a copy, it is the number of slots.
+# {0}, {1}, ... are the operands, and {N} is what `_element_count` gives.
 _STATEMENTS = {
     "gpu.barrier": "__syncthreads();",
-    "cuda.open_mailboxes": "open_mailboxes({0}, {N});",
-    "cuda.await_cluster": "await_cluster();",
-    "cuda.send": "send({0}, {1} + {2}, {3}, {4} + {5});",
-    "cuda.receive": "receive({0} + {1}, {2}, {3});",
-    "cuda.release_next": "release_next_kernel();",
-    "cuda.await_previous": "await_previous_kernel();",
+    "cuda.open_mailboxes": "mbarrier_init({0}, {N});",
+    "cuda.await_cluster": "cluster_wait();",
+    "cuda.send": "store_async({0}, {1} + {2}, {3}, {4} + {5});",
+    "cuda.receive": "mbarrier_wait({0} + {1}, {2}, {3});",
+    "cuda.release_next": "launch_dependents();",
+    "cuda.await_previous": "grid_dependency_wait();",
     "cuda.async_copy": "async_copy<{N}>({2} + {3}, {0} + {1});",
     "cuda.async_wait": "async_wait();",
     "cuda.prefetch": "prefetch({0} + {1});",
     "cuda.keep_packed": "keep_packed({0});",
     "cuda.check_index": "check_index({0});",
     "memref.store": "{1}[{2}] = {0};",
-    "vector.store": "store_pack({1} + {2}, {0});",
+    "vector.store": "store_vector({1} + {2}, {0});",
 }
 # These depend on when and where they run, so each gets a line of its own.
 _READS = {
     "memref.load": "{0}[{1}]",
-    "vector.load": "load_pack<{N}>({0} + {1})",
+    "vector.load": "load_vector<{N}>({0} + {1})",
     "cuda.shifted_load": "shifted_load<{N}>({0}, {1}, {2}, {3})",
     "cuda.shuffle": "__shfl_xor_sync(~0u, {0}, {1})",
 }
@@ -97,25 +96,26 @@ def print_kernel(func: gpu.FuncOp, places: Places | None = None) -> str:
     return with_check_places(source, map(places, checks))
 
 
-def statements_of(func: gpu.FuncOp, places: Places) -> list[Statement]:
-    """No statement holds the work of two places."""
+def statements_of(func: gpu.FuncOp, places: Places) -> list[CudaStatement]:
+    """The kernel's lines. Ops from different source lines are never printed as one statement."""
     return _Printer(func, places).run()
 
 
 def _prelude(kernel: str, index_bits: int) -> str:
-    return prelude_for(re.sub(r'"[^"\n]*"', "", kernel), index_bits)  # a file name needs nothing
+    without_file_names = re.sub(r'"[^"\n]*"', "", kernel)
+    return prelude_for(without_file_names, index_bits)
 
 
 class _Printer:
     def __init__(self, func: gpu.FuncOp, places: Places) -> None:
         self._func, self._places = func, places
         self._place: Place | None = None
-        self._lines: list[Statement] = []
+        self._lines: list[CudaStatement] = []
         self._depth = 1
         self._text: dict[SSAValue, str] = {}
         self._counts: dict[str, int] = {}
 
-    def run(self) -> list[Statement]:
+    def run(self) -> list[CudaStatement]:
         config, name = cuda.KernelConfig.of(self._func), self._func.sym_name.data
         if not (name.isascii() and name.isidentifier()):
             raise IRError.at(self._func, "the name must be a plain identifier")
@@ -127,22 +127,20 @@ class _Printer:
         self._block(self._func.body.block)
         head = f'extern "C" __global__ void{cluster} __launch_bounds__({bounds}) {name}('
         return [
-            Statement(f"{head}\n    {parameters}) {{", None),
+            CudaStatement(f"{head}\n    {parameters}) {{", None),
             *self._lines,
-            Statement("}", None),
+            CudaStatement("}", None),
         ]
 
     def _parameter(self, value: BlockArgument) -> str:
         if not isinstance(value.type, MemRefType):
             return f"{type_name(value.type)} {self._declare(value)}"
-        is_written = any(
-            isinstance(u.operation, memref.StoreOp | vector.StoreOp) for u in value.uses
-        )
         element = type_name(cuda.element_type(value))
         if cuda.KernelConfig.of(self._func).starts_early:
-            # Loads through a const __restrict__ pointer may be moved ahead of the wait.
+            # Loads through a const __restrict__ pointer may be moved ahead of griddepcontrol.wait.
             return f"{element}* {self._declare(value)}"
-        return f"{'' if is_written else 'const '}{element}* __restrict__ {self._declare(value)}"
+        qualifier = "" if cuda.is_written(value) else "const "
+        return f"{qualifier}{element}* __restrict__ {self._declare(value)}"
 
     def _declare(self, value: SSAValue) -> str:
         """A hinted name ends in an underscore and a number, unlike any in C++ or the prelude."""
@@ -153,7 +151,7 @@ class _Printer:
         return self._text[value]
 
     def _line(self, text: str) -> None:
-        self._lines.append(Statement("  " * self._depth + text, self._place))
+        self._lines.append(CudaStatement("  " * self._depth + text, self._place))
 
     def _define(self, value: SSAValue, text: str) -> None:
         self._line(f"const {type_name(value.type)} {self._declare(value)} = {text};")
@@ -175,7 +173,7 @@ class _Printer:
         self._place = outer
 
     def _place_of(self, op: Operation) -> Place | None:
-        """Putting a value aside for later is part of computing it."""
+        """A store that has no source line takes that of the value which it stores."""
         source = op.value.owner if isinstance(op, memref.StoreOp) else None
         return self._places(op) or (self._places(source) if isinstance(source, Operation) else None)
 
@@ -201,14 +199,18 @@ class _Printer:
             at = " + ".join(map(self._operand, op.operands))
             self._define(op.result, f"{type_name(op.result.type)}::of({at})")
         elif template := _STATEMENTS.get(op.name) or _READS.get(op.name):
-            kind = next((value.type for value in (*op.results, *op.operands)), None)
-            width = kind.element_count() if isinstance(kind, VectorType | MemRefType) else 1
-            width = op.slot_count if isinstance(op, cuda.AsyncCopyOp) else width
-            spell = self._operand if " + " in template else self._text.__getitem__
-            text = template.format(*map(spell, op.operands), N=width)
-            self._define(op.results[0], text) if op.results else self._line(text)
+            self._from_template(op, template)
         else:
             self._pure(op)
+
+    def _from_template(self, op: Operation, template: str) -> None:
+        needs_brackets = " + " in template
+        operands = [self._operand(v) if needs_brackets else self._text[v] for v in op.operands]
+        text = template.format(*operands, N=_element_count(op))
+        if op.results:
+            self._define(op.results[0], text)
+        else:
+            self._line(text)
 
     def _pure(self, op: Operation) -> None:
         text = expression(op, [self._operand(operand) for operand in op.operands])
@@ -236,7 +238,8 @@ class _Printer:
     def _for(self, op: scf.ForOp) -> None:
         if op.results:
             raise IRError.at(op, "loops cannot carry values; use a memref.alloca")
-        counter, (start, end, step) = (op.body.block.args[0], map(self._operand, op.operands))
+        counter = op.body.block.args[0]
+        start, end, step = map(self._operand, op.operands)
         name = self._declare(counter)
         self._line("#pragma unroll" if cuda.UNROLL in op.attributes else "#pragma unroll 1")
         advance = f"++{name}" if step == "1" else f"{name} += {step}"
@@ -251,6 +254,14 @@ class _Printer:
         if op.false_region.blocks:
             self._nested("} else {", op.false_region.block, tuple(op.results))
         self._line("}")
+
+
+def _element_count(op: Operation) -> int:
+    """The slots of a copy. For other ops, the elements of the result or else the first operand."""
+    if isinstance(op, cuda.AsyncCopyOp):
+        return op.slot_count
+    type_ = next((value.type for value in (*op.results, *op.operands)), None)
+    return type_.element_count() if isinstance(type_, VectorType | MemRefType) else 1
 
 
 def _without_brackets(text: str) -> str:

@@ -81,25 +81,26 @@ _PRELUDE_CALLS = {
     *("quick_reciprocal", "flushing_exp"),
 }
 _INTEGER_RELATIONS = {0: "==", 1: "!=", 2: "<", 3: "<=", 4: ">", 5: ">="}
+_UNSIGNED_RELATIONS = {6: "<", 7: "<=", 8: ">", 9: ">="}
 _FLOAT_RELATIONS = {1: "==", 2: ">", 3: ">=", 4: "<", 5: "<=", 13: "!="}
 
 
-def type_name(kind: Attribute) -> str:
-    if isinstance(kind, IndexType):
+def type_name(type_: Attribute) -> str:
+    if isinstance(type_, IndexType):
         return "Index"
-    if isinstance(kind, IntegerType) and kind.bitwidth in (1, 8, 16, 32, 64):
-        return "bool" if kind.bitwidth == 1 else f"i{kind.bitwidth}"
-    if isa(kind, VectorType):
-        return f"Pack<{type_name(kind.element_type)}, {kind.element_count()}>"
-    if isinstance(kind, cuda.DivisorType):
+    if isinstance(type_, IntegerType) and type_.bitwidth in (1, 8, 16, 32, 64):
+        return "bool" if type_.bitwidth == 1 else f"i{type_.bitwidth}"
+    if isa(type_, VectorType):
+        return f"Vector<{type_name(type_.element_type)}, {type_.element_count()}>"
+    if isinstance(type_, cuda.DivisorType):
         return "Divisor"
-    if kind not in _FLOATS:
-        raise IRError(f"error: the type {kind} has no spelling in CUDA")
-    return _FLOATS[kind]
+    if type_ not in _FLOATS:
+        raise IRError(f"error: the type {type_} has no spelling in CUDA")
+    return _FLOATS[type_]
 
 
-def _unsigned(kind: Attribute) -> str:
-    name = type_name(kind)
+def _unsigned(type_: Attribute) -> str:
+    name = type_name(type_)
     return "UIndex" if name == "Index" else f"u{name[1:]}" if name.startswith("i") else name
 
 
@@ -123,31 +124,35 @@ def literal(op: arith.ConstantOp) -> str:
 
 
 def expression(op: Operation, args: Sequence[str]) -> str | None:
-    """The C++ for a pure op, or None if `op` is none."""
+    """The C++ for a pure op, or None for any other op."""
     name, listed = op.name, ", ".join(args)
     if len(op.results) != 1 or op.regions:
         return None
-    kind = op.results[0].type
-    source = op.operands[0].type if op.operands else kind
+    type_ = op.results[0].type
+    source = op.operands[0].type if op.operands else type_
     flags = op.properties.get("fastmath")
     allowed = flags.data if isinstance(flags, arith.FastMathFlagsAttr) else ()
-    suffix = "f" if kind == builtin.f32 else ""
+    suffix = "f" if type_ == builtin.f32 else ""
     if name in _QUICK and FastMathFlag.APPROX_FUNC in allowed and suffix:
         return f"{_QUICK[name]}({listed})"
     if name == "arith.mulf" and FastMathFlag.ALLOW_CONTRACT not in allowed:
         return f"__{'f' if suffix else 'd'}mul_rn({listed})"
-    if name in _WRAPPING and not isinstance(kind, IndexType):  # signed overflow is undefined in C++
-        unsigned = _unsigned(kind)
-        return f"({type_name(kind)})(({unsigned}){args[0]} {_WRAPPING[name]} ({unsigned}){args[1]})"
-    if name in ("arith.minsi", "arith.maxsi") and isinstance(kind, IndexType):
-        return f"{name[6:9]}((Index){args[0]}, (Index){args[1]})"
+    if name in _WRAPPING and not isinstance(
+        type_, IndexType
+    ):  # signed overflow is undefined in C++
+        unsigned = _unsigned(type_)
+        return (
+            f"({type_name(type_)})(({unsigned}){args[0]} {_WRAPPING[name]} ({unsigned}){args[1]})"
+        )
+    if name in ("arith.minsi", "arith.maxsi") and isinstance(type_, IndexType):
+        return _TEMPLATES[name].format(*(f"(Index){arg}" for arg in args))
     if name == "arith.extf" and source in _NARROW:
         return f"widen({listed})"
-    if name == "arith.truncf" and type_name(kind) not in ("float", "double"):
+    if name == "arith.truncf" and type_name(type_) not in ("float", "double"):
         return (
-            f"{type_name(kind)}::narrow({listed})"
-            if isa(kind, VectorType)
-            else f"narrow<{type_name(kind)}>({listed})"
+            f"{type_name(type_)}::narrow({listed})"
+            if isa(type_, VectorType)
+            else f"narrow<{type_name(type_)}>({listed})"
         )
     if isinstance(op, arith.CmpiOp | arith.CmpfOp):
         return _comparison(op, args)
@@ -159,17 +164,18 @@ def expression(op: Operation, args: Sequence[str]) -> str | None:
             raise IRError.at(op, f"there is no device function {callee!r}")
         return f"{callee}{suffix if callee in _LIBM_CALLS else ''}({listed})"
     if name in _TEMPLATES:
-        return _TEMPLATES[name].format(*args, T=type_name(kind), U=_unsigned(source))
+        return _TEMPLATES[name].format(*args, T=type_name(type_), U=_unsigned(source))
     if name.startswith("math."):
-        return f"{_C_NAMES.get(name[5:], name[5:])}{suffix}({listed})"
+        function = name.removeprefix("math.")
+        return f"{_C_NAMES.get(function, function)}{suffix}({listed})"
     return None
 
 
 def _comparison(op: arith.CmpiOp | arith.CmpfOp, args: Sequence[str]) -> str:
     predicate = op.predicate.value.data
-    if isinstance(op, arith.CmpiOp) and predicate >= 6:
+    if isinstance(op, arith.CmpiOp) and predicate in _UNSIGNED_RELATIONS:
         unsigned = _unsigned(op.lhs.type)
-        return f"({unsigned}){args[0]} {_INTEGER_RELATIONS[predicate - 4]} ({unsigned}){args[1]}"
+        return f"({unsigned}){args[0]} {_UNSIGNED_RELATIONS[predicate]} ({unsigned}){args[1]}"
     relations = _INTEGER_RELATIONS if isinstance(op, arith.CmpiOp) else _FLOAT_RELATIONS
     if predicate not in relations:
         raise IRError.at(op, "this predicate has no spelling in CUDA")

@@ -64,11 +64,11 @@ def constant(out: Emitter, value: Number, dtype: DType) -> SSAValue:
         return cast(out, constant(out, value, DType.f32), DType.f32, dtype)
     if dtype.is_complex:
         return Arithmetic(out, dtype.component).apply("complex", value.real, value.imag)
-    kind, value = storage_type(dtype), dtype.coerce(value)
-    if isa(kind, AnyFloat):
-        return out.constant(FloatAttr(_rounded(float(value.real), dtype), kind))
-    assert isinstance(kind, IntegerType)
-    return out.constant(IntegerAttr(int(value.real), kind, truncate_bits=True))
+    type_, value = storage_type(dtype), dtype.coerce(value)
+    if isa(type_, AnyFloat):
+        return out.constant(FloatAttr(_rounded(float(value.real), dtype), type_))
+    assert isinstance(type_, IntegerType)
+    return out.constant(IntegerAttr(int(value.real), type_, truncate_bits=True))
 
 
 def _rounded(value: float, dtype: DType) -> float:
@@ -93,20 +93,20 @@ def cast(out: Emitter, value: SSAValue, source: DType, target: DType) -> SSAValu
         return _cast_parts(out, value, source, target)
     if source.is_float and target.is_integer and target.itemsize < 4:
         return cast(out, cast(out, value, source, DType.i64), DType.i64, target)
-    kind: type[Operation]
+    op_class: type[Operation]
     if source.is_float and target.is_float:
-        kind = arith.ExtFOp if target.itemsize > source.itemsize else arith.TruncFOp
+        op_class = arith.ExtFOp if target.itemsize > source.itemsize else arith.TruncFOp
     elif source.is_float:
-        kind = arith.FPToUIOp if target.is_unsigned else arith.FPToSIOp
+        op_class = arith.FPToUIOp if target.is_unsigned else arith.FPToSIOp
     elif target.is_float:
-        kind = arith.UIToFPOp if source.is_unsigned else arith.SIToFPOp
+        op_class = arith.UIToFPOp if source.is_unsigned else arith.SIToFPOp
     elif source is DType.i1 or target.itemsize > source.itemsize:
-        kind = arith.ExtUIOp if source.is_unsigned else arith.ExtSIOp
+        op_class = arith.ExtUIOp if source.is_unsigned else arith.ExtSIOp
     elif target.itemsize < source.itemsize:
-        kind = arith.TruncIOp
+        op_class = arith.TruncIOp
     else:
         return value
-    result: SSAValue = out.op(kind, (value,), storage_type(target))
+    result: SSAValue = out.op(op_class, (value,), storage_type(target))
     return result
 
 
@@ -149,12 +149,12 @@ class Arithmetic:
         return select(self.out, condition, self.value(a), self.value(b))
 
     def call(self, function: str, *args: SSAValue, gives: DType | None = None) -> SSAValue:
-        kind = storage_type(gives or self.dtype)
-        result: SSAValue = self.out.op(cuda.CallOp, args, kind, callee=StringAttr(function))
+        type_ = storage_type(gives or self.dtype)
+        result: SSAValue = self.out.op(cuda.CallOp, args, type_, callee=StringAttr(function))
         return result
 
     def exp_beside_one(self, x: SSAValue) -> SSAValue:
-        """For an addend to at least 1, where a subnormal result might as well be 0."""
+        """`exp(x)` for a result that is added to at least 1, so subnormals may be flushed."""
         is_quick = self.is_approximate and self.dtype is DType.f32
         return self.call("flushing_exp", x) if is_quick else self.apply("exp", x)
 
@@ -176,8 +176,8 @@ class Arithmetic:
         if name in _FLOAT_PREDICATES:
             predicate = IntegerAttr(_FLOAT_PREDICATES[name], i64)
             result = out.op(arith.CmpfOp, args, i1, predicate=predicate)
-        elif kind := ops.get(name):
-            result = out.op(kind, args, args[0].type, **self._flags(name))
+        elif op_class := ops.get(name):
+            result = out.op(op_class, args, args[0].type, **self._flags(name))
         else:
             result = self.call(name, *args)
         return result
@@ -216,14 +216,14 @@ def _one_plus_exp_of_minus(m: Arithmetic, x: SSAValue) -> SSAValue:
     return m.apply("add", m.exp_beside_one(m.apply("neg", x)), 1)
 
 
-def _shift(kind: type[Operation]) -> Callable[..., SSAValue]:
+def _shift(op_class: type[Operation]) -> Callable[..., SSAValue]:
     """Shifting by the width or more, or by a negative amount, shifts everything out."""
 
     def formula(m: Arithmetic, x: SSAValue, amount: SSAValue) -> SSAValue:
         bits = 8 * m.dtype.itemsize
         is_in_range = m.out.compare("ult", amount, m.value(bits))
-        shifted = m.out.op(kind, (x, m.where(is_in_range, amount, bits - 1)), x.type)
-        return m.value(shifted) if kind is arith.ShRSIOp else m.where(is_in_range, shifted, 0)
+        shifted = m.out.op(op_class, (x, m.where(is_in_range, amount, bits - 1)), x.type)
+        return m.value(shifted) if op_class is arith.ShRSIOp else m.where(is_in_range, shifted, 0)
 
     return formula
 
@@ -284,7 +284,7 @@ _UNSIGNED_FORMULAS: dict[str, Callable[..., SSAValue]] = {
 def _tables_for(
     dtype: DType,
 ) -> tuple[dict[str, Callable[..., SSAValue]], dict[str, type[Operation]]]:
-    """The ops that are made of others, and those that are one op."""
+    """The formulas for ops that are made of others, and the classes of those that are one op."""
     if dtype.is_float:
         return _FLOAT_FORMULAS, _FLOAT_OPS
     if dtype.is_unsigned:

@@ -203,7 +203,7 @@ def _atanh(z: _Complex) -> _Complex:
     return _Complex((a.re - b.re) * 0.5, (a.im - b.im) * 0.5)
 
 
-def _turned(function: Callable[[_Complex], _Complex]) -> Callable[[_Complex], _Complex]:
+def _rotated(function: Callable[[_Complex], _Complex]) -> Callable[[_Complex], _Complex]:
     """`f(iz) / i`, which turns a hyperbolic function into a circular one, and back."""
     return lambda z: function(z.times_i()).times_i().negated()
 
@@ -243,13 +243,13 @@ _FORMULAS: dict[str, Callable[..., _Complex | _Real]] = {
     "sinh": _sinh,
     "cosh": _cosh,
     "tanh": _tanh,
-    "sin": _turned(_sinh),
+    "sin": _rotated(_sinh),
     "cos": lambda z: _cosh(z.times_i()),
-    "tan": _turned(_tanh),
+    "tan": _rotated(_tanh),
     "asin": _asin,
     "acos": _acos,
-    "atan": _turned(_atanh),
-    "asinh": _turned(_asin),
+    "atan": _rotated(_atanh),
+    "asinh": _rotated(_asin),
     "acosh": _acosh,
     "atanh": _atanh,
 }

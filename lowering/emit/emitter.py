@@ -26,8 +26,10 @@ from fuser.dialects.common.expr import (
     at_most,
     symbol,
 )
+from fuser.dialects.common.integers import next_power_of_two, round_up
 from fuser.dialects.common.locations import OpT
 from fuser.dialects.common.simplify import Simplifier
+from fuser.dialects.common.tensor import ALIGNMENT
 from fuser.dialects.sched.nest import Loop
 from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.emit.types import storage_type
@@ -38,8 +40,8 @@ _PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5, "ult": 6}
 
 
 class Emitter:
-    """Appends to the innermost open region. What depends on no loop is left to the host, and
-    arrives as a parameter."""
+    """Appends ops to the innermost open region. An index expression that depends on no loop is
+    computed by the host, and arrives as a kernel parameter."""
 
     def __init__(self, entry: Block, known: Simplifier, variables: Iterable[str]) -> None:
         self.known = known
@@ -61,14 +63,14 @@ class Emitter:
 
     def op(
         self,
-        kind: type[Operation],
+        op_class: type[Operation],
         operands: Sequence[SSAValue] = (),
         result: Attribute | None = None,
         **properties: Attribute,
     ) -> Any:
         """Appends an op, and returns its result if it has one."""
         types = () if result is None else (result,)
-        op = kind.create(operands=operands, result_types=types, properties=properties)
+        op = op_class.create(operands=operands, result_types=types, properties=properties)
         self._append(op)
         return op.results[0] if types else None
 
@@ -99,7 +101,8 @@ class Emitter:
 
     @contextmanager
     def _inside(self, block: Block) -> Iterator[list[SSAValue]]:
-        outer, yielded = self._block, list[SSAValue]()
+        outer = self._block
+        yielded: list[SSAValue] = []
         self._block, self._memo = block, self._memo.new_child()
         yield yielded
         block.add_op(scf.YieldOp.create(operands=yielded))
@@ -168,7 +171,7 @@ class Emitter:
 
     @contextmanager
     def assuming(self, conditions: Iterable[Condition]) -> Iterator[None]:
-        """For code that only runs where `conditions` hold, which `test` then leaves out."""
+        """Marks code that runs only where `conditions` hold, so that `test` leaves them out."""
         outer, self._assumed = self._assumed, self._assumed.union(conditions)
         yield
         self._assumed = outer
@@ -198,12 +201,12 @@ class Emitter:
         return array
 
     def shared_array(self, dtype: DType, width: int, count: int, name: str) -> SSAValue:
-        kind = MemRefType(storage_type(dtype, width), [count], memory_space=cuda.SHARED_SPACE)
+        type_ = MemRefType(storage_type(dtype, width), [count], memory_space=cuda.SHARED_SPACE)
         array: SSAValue = self.op(
-            cuda.SharedOp, (), kind, offset=IntegerAttr(self.shared_bytes, i64)
+            cuda.SharedOp, (), type_, offset=IntegerAttr(self.shared_bytes, i64)
         )
         array.name_hint = name
-        self.shared_bytes += -(-dtype.itemsize * width * count // 16) * 16
+        self.shared_bytes += round_up(dtype.itemsize * width * count, ALIGNMENT)
         return array
 
     def load(self, array: SSAValue, at: ExprLike) -> SSAValue:
@@ -287,18 +290,18 @@ class Emitter:
             arith.MuliOp, values if factor == ONE and atoms else [*values, self._sum(factor)]
         )
 
-    def _fold(self, kind: type[Operation], values: Sequence[SSAValue]) -> SSAValue:
+    def _fold(self, op_class: type[Operation], values: Sequence[SSAValue]) -> SSAValue:
         result = values[0]
         for value in values[1:]:
-            result = self.op(kind, (result, value), INDEX)
+            result = self.op(op_class, (result, value), INDEX)
         return result
 
     def _atom(self, atom: Atom) -> SSAValue:
         if atom not in self._memo:
             a, b = atom.args
             if atom.kind in ("min", "max"):
-                kind = arith.MinSIOp if atom.kind == "min" else arith.MaxSIOp
-                value = self._fold(kind, [self._sum(a), self._sum(b)])
+                op_class = arith.MinSIOp if atom.kind == "min" else arith.MaxSIOp
+                value = self._fold(op_class, [self._sum(a), self._sum(b)])
             elif atom.kind == "div":
                 value = self._quotient(a, b)
             elif _log2(b) is not None:
@@ -330,10 +333,10 @@ class Emitter:
         divisor = self._parameter(b, cuda.DivisorType())
         return self._fold(cuda.DivideOp, [dividend, divisor])
 
-    def _parameter(self, expr: Expr, kind: Attribute) -> SSAValue:
-        key = self.known.compact(expr), kind
+    def _parameter(self, expr: Expr, type_: Attribute) -> SSAValue:
+        key = self.known.compact(expr), type_
         if key not in self.parameters:
-            self.parameters[key] = self._entry.insert_arg(kind, len(self._entry.args))
+            self.parameters[key] = self._entry.insert_arg(type_, len(self._entry.args))
             self.parameters[key].name_hint = _parameter_name(key[0])
         return self.parameters[key]
 
@@ -362,7 +365,7 @@ def located(
 
 def _log2(expr: Expr) -> int | None:
     value = expr.constant
-    return value.bit_length() - 1 if value and value & (value - 1) == 0 else None
+    return value.bit_length() - 1 if value and value == next_power_of_two(value) else None
 
 
 def _parameter_name(expr: Expr) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.dialects import vector
 from xdsl.dialects.builtin import BFloat16Type, Float16Type, FloatAttr, VectorType
@@ -12,24 +12,27 @@ from xdsl.ir import SSAValue
 from fuser.dialects import cuda
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Condition, Expr, as_expr
+from fuser.dialects.common.integers import largest_power_of_two_dividing
 from fuser.dialects.common.tensor import ALIGNMENT, Tensor, tensor
 from fuser.dialects.sched.body import LoadOp, StoreOp
 from fuser.dialects.sched.nest import Loop
 from fuser.lowering.emit.arithmetic import constant
 from fuser.lowering.emit.emitter import Emitter
 from fuser.lowering.emit.types import storage_type
-from fuser.lowering.kernel.context import Context
+from fuser.lowering.kernel.context import KernelContext
+
+_NEVER = Condition(as_expr(-1))
 
 
 @dataclass(frozen=True)
-class Access:
+class MemoryAccess:
     """A load or a store, with its address written in the loop variables."""
 
     memory: SSAValue
-    kind: Tensor
+    type_: Tensor
     address: Expr
     mask: tuple[Condition, ...]
-    lane: Loop | None
+    vector_loop: Loop | None
     width: int = 1
     is_shifted: bool = False
 
@@ -38,32 +41,33 @@ class Access:
         op: LoadOp | StoreOp,
         memory: SSAValue,
         index: Mapping[str, Expr],
-        lane: Loop | None,
-        context: Context,
-    ) -> Access:
-        known, kind = context.out.known, tensor(op.buffer)
+        vector_loop: Loop | None,
+        context: KernelContext,
+    ) -> MemoryAccess:
+        known = context.out.known
+        type_ = tensor(op.buffer)
         address = known.simplify(op.at.data.substitute(index))
         memory, address = context.buffers.places.get(op, (memory, address))
         mask = known.simplify_mask(c.map(lambda e: e.substitute(index)) for c in op.conditions)
-        mask = (Condition(as_expr(-1)),) if mask is None else mask
-        if (
-            not lane
-            or address.slope(lane.name) != 1
-            or any(lane.name in c.expr.names for c in mask)
-        ):
-            return Access(memory, kind, address, mask, lane)
-        full = ALIGNMENT // kind.dtype.itemsize
-        widest = min(full, lane.count & -lane.count)
-        width = known.alignment(address - lane.variable, widest)
+        if mask is None:
+            mask = (_NEVER,)
+        scalar = MemoryAccess(memory, type_, address, mask, vector_loop)
+        if not vector_loop or address.slope(vector_loop.name) != 1:
+            return scalar
+        if vector_loop.name in scalar.mask_names:
+            return scalar
+        full = ALIGNMENT // type_.dtype.itemsize
+        widest = min(full, largest_power_of_two_dividing(vector_loop.count))
+        width = known.alignment(address - vector_loop.variable, widest)
         # Two wide loads and a shift beat four or more narrow ones.
         can_shift = isinstance(op, LoadOp) and not cuda.is_shared(memory)
         if can_shift and widest == full and width * 4 <= full:
-            return Access(memory, kind, address, mask, lane, full, is_shifted=True)
-        return Access(memory, kind, address, mask, lane, width)
+            return replace(scalar, width=full, is_shifted=True)
+        return replace(scalar, width=width)
 
     @property
     def dtype(self) -> DType:
-        return self.kind.dtype
+        return self.type_.dtype
 
     @property
     def names(self) -> frozenset[str]:
@@ -73,14 +77,16 @@ class Access:
     def mask_names(self) -> frozenset[str]:
         return frozenset[str]().union(*(condition.expr.names for condition in self.mask))
 
-    def packs(self) -> list[dict[str, Expr]]:
+    def vector_starts(self) -> list[dict[str, Expr]]:
         """The value of the vector loop's variable at the start of each access."""
-        assert self.lane is not None
-        return [{self.lane.name: as_expr(start)} for start in range(0, self.lane.count, self.width)]
+        assert self.vector_loop is not None
+        starts = range(0, self.vector_loop.count, self.width)
+        return [{self.vector_loop.name: as_expr(start)} for start in starts]
 
     def load(self, out: Emitter, start: Mapping[str, Expr] | None = None) -> SSAValue:
-        """One element or, given the `start` of a pack, that pack."""
-        kind = storage_type(self.dtype, self.width if start else 1)
+        """One element or, given the `start` of a vector, that vector."""
+        width = self.width if start else 1
+        type_ = storage_type(self.dtype, width)
 
         def read() -> SSAValue:
             if not start:
@@ -88,24 +94,23 @@ class Access:
             at = out.index(self.address.substitute(start))
             if not self.is_shifted:
                 return out.add(
-                    vector.LoadOp.create(operands=[self.memory, at], result_types=[kind])
+                    vector.LoadOp.create(operands=[self.memory, at], result_types=[type_])
                 )
-            bounds = out.index(self.kind.offset), out.index(self.kind.end)
+            bounds = out.index(self.type_.offset), out.index(self.type_.end)
             return out.add(
-                cuda.ShiftedLoadOp.create(operands=[self.memory, at, *bounds], result_types=[kind])
+                cuda.ShiftedLoadOp.create(operands=[self.memory, at, *bounds], result_types=[type_])
             )
 
-        width = self.width if start else 1
         return out.either(out.test(self.mask), read, lambda: zero(out, self.dtype, width))
 
-    def store_pack(self, out: Emitter, pack: SSAValue, start: Mapping[str, Expr]) -> None:
-        out.op(vector.StoreOp, (pack, self.memory, out.index(self.address.substitute(start))))
+    def store_vector(self, out: Emitter, value: SSAValue, start: Mapping[str, Expr]) -> None:
+        out.op(vector.StoreOp, (value, self.memory, out.index(self.address.substitute(start))))
 
 
 def zero(out: Emitter, dtype: DType, width: int) -> SSAValue:
-    kind = storage_type(dtype)
-    if isinstance(kind, Float16Type | BFloat16Type):  # these zeros need no conversion
-        value = out.constant(FloatAttr(0.0, kind))
+    type_ = storage_type(dtype)
+    if isinstance(type_, Float16Type | BFloat16Type):  # these zeros need no conversion
+        value = out.constant(FloatAttr(0.0, type_))
     else:
         value = constant(out, 0, dtype)
-    return out.add(vector.BroadcastOp(value, VectorType(kind, [width]))) if width > 1 else value
+    return out.add(vector.BroadcastOp(value, VectorType(type_, [width]))) if width > 1 else value

@@ -1,6 +1,6 @@
-"""Moves a block's run of an argument between global and shared memory, in whole packs.
+"""Moves a block's run of an argument between global and shared memory, in whole vectors.
 
-Rows of 7 elements cannot be read a pack at a time, but the 128 rows of a block can.
+Rows of 7 elements cannot be read a vector at a time, but the 128 rows of a block can.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects import cuda
 from fuser.dialects.common.expr import ZERO, Expr, as_expr, at_most, less, maximum, minimum, symbol
+from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.body import StoreOp
 from fuser.dialects.sched.kernel import KernelOp
@@ -27,14 +28,16 @@ from fuser.passes.analysis.facts import Facts
 
 
 class _RowTile:
-    """The rows that a block has in hand: `filled` of at most `height`, from `first` on."""
+    """The rows that a block works on at a time: `filled` of at most `height`, from `first` on."""
 
     def __init__(self, out: Emitter, piece: Piece, rows: Rows) -> None:
-        self._out, known = out, out.known
+        self._out = out
+        known = out.known
         inside = [loop for loop in _inside(piece) if loop.axes <= rows.number.names]
         row = known.simplify(piece.merged.get(rows.axes, rows.number.substitute(piece.index)))
         self.first = known.simplify(row.substitute({loop.name: ZERO for loop in inside}))
-        self.height, self.threads = count(inside), count(piece.bound_to(Binding.THREAD))
+        self.height = count(inside)
+        self.threads = count(piece.bound_to(Binding.THREAD))
         self.place = known.simplify(row - self.first)
         is_run = known.proves(at_most(0, self.place)) and known.proves(
             less(self.place, self.height)
@@ -53,35 +56,39 @@ class _RowTile:
 
 
 class Buffer:
-    """Has room for rows of `longest` elements."""
+    """The shared array for one argument's tile, with room for rows of `longest` elements."""
 
     def __init__(
         self, out: Emitter, memory: SSAValue, run: Run, tile: _RowTile, longest: int
     ) -> None:
-        kind, size = tensor(run.argument), tile.height * longest
-        self._out, self._memory, self._dtype, self._tile = out, memory, kind.dtype, tile
+        type_ = tensor(run.argument)
+        size = tile.height * longest
+        self._out = out
+        self._memory = memory
+        self._dtype = type_.dtype
+        self._tile = tile
         self.is_output = isinstance(run.accesses[0], StoreOp)
-        self._first = out.known.simplify(kind.offset + tile.first * run.row_length)
+        self._first = out.known.simplify(type_.offset + tile.first * run.row_length)
         self._length = tile.filled * run.row_length
         start_and_step = self._first, tile.height * run.row_length
-        widest = ALIGNMENT // kind.dtype.itemsize
+        widest = ALIGNMENT // type_.dtype.itemsize
         self._width = min(out.known.alignment(each, widest) for each in start_and_step)
-        self._turns = -(-size // (self._width * tile.threads))
-        self.array = out.shared_array(kind.dtype, 1, size, "buffer")
+        self._iterations = ceil_div(size, self._width * tile.threads)
+        self.array = out.shared_array(type_.dtype, 1, size, "buffer")
 
-    def move_packs(self) -> None:
+    def move_vectors(self) -> None:
         out, tile, width = self._out, self._tile, self._width
-        # Outside the tests, which would each get a copy of these.
+        # These are computed before the bounds checks, or each check would get its own copy.
         start = out.index(self._first + tile.thread * width)
         left = out.index(self._length // width - tile.thread)
-        with out.counted(self._turns, "copy") as turn:
-            pack = turn * tile.threads
-            with out.when(out.compare("lt", out.index(pack), left)):
-                at = out.add(arith.AddiOp(start, out.index(pack * width)))
-                self._move(at, out.index((pack + tile.thread) * width), width)
+        with out.counted(self._iterations, "copy") as iteration:
+            ahead = iteration * tile.threads
+            with out.when(out.compare("lt", out.index(ahead), left)):
+                at = out.add(arith.AddiOp(start, out.index(ahead * width)))
+                self._move(at, out.index((ahead + tile.thread) * width), width)
 
     def move_leftovers(self) -> None:
-        """Those after the last whole pack, which a full tile does not have."""
+        """Moves the elements after the last whole vector. A full tile has none."""
         out, tile, width = self._out, self._tile, self._width
         for start in range(0, width - 1, tile.threads):
             with out.when(out.test([less(tile.thread + start, self._length % width)])):
@@ -89,19 +96,20 @@ class Buffer:
                 self._move(out.index(self._first + slot), out.index(slot), 1)
 
     def _move(self, at: SSAValue, slot: SSAValue, width: int) -> None:
-        out, places = self._out, [(self._memory, at), (self.array, slot)]
+        out = self._out
+        places = [(self._memory, at), (self.array, slot)]
         source, target = reversed(places) if self.is_output else places
-        kind = storage_type(self._dtype, width)
+        type_ = storage_type(self._dtype, width)
         if not self.is_output and width * self._dtype.itemsize >= 4:
             out.op(cuda.AsyncCopyOp, (*source, *target), slots=IntegerAttr(width, i64))
         elif width == 1:
-            out.op(memref.StoreOp, (out.op(memref.LoadOp, source, kind), *target))
+            out.op(memref.StoreOp, (out.op(memref.LoadOp, source, type_), *target))
         else:
-            out.op(vector.StoreOp, (out.op(vector.LoadOp, source, kind), *target))
+            out.op(vector.StoreOp, (out.op(vector.LoadOp, source, type_), *target))
 
 
 class Buffers:
-    """All those of a kernel."""
+    """The buffers of a kernel: one for each `sched.buffer`."""
 
     def __init__(
         self,
@@ -133,15 +141,13 @@ class Buffers:
             for op in run.accesses:
                 within = facts.known.simplify(rows.place_in_row(op, run.row_length))
                 at = self._tile.place * run.row_length + within.substitute(piece.index)
-                self._by_access[op], self.places[op] = (
-                    buffer,
-                    (buffer.array, out.known.simplify(at)),
-                )
+                self._by_access[op] = buffer
+                self.places[op] = buffer.array, out.known.simplify(at)
 
     @contextmanager
     def around(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:
-        """Opens the `serial` loops. In each turn of the first, brings in what `ops` read and, once
-        they have run, takes out what they wrote."""
+        """Opens the `serial` loops. Each iteration of the first one fills the buffers that `ops`
+        read, runs the caller's code, and drains the buffers that `ops` wrote."""
         out = self._out
         buffers = dict.fromkeys(self._by_access[op] for op in ops if op in self._by_access)
         outputs = [buffer for buffer in buffers if buffer.is_output]
@@ -160,7 +166,7 @@ class Buffers:
 
     def _move(self, buffers: Sequence[Buffer]) -> None:
         for buffer in buffers:
-            buffer.move_packs()
+            buffer.move_vectors()
         with self._out.when(self._out.test([less(self._tile.filled, self._tile.height)])):
             for buffer in buffers:
                 buffer.move_leftovers()
@@ -168,5 +174,5 @@ class Buffers:
 
 def _inside(piece: Piece) -> list[Loop]:
     """The loops that run between filling the buffers and draining them."""
-    turns = piece.bound_to(Binding.SERIAL)[1:]
-    return [*turns, *piece.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)]
+    serial = piece.bound_to(Binding.SERIAL)[1:]
+    return [*serial, *piece.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)]

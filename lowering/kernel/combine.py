@@ -16,47 +16,56 @@ from xdsl.ir import SSAValue
 from fuser.dialects import cuda
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, delinearize, equal, less, linearize
+from fuser.dialects.common.integers import (
+    ceil_div,
+    largest_power_of_two_dividing,
+    next_power_of_two,
+)
 from fuser.dialects.sched.body import ReduceOp
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.nest import Loop, Piece, count, position
 from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.emit.emitter import INDEX, Emitter, located
-from fuser.lowering.kernel.context import Context, tile_loops
+from fuser.lowering.kernel.context import KernelContext, tile_loops
 from fuser.lowering.kernel.reducers import State
 
-# Up to this many partial results, each lane reads them all rather than shuffling again.
+# Up to this many partial results, each vector_loop reads them all rather than shuffling again.
 _FEW_PARTIALS = 4
 
 
-class Mail:
-    """A kernel's mailboxes: two for each exchange across the cluster, which rows use in turn."""
+class Mbarriers:
+    """A kernel's mbarriers: two for each exchange across the cluster, for even and odd rows."""
 
     def __init__(self, out: Emitter, exchanges: int) -> None:
-        self._out, self._taken, self._is_ready = out, 0, False
-        self.array = out.shared_array(DType.i64, 1, 2 * exchanges, "mailboxes")
-        out.op(cuda.OpenMailboxesOp, (self.array,))
+        self._out = out
+        self._taken = 0
+        self._is_ready = False
+        self.array = out.shared_array(DType.i64, 1, 2 * exchanges, "mbarriers")
+        out.op(cuda.MbarrierInitOp, (self.array,))
 
     @staticmethod
-    def open(context: Context, pieces: Sequence[Piece]) -> Mail | None:
-        cluster, flow = pieces[0].bound_to(Binding.CLUSTER), context.flow
+    def initialize(context: KernelContext, pieces: Sequence[Piece]) -> Mbarriers | None:
+        """Returns None if no reduction spans the cluster."""
+        flow = context.flow
+        cluster = pieces[0].bound_to(Binding.CLUSTER)
         spanning = [op for op in flow.reductions if any(k.axes <= op.axes for k in cluster)]
         exchanges = {None if op.carried else flow.stage[op] for op in spanning}
-        return Mail(context.out, len(exchanges) * len(pieces)) if exchanges else None
+        return Mbarriers(context.out, len(exchanges) * len(pieces)) if exchanges else None
 
-    def await_cluster(self) -> None:
+    def wait_for_cluster(self) -> None:
         if not self._is_ready:
-            self._out.op(cuda.AwaitClusterOp)
+            self._out.op(cuda.ClusterWaitOp)
             self._is_ready = True
 
     def take_pair(self) -> int:
-        self.await_cluster()
+        self.wait_for_cluster()
         self._taken += 2
         return self._taken - 2
 
 
 @dataclass(frozen=True)
 class _Digit:
-    """A part of the thread's number, and the lanes between two of its values."""
+    """A digit of the thread's number, which takes `count` values, `stride` lanes apart."""
 
     value: Expr
     count: int
@@ -68,9 +77,9 @@ class _Team:
     """The threads of a block, seen from a reduction over some axes."""
 
     lanes: Sequence[_Digit]
-    """Tell apart the threads of a row that shuffles can reach."""
+    """The digits that differ between the threads of a row that shuffles can reach."""
     warps: Sequence[_Digit]
-    """Tell apart the other threads of a row."""
+    """The digits that differ between the other threads of a row."""
     rows: Sequence[_Digit]
 
     @staticmethod
@@ -81,7 +90,8 @@ class _Team:
         stride = 1
         for loop in reversed(piece.bound_to(Binding.THREAD)):
             if loop.axes <= axes:
-                reach = min(loop.count & -loop.count, WARP // stride if WARP % stride == 0 else 1)
+                room_in_warp = WARP // stride if WARP % stride == 0 else 1
+                reach = min(largest_power_of_two_dividing(loop.count), room_in_warp)
                 lanes.insert(0, _Digit(loop.variable % reach, reach, stride))
                 warps.insert(0, _Digit(loop.variable // reach, loop.count // reach))
             else:
@@ -102,19 +112,28 @@ def _lowest(lanes: Sequence[_Digit], wanted: int) -> list[_Digit]:
     """The low bits of `lanes` that are enough to count to `wanted`."""
     result: list[_Digit] = []
     for digit in reversed(lanes):
-        reach = min(digit.count, 1 << (-(-wanted // _count(result)) - 1).bit_length())
+        reach = min(digit.count, next_power_of_two(ceil_div(wanted, _count(result))))
         result.insert(0, replace(digit, value=digit.value % reach, count=reach))
     return result
 
 
 class Combine:
-    """In a loop over `rows`, successive rows use different slots, so one barrier is enough."""
+    """Combines the reductions of one stage. In a loop over `rows`, even and odd rows use different
+    slots of shared memory, so one barrier for each row is enough."""
 
     def __init__(
-        self, context: Context, piece: Piece, mail: Mail | None, rows: Sequence[Loop]
+        self,
+        context: KernelContext,
+        piece: Piece,
+        mbarriers: Mbarriers | None,
+        rows: Sequence[Loop],
     ) -> None:
-        self._context, self._out, self._piece, self._mail = context, context.out, piece, mail
-        self._turn, self._sets = position(rows), 2 if rows else 1
+        self._context = context
+        self._out = context.out
+        self._piece = piece
+        self._mbarriers = mbarriers
+        self._row = position(rows)
+        self._slot_sets = 2 if rows else 1
 
     def run(self, ops: Sequence[ReduceOp], is_for_all: bool) -> None:
         """Leaves the total in the first thread of each row or, if `is_for_all`, in every one."""
@@ -135,7 +154,8 @@ class Combine:
                     self._set(op, self._context.reducer(op).finish(self._state(op)))
 
     def _across_warps(self, ops: Sequence[ReduceOp], team: _Team, is_for_all: bool) -> None:
-        out, partials = self._out, _count(team.warps)
+        out = self._out
+        partials = _count(team.warps)
         arrays = {op: self._arrays(op, team, partials) for op in ops}
         with out.when(out.test([equal(_number(team.lanes), 0)])):
             for op in ops:
@@ -155,14 +175,15 @@ class Combine:
         self, ops: Sequence[ReduceOp], team: _Team, warps: Sequence[_Digit], blocks: list[Loop]
     ) -> None:
         """Threads that hold the same state share the work of sending it to each block."""
-        out, mail = self._out, self._mail
-        assert mail is not None
+        out, mbarriers = self._out, self._mbarriers
+        assert mbarriers is not None
         senders = team.lanes if warps else [*team.warps, *team.lanes]
-        partials, own = count(blocks) * _count(warps), position(blocks) * _count(warps)
+        partials = count(blocks) * _count(warps)
+        own = position(blocks) * _count(warps)
         arrays = {op: self._arrays(op, team, partials) for op in ops}
-        mailbox = mail.array, out.index(self._turn % 2 + mail.take_pair())
-        with out.counted(-(-count(blocks) // _count(senders)), "send") as turn:
-            target = turn * _count(senders) + _number(senders)
+        mbarrier = mbarriers.array, out.index(self._row % 2 + mbarriers.take_pair())
+        with out.counted(ceil_div(count(blocks), _count(senders)), "target") as iteration:
+            target = iteration * _count(senders) + _number(senders)
             places = delinearize(target, (loop.extent for loop in blocks))
             rank = position(self._piece.bound_to(Binding.CLUSTER))
             rank = rank.substitute({loop.name: place for loop, place in zip(blocks, places)})
@@ -171,9 +192,12 @@ class Combine:
                     with out.loops(self._tile_loops(op)):
                         slot = out.index(self._slot(op, team, own + _number(warps), partials))
                         for array, value in zip(arrays[op], self._state(op)):
-                            out.op(cuda.SendOp, (value, array, slot, out.index(rank), *mailbox))
+                            out.op(
+                                cuda.AsyncStoreOp, (value, array, slot, out.index(rank), *mbarrier)
+                            )
         size = sum(self._size(op, team, partials) * op.state_size * op.dtype.itemsize for op in ops)
-        out.op(cuda.ReceiveOp, (*mailbox, out.index(size), out.index(self._turn // 2 % 2)))
+        phase = self._row // 2 % 2
+        out.op(cuda.MbarrierWaitOp, (*mbarrier, out.index(size), out.index(phase)))
         for op in ops:
             self._gather(op, team, arrays[op], partials)
 
@@ -192,8 +216,8 @@ class Combine:
             with out.when(out.test([less(_number(readers), partials)])):
                 self._set(op, read(_number(readers)))
             if partials > step:
-                with out.counted((partials - 1) // step, "gather") as turn:
-                    partial = (turn + 1) * step + _number(readers)
+                with out.counted((partials - 1) // step, "gather") as iteration:
+                    partial = (iteration + 1) * step + _number(readers)
                     with out.when(out.test([less(partial, partials)])):
                         self._set(op, reducer.merge(self._state(op), read(partial)))
             self._shuffle(op, readers)
@@ -203,8 +227,8 @@ class Combine:
         out = self._out
         for digit in digits:
             if digit.count > 1:
-                with out.loop(digit.count.bit_length() - 1, "round") as turn:
-                    lanes = out.op(arith.ShLIOp, (out.index(digit.stride), turn), INDEX)
+                with out.loop(digit.count.bit_length() - 1, "round") as iteration:
+                    lanes = out.op(arith.ShLIOp, (out.index(digit.stride), iteration), INDEX)
                     mine = self._state(op)
                     other = [out.op(cuda.ShuffleOp, (value, lanes), value.type) for value in mine]
                     self._set(op, self._context.reducer(op).merge(mine, other))
@@ -223,10 +247,10 @@ class Combine:
         return count(self._tile_loops(op)) * partials * _count(team.rows)
 
     def _arrays(self, op: ReduceOp, team: _Team, partials: int) -> list[SSAValue]:
-        size = self._sets * self._size(op, team, partials)
+        size = self._slot_sets * self._size(op, team, partials)
         return [self._out.shared_array(op.dtype, 1, size, "partial") for _ in range(op.state_size)]
 
     def _slot(self, op: ReduceOp, team: _Team, partial: Expr, partials: int) -> Expr:
         element = position(self._tile_loops(op))
         slot = (element * partials + partial) * _count(team.rows) + _number(team.rows)
-        return self._turn % 2 * self._size(op, team, partials) + slot
+        return self._row % 2 * self._size(op, team, partials) + slot

@@ -21,11 +21,11 @@ from fuser.lowering.kernel.reducers import Reducer, reducer_for
 from fuser.lowering.kernel.tiles import Tile
 
 Held = dict[SSAValue, SSAValue | Tile]
-"""Where values of the kernel's body can be found without computing them."""
+"""The values of the kernel's body that are already computed, and where each is held."""
 
 
 @dataclass
-class Context:
+class KernelContext:
     out: Emitter
     flow: Dataflow
     nest: LoopNest
@@ -34,10 +34,10 @@ class Context:
     is_unswitched: bool = False
     is_in_lockstep: bool = False
     accumulators: dict[tuple[ReduceOp, Piece], list[Tile]] = field(default_factory=dict)
-    staged: set[SSAValue] = field(default_factory=set)
+    copied_to_shared: set[SSAValue] = field(default_factory=set)
 
     @contextmanager
-    def turns(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:
+    def serial_loops(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:
         """Opens the `serial` loops around `ops`. Every thread of the block must get here."""
         with self.buffers.around(serial, ops):
             yield
@@ -45,7 +45,7 @@ class Context:
                 self.out.op(gpu.BarrierOp)
 
     def in_loops(self, piece: Piece, expr: Expr) -> Expr:
-        """`expr` over the loops, where it was over the axes."""
+        """Rewrites `expr` from the axes to the loop variables."""
         return self.out.known.simplify(expr.substitute(piece.index))
 
     def reducer(self, op: ReduceOp) -> Reducer:

@@ -18,10 +18,12 @@ from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.lowering.emit import arithmetic
 from fuser.lowering.emit.arithmetic import Arithmetic
 from fuser.lowering.emit.emitter import INDEX
-from fuser.lowering.kernel.context import Context
+from fuser.lowering.kernel.context import KernelContext
 
 
-def value_of(context: Context, piece: Piece, op: Operation, args: Sequence[SSAValue]) -> SSAValue:
+def value_of(
+    context: KernelContext, piece: Piece, op: Operation, args: Sequence[SSAValue]
+) -> SSAValue:
     out = context.out
     match op:
         case ConstantOp():
@@ -42,7 +44,7 @@ def value_of(context: Context, piece: Piece, op: Operation, args: Sequence[SSAVa
     return m.apply(op.ROW.name, *args)
 
 
-def bind_subscript(context: Context, piece: Piece, op: SubscriptOp, value: SSAValue) -> None:
+def bind_subscript(context: KernelContext, piece: Piece, op: SubscriptOp, value: SSAValue) -> None:
     out, m = context.out, Arithmetic(context.out, DType.i64)
     value = arithmetic.cast(out, value, tensor(op.value).dtype, DType.i64)
     is_in_range = out.compare("ult", value, out.wide_integer(op.below.data))
@@ -51,6 +53,6 @@ def bind_subscript(context: Context, piece: Piece, op: SubscriptOp, value: SSAVa
     out.bind(op.named.data, out.op(arith.IndexCastOp, (m.where(is_in_range, value, 0),), INDEX))
 
 
-def _test_mask(context: Context, piece: Piece, op: MaskedOp) -> SSAValue | None:
+def _test_mask(context: KernelContext, piece: Piece, op: MaskedOp) -> SSAValue | None:
     in_loops = partial(context.in_loops, piece)
     return context.out.test(condition.map(in_loops) for condition in op.conditions)

@@ -12,7 +12,7 @@ from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import StoreOp
 from fuser.dialects.sched.nest import Loop, Piece
 from fuser.dialects.sched.schedule import Binding
-from fuser.lowering.kernel.context import Context, Held
+from fuser.lowering.kernel.context import Held, KernelContext
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
 
@@ -20,17 +20,20 @@ _INSIDE = Binding.THREAD, Binding.UNROLL, Binding.VECTOR
 
 
 class Exchange:
-    """Of `values`, the computed ones come from the `other` binding and the outputs go to it."""
+    """Computes the `values` that are results under the `other` binding of the loops, and stores
+    those that are output arguments under it."""
 
     def __init__(
         self,
-        context: Context,
+        context: KernelContext,
         body: Piece,
         other: Piece,
         values: Sequence[SSAValue],
         bind_threads: Callable[[Sequence[Loop]], None],
     ) -> None:
-        self._context, self._other, self._bind_threads = context, other, bind_threads
+        self._context = context
+        self._other = other
+        self._bind_threads = bind_threads
         out, flow = context.out, context.flow
         here, there = body.bound_to(*_INSIDE), other.bound_to(*_INSIDE)
         self.stores = [op for op in flow.sinks if isinstance(op, StoreOp) and op.buffer in values]
@@ -44,21 +47,21 @@ class Exchange:
             for value in dict.fromkeys(op.value for op in self.stores)
         }
 
-    def receive(self, arguments: Held) -> None:
+    def load(self, arguments: Held) -> None:
         if self.incoming:
-            with self._other_side(arguments) as sweep:
+            with self._other_binding(arguments) as sweep:
                 sweep.run((), self.incoming)
             self._context.out.op(gpu.BarrierOp)
 
     def store(self, arguments: Held) -> None:
-        """To be called once `outgoing` is filled."""
+        """Stores the outputs, once the caller has filled `outgoing`."""
         if self.stores:
             self._context.out.op(gpu.BarrierOp)
-            with self._other_side({**arguments, **self.outgoing}) as sweep:
+            with self._other_binding({**arguments, **self.outgoing}) as sweep:
                 sweep.run(self.stores, {})
 
     @contextmanager
-    def _other_side(self, held: Held) -> Iterator[Sweep]:
+    def _other_binding(self, held: Held) -> Iterator[Sweep]:
         with self._context.out.scope():
             self._bind_threads(self._other.bound_to(Binding.THREAD))
             yield Sweep(self._context, self._other, self._context.flow.space, dict(held))

@@ -32,28 +32,28 @@ from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Limit, Loop, Piece, count
 from fuser.dialects.sched.schedule import (
     Binding,
+    DependentLaunchOp,
     ExchangeOp,
     KeepOp,
     LockstepOp,
     Memory,
     OccupancyOp,
     PrefetchOp,
-    StageOp,
-    StartEarlyOp,
+    SharedCopyOp,
     UnswitchOp,
 )
 from fuser.lowering.emit.emitter import INDEX, Emitter, X
 from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.buffers import Buffers
-from fuser.lowering.kernel.combine import Combine, Mail
-from fuser.lowering.kernel.context import Context, Held, producers_of, tile_loops
+from fuser.lowering.kernel.combine import Combine, Mbarriers
+from fuser.lowering.kernel.context import Held, KernelContext, producers_of, tile_loops
 from fuser.lowering.kernel.exchange import Exchange
 from fuser.lowering.kernel.precision import approximable_ops
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
 from fuser.passes.analysis.facts import Facts
 
-Helds = dict[Piece, Held]
+HeldByPiece = dict[Piece, Held]
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,11 @@ class LoweredKernel:
 
 class KernelLowering:
     def __init__(self, kernel: KernelOp, facts: Facts, is_exact: bool) -> None:
-        self._kernel, self._device_spec = kernel, facts.device
+        self._kernel = kernel
+        self._device_spec = facts.device
         self._name = kernel.sym_name.data
-        self._flow, nest = kernel.dataflow(), kernel.nest()
+        self._flow = kernel.dataflow()
+        nest = kernel.nest()
         if self._flow.carried and not kernel.is_scheduled:
             raise PassFailedException(
                 f"@{self._name} has a carried reduction, so it needs a schedule"
@@ -88,18 +90,24 @@ class KernelLowering:
             new.name_hint = old.name_hint
         self._out = Emitter(self._entry, known, extents)
         approximable = set() if is_exact else approximable_ops(self._flow)
-        self._pieces = [self._plain(piece) for piece in pieces]
+        self._pieces = [self._simplified(piece) for piece in pieces]
         self._body = self._pieces[0]
         memories = dict[SSAValue, SSAValue](zip(kernel.block.args, self._entry.args))
         buffers = Buffers(self._out, kernel, self._body, memories, facts)
-        self._context = Context(self._out, self._flow, nest, approximable, buffers)
-        self._context.staged.update(op.value for op in kernel.ops_of(StageOp))
-        self._context.is_in_lockstep = bool(kernel.ops_of(LockstepOp))
-        self._context.is_unswitched = bool(kernel.ops_of(UnswitchOp))
+        self._context = KernelContext(
+            out=self._out,
+            flow=self._flow,
+            nest=nest,
+            approximable=approximable,
+            buffers=buffers,
+            is_unswitched=bool(kernel.ops_of(UnswitchOp)),
+            is_in_lockstep=bool(kernel.ops_of(LockstepOp)),
+            copied_to_shared={op.value for op in kernel.ops_of(SharedCopyOp)},
+        )
         self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
-        self._mail: Mail | None = None
-        self._starts_early = (
-            bool(kernel.ops_of(StartEarlyOp)) and self._device_spec.can_overlap_kernels
+        self._mbarriers: Mbarriers | None = None
+        self._is_dependent_launch = (
+            bool(kernel.ops_of(DependentLaunchOp)) and self._device_spec.has_dependent_launch
         )
 
     def run(self) -> LoweredKernel:
@@ -107,37 +115,41 @@ class KernelLowering:
         blocks = [*body.bound_to(Binding.GRID), *body.bound_to(Binding.CLUSTER)]
         self._bind(gpu.BlockIdOp, blocks)
         self._bind(gpu.ThreadIdOp, body.bound_to(Binding.THREAD))
-        if self._starts_early:
-            out.op(cuda.AwaitPreviousOp)
-        has_finish = (
-            any(op.partial for op in flow.reductions) and self._device_spec.can_overlap_kernels
-        )
-        if self._starts_early or has_finish:
-            out.op(cuda.ReleaseNextOp)
-        self._mail = Mail.open(self._context, self._pieces)
+        self._overlap_with_neighbours()
+        self._mbarriers = Mbarriers.initialize(self._context, self._pieces)
         carried = [op for op in flow.reductions if op.carried]
         self._start(carried)
         rows = [loop for loop in body.bound_to(Binding.SERIAL) if not loop.axes & flow.swept]
-        if rows and self._mail:
-            self._mail.await_cluster()
+        if rows and self._mbarriers:
+            self._mbarriers.wait_for_cluster()
         if exchanges := self._kernel.ops_of(ExchangeOp):
             self._transpose(exchanges)
         else:
-            helds = {piece: dict(self._arguments) for piece in self._pieces}
+            held_in = {piece: dict(self._arguments) for piece in self._pieces}
             if rows:
-                self._load_kept(helds, unless_along=frozenset[str]().union(*(k.axes for k in rows)))
-            # Sweeps that have the serial loops also fill the buffers.
+                row_axes = frozenset(axis for loop in rows for axis in loop.axes)
+                self._load_kept(held_in, unless_along=row_axes)
+            # With serial loops along the row too, the sweeps that open those fill the buffers.
             served = flow.ops if rows == body.bound_to(Binding.SERIAL) else ()
-            with self._context.turns(rows, served):
-                self._row(rows, helds)
+            with self._context.serial_loops(rows, served):
+                self._row(rows, held_in)
         if carried:
-            helds = {piece: dict(self._arguments) for piece in self._pieces}
-            self._combine(carried, helds, (), is_for_all=False)
-            self._sweep([op for op in flow.sinks if op in flow.epilogue], helds)
+            held_in = {piece: dict(self._arguments) for piece in self._pieces}
+            self._combine(carried, held_in, (), is_for_all=False)
+            self._sweep([op for op in flow.sinks if op in flow.epilogue], held_in)
         out.op(gpu.ReturnOp)
         return self._finish(product(loop.extent for loop in blocks))
 
-    def _plain(self, piece: Piece) -> Piece:
+    def _overlap_with_neighbours(self) -> None:
+        """Writes the ops of programmatic dependent launch. A kernel with partial reductions always
+        lets the one that finishes them onto the device."""
+        if self._is_dependent_launch:
+            self._out.op(cuda.GridDependencyWaitOp)
+        has_finish = any(op.partial for op in self._flow.reductions)
+        if self._is_dependent_launch or (has_finish and self._device_spec.has_dependent_launch):
+            self._out.op(cuda.LaunchDependentsOp)
+
+    def _simplified(self, piece: Piece) -> Piece:
         """Simplifies a piece, and drops its loops of one iteration."""
         known = self._out.known
         loops = [replace(loop, extent=known.simplify(loop.extent)) for loop in piece.loops]
@@ -147,7 +159,7 @@ class KernelLowering:
             plain = known.simplify_mask([condition])
             limits += (Limit(axes, each) for each in ((condition,) if plain is None else plain))
         masked = {name for limit in limits for name in limit.condition.expr.names}
-        # A pack that may be cut short is no pack.
+        # If a bounds check can cut a vector short, its elements are moved one at a time.
         loops = [
             replace(loop, binding=Binding.UNROLL)
             if loop.binding is Binding.VECTOR and loop.name in masked
@@ -159,12 +171,13 @@ class KernelLowering:
         return Piece(tuple(loops), index, tuple(limits), piece.merged)
 
     def _pieces_along(self, axes: Axes) -> list[Piece]:
-        """What does not vary along the peeled axis is done once, with the body."""
+        """Work that does not vary along the peeled axis is done once, in the first piece."""
         return self._pieces if axes & self._context.nest.peeled_axes else self._pieces[:1]
 
     def _bind(self, source: type[Operation], loops: Sequence[Loop]) -> None:
         if loops:
-            out, extents = self._out, [loop.extent for loop in loops]
+            out = self._out
+            extents = [loop.extent for loop in loops]
             number = out.new_variable(source.name, product(extents))
             out.bind(number, out.op(source, (), INDEX, dimension=X))
             for loop, expr in zip(loops, delinearize(symbol(number), extents)):
@@ -172,41 +185,41 @@ class KernelLowering:
                 value.name_hint = loop.name
                 out.bind(loop.name, value)
 
-    def _row(self, rows: Sequence[Loop], helds: Helds) -> None:
+    def _row(self, rows: Sequence[Loop], held_in: HeldByPiece) -> None:
         flow = self._flow
-        self._load_kept(helds)
+        self._load_kept(held_in)
         sinks = [op for op in flow.sinks if op not in flow.epilogue]
         for stage in sorted({flow.stage[op] for op in sinks}):
             now = [op for op in sinks if flow.stage[op] == stage]
             along = [op for op in now if op in flow.row_sinks]
             reductions = [op for op in flow.reductions if op in now and not op.carried]
-            self._hoist(along, helds)
-            self._sweep([op for op in now if op not in along], helds)
+            self._hoist(along, held_in)
+            self._sweep([op for op in now if op not in along], held_in)
             self._start(reductions)
-            self._sweep(along, helds)
+            self._sweep(along, held_in)
             if rows and [stage] == flow.row_stages[:1] and self._kernel.ops_of(PrefetchOp):
                 self._prefetch(rows[0])
             if reductions:
-                self._pin(helds[self._body])
+                self._keep_packed(held_in[self._body])
                 is_for_all = any(
                     flow.stage[op] > stage for op in (*flow.row_sinks, *flow.reductions)
                 )
-                self._combine(reductions, helds, rows, is_for_all)
+                self._combine(reductions, held_in, rows, is_for_all)
 
     def _prefetch(self, row: Loop) -> None:
-        flow, following = self._flow, row.variable + 1
+        following = row.variable + 1
         piece = self._body.substitute({row.name: following})
         with self._out.when(self._out.test([less(following, row.extent)])):
-            Sweep(self._context, piece, flow.space, dict(self._arguments)).prefetch()
+            Sweep(self._context, piece, self._flow.space, dict(self._arguments)).prefetch()
 
-    def _sweep(self, sinks: Sequence[Operation], helds: Helds) -> None:
+    def _sweep(self, sinks: Sequence[Operation], held_in: HeldByPiece) -> None:
         context = self._context
         groups: dict[Axes, list[Operation]] = {}
         for op in sinks:
             groups.setdefault(context.nest.closure(self._flow.domain[op]), []).append(op)
         for axes, group in groups.items():
             for piece in self._pieces_along(axes):
-                held = helds[piece]
+                held = held_in[piece]
                 sweep = Sweep(context, piece, axes, held)
                 needed = self._flow.needed_for(group, known=producers_of(held))
                 kept = (
@@ -226,26 +239,26 @@ class KernelLowering:
             groups.setdefault(self._context.axes_of(producer(value)), []).append(value)
         return dict(sorted(groups.items(), key=lambda group: len(group[0])))
 
-    def _load_kept(self, helds: Helds, unless_along: Axes = frozenset()) -> None:
-        missing = (producer(value) for value in self._keeps if value not in helds[self._body])
+    def _load_kept(self, held_in: HeldByPiece, unless_along: Axes = frozenset()) -> None:
+        missing = (producer(value) for value in self._keeps if value not in held_in[self._body])
         plain = (op for op in missing if self._flow.is_plain_load(op))
         loads = [op.results[0] for op in plain if not self._context.axes_of(op) & unless_along]
-        for piece, held in helds.items():
+        for piece, held in held_in.items():
             for axes, values in self._by_axes(loads).items():
                 sweep = Sweep(self._context, piece, axes, held)
                 sweep.run((), {value: self._kept_tile(sweep, piece, value) for value in values})
         if any(self._keeps[value] is Memory.SHARED for value in loads):
             self._out.op(cuda.AsyncWaitOp)
 
-    def _pin(self, held: Held) -> None:
+    def _keep_packed(self, held: Held) -> None:
         for value, tile in held.items():
-            if value in self._keeps and isinstance(tile, Tile) and tile.packs_registers:
+            if value in self._keeps and isinstance(tile, Tile) and tile.is_packed:
                 self._out.op(cuda.KeepPackedOp, (tile.array,))
 
-    def _hoist(self, sinks: Sequence[Operation], helds: Helds) -> None:
+    def _hoist(self, sinks: Sequence[Operation], held_in: HeldByPiece) -> None:
         """Computes once what `sinks` need that is constant along the row."""
         flow = self._flow
-        needed = flow.needed_for(sinks, known=producers_of(helds[self._body]))
+        needed = flow.needed_for(sinks, known=producers_of(held_in[self._body]))
         fixed = {
             op for op in needed if op not in sinks and not self._context.axes_of(op) & flow.swept
         }
@@ -258,17 +271,17 @@ class KernelLowering:
         )
         for axes, group in self._by_axes(values).items():
             for piece in self._pieces_along(axes):
-                Sweep(self._context, piece, axes, helds[piece]).compute(group)
-            for held in helds.values():
-                held.update((v, helds[self._body][v]) for v in group if v not in held)
+                Sweep(self._context, piece, axes, held_in[piece]).compute(group)
+            for held in held_in.values():
+                held.update((v, held_in[self._body][v]) for v in group if v not in held)
 
     def _transpose(self, exchanges: Sequence[ExchangeOp]) -> None:
-        """A kernel that exchanges values has one stage and one piece."""
+        """Lowers a kernel that exchanges values. It has one stage and one piece."""
         context, body = self._context, self._body
-        other = self._plain(self._kernel.nest(exchanges[0]).pieces()[0])
+        other = self._simplified(self._kernel.nest(exchanges[0]).pieces()[0])
         values = list(dict.fromkeys(op.value for op in exchanges))
         exchange = Exchange(context, body, other, values, partial(self._bind, gpu.ThreadIdOp))
-        exchange.receive(self._arguments)
+        exchange.load(self._arguments)
         held: Held = {**self._arguments, **exchange.incoming}
         sinks = [op for op in self._flow.sinks if op not in exchange.stores]
         whole = [op for op in sinks if self._flow.domain[op] == self._flow.space]
@@ -279,7 +292,8 @@ class KernelLowering:
     def _start(self, reductions: Sequence[ReduceOp]) -> None:
         out, context = self._out, self._context
         for op in reductions:
-            axes, identity = context.axes_of(op), context.reducer(op).identity()
+            axes = context.axes_of(op)
+            identity = context.reducer(op).identity()
             for piece in self._pieces_along(axes):
                 loops = tile_loops(piece, axes)
                 tiles = [Tile.in_registers(out, op.dtype, loops, op.kind.data) for _ in identity]
@@ -291,7 +305,11 @@ class KernelLowering:
                 context.accumulators.setdefault((op, piece), context.accumulators[op, self._body])
 
     def _combine(
-        self, reductions: Sequence[ReduceOp], helds: Helds, rows: Sequence[Loop], is_for_all: bool
+        self,
+        reductions: Sequence[ReduceOp],
+        held_in: HeldByPiece,
+        rows: Sequence[Loop],
+        is_for_all: bool,
     ) -> None:
         context = self._context
         for op in reductions:
@@ -299,10 +317,10 @@ class KernelLowering:
                 raise PassFailedException(
                     f"@{self._name} reduces across the grid; run finish-grid-reductions first"
                 )
-        for piece, held in helds.items():
+        for piece, held in held_in.items():
             if own := [op for op in reductions if piece in self._pieces_along(context.axes_of(op))]:
                 with self._out.at(own[0]):
-                    Combine(context, piece, self._mail, rows).run(own, is_for_all)
+                    Combine(context, piece, self._mbarriers, rows).run(own, is_for_all)
             for op in reductions:
                 held.update(zip(op.results, context.accumulators[op, piece]))
 
@@ -324,11 +342,11 @@ class KernelLowering:
             shared_bytes=out.shared_bytes,
             index_bits=self._kernel.index_bits.data,
             min_blocks=max((op.blocks.data for op in self._kernel.ops_of(OccupancyOp)), default=0),
-            starts_early=int(self._starts_early),
+            starts_early=int(self._is_dependent_launch),
         ).attach(func)
         return LoweredKernel(func, out.known.compact(blocks), [e for e, _ in out.parameters])
 
 
-def _parameter_type(kind: Tensor) -> Attribute:
-    element = storage_type(kind.dtype)
-    return MemRefType(element, [DYNAMIC_INDEX]) if kind.passing is Passing.MEMORY else element
+def _parameter_type(type_: Tensor) -> Attribute:
+    element = storage_type(type_.dtype)
+    return MemRefType(element, [DYNAMIC_INDEX]) if type_.passing is Passing.MEMORY else element

@@ -31,25 +31,27 @@ def loops_in_range(
 
 
 def _test(out: Emitter, mask: Sequence[Condition], unrolled: Sequence[Loop]) -> SSAValue | None:
-    """Names the turns for which a condition is proved, so that unrolling removes their tests."""
+    """Tests `proved iteration or condition`, which unrolling folds away wherever it can."""
     result = None
     for condition in mask:
         if (holds := out.test([condition])) is None:
             continue
-        if is_sure := out.test(_sure_turns(out, condition, unrolled)):
-            holds = out.add(arith.OrIOp(is_sure, holds))
+        if is_proved := out.test(_proved_iterations(out, condition, unrolled)):
+            holds = out.add(arith.OrIOp(is_proved, holds))
         result = holds if result is None else out.add(arith.AndIOp(result, holds))
     return result
 
 
-def _sure_turns(out: Emitter, condition: Condition, unrolled: Sequence[Loop]) -> list[Condition]:
+def _proved_iterations(
+    out: Emitter, condition: Condition, unrolled: Sequence[Loop]
+) -> list[Condition]:
     loops = [loop for loop in unrolled if loop.name in condition.expr.names]
     if len(loops) != 1:
         return []
-    for turn in range(loops[0].count):
-        at_turn = condition.expr.substitute({loops[0].name: as_expr(turn)})
-        if not out.known.proves(Condition(at_turn, condition.is_equality)):
-            return [less(loops[0].variable, turn)] if turn else []
+    for iteration in range(loops[0].count):
+        there = condition.expr.substitute({loops[0].name: as_expr(iteration)})
+        if not out.known.proves(Condition(there, condition.is_equality)):
+            return [less(loops[0].variable, iteration)] if iteration else []
     return []
 
 

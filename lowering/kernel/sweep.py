@@ -1,11 +1,11 @@
 """One walk over some axes, which does a stage's stores and feeds its reductions.
 
 for serial loops:
-    for unrolled loops: load the streams into registers    // all in flight at once
+    for unrolled loops: load the operands into registers   // all in flight at once
     for unrolled loops, where in range:
-        compute what the whole pack shares, and load its other operands
-        for the elements of the pack: compute, accumulate
-        store the pack
+        compute what the whole vector shares, and load its other operands
+        for the elements of the vector: compute, accumulate
+        store the vector
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from fuser.dialects import cuda
 from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO, Condition, Expr, as_expr, equal, symbol
+from fuser.dialects.common.integers import largest_power_of_two_dividing
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.fusion.ops import CastOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
@@ -31,40 +32,52 @@ from fuser.dialects.sched.nest import Loop, Piece
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.lowering.emit.emitter import located
 from fuser.lowering.emit.types import storage_type
-from fuser.lowering.kernel.accesses import Access, zero
-from fuser.lowering.kernel.context import Context, Held, loops_along, producers_of, tile_loops
+from fuser.lowering.kernel.accesses import MemoryAccess, zero
+from fuser.lowering.kernel.context import Held, KernelContext, loops_along, producers_of, tile_loops
 from fuser.lowering.kernel.elements import bind_subscript, value_of
 from fuser.lowering.kernel.masks import loops_in_range, unswitch
-from fuser.lowering.kernel.steps import Step
+from fuser.lowering.kernel.straddle import Straddle
 from fuser.lowering.kernel.tiles import Tile
+
+VectorAt = Callable[[Mapping[str, Expr]], SSAValue]
+"""Gives the vector that starts at a value of the vector loop's variable."""
 
 
 class Sweep:
-    """Adds to `held` nothing but what it is asked to keep."""
+    """Reads earlier results from `held`, and adds to it only the values that it is told to fill."""
 
-    def __init__(self, context: Context, piece: Piece, axes: Axes, held: Held) -> None:
-        self._context, self._out, self._flow = context, context.out, context.flow
-        self._piece, self._axes, self._held = piece, axes, held
+    def __init__(self, context: KernelContext, piece: Piece, axes: Axes, held: Held) -> None:
+        self._context = context
+        self._out = context.out
+        self._flow = context.flow
+        self._piece = piece
+        self._axes = axes
+        self._held = held
         self._values: Held = dict(held)
-        self._lane = next(iter(loops_along(piece, axes, Binding.VECTOR)), None)
+        self._vector_loop = next(iter(loops_along(piece, axes, Binding.VECTOR)), None)
         self._unrolled = loops_along(piece, axes, Binding.UNROLL)
         self._mask = piece.mask(axes)
         self._owner: list[Condition] = []
-        self._accesses: dict[Operation, Access] = {}
+        self._accesses: dict[Operation, MemoryAccess] = {}
 
     def new_tile(self, value: SSAValue, memory: Memory = Memory.REGISTERS) -> Tile:
         """A tile that this sweep can fill with `value`."""
-        op, dtype = value.owner, tensor(value).dtype
-        loops, width = tile_loops(self._piece, self._axes), 1
+        op = value.owner
+        dtype = tensor(value).dtype
+        loops = tile_loops(self._piece, self._axes)
+        width = 1
         if isinstance(op, LoadOp):
             access = self._access(op)
             width = access.width
             if self._flow.is_plain_load(op):
                 loops = [
-                    loop for loop in loops if loop is not self._lane or loop.name in access.names
+                    loop
+                    for loop in loops
+                    if loop is not self._vector_loop or loop.name in access.names
                 ]
-        elif self._lane and (dtype.itemsize < 4 or memory is Memory.SHARED):
-            width = min(self._lane.count & -self._lane.count, ALIGNMENT // dtype.itemsize)
+        elif self._vector_loop and (dtype.itemsize < 4 or memory is Memory.SHARED):
+            widest = ALIGNMENT // dtype.itemsize
+            width = min(largest_power_of_two_dividing(self._vector_loop.count), widest)
         if memory is Memory.SHARED:
             threads = self._piece.bound_to(Binding.THREAD)
             return Tile.in_shared(self._out, dtype, loops, threads, width)
@@ -75,29 +88,30 @@ class Sweep:
         roots = [*sinks, *producers_of(fills)]
         serial = loops_along(self._piece, self._axes & self._flow.swept, Binding.SERIAL)
         self._owner = self._common_owner(sinks) if sinks and not fills else []
-        out, context, turn = self._out, self._context, partial(self._turn, roots, fills)
+        out, context = self._out, self._context
+        iteration = partial(self._iteration, roots, fills)
         served = self._flow.needed_for(roots, known=producers_of(self._held)) if serial else ()
-        with context.turns(serial, served), out.when(out.test(self._owner)):
+        with context.serial_loops(serial, served), out.when(out.test(self._owner)):
             if context.is_unswitched and self._unrolled:
-                unswitch(out, self._mask, self._unrolled, turn)
+                unswitch(out, self._mask, self._unrolled, iteration)
             else:
-                turn()
+                iteration()
         self._held.update(fills)
 
-    def _turn(self, roots: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
+    def _iteration(self, roots: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
         self._values = dict(self._held)
-        ops = self._stage(roots)
+        ops = self._copy_to_shared(roots)
         if self._unrolled:
             ops = self._load_ahead(ops, fills)
-        with self._each_pack():
-            self._pack(ops, fills)
+        with self._each_vector():
+            self._lower_vector(ops, fills)
 
-    def _each_pack(self, loops: Sequence[Loop] | None = None) -> AbstractContextManager[None]:
+    def _each_vector(self, loops: Sequence[Loop] | None = None) -> AbstractContextManager[None]:
         return loops_in_range(self._out, self._unrolled if loops is None else loops, self._mask)
 
     def compute(self, values: Sequence[SSAValue]) -> None:
-        """Makes `values` held: in tiles, unless this sweep has neither loops nor a mask."""
-        if self._lane or self._unrolled or self._mask or self._context.staged:
+        """Computes `values` and holds them: in tiles, unless this sweep has no loops or mask."""
+        if self._vector_loop or self._unrolled or self._mask or self._context.copied_to_shared:
             self.run((), {value: self.new_tile(value) for value in values})
             return
         for op in self._flow.needed_for(producers_of(values), known=producers_of(self._held)):
@@ -105,35 +119,40 @@ class Sweep:
         self._held.update((value, self._values[value]) for value in values)
 
     def prefetch(self) -> None:
-        """Sends for the packs of each plain load that varies along all of this sweep's axes."""
-        out, flow, start = self._out, self._flow, {self._lane.name: ZERO} if self._lane else {}
+        """Prefetches each plain load that varies along all of this sweep's axes."""
+        out, flow = self._out, self._flow
+        start = {self._vector_loop.name: ZERO} if self._vector_loop else {}
         loads = [op for op in flow.ops if flow.is_plain_load(op) and flow.axes(op) == self._axes]
-        with self._each_pack():
+        with self._each_vector():
             for access in (self._access(op) for op in loads if isinstance(op, LoadOp)):
                 if not access.mask and not cuda.is_shared(access.memory):
                     at = out.index(access.address.substitute(start))
                     out.op(cuda.PrefetchOp, (access.memory, at))
 
-    def _stage(self, roots: Sequence[Operation]) -> list[Operation]:
-        """Puts the staged values that `roots` need in shared memory. Gives the ops that remain."""
+    def _copy_to_shared(self, roots: Sequence[Operation]) -> list[Operation]:
+        """Does the shared-memory copies that `roots` need, and returns the ops that remain."""
 
         def needed_for(ops: Sequence[Operation]) -> list[Operation]:
             return self._flow.needed_for(ops, known=producers_of(self._values))
 
         for op in needed_for(roots):
-            for value in self._context.staged.intersection(op.results):
+            for value in self._context.copied_to_shared.intersection(op.results):
                 ahead = Sweep(self._context, self._piece, self._context.axes_of(op), self._values)
                 tile = ahead.new_tile(value, Memory.SHARED)
-                with ahead._each_pack():
-                    ahead._pack(needed_for([op]), {value: tile})
+                with ahead._each_vector():
+                    ahead._lower_vector(needed_for([op]), {value: tile})
                 if isinstance(op, LoadOp):
                     self._out.op(cuda.AsyncWaitOp)
                 self._values[value] = tile
-        return [op for op in needed_for(roots) if self._context.staged.isdisjoint(op.results)]
+        return [
+            op for op in needed_for(roots) if self._context.copied_to_shared.isdisjoint(op.results)
+        ]
 
     def _load_ahead(self, ops: list[Operation], fills: Mapping[SSAValue, Tile]) -> list[Operation]:
-        """Loads the streams, and what all packs share, before any of it is used."""
-        flow, groups = self._flow, dict[Axes, list[SSAValue]]()
+        """Issues the plain loads of all unrolled iterations before any result is used, so that they
+        are in flight together. Returns the ops that remain."""
+        flow = self._flow
+        groups: dict[Axes, list[SSAValue]] = {}
         loads = [op for op in ops if flow.is_plain_load(op)]
         if len(loads) == len(ops) and all(_is_copied(fills[op.results[0]]) for op in loads):
             return ops
@@ -148,19 +167,21 @@ class Sweep:
             for op in loads:
                 if isinstance(op, LoadOp) and op.result in tiles and ahead._is_mask_steady(op):
                     ahead._load_if_masked_in(op, tiles.pop(op.result))
-            with ahead._each_pack():
-                ahead._pack([op for op in loads if op.results[0] in tiles], tiles)
+            with ahead._each_vector():
+                ahead._lower_vector([op for op in loads if op.results[0] in tiles], tiles)
         return [op for op in ops if not (op.results and op.results[0] in self._values)]
 
     def _is_mask_steady(self, op: LoadOp) -> bool:
-        """Whether `op` has a mask that stays the same along a pack and along an unrolled loop."""
+        """Whether `op` has a mask that is constant along a vector and along an unrolled loop."""
         names = self._access(op).mask_names
-        is_packwise = not self._lane or self._lane.name not in names
-        return bool(names) and is_packwise and any(k.name not in names for k in self._unrolled)
+        is_same_in_vector = not self._vector_loop or self._vector_loop.name not in names
+        return (
+            bool(names) and is_same_in_vector and any(k.name not in names for k in self._unrolled)
+        )
 
     @located
     def _load_if_masked_in(self, op: LoadOp, tile: Tile) -> None:
-        """Tests the mask outside the loops that it can, so a warp skips a cat's other parts."""
+        """Tests the mask outside as many loops as it can, so a warp skips a cat's other parts."""
         out, access = self._out, self._access(op)
         assert isinstance(tile.array.type, MemRefType)
         with out.counted(tile.array.type.element_count(), "slot") as slot:
@@ -168,60 +189,63 @@ class Sweep:
         outer = [loop for loop in self._unrolled if loop.name in access.mask_names]
         inner = [loop for loop in self._unrolled if loop not in outer]
         self._accesses[op] = replace(access, mask=())
-        with out.loops(outer), out.when(out.test(access.mask)), self._each_pack(inner):
-            self._pack([op], {op.result: tile})
+        with out.loops(outer), out.when(out.test(access.mask)), self._each_vector(inner):
+            self._lower_vector([op], {op.result: tile})
 
-    def _pack(self, ops: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
-        out, lane = self._out, self._lane
+    def _lower_vector(self, ops: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
+        """Lowers `ops` for one vector, in three parts: what its elements share and the vector
+        loads at once, then a loop over `each_element`, and the vector stores `afterwards`."""
+        out, vector_loop = self._out, self._vector_loop
         varying: dict[Operation, None] = {}
         pending = dict(fills)
         each_element: list[Callable[[], object]] = []
         afterwards: list[Callable[[], object]] = []
-        step = Step.of(out, self._piece, lane) if lane else None
-        stepwise: list[Operation] = []
+        straddle = Straddle.of(out, self._piece, vector_loop) if vector_loop else None
+        two_valued: list[Operation] = []
         for op in ops:
-            is_access = isinstance(op, LoadOp | StoreOp) and self._access(op).width > 1
+            is_wide = isinstance(op, LoadOp | StoreOp) and self._access(op).width > 1
             if not self._varies(op, varying):
                 self._emit(op)
                 continue
-            is_stepwise = step and self._is_stepwise(op, step, varying.keys() - stepwise)
+            many_valued = varying.keys() - two_valued
             varying[op] = None
-            if is_stepwise:
-                stepwise.append(op)
-            elif is_access and isinstance(op, LoadOp) and not self._reads_varying(op, varying):
+            if straddle and self._is_two_valued(op, straddle, many_valued):
+                two_valued.append(op)
+            elif is_wide and isinstance(op, LoadOp) and not self._reads_varying(op, varying):
                 tile = pending.get(op.result)
-                direct = tile and tile.width == self._access(op).width
-                self._load_packs(op, pending.pop(op.result) if direct else None)
-            elif is_access and isinstance(op, StoreOp) and not self._idle_axes(op):
-                access = self._access(op)
-                gather, packs = self._staging(op.value, access.width)
+                is_direct = tile and tile.width == self._access(op).width
+                self._load_vectors(op, pending.pop(op.result) if is_direct else None)
+            elif is_wide and isinstance(op, StoreOp) and not self._idle_axes(op):
+                gather, vector_at = self._gathering(op.value, self._access(op).width)
                 each_element.append(gather)
-                afterwards.append(partial(self._store_packs, op, packs))
+                afterwards.append(partial(self._store_vectors, op, vector_at))
             else:
                 each_element.append(partial(self._emit, op))
         for value, tile in pending.items():
-            if not lane or lane.name not in tile.element.names:
+            if not vector_loop or vector_loop.name not in tile.element.names:
                 tile.write(out, self._read(value))
             elif tile.width == 1:
                 each_element.append(partial(self._write, value, tile))
             else:
-                gather, packs = self._staging(value, tile.width)
+                gather, vector_at = self._gathering(value, tile.width)
                 each_element.append(gather)
-                afterwards.append(partial(self._write_packs, tile, packs))
-        if step and stepwise:
-            ends = step.at_both_ends(partial(self._emit_all, stepwise))
-            each_element.insert(0, lambda: self._values.update(step.choose(*ends)))
-        with out.loops([lane] if lane and each_element else []):
+                afterwards.append(partial(self._write_vectors, tile, vector_at))
+        if straddle and two_valued:
+            ends = straddle.at_both_ends(partial(self._emit_all, two_valued))
+            each_element.insert(0, lambda: self._values.update(straddle.choose(*ends)))
+        with out.loops([vector_loop] if vector_loop and each_element else []):
             for action in each_element:
                 action()
         for action in afterwards:
             action()
 
-    def _is_stepwise(self, op: Operation, step: Step, others: Container[Operation]) -> bool:
-        """Whether `op` gives at most two values in a pack. The `others` may give more."""
+    def _is_two_valued(
+        self, op: Operation, straddle: Straddle, others: Container[Operation]
+    ) -> bool:
+        """Whether `op` has at most two values in a vector. The `others` may have more."""
         is_pure = not isinstance(op, ReduceOp | StoreOp | SubscriptOp)
-        is_level = step.axis not in self._flow.axes(op)
-        return is_pure and is_level and not self._reads_varying(op, others)
+        ignores_axis = straddle.axis not in self._flow.axes(op)
+        return is_pure and ignores_axis and not self._reads_varying(op, others)
 
     def _emit_all(self, ops: Sequence[Operation]) -> dict[SSAValue, SSAValue]:
         for op in ops:
@@ -229,34 +253,35 @@ class Sweep:
         return {op.results[0]: self._read(op.results[0]) for op in ops}
 
     def _varies(self, op: Operation, varying: Mapping[Operation, None]) -> bool:
-        """Whether `op` must run for each element of a pack."""
-        if not self._lane:
+        """Whether `op` must run for each element of a vector."""
+        if not self._vector_loop:
             return False
         if isinstance(op, ReduceOp | StoreOp) or self._reads_varying(op, varying):
             return True
         if isinstance(op, LoadOp):
-            return self._lane.name in self._access(op).names
-        return any(self._lane.name in self._in_loops(expr).names for expr in exprs_of(op))
+            return self._vector_loop.name in self._access(op).names
+        return any(self._vector_loop.name in self._in_loops(expr).names for expr in exprs_of(op))
 
     def _reads_varying(self, op: Operation, varying: Container[Operation]) -> bool:
-        assert self._lane is not None
+        assert self._vector_loop is not None
         sources = self._flow.producers[op]
         tiles = (self._values.get(result) for source in sources for result in source.results)
         return any(source in varying for source in sources) or any(
-            isinstance(tile, Tile) and self._lane.name in tile.element.names for tile in tiles
+            isinstance(tile, Tile) and self._vector_loop.name in tile.element.names
+            for tile in tiles
         )
 
     @located
-    def _load_packs(self, op: LoadOp, tile: Tile | None) -> None:
+    def _load_vectors(self, op: LoadOp, tile: Tile | None) -> None:
         out, access = self._out, self._access(op)
-        assert self._lane is not None
+        assert self._vector_loop is not None
         name = _name_of(op.result)
-        tile = tile or Tile.in_registers(out, access.dtype, [self._lane], name, access.width)
+        tile = tile or Tile.in_registers(out, access.dtype, [self._vector_loop], name, access.width)
         is_plain = (
             not (access.mask or access.is_shifted or cuda.is_shared(access.memory))
             and access.width * access.dtype.itemsize >= 4
         )
-        for start in access.packs():
+        for start in access.vector_starts():
             slot = tile.slot.substitute(start)
             if cuda.is_shared(tile.array) and is_plain and self._flow.is_plain_load(op):
                 at = out.index(access.address.substitute(start))
@@ -265,43 +290,48 @@ class Sweep:
                 out.store(access.load(out, start), tile.array, slot)
         self._values[op.result] = tile
 
-    def _staging(
-        self, value: SSAValue, width: int
-    ) -> tuple[Callable[[], None], Callable[[Mapping[str, Expr]], SSAValue]]:
-        """A step that collects each element of `value`, and one that makes a pack of them."""
-        out, lane, source, dtype = self._out, self._lane, value, tensor(value).dtype
-        assert lane is not None
-        cast = value.owner
-        # The hardware rounds two floats at once.
-        is_fresh = value not in self._held and value not in self._context.staged
-        if isinstance(cast, CastOp) and dtype.is_narrow_float and is_fresh:
-            source = cast.input if tensor(cast.input).dtype is DType.f32 else value
-        staged = Tile.in_registers(out, tensor(source).dtype, [lane], "staged")
+    def _gathering(self, value: SSAValue, width: int) -> tuple[Callable[[], None], VectorAt]:
+        """Returns an action that collects one element of `value`, and a function that makes a
+        vector of the collected elements."""
+        out, vector_loop = self._out, self._vector_loop
+        assert vector_loop is not None
+        dtype = tensor(value).dtype
+        source = self._before_rounding(value)
+        elements = Tile.in_registers(out, tensor(source).dtype, [vector_loop], "elements")
 
-        def pack(start: Mapping[str, Expr]) -> SSAValue:
-            operands = staged.array, out.index(start[lane.name])
-            result: SSAValue = out.op(vector.LoadOp, operands, storage_type(staged.dtype, width))
+        def vector_at(start: Mapping[str, Expr]) -> SSAValue:
+            operands = elements.array, out.index(start[vector_loop.name])
+            result: SSAValue = out.op(vector.LoadOp, operands, storage_type(elements.dtype, width))
             if source is not value:
                 result = out.op(arith.TruncFOp, (result,), storage_type(dtype, width))
             return result
 
-        return partial(self._write, source, staged), pack
+        return partial(self._write, source, elements), vector_at
+
+    def _before_rounding(self, value: SSAValue) -> SSAValue:
+        """The f32 that `value` is about to be rounded from, or else `value`. Rounding is cheaper
+        on a whole vector, since the hardware rounds two floats at once."""
+        cast = value.owner
+        is_computed_here = value not in self._held and value not in self._context.copied_to_shared
+        if isinstance(cast, CastOp) and is_computed_here and tensor(value).dtype.is_narrow_float:
+            return cast.input if tensor(cast.input).dtype is DType.f32 else value
+        return value
 
     def _write(self, value: SSAValue, tile: Tile) -> None:
         tile.write(self._out, self._read(value))
 
-    def _write_packs(self, tile: Tile, pack: Callable[[Mapping[str, Expr]], SSAValue]) -> None:
-        assert self._lane is not None
-        for first in range(0, self._lane.count, tile.width):
-            start = {self._lane.name: as_expr(first)}
-            self._out.store(pack(start), tile.array, tile.slot.substitute(start))
+    def _write_vectors(self, tile: Tile, vector_at: VectorAt) -> None:
+        assert self._vector_loop is not None
+        for first in range(0, self._vector_loop.count, tile.width):
+            start = {self._vector_loop.name: as_expr(first)}
+            self._out.store(vector_at(start), tile.array, tile.slot.substitute(start))
 
     @located
-    def _store_packs(self, op: StoreOp, pack: Callable[[Mapping[str, Expr]], SSAValue]) -> None:
+    def _store_vectors(self, op: StoreOp, vector_at: VectorAt) -> None:
         access = self._access(op)
         with self._out.when(self._out.test(self._ownership(op))):
-            for start in access.packs():
-                access.store_pack(self._out, pack(start), start)
+            for start in access.vector_starts():
+                access.store_vector(self._out, vector_at(start), start)
 
     def _idle_axes(self, op: StoreOp) -> list[str]:
         return sorted(self._axes - self._flow.domain[op])
@@ -312,13 +342,14 @@ class Sweep:
         return [*(c for c in self._first_of_others(op) if c not in self._owner), *idle]
 
     def _common_owner(self, sinks: Sequence[Operation]) -> list[Condition]:
-        """Threads that have nothing to store need not compute it either."""
+        """The conditions that all `sinks` share. Threads that fail them skip the whole sweep."""
         each = [self._first_of_others(op) if isinstance(op, StoreOp) else [] for op in sinks]
         return [condition for condition in each[0] if all(condition in other for other in each)]
 
     def _first_of_others(self, op: StoreOp) -> list[Condition]:
-        """Holds in the first iteration of the loops around this sweep that `op` ignores."""
-        flow, named = self._flow, op.at.data.names
+        """Selects the first iteration of each outer loop that the address of `op` ignores."""
+        flow = self._flow
+        named = op.at.data.names
         is_in_row_loop = op not in flow.epilogue
         return [
             equal(loop.variable, 0)
@@ -328,13 +359,15 @@ class Sweep:
             or (is_in_row_loop and loop.binding is Binding.SERIAL and not loop.axes & flow.swept)
         ]
 
-    def _access(self, op: LoadOp | StoreOp) -> Access:
+    def _access(self, op: LoadOp | StoreOp) -> MemoryAccess:
         if op not in self._accesses:
             memory = self._held[op.buffer]
             assert isinstance(memory, SSAValue)
-            access = Access.of(op, memory, self._piece.index, self._lane, self._context)
+            access = MemoryAccess.of(
+                op, memory, self._piece.index, self._vector_loop, self._context
+            )
             axes = frozenset[str]().union(*(self._flow.axes(p) for p in self._flow.producers[op]))
-            if isinstance(op, LoadOp) and self._lane and axes & self._lane.axes:
+            if isinstance(op, LoadOp) and self._vector_loop and axes & self._vector_loop.axes:
                 access = replace(access, width=1, is_shifted=False)
             self._accesses[op] = access
         return self._accesses[op]
@@ -357,7 +390,8 @@ class Sweep:
                     out.store(self._read(op.value), access.memory, access.address)
             case ReduceOp():
                 tiles = self._context.accumulators[op, self._piece]
-                reducer, state = self._context.reducer(op), [tile.read(out) for tile in tiles]
+                reducer = self._context.reducer(op)
+                state = [tile.read(out) for tile in tiles]
                 new = [self._read(operand) for operand in op.operands]
                 state = list(
                     reducer.merge(state, new) if op.resumes else reducer.update(state, new[0])

@@ -50,7 +50,7 @@ class Tile:
     def for_exchange(
         out: Emitter, dtype: DType, writer: Sequence[Loop], reader: Sequence[Loop]
     ) -> Tile:
-        """Pads the strides so that the lanes of a warp meet different banks on both sides."""
+        """Pads the strides so that the lanes of a warp meet different banks under both bindings."""
         written, read = _lane_strides(writer), _lane_strides(reader)
         words, strides = 1, {}
         for loop in sorted(writer, key=lambda loop: loop.name not in written):
@@ -67,7 +67,7 @@ class Tile:
         return self.element // self.width
 
     @property
-    def packs_registers(self) -> bool:
+    def is_packed(self) -> bool:
         """Whether it holds several elements in each register."""
         size = self.dtype.itemsize
         return size < 4 <= size * self.width and not cuda.is_shared(self.array)
@@ -76,8 +76,8 @@ class Tile:
         value = out.load(self.array, self.slot)
         if self.width == 1:
             return value
-        lane = out.index(self.element % self.width)
-        return out.add(vector.ExtractOp(value, [lane], storage_type(self.dtype)))
+        within = out.index(self.element % self.width)
+        return out.add(vector.ExtractOp(value, [within], storage_type(self.dtype)))
 
     def write(self, out: Emitter, value: SSAValue) -> None:
         out.store(value, self.array, self.slot)

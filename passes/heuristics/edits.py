@@ -13,7 +13,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.expr import as_expr, at_most
 from fuser.dialects.sched.params import Settings, Value
-from fuser.dialects.sched.schedule import Binding, Memory, StartEarlyOp
+from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, Memory
 from fuser.passes.heuristics.choose import Choice, choose
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Packing, Problem
@@ -29,7 +29,10 @@ class Decision:
     starts_early: bool
 
     def steps(self, problem: Problem) -> list[Operation]:
-        return [*self.choice.steps(problem), *([StartEarlyOp.of()] if self.starts_early else [])]
+        return [
+            *self.choice.steps(problem),
+            *([DependentLaunchOp.of()] if self.starts_early else []),
+        ]
 
     def settings(self, problem: Problem) -> dict[str, Value]:
         """All that apply to this kernel."""
@@ -41,7 +44,7 @@ class Decision:
             found = _settings_of(choice, problem)
         if not problem.reduced:
             found["transpose"] = int(choice.scheduler == "transpose")
-        if problem.device.can_overlap_kernels:
+        if problem.device.has_dependent_launch:
             found["start_early"] = int(self.starts_early)
         return found
 

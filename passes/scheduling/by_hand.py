@@ -22,6 +22,7 @@ from fuser.dialects.sched.nest import Loop, LoopNest
 from fuser.dialects.sched.schedule import (
     Binding,
     BoundOp,
+    DependentLaunchOp,
     ExchangeOp,
     KeepOp,
     LoopsOp,
@@ -29,16 +30,15 @@ from fuser.dialects.sched.schedule import (
     MergeOp,
     OccupancyOp,
     ScheduleOp,
+    SharedCopyOp,
     SplitOp,
-    StageOp,
-    StartEarlyOp,
 )
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.scheduling.welford_to_two_passes import two_passes
 
 Order = dict[str, Binding]
-_DECISIONS = LoopsOp, KeepOp, ExchangeOp, OccupancyOp, StartEarlyOp
+_DECISIONS = LoopsOp, KeepOp, ExchangeOp, OccupancyOp, DependentLaunchOp
 
 
 class HandSchedule:
@@ -83,9 +83,9 @@ class HandSchedule:
             for value in self._computed(step.value)
         ]
         places += [step.clone() for step in steps if isinstance(step, OccupancyOp)]
-        is_asked_for = any(isinstance(step, StartEarlyOp) for step in steps)
+        is_asked_for = any(isinstance(step, DependentLaunchOp) for step in steps)
         if is_asked_for or problem.gains_from_early_start():
-            places.append(StartEarlyOp.of())
+            places.append(DependentLaunchOp.of())
         self._kernel.block.add_ops([*self._steps, LoopsOp.of(order=list(order.items())), *places])
 
     def _transform(self, step: ScheduleOp) -> None:
@@ -149,7 +149,7 @@ class HandSchedule:
             if _is_needed_again(value, flow):
                 places.append(KeepOp.get(value, memory))
             elif memory is Memory.SHARED:
-                places.append(StageOp.of([value]))
+                places.append(SharedCopyOp.of([value]))
         return places
 
     def _computed(self, source: SSAValue) -> list[SSAValue]:

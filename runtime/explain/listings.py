@@ -11,13 +11,13 @@ from xdsl.ir import Operation
 
 from fuser.dialects.common.locations import Place, origin, place
 from fuser.dialects.fusion.program import entry_of
-from fuser.lowering.cuda.line_marks import Statement, attributed
+from fuser.lowering.cuda.line_marks import CudaStatement, attributed
 from fuser.lowering.cuda.printer import statements_of
 from fuser.runtime.explain.analysis import Analysis
 from fuser.runtime.explain.levels import printed
 from fuser.runtime.explain.reports import KernelReport, StepReport
 
-Listing = list[Statement]
+Listing = list[CudaStatement]
 
 
 class Listings:
@@ -30,7 +30,7 @@ class Listings:
         host = [*(op for op in lowered.ops if not op.regions), entry_of(lowered)]
         return {
             "Graph": _listing(self._defined),
-            "Host": [Statement(text, None) for op in host for text, _ in printed(op)],
+            "Host": [CudaStatement(text, None) for op in host for text, _ in printed(op)],
         }
 
     def levels(self, step: StepReport) -> dict[str, Listing]:
@@ -48,14 +48,14 @@ class Listings:
             found["Schedule"] = _listing(printed(scheduled)) if scheduled else []
             places = self._analysis.program.lines.places_in(step._step.kernel)
             lines = printed(step._step.kernel.func)
-            found["GPU"] = [Statement(text, places[op] if op else None) for text, op in lines]
+            found["GPU"] = [CudaStatement(text, places[op] if op else None) for text, op in lines]
         return {name: listing for name, listing in found.items() if listing}
 
     def cuda(self, step: KernelReport) -> Listing:
         kernel = step._step.kernel
         places = self._analysis.program.lines.places_in(kernel)
         head, *body = attributed(statements_of(kernel.func, places.get))
-        return [*(Statement(text, None) for text in head.text.split("\n")), *body]
+        return [*(CudaStatement(text, None) for text in head.text.split("\n")), *body]
 
     @cached_property
     def _defined(self) -> list[tuple[str, Operation | None]]:
@@ -63,7 +63,7 @@ class Listings:
 
 
 def _listing(lines: Iterable[tuple[str, Operation | None]]) -> Listing:
-    return [Statement(text, place(op) if op else None) for text, op in lines]
+    return [CudaStatement(text, place(op) if op else None) for text, op in lines]
 
 
 def _user_lines(places: Iterable[Place | None]) -> Listing:
@@ -71,4 +71,4 @@ def _user_lines(places: Iterable[Place | None]) -> Listing:
     found = sorted({where for where in places if where and not where.column})
     texts = [linecache.getline(where.file, where.line).rstrip().expandtabs() for where in found]
     lines = zip(dedent("\n".join(texts)).split("\n"), found)
-    return [Statement(text, where) for text, where in lines if text]
+    return [CudaStatement(text, where) for text, where in lines if text]

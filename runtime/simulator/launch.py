@@ -8,19 +8,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from xdsl.dialects import memref, vector
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
 from fuser.dialects.common.tensor import Passing, Tensor
 from fuser.runtime.common.torch_types import TORCH_DTYPES
 from fuser.runtime.compile.plan import Launch
-from fuser.runtime.simulator.memory import TRAFFIC, Memory, Races, SimulationError
+from fuser.runtime.simulator.memory import TRAFFIC, CheckedMemory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, as_array, numpy_type
-from fuser.runtime.simulator.threads import BadIndex, Batch
+from fuser.runtime.simulator.threads import BadIndex, BlockGroup
 
-_BATCH_THREADS = 1 << 15  # enough to hide Python, and few enough to stay in the CPU's cache
-_STORES = memref.StoreOp, vector.StoreOp
+_GROUP_THREADS = 1 << 15  # enough to hide Python, and few enough to stay in the CPU's cache
 
 
 class Simulator:
@@ -46,8 +44,7 @@ class Simulator:
         # Arguments that overlap share one record of who touched what.
         races: dict[int, Races] = {}
         for parameter, slot in zip(parameters, step.args):
-            is_stored = any(isinstance(use.operation, _STORES) for use in parameter.uses)
-            if is_stored and self._slots[slot].passing is Passing.MEMORY:
+            if cuda.is_written(parameter):
                 storage = slots[slot].untyped_storage()
                 count = storage.nbytes() // slots[slot].itemsize
                 races[storage.data_ptr()] = Races(count, config.threads, is_global=True)
@@ -60,10 +57,10 @@ class Simulator:
         blocks = step.blocks.evaluate(self._values)
         if blocks < 1 or blocks % config.cluster:
             raise SimulationError(f"cannot launch {blocks} blocks in clusters of {config.cluster}")
-        stride = max(_BATCH_THREADS // (config.threads * config.cluster), 1) * config.cluster
+        stride = max(_GROUP_THREADS // (config.threads * config.cluster), 1) * config.cluster
         for start in range(0, blocks, stride):
             try:
-                Batch(func, range(start, min(start + stride, blocks)), args).run()
+                BlockGroup(func, range(start, min(start + stride, blocks)), args).run()
             except SimulationError as error:
                 raise SimulationError(f"in kernel {step.kernel.name}: {error}") from None
             except BadIndex as error:
@@ -76,14 +73,14 @@ class Simulator:
     def _argument(
         self, parameter: SSAValue, slot: int, value: Any, races: dict[int, Races]
     ) -> Array:
-        kind = self._slots[slot]
-        if kind.passing is not Passing.MEMORY:
-            return as_array(torch.as_tensor(value, dtype=TORCH_DTYPES[kind.dtype]).detach())
+        type_ = self._slots[slot]
+        if type_.passing is not Passing.MEMORY:
+            return as_array(torch.as_tensor(value, dtype=TORCH_DTYPES[type_.dtype]).detach())
         storage, start = value.untyped_storage(), value.storage_offset()
-        first = kind.offset.evaluate(self._values)
-        size = kind.end.evaluate(self._values) - first if value.numel() else 0
+        first = type_.offset.evaluate(self._values)
+        size = type_.end.evaluate(self._values) - first if value.numel() else 0
         whole = value.detach().as_strided([storage.nbytes() // value.itemsize], [1], 0)
-        return Memory(
+        return CheckedMemory(
             name=parameter.name_hint or f"argument {slot}",
             data=as_array(whole),
             size=size,

@@ -88,7 +88,7 @@ class Races:
         return None
 
     def barrier(self, blocks: Array | None) -> None:
-        """`blocks` have passed a barrier; None stands for all."""
+        """Notes that `blocks` have passed a barrier. None stands for all blocks."""
         for footprint in self._levels[0][1:]:
             if blocks is None:
                 footprint.clear()
@@ -97,7 +97,7 @@ class Races:
 
 
 @dataclass
-class Memory:
+class CheckedMemory:
     """An array, of which kernels may touch `[first, first + size)`. There may be several copies of
     it side by side in `data`: one for each block, or for each thread."""
 
@@ -110,23 +110,50 @@ class Memory:
     written: Array | None = None
     races: Races | None = None
     traffic: Traffic | None = None
+    _in_flight: Array | None = None
+    """Marks the elements that an asynchronous copy has started to write."""
 
     def read(self, at: Array, width: int, copies: Array, threads: Array, aligned: bool) -> Array:
         places = self._places(at, width, copies, threads, aligned, is_write=False)
         if self.written is not None and not self.written[places].all():
             raise SimulationError(f"read of unwritten memory in {self.name}")
+        self._require_landed(places)
         return self.data[places]
 
     def write(self, at: Array, values: Array, copies: Array, threads: Array, aligned: bool) -> None:
         places = self._places(at, values.shape[1], copies, threads, aligned, is_write=True)
+        self._require_landed(places)
         if self.written is not None:
             self.written[places] = True
         self.data[places] = values
 
+    def start_write(
+        self, at: Array, values: Array, copies: Array, threads: Array
+    ) -> Callable[[], None]:
+        """Starts an asynchronous write, and returns the function that ends it. The data can land at
+        any time in between, so no thread may touch those elements until then."""
+        places = self._places(at, values.shape[1], copies, threads, aligned=True, is_write=True)
+        self._require_landed(places)
+        if self._in_flight is None:
+            self._in_flight = np.zeros(len(self.data), bool)
+        in_flight = self._in_flight
+        in_flight[places] = True
+
+        def finish() -> None:
+            in_flight[places] = False
+            self.write(at, values, copies, threads, aligned=True)
+
+        return finish
+
+    def _require_landed(self, places: Array) -> None:
+        if self._in_flight is not None and self._in_flight[places].any():
+            raise SimulationError(f"race on {self.name}: an asynchronous copy to it is in flight")
+
     def _places(
         self, at: Array, width: int, copies: Array, threads: Array, aligned: bool, is_write: bool
     ) -> Array:
-        at, verb = at.astype(np.int64), "write" if is_write else "read"
+        at = at.astype(np.int64)
+        verb = "write" if is_write else "read"
         outside = (at < self.first) | (at + width > self.first + self.size)
         if outside.any():
             raise SimulationError(

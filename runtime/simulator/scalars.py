@@ -29,18 +29,18 @@ _NATIVE = {
 }
 
 
-def numpy_type(kind: Attribute, index_bits: int) -> np.dtype[Any]:
-    while isinstance(kind, VectorType | MemRefType):
-        kind = kind.element_type
-    if isinstance(kind, IndexType | cuda.DivisorType):
+def numpy_type(type_: Attribute, index_bits: int) -> np.dtype[Any]:
+    while isinstance(type_, VectorType | MemRefType):
+        type_ = type_.element_type
+    if isinstance(type_, IndexType | cuda.DivisorType):
         return np.dtype(f"int{index_bits}")
-    if isinstance(kind, IntegerType):
-        return np.dtype("bool" if kind.bitwidth == 1 else f"int{kind.bitwidth}")
-    if kind in _NARROW:
-        return np.dtype(f"int{8 * _NARROW[kind].itemsize}")
-    if kind not in _NATIVE:
-        raise IRError(f"error: the simulator has no type {kind}")
-    return _NATIVE[kind]
+    if isinstance(type_, IntegerType):
+        return np.dtype("bool" if type_.bitwidth == 1 else f"int{type_.bitwidth}")
+    if type_ in _NARROW:
+        return np.dtype(f"int{8 * _NARROW[type_].itemsize}")
+    if type_ not in _NATIVE:
+        raise IRError(f"error: the simulator has no type {type_}")
+    return _NATIVE[type_]
 
 
 def as_array(value: torch.Tensor) -> Array:
@@ -157,5 +157,5 @@ def _function(op: Operation, dtype: np.dtype[Any]) -> Callable[..., Array]:
     return _through_torch(name.removeprefix("math."))
 
 
-def _scalar(kind: Attribute) -> Attribute:
-    return kind.element_type if isinstance(kind, VectorType) else kind
+def _scalar(type_: Attribute) -> Attribute:
+    return type_.element_type if isinstance(type_, VectorType) else type_

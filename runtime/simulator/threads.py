@@ -1,4 +1,4 @@
-"""Runs a batch of blocks in lockstep. Each value is an array with a lane for each thread."""
+"""Runs a group of blocks in lockstep. Each value is an array with an element for each thread."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from xdsl.utils.hints import isa
 from fuser.dialects import cuda
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.text import IRError
-from fuser.runtime.simulator.mailboxes import MAILBOX_OPS, Mailboxes
-from fuser.runtime.simulator.memory import Memory, Races, SimulationError
+from fuser.runtime.simulator.mbarriers import CLUSTER_OPS, ClusterExchange
+from fuser.runtime.simulator.memory import CheckedMemory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, numpy_type, semantics
 
 _NO_EFFECT = (
@@ -22,13 +22,13 @@ _NO_EFFECT = (
     gpu.ReturnOp,
     cuda.KeepPackedOp,
     cuda.PrefetchOp,
-    cuda.ReleaseNextOp,
-    cuda.AwaitPreviousOp,
+    cuda.LaunchDependentsOp,
+    cuda.GridDependencyWaitOp,
 )
 
 
-def _width(kind: Attribute) -> int:
-    return kind.element_count() if isa(kind, VectorType) else 1
+def _width(type_: Attribute) -> int:
+    return type_.element_count() if isa(type_, VectorType) else 1
 
 
 class BadIndex(IndexError):
@@ -38,7 +38,7 @@ class BadIndex(IndexError):
 
 
 class _Local:
-    """A thread's own array. Its index is the same for all threads, or it would not be registers."""
+    """A thread's own array. All threads must use the same index, as registers require."""
 
     def __init__(self, name: str, count: int) -> None:
         self.name = name
@@ -46,26 +46,28 @@ class _Local:
         self.written: list[Array] = [False] * count
 
 
-class Batch:
-    def __init__(self, func: gpu.FuncOp, blocks: range, args: Sequence[Array | Memory]) -> None:
+class BlockGroup:
+    def __init__(
+        self, func: gpu.FuncOp, blocks: range, args: Sequence[Array | CheckedMemory]
+    ) -> None:
         self._config = config = cuda.KernelConfig.of(func)
         self._body = func.body.block
         self._values: dict[SSAValue, Array] = dict(zip(self._body.args, args))
         self._block_count = len(blocks)
-        self._lanes = np.arange(len(blocks) * config.threads)
-        self._threads = self._lanes + blocks.start * config.threads
-        self._active: Array = np.ones(len(self._lanes), bool)
-        self._global = [arg for arg in args if isinstance(arg, Memory)]
-        self._shared: dict[Operation, Memory] = {}
+        self._local_ids = np.arange(len(blocks) * config.threads)
+        self._threads = self._local_ids + blocks.start * config.threads
+        self._active: Array = np.ones(len(self._local_ids), bool)
+        self._global = [arg for arg in args if isinstance(arg, CheckedMemory)]
+        self._shared: dict[Operation, CheckedMemory] = {}
         self._shared_spans: list[tuple[int, int, str]] = []
         self._functions: dict[Operation, Callable[..., Array]] = {}
         self._copies: list[Callable[[], None]] = []
-        self._mailboxes = Mailboxes(config, len(blocks))
+        self._cluster = ClusterExchange(config, len(blocks))
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
             self._block(self._body)
-        self._mailboxes.finish()
+        self._cluster.finish()
 
     def _block(self, block: Block) -> list[Array]:
         """Runs the ops, and returns what the block yields."""
@@ -123,30 +125,30 @@ class Batch:
             case cuda.AsyncWaitOp():
                 return self._finish_copies()
             case cuda.CheckIndexOp():
-                if not self._mine(args[0]).all():
+                if not self._of_active(args[0]).all():
                     raise BadIndex(op)
                 return None
             case gpu.BarrierOp():
                 return self._barrier()
-        if isinstance(op, MAILBOX_OPS):
-            return self._mailboxes.run(op, args, self._active)
+        if isinstance(op, CLUSTER_OPS):
+            return self._cluster.run(op, args, self._active)
         self._functions[op] = semantics(op, config.index_bits)
         return self._functions[op](*args)
 
     def _type(self, value: SSAValue) -> Array:
         return numpy_type(value.type, self._config.index_bits)
 
-    def _mine(self, value: Array, *shape: int) -> Array:
-        """The active threads' lanes of a value."""
-        return np.broadcast_to(value, (len(self._lanes), *shape))[self._active]
+    def _of_active(self, value: Array, *shape: int) -> Array:
+        """A value's elements for the active threads."""
+        return np.broadcast_to(value, (len(self._local_ids), *shape))[self._active]
 
     def _uniform(self, value: Array) -> int:
-        lanes = self._mine(value) if value.ndim else value.reshape(1)
-        if (lanes != lanes[0]).any():
+        values = self._of_active(value) if value.ndim else value.reshape(1)
+        if (values != values[0]).any():
             raise SimulationError(
                 "loop bounds, shuffles and local indices must agree across threads"
             )
-        return int(lanes[0])
+        return int(values[0])
 
     # Control flow
 
@@ -187,24 +189,25 @@ class Batch:
                 memory.races.barrier(None if blocks.all() else passed)
 
     def _shuffle(self, value: Array, distance: int) -> Array:
-        within = self._lanes % self._config.threads
-        partners = self._lanes - within + (within ^ distance)
+        within = self._local_ids % self._config.threads
+        partners = self._local_ids - within + (within ^ distance)
         is_present = distance < WARP and ((within ^ distance) < self._config.threads).all()
         if not is_present or (self._active != self._active[partners]).any():
             raise SimulationError("divergent shuffle: a lane's partner does not take part")
-        return np.broadcast_to(value, self._lanes.shape)[partners]
+        return np.broadcast_to(value, self._local_ids.shape)[partners]
 
-    # Memory
+    # CheckedMemory
 
-    def _shared_array(self, op: cuda.SharedOp) -> Memory:
+    def _shared_array(self, op: cuda.SharedOp) -> CheckedMemory:
         if op not in self._shared:
-            config, kind, dtype = self._config, op.result.type, self._type(op.result)
-            size = kind.element_count() * _width(kind.element_type)
+            config = self._config
+            type_, dtype = op.result.type, self._type(op.result)
+            size = type_.element_count() * _width(type_.element_type)
             name = op.result.name_hint or "shared memory"
             self._claim(op.offset.value.data, size * dtype.itemsize, name)
             total = size * self._block_count
             races = Races(total, config.threads, is_global=False)
-            self._shared[op] = Memory(
+            self._shared[op] = CheckedMemory(
                 name, np.zeros(total, dtype), size, written=np.zeros(total, bool), races=races
             )
         return self._shared[op]
@@ -220,35 +223,37 @@ class Batch:
         self._shared_spans.append((start, end, name))
 
     def _copy_of(self, array: SSAValue) -> Array:
-        return self._mine(self._lanes // self._config.threads if cuda.is_shared(array) else 0)
+        return self._of_active(
+            self._local_ids // self._config.threads if cuda.is_shared(array) else 0
+        )
 
     def _spread(self, rows: Array, width: int) -> Array:
-        """The inverse of `_mine`, for what a read gives."""
-        result = np.zeros((len(self._lanes), rows.shape[1]), rows.dtype)
+        """The inverse of `_of_active`, for what a read gives."""
+        result = np.zeros((len(self._local_ids), rows.shape[1]), rows.dtype)
         result[self._active] = rows
         return result if width > 1 else result[:, 0]
 
-    def _load(self, op: Operation, memory: Memory | _Local, at: Array) -> Array:
+    def _load(self, op: Operation, memory: CheckedMemory | _Local, at: Array) -> Array:
         array, width = op.operands[0], _width(op.results[0].type)
         slot = _width(cuda.element_type(array))
         if isinstance(memory, _Local):
             parts = [self._read_local(memory, self._uniform(at) + k) for k in range(width // slot)]
             return np.stack(np.broadcast_arrays(*parts), -1) if len(parts) > 1 else parts[0]
-        threads = self._mine(self._threads)
+        threads = self._of_active(self._threads)
         rows = memory.read(
-            self._mine(at) * slot, width, self._copy_of(array), threads, aligned=True
+            self._of_active(at) * slot, width, self._copy_of(array), threads, aligned=True
         )
         return self._spread(rows, width)
 
     def _store(
-        self, array: SSAValue, memory: Memory | _Local, at: Array, value: Array, width: int
+        self, array: SSAValue, memory: CheckedMemory | _Local, at: Array, value: Array, width: int
     ) -> None:
         if isinstance(memory, _Local):
             self._write_local(memory, self._uniform(at), value, width)
             return
-        rows = self._mine(value if width > 1 else value[..., None], width)
-        at = self._mine(at) * _width(cuda.element_type(array))
-        memory.write(at, rows, self._copy_of(array), self._mine(self._threads), aligned=True)
+        rows = self._of_active(value if width > 1 else value[..., None], width)
+        at = self._of_active(at) * _width(cuda.element_type(array))
+        memory.write(at, rows, self._copy_of(array), self._of_active(self._threads), aligned=True)
 
     def _read_local(self, local: _Local, slot: int) -> Array:
         if not 0 <= slot < len(local.slots):
@@ -273,9 +278,9 @@ class Batch:
         )
 
     def _shifted_load(
-        self, memory: Memory, at: Array, first: Array, end: Array, width: int
+        self, memory: CheckedMemory, at: Array, first: Array, end: Array, width: int
     ) -> Array:
-        at, threads = self._mine(at), self._mine(self._threads)
+        at, threads = self._of_active(at), self._of_active(self._threads)
         start = at - at % width
         touched = start[(start >= first) & (start + 2 * width <= end)]
         if (touched < memory.first).any() or (
@@ -285,10 +290,10 @@ class Batch:
         return self._spread(memory.read(at, width, 0, threads, aligned=False), width)
 
     def _start_copy(self, op: cuda.AsyncCopyOp, args: list[Array]) -> None:
-        slot_width, threads = _width(cuda.element_type(op.target)), self._mine(self._threads)
-        rows = args[0].read(self._mine(args[1]), op.width, 0, threads, aligned=True)
-        at, copies = self._mine(args[3]) * slot_width, self._copy_of(op.target)
-        self._copies.append(lambda: args[2].write(at, rows, copies, threads, aligned=True))
+        slot_width, threads = _width(cuda.element_type(op.target)), self._of_active(self._threads)
+        rows = args[0].read(self._of_active(args[1]), op.width, 0, threads, aligned=True)
+        at, copies = self._of_active(args[3]) * slot_width, self._copy_of(op.target)
+        self._copies.append(args[2].start_write(at, rows, copies, threads))
 
     def _finish_copies(self) -> None:
         for copy in self._copies:

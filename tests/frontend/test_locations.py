@@ -78,7 +78,7 @@ def test_each_statement_is_marked_with_its_op():
     assert lines_with("maximum(", kernel.source) == {("/a/model.py", 2)}
     assert lines_with("expf(", kernel.source) == {("/a/model.py", 4)}
     assert lines_with("__shfl", kernel.source) == {("/a/model.py", 2), ("/a/model.py", 5)}
-    assert lines_with("store_pack", kernel.source) == {("/a/model.py", 6)}
+    assert lines_with("store_vector", kernel.source) == {("/a/model.py", 6)}
     assert "#line" not in kernel.plain_source
 
 

@@ -162,7 +162,7 @@ def test_packs_are_wide_where_the_sizes_allow(n, width):
     fd.sched.transform_like(y)
     cache.axis(-1).parallelize(vectorize)
     fd.manual_validate([randn(3, n)])
-    assert ("load_pack<4>(in0" in fd.fusion.print_kernel()) == bool(width)
+    assert ("load_vector<4>(in0" in fd.fusion.print_kernel()) == bool(width)
 
 
 @pytest.mark.parametrize("memory, place", [("local", "registers"), ("shared", "shared")])

@@ -134,7 +134,7 @@ def test_a_tall_transpose_does_not_inherit_the_tile_order_of_a_wide_one():
 def test_images_with_odd_sides_are_normalized_in_whole_packs():
     inputs = WORKLOADS["batchnorm_nchw"].make_inputs("meta", (4000, 96, 7, 7), torch.float32)
     source = WORKLOADS["batchnorm_nchw"].define(fuser, inputs).explain(inputs).kernels[-1].source
-    assert "load_pack<4>(in0" in source and "store_pack(out" in source
+    assert "load_vector<4>(in0" in source and "store_vector(out" in source
 
 
 def test_rows_that_several_fixed_axes_number_are_buffered():

@@ -45,7 +45,7 @@ KERNELS = {
         memref.store %v, %y[%i] : GLOBAL""",
         X,
     ),
-    "packs": (
+    "vectors": (
         """%is_used = arith.cmpi slt, %i, %c16 : index
         scf.if %is_used {
           %at = arith.muli %i, %c4 : index
@@ -91,13 +91,13 @@ KERNELS = {
         X,
     ),
     "async copy": (
-        """%tile = cuda.shared 0 : PACKS
+        """%tile = cuda.shared 0 : VECTORS
         %is_used = arith.cmpi slt, %i, %c16 : index
         scf.if %is_used {
           %at = arith.muli %i, %c4 : index
-          cuda.async_copy %x[%at] to %tile[%i] : GLOBAL, PACKS
+          cuda.async_copy %x[%at] to %tile[%i] : GLOBAL, VECTORS
           cuda.async_wait
-          %v = memref.load %tile[%i] : PACKS
+          %v = memref.load %tile[%i] : VECTORS
           vector.store %v, %y[%at] : GLOBAL, vector<4xf32>
         }""",
         X,
@@ -111,10 +111,10 @@ FAULTS = [
     ("copy", "%y[%i]", "%y[%thread]", r"race on y\[0\]"),
     ("copy", "%y[%i]", "%y[%block]", r"race on y\[0\]"),
     ("copy", "%x[%i]", "%y[%i]", "read of unwritten memory in y"),
-    ("packs", "%x[%at]", "%x[%i]", r"misaligned read of 4 elements at x\[1\]"),
-    ("packs", "%y[%at]", "%y[%i]", r"misaligned write of 4 elements at y\[1\]"),
-    ("packs", "slt", "sle", r"out-of-bounds read of x\[64\]"),
-    ("packs", "%c16", "%c4", "output 0 has unwritten elements"),
+    ("vectors", "%x[%at]", "%x[%i]", r"misaligned read of 4 elements at x\[1\]"),
+    ("vectors", "%y[%at]", "%y[%i]", r"misaligned write of 4 elements at y\[1\]"),
+    ("vectors", "slt", "sle", r"out-of-bounds read of x\[64\]"),
+    ("vectors", "%c16", "%c4", "output 0 has unwritten elements"),
     ("reverse", BARRIER, "", "race on tile"),
     ("reverse", BARRIER, f"scf.if %is_low {{ {BARRIER} }}", "divergent barrier"),
     (
@@ -135,13 +135,19 @@ FAULTS = [
     ("registers", "%v, %held[%c0]", "%v, %held[%c4]", r"out-of-bounds write of held\[4\]"),
     ("copy", "%v = ", "scf.for %k = %c0 to %c4 step %c0 {}\n %v = ", "step must be positive"),
     ("async copy", "cuda.async_wait", "", "unwritten memory in tile"),
+    (
+        "async copy",
+        "cuda.async_wait",
+        "cuda.async_wait\n cuda.async_copy %x[%at] to %tile[%i] : GLOBAL, VECTORS",
+        "an asynchronous copy to it is in flight",
+    ),
 ]
 
 
 def simulate(body):
     text = MODULE.replace("BODY", body).replace("GLOBAL", "memref<?xf32>")
     text = text.replace("SHARED", "memref<32xf32, 3>")
-    text = text.replace("PACKS", "memref<16xvector<4xf32>, 3>")
+    text = text.replace("VECTORS", "memref<16xvector<4xf32>, 3>")
     # There is memory on both sides of the input, so only its declared bounds can stop an access.
     x = torch.cat([X, X, X])[64:128]
     return Program(parse_module(text))([x])[0]
@@ -161,7 +167,7 @@ def test_planted_fault_is_caught(name, old, new, message):
         simulate(body.replace(old, new))
 
 
-@pytest.mark.parametrize("name, width", [("copy", 4), ("packs", 16), ("async copy", 16)])
+@pytest.mark.parametrize("name, width", [("copy", 4), ("vectors", 16), ("async copy", 16)])
 def test_traffic_is_counted_by_argument_and_width(name, width):
     with record_traffic() as traffic:
         simulate(KERNELS[name][0])

@@ -1,4 +1,4 @@
-// Word `index` of a Philox 4x32-10 stream. Four neighbouring words share their rounds.
+// Word `index` of a Philox 4x32-10 sequence. Four neighbouring words share their rounds.
 DEVICE i64 philox(u64 seed, u64 offset, u64 index) {
   u32 key0 = seed, key1 = seed >> 32;
   u32 a = offset, b = offset >> 32, c = index >> 2, d = index >> 34;

@@ -7,7 +7,7 @@ DEVICE float quick_divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
-// These two take subnormal numbers for zero.
+// These two flush subnormal numbers to zero.
 DEVICE float flushing_exp(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
   return x;

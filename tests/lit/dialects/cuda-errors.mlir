@@ -21,7 +21,7 @@
 cuda.async_copy %local[%i] to %local[%i] : memref<4xf32>, memref<4xf32>
 
 // -----
-// CHECK: error: cuda.open_mailboxes: mailboxes are i64
+// CHECK: error: cuda.open_mailboxes: mbarriers are i64
 %a = cuda.shared 0 : memref<4xf32, 3>
 cuda.open_mailboxes %a : memref<4xf32, 3>
 

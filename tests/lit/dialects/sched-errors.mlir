@@ -204,7 +204,7 @@ sched.kernel @k() over [i = 1024] {
 }
 
 // -----
-// CHECK: error: sched.kernel: a value is kept, staged or exchanged twice
+// CHECK: error: sched.kernel: a value is kept, copied or exchanged twice
 sched.kernel @k(%x: f32[32]) over [r = 32] {
   %v = sched.load %x at r : f32
   %s = sched.reduce sum %v over [r] : f32

@@ -2,7 +2,7 @@
 
 // Each turn loads its row and sends for the next, if there is one, before the threads combine.
 // CHECK:      for (Index [[ROW:i_[0-9]+]] = 0;
-// CHECK:        load_pack<4>(
+// CHECK:        load_vector<4>(
 // CHECK:        if ([[ROW]] <
 // CHECK-NEXT:     prefetch(x_0 + ((128 + ([[ROW]] * 128))
 // CHECK:        __shfl_xor_sync

@@ -8,7 +8,7 @@
 // CHECK:         = buffer_0[
 // CHECK:         buffer_1[{{.*}}] =
 // CHECK:         __syncthreads();
-// CHECK:         store_pack(y_0 +
+// CHECK:         store_vector(y_0 +
 fusion.hint [m = 1000]
 fusion.func @main(%x: bf16[m, 7]) -> (bf16[m, 7]) {
   %y = fusion.alloc : bf16[m, 7]
@@ -63,8 +63,8 @@ sched.kernel @parts(%x: bf16[m, 3], %y: bf16[m, 5], %z: f32[8]) over [i = m, j =
 // No pointer is `const __restrict__`, which would let a load move ahead of the wait.
 // CHECK-LABEL: early(
 // CHECK-NEXT:    float* x_0,
-// CHECK:         await_previous_kernel();
-// CHECK-NEXT:    release_next_kernel();
+// CHECK:         grid_dependency_wait();
+// CHECK-NEXT:    launch_dependents();
 // CHECK:         = x_0[
 fusion.func @main(%x: f32[32]) -> (f32[32]) {
   %y = fusion.alloc : f32[32]

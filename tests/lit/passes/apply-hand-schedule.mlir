@@ -22,7 +22,7 @@ fusion.func @centered(%x: f32[m, n]) -> (f32[m, n]) {
 }
 
 // -----
-// An axis of size 1 leaves its merge, and a value that one walk needs is staged.
+// An axis of size 1 leaves its merge, and a value that one walk needs is copied to shared memory.
 // CHECK:      sched.kernel @segment0{{.*}} over [i = m] scheduler user
 // CHECK:        [[X:%\w+]] = sched.load %x
 // CHECK-NOT:    sched.merge

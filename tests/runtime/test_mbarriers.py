@@ -45,18 +45,18 @@ def with_operand(position, number):
 
 
 def test_the_exchange_is_right_without_a_fault():
-    assert run(cuda.SendOp, lambda op: None) == sum(range(128))
+    assert run(cuda.AsyncStoreOp, lambda op: None) == sum(range(128))
 
 
 @pytest.mark.parametrize(
     "kind, plant, message",
     [
-        (cuda.AwaitClusterOp, Rewriter.erase_op, "before the whole cluster has opened it"),
-        (cuda.ReceiveOp, Rewriter.erase_op, "unwritten memory"),
-        (cuda.ReceiveOp, with_operand(2, 12), "waits for 12 bytes, but gets 16"),
-        (cuda.ReceiveOp, with_operand(3, 1), "not in phase 1"),
-        (cuda.SendOp, with_operand(2, 0), "two messages go to one slot"),
-        (cuda.SendOp, with_operand(3, 4), "out-of-bounds send"),
+        (cuda.ClusterWaitOp, Rewriter.erase_op, "before the whole cluster has initialized it"),
+        (cuda.MbarrierWaitOp, Rewriter.erase_op, "unwritten memory"),
+        (cuda.MbarrierWaitOp, with_operand(2, 12), "waits for 12 bytes, but gets 16"),
+        (cuda.MbarrierWaitOp, with_operand(3, 1), "not in phase 1"),
+        (cuda.AsyncStoreOp, with_operand(2, 0), "two stores go to one slot"),
+        (cuda.AsyncStoreOp, with_operand(3, 4), "out-of-bounds st.async"),
     ],
 )
 def test_fault_is_caught(kind, plant, message):

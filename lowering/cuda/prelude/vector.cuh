@@ -11,7 +11,7 @@ template <class To, class From> DEVICE To bit_cast(From x) {
   return y;
 }
 
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   typedef typename Unsigned<sizeof(T)>::Type Bits;
   typedef typename Unsigned<sizeof(T) * N == 2 ? 2 : sizeof(T) == 8 ? 8 : 4>::Type Word;
   static constexpr int PER_WORD = sizeof(Word) / sizeof(T), WORDS = N / PER_WORD;
@@ -20,38 +20,38 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
   DEVICE T operator[](int i) const {
     return bit_cast<T>((Bits)(words[i / PER_WORD] >> i % PER_WORD * 8 * sizeof(T)));
   }
-  static DEVICE Pack of(const T* elements, int step = 1) {
-    Pack pack = {};
+  static DEVICE Vector of(const T* elements, int step = 1) {
+    Vector vector = {};
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      pack.words[i / PER_WORD] |= (Word)bit_cast<Bits>(elements[i * step]) << i % PER_WORD * 8 * sizeof(T);
-    return pack;
+      vector.words[i / PER_WORD] |= (Word)bit_cast<Bits>(elements[i * step]) << i % PER_WORD * 8 * sizeof(T);
+    return vector;
   }
-  static DEVICE Pack splat(T x) { return of(&x, 0); }
-  static DEVICE Pack narrow(Pack<float, N> wide) {
-    Pack pack = {};
+  static DEVICE Vector splat(T x) { return of(&x, 0); }
+  static DEVICE Vector narrow(Vector<float, N> wide) {
+    Vector vector = {};
 #pragma unroll
     for (int i = 0; i < N; i += 2)
-      pack.words[i / PER_WORD] |= narrow_pair(T(), wide[i], wide[i + 1]) << i % PER_WORD * 8 * sizeof(T);
-    return pack;
+      vector.words[i / PER_WORD] |= narrow_pair(T(), wide[i], wide[i + 1]) << i % PER_WORD * 8 * sizeof(T);
+    return vector;
   }
 };
 
-// Built-in vector types make sure that a pack moves in one instruction.
+// Built-in vector types make sure that a vector moves in one instruction.
 template <int BYTES> struct Raw { typedef typename Unsigned<BYTES>::Type Type; };
 template <> struct Raw<8> { typedef uint2 Type; };
 template <> struct Raw<16> { typedef uint4 Type; };
 
-template <int N, class T> DEVICE Pack<T, N> load_pack(const T* at) {
+template <int N, class T> DEVICE Vector<T, N> load_vector(const T* at) {
   typename Raw<sizeof(T) * N>::Type raw = *(const typename Raw<sizeof(T) * N>::Type*)at;
-  return bit_cast<Pack<T, N>>(raw);
+  return bit_cast<Vector<T, N>>(raw);
 }
-template <int N, class T> DEVICE void store_pack(T* at, Pack<T, N> pack) {
+template <int N, class T> DEVICE void store_vector(T* at, Vector<T, N> vector) {
   typedef typename Raw<sizeof(T) * N>::Type Type;
-  *(Type*)at = bit_cast<Type>(pack);
+  *(Type*)at = bit_cast<Type>(vector);
 }
 
-template <class P, int COUNT> DEVICE void keep_packed(P (&packs)[COUNT]) {
+template <class P, int COUNT> DEVICE void keep_packed(P (&vectors)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < COUNT * P::WORDS; ++i) asm volatile("" : "+r"(packs[i / P::WORDS].words[i % P::WORDS]));
+  for (int i = 0; i < COUNT * P::WORDS; ++i) asm volatile("" : "+r"(vectors[i / P::WORDS].words[i % P::WORDS]));
 }
