@@ -262,3 +262,5 @@ def test_run_reports_bad_ir_with_its_place(command):
 def test_demo():
     output = subprocess.check_output([sys.executable, EXAMPLES / "rmsnorm.py"], text=True)
     assert "__global__" in output and "matches torch" in output
+    assert "def rmsnorm" in output and "#line" not in output
+    assert len(output.splitlines()) <= 64
