@@ -8,10 +8,10 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/lit -s -v tests/lit
-	$(BIN)/pytest -q -n auto --ignore tests/integration
+	$(BIN)/pytest -q -n auto -m "not slow" --ignore tests/integration
 
 test-integration: .venv/installed
-	$(BIN)/pytest -q -n auto tests/integration
+	$(BIN)/pytest -q -n auto -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

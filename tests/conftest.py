@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,15 @@ os.environ["FUSER_CACHE_MB"] = "0"
 
 # Several workers share the cores.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks integration tests as slow, so that `-m slow` selects all that `make test` omits."""
+    integration = Path(__file__).parent / "integration"
+    for item in items:
+        if item.path.is_relative_to(integration):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

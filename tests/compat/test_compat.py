@@ -485,6 +485,7 @@ def test_importing_fuser_claims_no_name():
     assert python("-c", code).stdout == "[]\n"
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_script_even_beside_an_installed_nvfuser(tmp_path):
     (tmp_path / "nvfuser.py").write_text("raise ImportError('the installed one')")
     (tmp_path / "sibling.py").write_text(INPUT_AS_OUTPUT.replace("'cuda'", repr(DEVICE)))

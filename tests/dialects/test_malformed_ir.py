@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from support import slow_except
 
 from fuser.dialects import text
 from fuser.tools import opt
@@ -122,7 +123,7 @@ def check_typo(seed):
     assert "internal error" not in err, err
 
 
-@pytest.mark.parametrize("first", range(0, 120, 40))
+@pytest.mark.parametrize("first", slow_except(range(0, 120, 40), [40]))
 def test_random_typos_at_every_level(first):
     for seed in range(first, first + 40):
         check_typo(seed)

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from support import DEVICE, TOY_DEVICE, checked, define, randn
+from support import DEVICE, TOY_DEVICE, checked, define, randn, slow_except
 from workloads import WORKLOADS
 
 import fuser
@@ -210,7 +210,9 @@ def test_misused_parameters():
         PointwiseParams()
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name", slow_except(WORKLOADS, ["softmax", "sum_columns", "transpose_add"])
+)
 def test_random_edits_are_refused_or_compute_the_right_values(name):
     workload, draw = WORKLOADS[name], random.Random(name)
     shape = draw.choice([(24, 67), (9, 256)]) if len(workload.shape) == 2 else (2, 32, 2, 8)

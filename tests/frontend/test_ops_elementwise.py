@@ -6,6 +6,7 @@ import operator
 
 import pytest
 import torch
+from support import slow_except
 from support.ops import (
     COMPLEX,
     DTYPES,
@@ -105,7 +106,7 @@ def pairs_of(values):
     return values.repeat_interleave(len(values)), values.repeat(len(values))
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", slow_except(FLOATS, [torch.float32]), ids=str)
 def test_floats(dtype):
     values = torch.tensor([*SPECIAL, *(torch.randn(9) * 2).tolist()], dtype=torch.float64)
     a, b = (x.to(dtype) for x in pairs_of(values))
@@ -127,7 +128,7 @@ def test_floats(dtype):
     check_cases(cases, a, b, arch=80, ulps=16, special=special)
 
 
-@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+@pytest.mark.parametrize("dtype", slow_except(INTEGERS, [torch.int32]), ids=str)
 def test_integers(dtype):
     info = torch.iinfo(dtype)
     values = [0, 1, 2, 7, 12, info.bits - 1, info.bits, info.max, info.max - 5, info.max // 2 + 1]
@@ -184,7 +185,7 @@ def test_booleans():
     check_cases({name: (call(name), value) for name, value in expected.items()}, a, b, arch=80)
 
 
-@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+@pytest.mark.parametrize("dtype", slow_except(COMPLEX, [torch.complex64]), ids=str)
 def test_complex(dtype):
     parts = torch.tensor([0.0, -0.0, 1e-3, 0.5, -0.75, 2.0, -3.0], dtype=torch.float64)
     on_cuts = torch.complex(*pairs_of(parts))

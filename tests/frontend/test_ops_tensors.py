@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import TOY_DEVICE, define
+from support import TOY_DEVICE, define, slow_except
 from support.ops import (
     COMPLEX,
     DTYPES,
@@ -21,12 +21,14 @@ from torch.nn import functional
 from fuser import DataType
 from fuser.frontend.graph.data_type import from_torch
 
+COMMON_DTYPES = [torch.bool, torch.int64, torch.bfloat16, torch.float32]
+
 
 def is_inexact(dtype):
     return dtype in (*FLOATS, *COMPLEX)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", slow_except(DTYPES, COMMON_DTYPES), ids=str)
 def test_reductions(dtype):
     x = sample(dtype, 7, 75)[1:, 2:]
     w, total = wide(x), dtype if is_inexact(dtype) else torch.int64
@@ -109,7 +111,7 @@ def test_moments(shape):
     check_cases(cases, x, ulps=200)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", slow_except(DTYPES, COMMON_DTYPES), ids=str)
 def test_moving_elements(dtype):
     x, index = sample(dtype, 6, 22)[1:, ::2], torch.randint(5, (4, 11), dtype=torch.int32)
     w, at, one = wide(x), index.long(), torch.ones((), dtype=dtype).item()

@@ -10,7 +10,7 @@ from math import prod
 
 import pytest
 import torch
-from support import DEVICE, checked, randn
+from support import DEVICE, checked, randn, slow_except
 from support.schedule_cases import CASES
 
 import fuser
@@ -105,7 +105,7 @@ def draw(name, seed):
     return checked(fd), inputs
 
 
-@pytest.mark.parametrize("seed", range(3 if DEVICE == "cpu" else 24))
+@pytest.mark.parametrize("seed", slow_except(range(3 if DEVICE == "cpu" else 24), [0]))
 @pytest.mark.parametrize("name", CASES)
 def test_schedule_changes_no_result(name, seed):
     fd, inputs = draw(name, seed)

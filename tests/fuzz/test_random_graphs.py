@@ -2,6 +2,7 @@
 
 import pytest
 from fuzz_graphs import check
+from support import slow_except
 from support.graph_generator import generate
 
 FINDS = [
@@ -10,7 +11,7 @@ FINDS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [*range(200), *FINDS])
+@pytest.mark.parametrize("seed", slow_except([*range(200), *FINDS], [*range(20), *FINDS]))
 def test_random_graph_matches_torch(seed):
     check(generate(seed), seed, quick=True)
 

@@ -12,7 +12,7 @@ from math import prod
 
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, slow_except
 
 from fuser.dialects.text import IRError, parse_module
 from fuser.runtime.program import Options, Program
@@ -246,7 +246,7 @@ def check(text, inputs, expected):
         torch.testing.assert_close(output, wanted.float(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", slow_except(range(8), [0, 1]))
 @pytest.mark.parametrize("name", KERNELS)
 def test_schedule_changes_no_result(name, seed):
     text, inputs, expected = draw(name, seed)
@@ -254,7 +254,7 @@ def test_schedule_changes_no_result(name, seed):
     check(text, inputs, expected)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", slow_except(range(3), [0]))
 @pytest.mark.parametrize("name", KERNELS)
 def test_buffers_change_no_result(name, seed):
     text, inputs, expected = draw(name, seed, is_buffered=True)

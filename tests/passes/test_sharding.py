@@ -7,7 +7,7 @@ import fuzz_shardings
 import pytest
 import torch
 from fuzz_shardings import grid_of, in_lockstep, local_input, on_mesh
-from support import define, randn
+from support import define, randn, slow_except
 
 import fuser
 from fuser import DataType, FusionDefinition, ParallelType, multidevice
@@ -17,7 +17,7 @@ from fuser.runtime.compile.plan import LibraryCall
 from fuser.runtime.reference.reference import evaluate
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", slow_except(range(24), range(6)))
 def test_random_graph(seed):
     fuzz_shardings.check(seed)
 
@@ -55,7 +55,7 @@ LIBRARY_CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", LIBRARY_CALLS)
+@pytest.mark.parametrize("name", slow_except(LIBRARY_CALLS, ["linear"]))
 def test_every_split_of_the_operands(name):
     function, make = LIBRARY_CALLS[name]
     wholes, grid = make(torch.randn), grid_of((2,))

@@ -209,6 +209,7 @@ print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_fill_one_cache_while_some_are_killed(folder):
     shapes = [(6, 40), (1, 40), (6, 41)]
     process = start_python(FILL, json.dumps(shapes), CUDA_VISIBLE_DEVICES="")

@@ -159,6 +159,7 @@ def test_300_sizes_need_few_compiles(name, shape, most):
     assert 1 <= grown.compiles <= most
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_100_000_calls_with_changing_shapes():
     """Without a GPU the calls stop short of the launch, for which the simulator is too slow."""
     memory = randn(5000, 8)

@@ -54,6 +54,7 @@ assert "typedef i64 Index" in fd.explain(inputs).kernels[0].source
 """
 
 
+@pytest.mark.slow
 def test_a_linear_with_a_residual_runs_in_a_new_process_without_a_compile(tmp_path):
     inputs = [randn(*shape, dtype=torch.bfloat16) for shape in ((2, 8, 32), (16, 32), (2, 8, 16))]
     fd = define(linear_plus, inputs, index_bits=64)

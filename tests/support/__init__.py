@@ -19,6 +19,11 @@ TOY_DEVICE = DeviceSpec(
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
+def slow_except(cases, quick):
+    """Parameters for a test, of which `make test` runs only those in `quick`."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def checked(fd, device_spec=None, **options):
     """Makes `fd` verify its IR after each pass, and schedule for `device_spec`."""
     fd._options = replace(fd._options, verify_each=True, device_spec=device_spec, **options)
