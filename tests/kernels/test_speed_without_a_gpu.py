@@ -5,7 +5,7 @@ from math import prod
 
 import pytest
 import torch
-from support import checked, schedulers
+from support import checked, schedulers, slow_except
 from workloads import WORKLOADS
 
 import fuser
@@ -62,7 +62,7 @@ def test_kernels_are_the_expected_ones_and_do_not_spill(name):
 
 
 @pytest.mark.parametrize("arch", DEVICE_SPECS)
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", slow_except(WORKLOADS, ["softmax_wide", "layernorm_bwd"]))
 def test_compiles_for_other_devices(name, arch):
     fd, inputs = full_size(name, DEVICE_SPECS[arch])
     for kernel in fd.explain(inputs).kernels:
