@@ -27,7 +27,7 @@ from fuser.passes.graph.legalize import legalize
 from fuser.passes.heuristics.edits import decide
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.pipeline import graph_passes
-from fuser.passes.segmentation.graph import Graph
+from fuser.passes.segmentation.graph import RootedGraph
 from fuser.passes.segmentation.seeds import choose_roots
 from fuser.passes.segmentation.segment import SegmentPass
 from fuser.runtime.autotune.draft import Draft
@@ -196,7 +196,7 @@ class _Survey:
         with working_on_ir():
             module = run_passes(self._specialized(), before, self.program.options)
             facts, entry = legalize(make_context(), module), entry_of(module)
-            graph = Graph(entry, Layouts(entry, facts), facts)
+            graph = RootedGraph(entry, Layouts(entry, facts), facts)
             choose_roots(graph)
             graph.note_readers()
             roots = [op for op in graph.ops if op in graph.roots]

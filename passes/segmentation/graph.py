@@ -6,23 +6,25 @@ computed again by every group that needs it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple, cast
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.expr import Expr, Monomial
 from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import BoundaryOp, CatOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.layouts import Layouts
-from fuser.passes.heuristics.choose import objection
+from fuser.passes.heuristics.choose import objection, reads_rows_again
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
+from fuser.passes.segmentation.structure import Structures
 
 # Bounds the time that the CUDA compiler takes for a kernel, and that a trial merge takes here.
 MAX_OPS = 384
@@ -31,16 +33,36 @@ MAX_TENSORS = 64
 MAX_PARAMETERS = 4096 // 8 // 2
 
 
-class Graph:
+class Verdict(NamedTuple):
+    objection: str | None = None
+    """Why the ops cannot make one good kernel, if they cannot."""
+    reads_rows_again: bool = False
+
+
+def is_call(op: Operation) -> bool:
+    """Whether `op` keeps its place among the others of its kind. The terminator is one too."""
+    return isinstance(op, OpaqueOp) or not op.results
+
+
+def is_fence(op: Operation) -> bool:
+    return op.fence is not None if isinstance(op, OpaqueOp) else not op.results
+
+
+class RootedGraph:
     def __init__(self, func: FuncOp, layouts: Layouts, facts: Facts) -> None:
         self.facts, self.layouts = facts, layouts
         self.ops = list(func.block.ops)
         self.position = {op: position for position, op in enumerate(self.ops)}
         self.roots: set[Operation] = set()
         self._readers: dict[SSAValue, set[Operation]] = {}
+        self.structures = Structures()
+        self._verdicts: dict[Hashable, Verdict] = {}
+        self._bytes: dict[SSAValue, int] = {}
 
     def bytes_of(self, value: SSAValue) -> int:
-        return self.facts.estimate(tensor(value).stored_bytes)
+        if (size := self._bytes.get(value)) is None:
+            size = self._bytes[value] = self.facts.estimate(tensor(value).stored_bytes)
+        return size
 
     def is_inlined(self, value: SSAValue) -> bool:
         return isinstance(value.owner, GraphOp) and value.owner not in self.roots
@@ -90,13 +112,29 @@ class Graph:
         )
 
     def objection(self, roots: Iterable[Operation]) -> str | None:
-        """Why `roots` cannot make one good kernel, if they cannot."""
-        outcome = self.trial(roots)
-        return outcome if isinstance(outcome, str) else None
+        return self.verdict(roots).objection
+
+    def verdict(self, roots: Iterable[Operation]) -> Verdict:
+        """Equal segments are tried once. A trial leaves no guard, as a kernel is right for any
+        sizes, and its schedule asks again what made it a good one."""
+        segment = self.segment(roots)
+        key = self.structures.of(segment).key
+        if key not in self._verdicts:
+            with self.facts.trial():
+                self._verdicts[key] = self._judge(segment)
+        return self._verdicts[key]
+
+    def _judge(self, segment: Segment) -> Verdict:
+        outcome = self._problem_of(segment)
+        if isinstance(outcome, str):
+            return Verdict(objection=outcome)
+        return Verdict(reads_rows_again=reads_rows_again(outcome))
 
     def trial(self, roots: Iterable[Operation]) -> Problem | str:
         """The kernel that `roots` would make, or else the objection to it."""
-        segment = self.segment(roots)
+        return self._problem_of(self.segment(roots))
+
+    def _problem_of(self, segment: Segment) -> Problem | str:
         if len(segment.ops) > MAX_OPS or len(segment.inputs) + len(segment.outputs) > MAX_TENSORS:
             return "the kernel would be too large"
         cats = [op for op in segment.ops if isinstance(op, CatOp)]

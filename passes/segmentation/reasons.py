@@ -12,13 +12,13 @@ from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.distributed import CollectiveOp
-from fuser.dialects.fusion.library import UpdateOp
+from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import entry_of
 from fuser.passes.graph.layouts import Layouts
 from fuser.passes.graph.legalize import legalize
-from fuser.passes.segmentation.graph import Graph
-from fuser.passes.segmentation.segment import groups_of
+from fuser.passes.segmentation.graph import RootedGraph
+from fuser.passes.segmentation.segment import steps_of
 
 
 class Cut(NamedTuple):
@@ -36,9 +36,8 @@ class Cut(NamedTuple):
 def cuts_of(module: ModuleOp) -> list[Cut]:
     """`module` is what `segment` would be given, and is spoilt."""
     facts, entry = legalize(Context(), module), entry_of(module)
-    graph = Graph(entry, Layouts(entry, facts), facts)
-    groups = [roots for roots in groups_of(graph) if roots[0] is not entry.terminator]
-    groups.sort(key=lambda roots: isinstance(roots[0], UpdateOp))
+    graph = RootedGraph(entry, Layouts(entry, facts), facts)
+    groups = [roots for roots in steps_of(graph) if roots[0] is not entry.terminator]
     inputs = [graph.inputs(graph.body(roots)) for roots in groups]
     followers = _followers(groups, inputs)
     reach = _reach(followers)
@@ -65,9 +64,10 @@ def _followers(groups: list[list[Operation]], inputs: list[list[SSAValue]]) -> l
     for reader, values in enumerate(inputs):
         for writer in dict.fromkeys(writers[value] for value in values if value in writers):
             followers[writer].append(reader)
-    collectives = (n for n, roots in enumerate(groups) if isinstance(roots[0], CollectiveOp))
-    for earlier, later in pairwise(collectives):
-        followers[earlier].append(later)
+    for ordered in (CollectiveOp, OpaqueOp):
+        steps = (n for n, roots in enumerate(groups) if isinstance(roots[0], ordered))
+        for earlier, later in pairwise(steps):
+            followers[earlier].append(later)
     return followers
 
 

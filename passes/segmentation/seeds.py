@@ -1,35 +1,51 @@
 """Chooses the roots, so that each alone is a legal kernel.
 
-An op is a root if the host needs its result, if it reduces, or if several roots need it and it is
-cheaper to read than to compute again.
+An op is a root if the host needs its result, if it reduces, if a fence parts it from a user, or if
+several roots need it and it is cheaper to read than to compute again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
-from fuser.dialects.fusion.ops import BoundaryOp, ElementwiseOp, GraphOp, ReductionOp, ViewOp
-from fuser.passes.segmentation.graph import MAX_OPS, Graph
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.ops import (
+    BoundaryOp,
+    BroadcastOp,
+    ElementwiseOp,
+    GraphOp,
+    ReductionOp,
+    ViewOp,
+)
+from fuser.passes.segmentation.graph import MAX_OPS, RootedGraph, is_fence
 
 _MAX_RECOMPUTED_OPS = 16
+# A few small operands, such as a bias or a row's mean, may be read besides the large ones.
+_RIDING_ALONG = 9 / 8
+# These take an instruction or two.
+_PLAIN_OPS = frozenset(
+    """abs add bitwise_and bitwise_not bitwise_or bitwise_xor eq ge gt le lt maximum minimum mul ne
+    neg relu sub""".split()  # noqa: SIM905
+)
 
 
-def choose_roots(graph: Graph) -> None:
+def choose_roots(graph: RootedGraph) -> None:
     for op in graph.ops:
         if isinstance(op, ReductionOp | BoundaryOp):
             graph.roots.add(op)
         elif not isinstance(op, GraphOp):
             graph.roots.update(v.owner for v in op.operands if isinstance(v.owner, GraphOp))
+    _root_before_fences(graph)
     _root_shared_ops(graph, _cheap_ops(graph))
 
 
-def make_legal(graph: Graph) -> None:
-    """Cuts what one root computes until it fits a kernel. A single op always does."""
-    pending = [op for op in graph.ops if op in graph.roots]
-    pending.reverse()
+def make_legal(graph: RootedGraph, roots: Sequence[Operation]) -> list[Operation]:
+    """Cuts what each root computes until it fits a kernel, and gives the new roots. A single op
+    always fits."""
+    pending, added = list(reversed(roots)), []
     while pending:
         root = pending.pop()
         inner = graph.body([root])[:-1]
@@ -37,7 +53,25 @@ def make_legal(graph: Graph) -> None:
             shaped = [op for op in inner if isinstance(op, GraphOp) and op.type.rank] or inner
             middle = shaped[len(shaped) // 2]
             graph.roots.add(middle)
+            added.append(middle)
             pending += root, middle
+    return added
+
+
+def _root_before_fences(graph: RootedGraph) -> None:
+    """What is computed before a fence is not computed again after it. A view computes nothing."""
+    fences = 0
+    last_read: dict[SSAValue, int] = {}  # by the count of the fences that follow the reader
+    for op in reversed(graph.ops):
+        fences += is_fence(op)
+        needed = min((last_read.get(result, fences) for result in op.results), default=fences)
+        if needed < fences and isinstance(op, GraphOp) and not isinstance(op, ViewOp):
+            if op.operands:
+                graph.roots.add(op)
+            needed = fences
+        for operand in op.operands:
+            read = needed if isinstance(op, ViewOp) else fences
+            last_read[operand] = min(last_read.get(operand, read), read)
 
 
 class _Cone(NamedTuple):
@@ -56,21 +90,25 @@ class _Cone(NamedTuple):
         return cls(frozenset(ops), frozenset(leaves))
 
 
-def _cheap_ops(graph: Graph) -> set[Operation]:
+def _cheap_ops(graph: RootedGraph) -> set[Operation]:
     """The ops of each small cone that reads no more bytes than its last op would write."""
     cheap: dict[Operation, _Cone] = {}
     whole: dict[Operation, _Cone] = {}
     inside: set[Operation] = set()
+    stretched = _dear_and_stretched(graph)
 
     def is_small(cone: _Cone) -> bool:
         return sum(map(_cost, cone.ops)) <= _MAX_RECOMPUTED_OPS
 
     def is_light(cone: _Cone, op: Operation) -> bool:
-        # The margin lets a few small operands, such as a bias or a row's mean, ride along.
-        return 8 * sum(map(graph.bytes_of, cone.leaves)) <= 9 * graph.bytes_of(op.results[0])
+        # Inputs stay in memory anyway, and a stored value would cost a write besides its reads.
+        # This is how a backward graph recomputes.
+        allowed = 2 if all(isinstance(leaf, BlockArgument) for leaf in cone.leaves) else 1
+        read, written = sum(map(graph.bytes_of, cone.leaves)), graph.bytes_of(op.results[0])
+        return read <= _RIDING_ALONG * allowed * written
 
     for op in graph.ops:
-        if not isinstance(op, GraphOp) or op in graph.roots:
+        if not isinstance(op, GraphOp) or op in graph.roots or op in stretched:
             continue
         if is_small(cone := _Cone.of(op, whole)):
             whole[op] = cone
@@ -85,12 +123,28 @@ def _cheap_ops(graph: Graph) -> set[Operation]:
     return inside.union(cheap)
 
 
+def _dear_and_stretched(graph: RootedGraph) -> set[Operation]:
+    """The dear ops that a reader would compute again for each element of a broadcast, as with the
+    sines of a rotary embedding."""
+    stretched: set[SSAValue] = set()
+    found: set[Operation] = set()
+    for op in reversed(graph.ops):
+        if not isinstance(op, GraphOp) or isinstance(op, ReductionOp):
+            continue
+        is_stretched = op.results[0] in stretched and op not in graph.roots
+        if is_stretched or (isinstance(op, BroadcastOp) and op.type.expanded):
+            stretched.update(operand for operand in op.operands if tensor(operand).rank)
+        if is_stretched and isinstance(op, ElementwiseOp) and op.ROW.name not in _PLAIN_OPS:
+            found.add(op)
+    return found
+
+
 def _cost(op: Operation) -> int:
     """Drawing a random number takes some 60 instructions, which is more than reading it."""
     return 60 if isinstance(op, ElementwiseOp) and op.ROW.name == "philox" else 1
 
 
-def _root_shared_ops(graph: Graph, cheap: set[Operation]) -> None:
+def _root_shared_ops(graph: RootedGraph, cheap: set[Operation]) -> None:
     """Going backwards, an op joins the one root that needs it, while that has room."""
     owners: dict[Operation, Operation | None] = {}  # None: computed by several roots
     sizes: dict[Operation | None, int] = {}
