@@ -18,8 +18,8 @@ from kernels import points_of
 from workloads import WORKLOADS, check, exact_outputs
 
 import fuser
-from fuser.frontend.tuning import CANDIDATES
 from fuser.runtime.autotune.report import spelled
+from fuser.runtime.autotune.search import CANDIDATES
 
 
 def measure(name, shape, dtype, candidates):

@@ -10,26 +10,27 @@ from typing import Any, ClassVar, Self, cast
 
 import torch
 
-from fuser.compat.legacy.spellings import with_dropout_fourth
-from fuser.compat.placeholders import CommunicatorBackend, IdMappingMode, MatmulParams
-from fuser.compat.versions import NvfuserVersion, answering_to
+from fuser.compat.common.attention import with_dropout_fourth
+from fuser.compat.common.placeholders import CommunicatorBackend, IdMappingMode, MatmulParams
+from fuser.compat.common.versions import NvfuserVersion, answering_to
 from fuser.frontend import definition
 from fuser.frontend import multidevice as multidevice
-from fuser.frontend.executor import FusionExecutorCache, Inputs, flatten
-from fuser.frontend.fusion import Fusion
+from fuser.frontend.executor import FusionExecutorCache
+from fuser.frontend.fusion import Fusion, checked_state
+from fuser.frontend.fusion_state import FusionState
 from fuser.frontend.graph.data_type import DataType
-from fuser.frontend.graph.handles import Statement, TensorView, Val
+from fuser.frontend.graph.handles import Statement, Val
 from fuser.frontend.graph.layouts import compute_tensor_descriptor
-from fuser.frontend.graph.ops import Operators
 from fuser.frontend.graph.recording import BroadcastCall as BroadcastOp
 from fuser.frontend.graph.recording import Call as Expr
 from fuser.frontend.graph.recording import ReshapeCall as ReshapeOp
 from fuser.frontend.graph.recording import SqueezeCall as SqueezeOp
 from fuser.frontend.graph.recording import handles_in
-from fuser.frontend.graph.source import Naming, function_source
+from fuser.frontend.inputs import Inputs, flatten
 from fuser.frontend.kernel_executor import KernelExecutor
 from fuser.frontend.lru import LRUCache, LruFusionCache
 from fuser.frontend.multidevice import execute_with_dtensors
+from fuser.frontend.ops import Operators
 from fuser.frontend.profiler import (
     FusionProfile,
     KernelProfile,
@@ -37,9 +38,11 @@ from fuser.frontend.profiler import (
     get_fusion_profile,
     reset_profiler,
 )
-from fuser.frontend.scheduling.calls import Sched
-from fuser.frontend.scheduling.domains import IterDomain, Merge, Split, TensorDomain
+from fuser.frontend.sched import Sched
+from fuser.frontend.scheduling.graph import graph_of
+from fuser.frontend.scheduling.handles import IterDomain, Merge, Split, TensorDomain, TensorView
 from fuser.frontend.scheduling.types import CacheOp, LoadStoreOpType, MemoryType, ParallelType
+from fuser.frontend.source import Naming, function_source
 from fuser.frontend.tuning import (
     CompileParams,
     HeuristicParams,
@@ -48,6 +51,7 @@ from fuser.frontend.tuning import (
     ReductionParams,
     SchedulerType,
 )
+from fuser.runtime.common.facade import state_of
 from fuser.runtime.program import Program
 from fuser.runtime.reference import validation
 
@@ -73,7 +77,7 @@ def version() -> NvfuserVersion:
 class _Guards(threading.local):
     def __init__(self) -> None:
         self.fusions: dict[int, Fusion] = {}
-        """By the id of the guard, in the order of their making."""
+        """The fusion of each live guard by the guard's id, from the oldest to the newest."""
 
 
 _GUARDS = _Guards()
@@ -98,21 +102,21 @@ class FusionGuard:
         self.__exit__()
 
 
-def _current(name: str) -> Fusion:
+def _current(name: str) -> FusionState:
     if not _GUARDS.fusions:
         raise RuntimeError(f"{name}: no fusion is current; call it in a FusionDefinition's block")
-    return next(reversed(_GUARDS.fusions.values()))
+    return state_of(next(reversed(_GUARDS.fusions.values())))
 
 
 def define_tensor(*args: Any, **kwargs: Any) -> TensorView:
-    return _current("define_tensor")._builder.define_tensor(*args, **kwargs)
+    return _current("define_tensor").builder.define_tensor(*args, **kwargs)
 
 
 def define_scalar(*args: Any, **kwargs: Any) -> Val:
-    return _current("define_scalar")._builder.define_scalar(*args, **kwargs)
+    return _current("define_scalar").builder.define_scalar(*args, **kwargs)
 
 
-class _Ops:
+class _DirectOps:
     def __init__(self, ops: Operators) -> None:
         self._ops = ops
 
@@ -139,10 +143,10 @@ class _CurrentOps:
     """The module `ops`."""
 
     def __getattr__(self, name: str) -> Any:
-        getattr(Fusion()._builder.ops, name)  # an unknown name fails now, and not when called
+        getattr(FusionState().builder.ops, name)  # an unknown name fails now, and not when called
 
         def op(*args: Any, **kwargs: Any) -> Any:
-            return getattr(_Ops(_current(name)._builder.ops), name)(*args, **kwargs)
+            return getattr(_DirectOps(_current(name).builder.ops), name)(*args, **kwargs)
 
         return op
 
@@ -156,7 +160,7 @@ class _CurrentSched:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             given = next(handles_in([*args, *kwargs.values()]), None)
-            graph = (given or _current(name))._graph
+            graph = _current(name).graph if given is None else graph_of(given)
             return getattr(Sched(graph), name)(*args, **kwargs)
 
         return call
@@ -171,7 +175,7 @@ class FusionDefinition(definition.FusionDefinition):
 
     def __init__(self, *, exact: bool = False, index_type: DataType | None = None) -> None:
         super().__init__(exact=exact, index_type=index_type)
-        self.ops = cast(Operators, _Ops(self.ops))
+        self.ops = cast(Operators, _DirectOps(self.ops))
 
     def __enter__(self) -> Self:
         self._fusion_guard = FusionGuard(self.fusion)
@@ -182,11 +186,12 @@ class FusionDefinition(definition.FusionDefinition):
 
 
 def _reference_of(fusion: Fusion) -> Program:
-    return FusionExecutorCache(fusion, auto_schedule=not fusion._is_scheduled)._program()
+    state = checked_state(fusion)
+    return state.manual_program() if state.is_scheduled else state.unscheduled_program()
 
 
 def translate_fusion(fusion: Fusion) -> str:
-    return function_source(fusion._graph.recording, Naming())
+    return function_source(checked_state(fusion).graph.recording, Naming())
 
 
 def get_val_tolerances(fusion: Fusion, inputs: Inputs) -> list[tuple[float, float]]:

@@ -20,19 +20,19 @@ _SOURCES = {
     _IN_TORCH: "legacy.in_torch",
     "nvfuser": "legacy",
     "nvfuser._C": "legacy",
-    "nvfuser.benchmark_utils": "placeholders:benchmark_utils",
+    "nvfuser.benchmark_utils": "common.placeholders:benchmark_utils",
     "nvfuser.contrib": None,
     "nvfuser.contrib.nn": "normalization",
     "nvfuser.contrib.nn.normalization": "normalization",
-    "nvfuser.nvfuser_version": "versions",
+    "nvfuser.nvfuser_version": "common.versions",
     "nvfuser.pytorch_utils": "pytorch_utils",
     "nvfuser_direct": "direct",
     "nvfuser_direct._C_DIRECT": "direct",
-    "nvfuser_direct.benchmark_utils": "placeholders:benchmark_utils",
-    "nvfuser_direct.idm": "placeholders:idm",
+    "nvfuser_direct.benchmark_utils": "common.placeholders:benchmark_utils",
+    "nvfuser_direct.idm": "common.placeholders:idm",
     "nvfuser_direct.multidevice": "direct:multidevice",
-    "nvfuser_direct.nvf_cutlass": "placeholders:nvf_cutlass",
-    "nvfuser_direct.nvfuser_direct_version": "versions",
+    "nvfuser_direct.nvf_cutlass": "common.placeholders:nvf_cutlass",
+    "nvfuser_direct.nvfuser_direct_version": "common.versions",
     "nvfuser_direct.ops": "direct:current_ops",
     "nvfuser_direct.pytorch_utils": "pytorch_utils",
     "nvfuser_direct.schedule": "direct:current_sched",
@@ -58,8 +58,8 @@ class _Importer(MetaPathFinder, Loader):
                 "both nvfuser and nvfuser_direct are imported; their definitions do not mix",
                 stacklevel=2,
             )
-        home, _, member = (_SOURCES[name] or "").partition(":")
-        source: object = import_module(f"{__package__}.{home}") if home else None
+        ours, _, member = (_SOURCES[name] or "").partition(":")
+        source: object = import_module(f"{__package__}.{ours}") if ours else None
         source = getattr(source, member) if member else source
         exported = getattr(source, "__all__", ())
         vars(module).update({each: getattr(source, each) for each in exported})
@@ -84,7 +84,7 @@ def install() -> None:
     nvFuser is installed. A second call changes nothing."""
     if _IMPORTER in sys.meta_path:
         return
-    import torch
+    import_module("torch")
 
     _IMPORTER.displaced = _take_modules()
     if _IMPORTER.displaced:
@@ -94,7 +94,7 @@ def install() -> None:
     module = sys.modules[_IN_TORCH] = ModuleType(_IN_TORCH)
     module.__spec__ = ModuleSpec(_IN_TORCH, _IMPORTER)
     _IMPORTER.exec_module(module)
-    vars(torch._C)["_nvfuser"] = module
+    vars(sys.modules["torch._C"])["_nvfuser"] = module
 
 
 def uninstall() -> None:

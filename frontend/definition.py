@@ -9,29 +9,31 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from fuser.frontend import multidevice_validation, tuning
-from fuser.frontend.executor import FusionExecutorCache, Inputs, flatten, target_of
+from fuser.frontend import multidevice_validation
+from fuser.frontend.builder import Builder
+from fuser.frontend.executor import FusionExecutorCache
 from fuser.frontend.fusion import Fusion
-from fuser.frontend.graph.builder import Builder
 from fuser.frontend.graph.data_type import DataType
-from fuser.frontend.graph.source import Naming, function_source, repro_script
+from fuser.frontend.inputs import Inputs, flatten, target_of, without_data
 from fuser.frontend.kernel_executor import KernelExecutor
-from fuser.frontend.scheduling.calls import Sched
+from fuser.frontend.modes import Automatic, DefinitionState, Manual, Segmented, Undecided
+from fuser.frontend.sched import Sched
 from fuser.frontend.segments import Segmentation
+from fuser.frontend.source import Naming, function_source, repro_script
+from fuser.frontend.tuning.params import INDEX_BITS, HeuristicParams
 from fuser.runtime import saved
 from fuser.runtime.autotune.report import TuningReport
 from fuser.runtime.autotune.search import CANDIDATES, autotune
 from fuser.runtime.common.devices import DeviceLike, choose_device
+from fuser.runtime.common.facade import Facade, facade_of, state_of
 from fuser.runtime.common.signature import is_abstract
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.explain import Explanation
 from fuser.runtime.program import Options, Program
 from fuser.runtime.reference import validation
 
-_INDEX_BITS = {None: None, DataType.Int32: 32, DataType.Int: 64}
 
-
-class FusionDefinition(Builder):
+class FusionDefinition(Builder, Facade[DefinitionState]):
     """Define inputs, ops and outputs in a `with` block, and then call `execute`.
 
     With `exact=True`, kernels do not use the hardware's quick `exp` and division, which otherwise
@@ -43,16 +45,16 @@ class FusionDefinition(Builder):
     """What a repro script imports from."""
 
     def __init__(self, *, exact: bool = False, index_type: DataType | None = None) -> None:
-        if index_type not in _INDEX_BITS:
+        if index_type is not None and index_type not in INDEX_BITS:
             raise ValueError(f"index_type must be DataType.Int32 or DataType.Int, got {index_type}")
+        # Programs for nvFuser read this attribute, and delete it once they have assigned `fec`.
         self._fusion = Fusion()
-        self._fusion._options = Options(exact=exact, index_bits=_INDEX_BITS[index_type])
-        super().__init__(self._fusion._graph, self._fusion._builder.ops)
-        self.sched = Sched(self._graph)
-        self.segments: list[FusionDefinition] = []
-        self._executor: FusionExecutorCache | None = None
-        self._run: Callable[[Inputs, DeviceLike], list[torch.Tensor]] | None = None
-        self._by_hand: FusionExecutorCache | None = None
+        fusion = state_of(self._fusion)
+        index_bits = None if index_type is None else INDEX_BITS[index_type]
+        fusion.options = Options(exact=exact, index_bits=index_bits)
+        super().__init__(fusion.graph, fusion.builder.ops)
+        self.sched = Sched(fusion.graph)
+        self._state = DefinitionState(fusion.graph, Undecided(FusionExecutorCache(self._fusion)))
 
     def __enter__(self) -> Self:
         return self
@@ -65,29 +67,34 @@ class FusionDefinition(Builder):
 
     @property
     def fusion(self) -> Fusion:
-        return self._fusion if self._executor is None else self._executor.fusion()
+        return self._state.mode.fec.fusion()
 
     @property
     def fec(self) -> FusionExecutorCache:
         """Exists once `execute` has run, or one has been assigned from an `LRUCache`."""
-        if self._executor is None:
+        mode = self._state.mode
+        if isinstance(mode, Manual) or (type(mode) is Undecided and not mode.executor.has_program):
             raise AttributeError("fec exists only once execute has run")
-        return self._executor
+        return mode.fec
 
     @fec.setter
-    def fec(self, executor: FusionExecutorCache) -> None:
-        if executor.fusion()._graph is not self._graph:
-            self._graph.is_finished = True  # what was added would never run
-        self._executor, self._run, self.segments = executor, executor._run, []
+    def fec(self, fec: FusionExecutorCache) -> None:
+        mode = self._state.mode = Automatic(fec)
+        if mode.executor.fusion.graph is not self._graph:
+            self._graph.is_finished = True  # what was added from now on would never run
 
     @property
     def ke(self) -> KernelExecutor:
         """Exists once `manual_execute` has run."""
-        if self._by_hand is None:
+        if not isinstance(mode := self._state.mode, Manual):
             raise AttributeError("ke exists only once manual_execute has run")
-        executor = KernelExecutor()
-        executor._executor = self._by_hand
-        return executor
+        return facade_of(KernelExecutor, mode.executor)
+
+    @property
+    def segments(self) -> list[FusionDefinition]:
+        """The definitions that `execute` runs in order, once `segment` has made several."""
+        mode = self._state.mode
+        return mode.segments if isinstance(mode, Segmented) else []
 
     def execute(
         self,
@@ -99,9 +106,20 @@ class FusionDefinition(Builder):
         _disable_options: Sequence[str] | None = None,
     ) -> list[torch.Tensor]:
         """Runs on the GPU that holds the inputs, or on the simulator if they are CPU tensors."""
-        if save_repro_inputs or _enable_options or _disable_options:
-            inputs = self._prepare(inputs, save_repro_inputs, _enable_options, _disable_options)
-        return (self._run or self._first_run)(inputs, device)
+        if _enable_options or _disable_options:
+            self._state.executor().apply_options(_enable_options, _disable_options)
+        if save_repro_inputs:
+            inputs = flatten(inputs)
+            self.fake_inputs = without_data(inputs)
+        mode = self._state.mode
+        if type(mode) is Automatic:
+            return mode.executor.run(inputs, device)
+        if type(mode) is Segmented:
+            return self._run_segments(mode, flatten(inputs), device)
+        mode = Automatic(self._state.automatic())
+        outputs = mode.executor.run(inputs, device)
+        self._state.mode = mode  # only a call that succeeds decides the mode
+        return outputs
 
     def validate(
         self,
@@ -114,23 +132,24 @@ class FusionDefinition(Builder):
         those, the graph is evaluated op by op in torch. `kwargs` go to `execute`."""
         values = flatten(inputs)
         run = partial(self.execute, values, device=device, **kwargs)
-        return checked_run(self._automatic()._program(), values, device, run, reference_outputs)
+        program = state_of(self._state.automatic()).program()
+        return checked_run(program, values, device, run, reference_outputs)
 
     def manual_execute(
         self,
         inputs: Inputs,
-        heuristic_params: tuning.HeuristicParams | None = None,
+        heuristic_params: HeuristicParams | None = None,
         *,
         device: DeviceLike = None,
     ) -> list[torch.Tensor]:
         """Runs the fusion as one kernel, with the schedule that its scheduling calls or a
         scheduler's parameters give it. Axes that have none are serial loops."""
-        if self._run is not None:
+        if isinstance(self._state.mode, Automatic | Segmented):
             raise AssertionError("execute has run this definition; manual_execute needs its own")
-        executor = self._by_hand or FusionExecutorCache(self.fusion, auto_schedule=False)
-        executor._params = heuristic_params
-        outputs = executor._run(inputs, device)
-        self._by_hand = executor
+        mode = self._state.manual()
+        mode.executor.params = heuristic_params
+        outputs = mode.executor.run(inputs, device)
+        self._state.mode = mode
         return outputs
 
     def manual_validate(
@@ -141,7 +160,8 @@ class FusionDefinition(Builder):
         device: DeviceLike = None,
     ) -> list[torch.Tensor]:
         """As `validate`, for `manual_execute`."""
-        values, program = flatten(inputs), self.fusion._manual_program(None, None)
+        values = flatten(inputs)
+        program = state_of(self.fusion).manual_program()
         run = partial(self.manual_execute, values, device=device)
         return checked_run(program, values, device, run, reference_outputs)
 
@@ -163,7 +183,7 @@ class FusionDefinition(Builder):
 
     def validate_definition(self) -> tuple[bool, str | None]:
         """Whether the definition can run and, if not, why."""
-        reason = self.fusion._graph.incompleteness()
+        reason = state_of(self.fusion).graph.incompleteness()
         return reason is None, reason
 
     def explain(self, inputs: Inputs, *, device: DeviceLike = None) -> Explanation:
@@ -189,8 +209,12 @@ class FusionDefinition(Builder):
     def repro_script_for(self, inputs: Inputs | None = None) -> str:
         """A script that rebuilds the definition and runs it on random tensors like `inputs`."""
         values = None if inputs is None else flatten(inputs)
-        has_params = self.fusion._heuristics or (self._by_hand and self._by_hand._params)
-        method = "manual_execute" if self._is_manual and not has_params else "execute"
+        state, mode = self._state, self._state.mode
+        # A script cannot spell a scheduler's parameters, so it then leaves the schedule to fuser.
+        has_params = mode.executor.fusion.heuristics or (
+            isinstance(mode, Manual) and mode.executor.params
+        )
+        method = "manual_execute" if state.is_scheduled_by_hand and not has_params else "execute"
         recording = self._graph.recording
         return repro_script(recording, Naming(), self._PACKAGE, self._options, values, method)
 
@@ -201,84 +225,45 @@ class FusionDefinition(Builder):
 
     @property
     def _options(self) -> Options:
-        return self.fusion._options
+        return state_of(self.fusion).options
 
     @_options.setter
     def _options(self, options: Options) -> None:
-        self.fusion._options = options
-        self.fusion._graph.version += 1
-
-    @property
-    def _is_manual(self) -> bool:
-        return self._by_hand is not None or self.fusion._is_scheduled
-
-    def _any_executor(self) -> FusionExecutorCache:
-        """The one that runs this definition, or would."""
-        if self._is_manual:
-            return self._by_hand or FusionExecutorCache(self.fusion, auto_schedule=False)
-        return self._automatic()
-
-    def _automatic(self) -> FusionExecutorCache:
-        if self._by_hand is not None:
-            raise AssertionError("manual_execute has run this definition; execute needs its own")
-        if self._executor is None:
-            executor = FusionExecutorCache(self._fusion)
-            executor._program()  # `fec` exists only for a definition that can run
-            self._executor = executor
-        return self._executor
-
-    def _prepare(
-        self,
-        inputs: Inputs,
-        save_repro_inputs: bool | None,
-        enable: Sequence[str] | None,
-        disable: Sequence[str] | None,
-    ) -> Inputs:
-        if enable or disable:
-            self._any_executor()._apply_options(enable, disable)
-        if save_repro_inputs:
-            inputs = flatten(inputs)
-            self.fake_inputs = _without_data(inputs)
-        return inputs
-
-    def _first_run(self, inputs: Inputs, device: DeviceLike) -> list[torch.Tensor]:
-        run = self._automatic()._run
-        outputs = run(inputs, device)
-        self._run = run
-        return outputs
+        state_of(self.fusion).set_options(options)
 
     def _whole_program(self, inputs: Sequence[Input], name: str) -> Program:
-        """For what only the automatic schedulers on one device can do."""
-        if self._is_manual:
+        """The program, for the method `name`, which needs automatic schedules on one device."""
+        if self._state.is_scheduled_by_hand:
             raise RuntimeError(f"{name}: this definition is scheduled by hand, as one kernel")
         if (program := self._program()).is_sharded_for(inputs):
             raise NotImplementedError(f"{name} is not supported for a sharded definition")
         return program
 
     def _program(self) -> Program:
-        return self._any_executor()._program()
+        return self._state.executor().program()
 
     def _segment(self, inputs: Sequence[Input]) -> None:
-        executor = self._automatic()
-        segmentation = Segmentation(executor._specialize(inputs), self._options)
-        self.segments, self._run = [], executor._run
+        fec, options = self._state.automatic(), self._options
+        segmentation = Segmentation(state_of(fec).specialize(inputs), options)
         if len(segmentation.modules) > 1:
-            self.segments = [from_ir(str(m), self._options) for m in segmentation.modules]
-            self._run = partial(self._run_segments, segmentation, executor._graph.version)
+            segments = [from_ir(str(module), options) for module in segmentation.modules]
+            self._state.mode = Segmented(fec, segmentation, segments)
+        else:
+            self._state.mode = Automatic(fec)
 
     def _run_segments(
-        self, segmentation: Segmentation, version: int, inputs: Inputs, device: DeviceLike
+        self, mode: Segmented, inputs: Sequence[Input], device: DeviceLike
     ) -> list[torch.Tensor]:
-        values = flatten(inputs)
-        if is_abstract(values):
-            return self.fec._run(values, device)
-        sizes = segmentation.match(values) if version == self.fusion._graph.version else None
+        if is_abstract(inputs):
+            return mode.executor.run(inputs, device)
+        is_current = mode.version == mode.executor.fusion.graph.version
+        sizes = mode.segmentation.match(inputs) if is_current else None
         if sizes is None:
-            self._segment(values)
-            return self.execute(values, device=device)
-        place = choose_device(values, device)
-        runners = [partial(segment.execute, device=place) for segment in self.segments]
-        return segmentation.run(values, sizes, runners)
+            self._segment(inputs)
+            return self.execute(inputs, device=device)
+        device = choose_device(inputs, device)
+        runners = [partial(segment.execute, device=device) for segment in mode.segments]
+        return mode.segmentation.run(inputs, sizes, runners)
 
 
 def checked_run(
@@ -296,22 +281,23 @@ def checked_run(
 def from_ir(text: str, options: Options) -> FusionDefinition:
     definition = FusionDefinition()
     definition.define_ir(text)
-    definition._options = options
+    state_of(definition.fusion).set_options(options)
     return definition
 
 
 def from_program(program: Program) -> FusionDefinition:
     definition = from_ir(program.text, program.options)
-    definition._program()  # takes a share in the kernels while `program` keeps them alive
+    # Equal programs share their kernels, so this keeps those of `program` alive.
+    state_of(definition).executor().program()
     return definition
 
 
 def clone(source: FusionDefinition, destination: FusionDefinition, /) -> None:
     """Fills the empty `destination` with the inputs, ops and outputs of `source`."""
-    if destination._graph.recording.calls:
+    if state_of(destination).graph.recording.calls:
         raise RuntimeError("clone: the destination is defined already; pass a new definition")
-    source._graph.recording.replay(destination)
-    destination.fusion._heuristics = source.fusion._heuristics
+    state_of(source).graph.recording.replay(destination)
+    state_of(destination.fusion).heuristics = state_of(source.fusion).heuristics
 
 
 def load(path: str | PathLike[str]) -> FusionDefinition:
@@ -322,10 +308,3 @@ def load(path: str | PathLike[str]) -> FusionDefinition:
             f"{path} holds {len(entries)} fusions; read it with FusionCache.deserialize"
         )
     return from_program(entries[0].program)
-
-
-def _without_data(inputs: Sequence[Input]) -> list[Input]:
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    mode = FakeTensorMode()
-    return [mode.from_tensor(v) if isinstance(v, torch.Tensor) else v for v in inputs]

@@ -2,67 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import replace
-from typing import TYPE_CHECKING
-
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
-
-from fuser.dialects.fusion.ops import ConstantOp, SizeOp
-from fuser.dialects.fusion.program import FuncOp, entry_of
-from fuser.frontend import tuning
-from fuser.frontend.graph.builder import Builder
-from fuser.frontend.graph.graph import Graph
-from fuser.frontend.graph.handles import TensorView, Val
-from fuser.frontend.graph.unsupported import refusal
+from fuser.dialects.fusion.program import entry_of
+from fuser.frontend.fusion_state import FusionState
+from fuser.frontend.graph.handles import Val
+from fuser.frontend.inputs import Inputs, flatten, target_of
 from fuser.frontend.scheduling.examples import EXAMPLE_SIZE, example_inputs
-from fuser.frontend.scheduling.resolution import is_scheduled, scheduled_module
-from fuser.frontend.scheduling.shardings import declare_shardings
-from fuser.frontend.tuning import CompileParams, HeuristicParams, LaunchParams
-from fuser.frontend.tuning.params import INDEX_BITS
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.frontend.tuning import CompileParams
 from fuser.passes.graph.graph_pass import erase_dead_ops
 from fuser.runtime.common.devices import SIMULATOR
+from fuser.runtime.common.facade import Facade, state_of
 from fuser.runtime.common.signature import InputError
-from fuser.runtime.program import Options, Program
-
-if TYPE_CHECKING:
-    from fuser.frontend.executor import Inputs
+from fuser.runtime.compile.plan import Plan
 
 
-class Fusion:
+class Fusion(Facade[FusionState]):
     """Two are equal if they have the same inputs, ops, outputs and schedule, however spelled."""
 
     def __init__(self) -> None:
-        self._graph = Graph()
-        self._builder = Builder(self._graph)
-        self._options = Options()
-        self._heuristics: HeuristicParams | None = None
-        """What `sched.schedule` has applied."""
-        self._by_hand: tuple[object, Program] | None = None
+        self._state = FusionState()
 
     def inputs(self) -> list[Val]:
-        return list(self._graph.inputs)
+        return list(self._state.graph.inputs)
 
     def outputs(self) -> list[Val]:
-        return [handle for handle, _ in self._graph.outputs]
+        return [handle for handle, _ in self._state.graph.outputs]
 
     def vals(self) -> list[Val]:
-        return list(self._graph.recording.numbers)
+        return list(self._state.graph.recording.numbers)
 
     def add_input(self, input: Val) -> None:
         """Makes `input`, from `define_tensor` or `define_scalar`, the last of the inputs."""
-        if self._graph.inputs[-1:] != [input]:
-            self._graph.recording.call("fusion.add_input", self._graph.move_input_last, input)
+        graph = self._state.graph
+        if graph.inputs[-1:] != [input]:
+            graph.recording.call("fusion.add_input", graph.move_input_last, input)
 
     def add_output(self, output: Val, alias_input: TensorView | None = None) -> None:
-        self._builder.add_output(output, alias_input)
+        self._state.builder.add_output(output, alias_input)
 
     def print_math(self, from_outputs_only: bool = True) -> str:
         """The `fusion` IR with its schedule, which `fuser-opt` and `define_ir` read. Comments give
         the loop domain of each tensor that is scheduled."""
-        module, problem = self._as_written()
-        notes = self._loop_domains() + ([f"This cannot run yet: {problem}"] if problem else [])
+        module, problem = self._state.as_written()
+        domains = self._state.graph.domains.values()
+        notes = [domain.describe() for domain in domains if domain.is_scheduled]
+        if problem:
+            notes.append(f"This cannot run yet: {problem}")
         if from_outputs_only:
             erase_dead_ops(entry_of(module))
         return "".join([f"{module!s}\n", *(f"// {note}\n" for note in notes)])
@@ -72,9 +57,8 @@ class Fusion:
     ) -> str:
         """The CUDA that `manual_execute` runs: for `inputs`, or else for those of its last call, or
         else for dense tensors whose open sizes are 32."""
-        from fuser.frontend.executor import cuda_source, flatten, target_of
-
-        program = self._manual_program(None, self._index_bits(None, None, compile_params))
+        index_bits = self._state.index_bits(compile_params=compile_params)
+        program = self._state.manual_program(index_bits=index_bits)
         if inputs is not None:
             values = flatten(inputs)
             return cuda_source(program.plan(values, target_of(values))[0])
@@ -87,89 +71,21 @@ class Fusion:
             ) from None
         return cuda_source(plan)
 
-    @property
-    def _is_scheduled(self) -> bool:
-        return self._heuristics is not None or is_scheduled(self._graph)
-
-    def _module(self) -> ModuleOp:
-        """With its shardings, and no schedule."""
-        module = self._graph.module()
-        declare_shardings(module, self._graph)
-        return module
-
-    def _manual_program(self, params: HeuristicParams | None, index_bits: int | None) -> Program:
-        graph = self._graph
-        if reason := graph.incompleteness():
-            raise NotImplementedError(reason)
-        params, by_hand = params or self._heuristics, is_scheduled(graph)
-        if by_hand and params and (params.is_edited or self._heuristics):
-            raise RuntimeError("a fusion takes either scheduling calls or a scheduler's parameters")
-        if params and not by_hand:
-            return tuning.program_for(self, params)
-        state = graph.version, index_bits
-        if self._by_hand is None or self._by_hand[0] != state:
-            is_sharded = any(domain.is_sharding for domain in graph.recording.domains.values())
-            module = self._module() if is_sharded and not by_hand else scheduled_module(graph)
-            options = replace(self._options, index_bits=index_bits or self._options.index_bits)
-            self._by_hand = state, Program(module, options)
-        return self._by_hand[1]
-
-    def _index_bits(
-        self,
-        params: HeuristicParams | None,
-        launch: LaunchParams | None,
-        compiling: CompileParams | None,
-    ) -> int | None:
-        """All that these can still decide once there is a schedule. The rest is refused."""
-        params = params or self._heuristics
-        if launch not in (None, LaunchParams(), params and params.lparams):
-            raise refusal("launch_constraints", "the schedule gives the launch its shape")
-        if compiling in (None, CompileParams(), params and params.cparams):
-            return None
-        if not isinstance(compiling, CompileParams):
-            raise TypeError(f"expected CompileParams, got {type(compiling).__name__}")
-        if params or compiling != CompileParams(compiling.index_type):
-            remedy = "a hand schedule takes only index_type, and a scheduler has its own cparams"
-            raise refusal(repr(compiling), remedy)
-        return compiling.index_type and INDEX_BITS[compiling.index_type]
-
-    def _as_written(self) -> tuple[ModuleOp, str | None]:
-        """With its schedule or its shardings. Between two calls those may make no sense yet, and
-        then it comes without them, and with the reason."""
-        try:
-            by_hand = is_scheduled(self._graph) and not self._graph.incompleteness()
-            return scheduled_module(self._graph) if by_hand else self._module(), None
-        except RuntimeError as reason:
-            return self._graph.module(), str(reason)
-
-    def _loop_domains(self) -> list[str]:
-        domains = self._graph.recording.domains.values()
-        return [domain.describe() for domain in domains if domain.is_scheduled]
-
-    def _structure(self) -> Hashable:
-        module, problem = self._as_written()
-        return _structure(module), problem, self._options, self._heuristics is None
-
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Fusion):
             return NotImplemented
-        return self._structure() == other._structure()
+        return self._state.structure() == state_of(other).structure()
 
     def __hash__(self) -> int:
-        return hash(self._structure())
+        return hash(self._state.structure())
 
 
-def _structure(module: ModuleOp) -> Hashable:
-    """Constants and sizes count where they are used, so the place of their definition does not."""
-    names: dict[SSAValue, Hashable] = {}
-    parts: list[Hashable] = []
-    for op in module.walk():
-        operands = tuple(names[operand] for operand in op.operands)
-        part = op.name, operands, tuple(op.properties.items()), tuple(op.result_types)
-        if isinstance(op, ConstantOp | SizeOp):
-            names[op.result] = part
-            continue
-        defined = op.block.args if isinstance(op, FuncOp) else op.results
-        names.update({value: (len(parts), value.index) for value in defined})
-        parts.append((part, tuple(value.type for value in defined)))
-    return tuple(parts)
+def checked_state(fusion: Fusion) -> FusionState:
+    """The state of a fusion that the user has passed in."""
+    if not isinstance(fusion, Fusion):
+        raise TypeError(f"expected a Fusion, such as fd.fusion, got {type(fusion).__name__}")
+    return state_of(fusion)
+
+
+def cuda_source(plan: Plan) -> str:
+    return "\n".join(kernel.source for kernel in plan.kernels)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import torch
 
-from fuser.frontend import tuning
-from fuser.frontend.executor import FusionExecutorCache, Inputs, flatten
-from fuser.frontend.fusion import Fusion
+from fuser.frontend.executor import ManualExecutor
+from fuser.frontend.fusion import Fusion, checked_state
+from fuser.frontend.inputs import Inputs, flatten
+from fuser.frontend.sched import Sched
 from fuser.frontend.tuning import CompileParams, LaunchParams, SchedulerType
+from fuser.runtime.common.facade import Facade
 
 
-class KernelExecutor:
-    """The ids only name a kernel in nvFuser. Inputs that need another kernel get one."""
+class KernelExecutor(Facade[ManualExecutor | None]):
+    """The ids are unused: nvFuser names a kernel by them. Inputs that need a new kernel get one."""
 
     def __init__(
         self, fusion_id: int = 0, concrete_id: int = 0, runtime_id: int = 0, group_id: int = 0
     ) -> None:
-        self._fusion_id = fusion_id
-        self._executor: FusionExecutorCache | None = None
+        self._state = None
 
     def compile(
         self,
@@ -29,16 +30,16 @@ class KernelExecutor:
     ) -> None:
         """Without `args`, the kernel is made by the first `run`. A `scheduler_type` schedules a
         fusion that has no schedule yet."""
-        executor = FusionExecutorCache(fusion, self._fusion_id, auto_schedule=False)
+        executor = ManualExecutor(checked_state(fusion))
         values = flatten(args)
-        if scheduler_type is not SchedulerType.none and not fusion._is_scheduled:
-            executor._params = tuning.compute_heuristics(fusion, scheduler_type, values)
-        executor._constrain(launch_constraints, compile_params)
+        if scheduler_type is not SchedulerType.none and not executor.fusion.is_scheduled:
+            executor.params = Sched.compute_heuristics(fusion, scheduler_type, values)
+        executor.constrain(launch_constraints, compile_params)
         if values or not fusion.inputs():
-            executor._plan(values)
+            executor.plan(values)
         else:
-            executor._program()
-        self._executor = executor
+            executor.program()
+        self._state = executor
 
     def run(
         self,
@@ -46,10 +47,10 @@ class KernelExecutor:
         launch_constraints: LaunchParams | None = None,
         compile_params: CompileParams | None = None,
     ) -> list[torch.Tensor]:
-        if self._executor is None:
+        if self._state is None:
             raise RuntimeError("KernelExecutor.run: nothing is compiled; call compile first")
-        self._executor._constrain(launch_constraints, compile_params)
-        return self._executor._run(args, None)
+        self._state.constrain(launch_constraints, compile_params)
+        return self._state.run(args, None)
 
     def is_compiled(self) -> bool:
-        return self._executor is not None
+        return self._state is not None

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec
 
 from fuser.frontend.definition import FusionDefinition
 from fuser.frontend.executor import FusionExecutorCache
-from fuser.frontend.fusion import Fusion
+from fuser.frontend.fusion import Fusion, checked_state
 
 P = ParamSpec("P")
 
@@ -26,10 +26,9 @@ class LRUCache:
 
     def cache_compile(self, fusion: Fusion) -> FusionExecutorCache:
         """Nothing can be added to `fusion` afterwards, as other definitions may share it."""
-        if not isinstance(fusion, Fusion):
-            raise TypeError(f"expected a Fusion, such as fd.fusion, got {type(fusion).__name__}")
-        key = fusion._structure()
-        fusion._graph.is_finished = True
+        state = checked_state(fusion)
+        key = state.structure()
+        state.graph.is_finished = True
         with self._lock:
             executor = self._executors.pop(key, None)
             if executor is None:
@@ -61,7 +60,7 @@ class LruFusionCache:
             fd = define(*args, **kwargs)
             if not hasattr(fd, "fec"):
                 fd.fec = self.cache.cache_compile(fd.fusion)
-                del fd._fusion
+                del fd._fusion  # noqa: SLF001 (nvFuser's decorator does so too)
             return fd
 
         wrapper: Any = cached

@@ -88,8 +88,6 @@ class FusionProfile:
 class PythonProfiler:
     """Times the calls that this thread makes in a `with` block. `profile` describes the last."""
 
-    _latest: PythonProfiler | None = None
-
     def __init__(self, auto_scheduled: bool = True) -> None:
         """With `auto_scheduled=False`, each kernel's scheduler is reported as "user"."""
         self._auto_scheduled = auto_scheduled
@@ -97,8 +95,9 @@ class PythonProfiler:
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
+        global _latest
         self._calls = self._stack.enter_context(record())
-        PythonProfiler._latest = self
+        _latest = self
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -115,10 +114,14 @@ class PythonProfiler:
         return replace(profile, kernel_profiles=kernels)
 
 
+_latest: PythonProfiler | None = None
+
+
 def get_fusion_profile() -> FusionProfile:
-    """That of the profiler that was entered last."""
-    return (PythonProfiler._latest or PythonProfiler()).profile
+    """The profile of the profiler that was entered last."""
+    return (_latest or PythonProfiler()).profile
 
 
 def reset_profiler() -> None:
-    PythonProfiler._latest = None
+    global _latest
+    _latest = None

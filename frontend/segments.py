@@ -86,12 +86,14 @@ class Segmentation:
         func = _function_for(op)
         names = (name for n in count() if (name := f"at{n}") not in self._symbols)
         for argument in func.block.args:
-            kind = tensor(argument)
-            if kind.passing is Passing.MEMORY:
+            type_ = tensor(argument)
+            if type_.passing is Passing.MEMORY:
                 strides = tuple(
-                    ZERO if size == 1 else symbol(next(names)) for size in kind.stored_shape
+                    ZERO if size == 1 else symbol(next(names)) for size in type_.stored_shape
                 )
-                retype(argument, replace(kind, strides=strides or None, offset=symbol(next(names))))
+                retype(
+                    argument, replace(type_, strides=strides or None, offset=symbol(next(names)))
+                )
         self._size_inputs[op] = take_as_scalars(func, names_in(func))
         return ModuleOp([func])
 
@@ -109,7 +111,7 @@ def _function_for(op: Operation) -> FuncOp:
 
 
 def _alias(op: AliasOp, base: torch.Tensor, sizes: dict[str, int]) -> torch.Tensor:
-    kind = tensor(op.result)
-    shape, strides = ([e.evaluate(sizes) for e in exprs] for exprs in (kind.shape, kind.layout))
-    shift = (kind.offset - tensor(op.base).offset).evaluate(sizes)
+    type_ = tensor(op.result)
+    shape, strides = ([e.evaluate(sizes) for e in exprs] for exprs in (type_.shape, type_.layout))
+    shift = (type_.offset - tensor(op.base).offset).evaluate(sizes)
     return base.detach().as_strided(shape, strides, base.storage_offset() + shift)

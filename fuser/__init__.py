@@ -3,19 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fuser.frontend.version import VERSION as _VERSION
+
 if TYPE_CHECKING:
     from fuser.frontend import multidevice
-    from fuser.frontend.graph.data_type import DataType
     from fuser.frontend.definition import FusionDefinition, clone, load
     from fuser.frontend.executor import FusionExecutorCache
     from fuser.frontend.fusion import Fusion
-    from fuser.frontend.graph.handles import TensorView, Val
-    from fuser.frontend.kernel_executor import KernelExecutor
+    from fuser.frontend.graph.data_type import DataType
+    from fuser.frontend.graph.handles import Val
     from fuser.frontend.graph.layouts import compute_tensor_descriptor
+    from fuser.frontend.kernel_executor import KernelExecutor
     from fuser.frontend.lru import LRUCache, LruFusionCache
     from fuser.frontend.multidevice import execute_with_dtensors
     from fuser.frontend.profiler import PythonProfiler
-    from fuser.frontend.scheduling.domains import IterDomain
+    from fuser.frontend.scheduling.handles import IterDomain, TensorView
     from fuser.frontend.scheduling.types import CacheOp, LoadStoreOpType, MemoryType, ParallelType
     from fuser.frontend.torch_backend.report import report
     from fuser.frontend.tuning import (
@@ -62,10 +64,10 @@ __all__ = [
     "report",
     "stats",
 ]
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 # Imported on first use, so that `fuser-opt` starts without torch.
-_HOMES = {
+_MODULES = {
     "CacheOp": "fuser.frontend.scheduling.types",
     "CompileParams": "fuser.frontend.tuning",
     "DataType": "fuser.frontend.graph.data_type",
@@ -73,7 +75,7 @@ _HOMES = {
     "FusionDefinition": "fuser.frontend.definition",
     "FusionExecutorCache": "fuser.frontend.executor",
     "HeuristicParams": "fuser.frontend.tuning",
-    "IterDomain": "fuser.frontend.scheduling.domains",
+    "IterDomain": "fuser.frontend.scheduling.handles",
     "KernelExecutor": "fuser.frontend.kernel_executor",
     "LRUCache": "fuser.frontend.lru",
     "LaunchParams": "fuser.frontend.tuning",
@@ -85,7 +87,7 @@ _HOMES = {
     "PythonProfiler": "fuser.frontend.profiler",
     "ReductionParams": "fuser.frontend.tuning",
     "SchedulerType": "fuser.frontend.tuning",
-    "TensorView": "fuser.frontend.graph.handles",
+    "TensorView": "fuser.frontend.scheduling.handles",
     "TransposeParams": "fuser.frontend.tuning",
     "TuningReport": "fuser.runtime.autotune.report",
     "Val": "fuser.frontend.graph.handles",
@@ -102,9 +104,9 @@ _SUBMODULES = {"multidevice": "fuser.frontend.multidevice"}
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(_SUBMODULES[name])
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fuser' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    value = globals()[name] = getattr(import_module(_MODULES[name]), name)
     return value
 
 

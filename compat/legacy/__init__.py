@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fuser.compat.common.placeholders import CommunicatorBackend, MatmulParams
+from fuser.compat.common.versions import NvfuserVersion, answering_to
 from fuser.compat.legacy.cache import (
     FusionCache,
     disable_automatic_serialization,
@@ -12,8 +14,6 @@ from fuser.compat.legacy.cache import (
 )
 from fuser.compat.legacy.definition import Fusion, FusionDefinition, clone
 from fuser.compat.legacy.handles import Scalar, Tensor, Vector
-from fuser.compat.placeholders import CommunicatorBackend, MatmulParams
-from fuser.compat.versions import NvfuserVersion, answering_to
 from fuser.frontend.graph.data_type import DataType
 from fuser.frontend.graph.layouts import (
     Contiguity,

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fuser.frontend.graph.handles import TensorView, Val
+from fuser.frontend.graph.handles import Val, type_of
+from fuser.runtime.common.facade import Facade, state_of
 
 if TYPE_CHECKING:
-    from fuser.compat.legacy.definition import FusionDefinition
+    from fuser.compat.legacy.recorder import LegacyOps
 
 _OPERATORS = {
     "abs": "abs", "neg": "neg", "add": "add", "sub": "sub", "mul": "mul", "truediv": "div",
@@ -19,27 +20,27 @@ _OPERATORS = {
 }  # fmt: skip
 
 
-class _Handle:
-    def __init__(self, fd: FusionDefinition, value: Val) -> None:
-        self._fd, self._value = fd, value
+class _Handle(Facade[Val]):
+    def __init__(self, ops: LegacyOps, value: Val) -> None:
+        self._ops, self._state = ops, value
 
     @property
     def index(self) -> int:
         """The number in its printed name."""
-        return self._value._graph.recording.numbers[self._value]
+        return state_of(self._state).graph.recording.numbers[self._state]
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """Until April 2023, each op was also a method of its first operand."""
         if name.startswith("_"):
             raise AttributeError(name)
-        return partial(getattr(self._fd.ops, name), self)
+        return partial(getattr(self._ops, name), self)
 
 
 def _operator(op: str) -> Callable[..., Any]:
     def apply(self: _Handle, *others: object) -> Any:
         if not all(isinstance(other, _Handle | int | float | complex) for other in others):
             return NotImplemented
-        return getattr(self._fd.ops, op)(self, *others)
+        return getattr(self._ops, op)(self, *others)
 
     return apply
 
@@ -58,22 +59,22 @@ class Tensor(_Handle):
 
     @property
     def ndim(self) -> int:
-        return self._value._type.rank
+        return type_of(self._state).rank
 
     def __repr__(self) -> str:
         return f"Tensor(index={self.index}, ndim={self.ndim})"
 
 
-class Vector:
-    def __init__(self, fd: FusionDefinition, items: Sequence[Val | int]) -> None:
-        self._fd, self._items = fd, list(items)
+class Vector(Facade[list[Val | int]]):
+    def __init__(self, ops: LegacyOps, items: Sequence[Val | int]) -> None:
+        self._ops, self._state = ops, list(items)
 
     @property
     def size(self) -> int:
-        return len(self._items)
+        return len(self._state)
 
     def at(self, index: int) -> Scalar:
-        scalar: Scalar = self._fd.ops.at(self, index)
+        scalar: Scalar = self._ops.at(self, index)
         return scalar
 
     def __getitem__(self, index: int) -> Scalar:
@@ -91,16 +92,16 @@ class Vector:
 
 def unwrap(value: Any) -> Any:
     if isinstance(value, _Handle):
-        return value._value
+        return state_of(value)
     if isinstance(value, Vector):
-        return list(value._items)
+        return list(state_of(value))
     return [unwrap(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def wrap(fd: FusionDefinition, value: Any) -> Any:
+def wrap(ops: LegacyOps, value: Any) -> Any:
     if isinstance(value, Val):
-        return (Tensor if isinstance(value, TensorView) else Scalar)(fd, value)
+        return (Tensor if value.is_tensor() else Scalar)(ops, value)
     if isinstance(value, list | tuple):
-        items = [wrap(fd, item) for item in value]
+        items = [wrap(ops, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value

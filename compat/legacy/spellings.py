@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from fuser.frontend.graph.builder import Builder
+from fuser.compat.common.attention import with_dropout_fourth
+from fuser.frontend.builder import Builder
 from fuser.frontend.graph.data_type import DataType
-from fuser.frontend.graph.handles import Operand, TensorView, Val, wrap_dim
+from fuser.frontend.graph.handles import Operand, Val, type_of, wrap_dim
 from fuser.frontend.graph.layouts import Contiguity
+from fuser.frontend.scheduling.handles import TensorView
 
 _AXES = {"axes": "dims", "axis": "dim"}
 _RENAMED = {
@@ -24,11 +26,11 @@ _RENAMED = {
 
 
 class Spellings:
-    """`ops` are those of every generation. The others are `define_tensor` and its like."""
+    """Gives the ops of every generation through `op`, and has the calls that define inputs."""
 
-    def __init__(self, core: Builder) -> None:
+    def __init__(self, core: Builder, is_early: bool) -> None:
         self._core, self._ops = core, core.ops
-        self.is_early = False
+        self.is_early = is_early
         """Whether the script is known to be from before May 2023, when `div` changed."""
 
     def op(self, name: str) -> Callable[..., Any]:
@@ -147,7 +149,7 @@ class Spellings:
             raise RuntimeError(f"broadcast_in_dim: broadcast_dims must ascend, got {dims}")
         if isinstance(arg, TensorView) and (self.is_early or shape is None):
             # An `output_shape` did not fix the sizes that the operand brings along.
-            kept = {dim for dim, size in zip(dims, arg._type.shape) if size != 1}
+            kept = {dim for dim, size in zip(dims, type_of(arg).shape) if size != 1}
             sizes = [-1 if dim in kept else size for dim, size in enumerate(sizes)]
         return self._ops.broadcast_in_dim(arg, shape=sizes, broadcast_dims=dims)
 
@@ -162,12 +164,6 @@ class Spellings:
         if is_current:
             return self._ops.sdpfa_fwd(*args, **kwargs)
         return with_dropout_fourth(self._ops.sdpfa_fwd, *args, **kwargs)
-
-
-def with_dropout_fourth(sdpfa_fwd: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The signature before January 2026, when `bias` and `mask` were put after `value`."""
-    options = zip(("dropout_p", "is_causal", "scale"), args[3:])
-    return sdpfa_fwd(*args[:3], **{k: v for k, v in options if v is not None}, **kwargs)
 
 
 def _with_dtype_fourth(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

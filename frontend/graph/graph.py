@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,17 +20,18 @@ from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, SizeOp
 from fuser.dialects.fusion.program import CheckOp, FuncOp, LetOp, ReturnOp, agrees
-from fuser.frontend.graph.handles import Operand, TensorView, Val
+from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
 from fuser.frontend.graph.locations import current_location
 from fuser.frontend.graph.recording import Recording
 from fuser.passes.analysis.facts import names_in
+from fuser.runtime.common.facade import state_of
 from fuser.runtime.common.limits import MAX_OPS, MAX_RANK, LimitError
 
 _NUMBER_TYPES = {bool: DType.i1, int: DType.i64, float: DType.f64, complex: DType.c128}
 _MAX_SIZE_NODES = 48
 
 
-class Graph:
+class RecordedGraph(ABC):
     def __init__(self) -> None:
         self.block = Block()
         self.recording = Recording(self)
@@ -41,8 +43,9 @@ class Graph:
         """Grows with each change, so that what was compiled for an older graph is not used."""
         self.is_finished = False
         self.location: LocationAttr = UNKNOWN_LOC
-        """That of the user's latest call."""
-        self._adopted: ModuleOp | None = None
+        """The source line of the user's latest call."""
+        self.adopted: ModuleOp | None = None
+        """The module of a definition that was given as IR."""
         self._op_count = 0
         self._checks: dict[Condition, tuple[str, LocationAttr]] = {}
         self._names: dict[Expr, Expr] = {}
@@ -55,7 +58,7 @@ class Graph:
         """Surrounds one call of the user's. If that fails, what it added is taken back."""
         if self.is_finished:
             raise RuntimeError(f"{name}: the definition is finished; start a new FusionDefinition")
-        self.location = current_location(depth=2)  # above `contextmanager`
+        self.location = current_location(depth=2)  # skips the frame of `contextmanager`
         before = self.version, self._op_count, self._symbol_count
         last = self.block.last_op
         lengths = [(table, len(table)) for table in (self._checks, self._names, self.updates)]
@@ -80,11 +83,11 @@ class Graph:
         self.inputs = [self._input(argument) for argument in entry.block.args]
         self.outputs = list(zip(map(self.tensor, entry.terminator.operands), entry.outputs.data))
         self.recording.number([*self.inputs, *(handle for handle, _ in self.outputs)])
-        self._adopted, self.is_finished = module, True
+        self.adopted, self.is_finished = module, True
         self.version += 1
 
     def incompleteness(self) -> str | None:
-        if self.outputs or self.updates or self._adopted is not None:
+        if self.outputs or self.updates or self.adopted is not None:
             return None
         return "the definition has no outputs; call add_output first"
 
@@ -95,12 +98,13 @@ class Graph:
     def new_symbol(self, stem: str, is_signed: bool = False) -> Expr:
         name = f"{stem}{self._symbol_count}"
         self._symbol_count += 1
-        self._signed |= {name} if is_signed else set()
+        if is_signed:
+            self._signed |= {name}
         return symbol(name)
 
     def named(self, size: Expr) -> Expr:
-        """A size that is not negative, or a name for it if it is long. Without names, the sizes of
-        nested slices would grow exponentially."""
+        """Gives a long size expression a symbol of its own, since the sizes of nested slices would
+        otherwise grow exponentially. `size` must not be negative."""
         if size.size > _MAX_SIZE_NODES and size not in self._names:
             self._names[size] = self.new_symbol("t")
         return self._names.get(size, size)
@@ -113,17 +117,17 @@ class Graph:
         """An input's size declared -1 never stretches. A computed size does, when it is 1."""
         return size == 1 or (size.constant is None and size not in self._input_sizes)
 
-    def add_input(self, kind: Tensor) -> Val:
-        _check_rank(kind, "define_tensor")
+    def add_input(self, type_: Tensor) -> Val:
+        _check_rank(type_, "define_tensor")
         self.version += 1
-        argument = self.block.insert_arg(TensorType(kind), len(self.block.args))
+        argument = self.block.insert_arg(TensorType(type_), len(self.block.args))
         self.inputs.append(handle := self._input(argument))
         return handle
 
     def _input(self, argument: SSAValue) -> Val:
-        kind = tensor(argument)
-        is_scalar = kind.passing is Passing.SCALAR
-        return Val(self, argument, kind.binds) if is_scalar else self.tensor(argument)
+        type_ = tensor(argument)
+        is_scalar = type_.passing is Passing.SCALAR
+        return Val(self, argument, type_.binds) if is_scalar else self.tensor(argument)
 
     def move_input_last(self, handle: Val) -> None:
         if handle not in self.inputs:
@@ -132,9 +136,9 @@ class Graph:
         self.inputs.remove(handle)
         self.inputs.append(handle)
 
-    def add_output(self, handle: Val, kind: Tensor) -> None:
+    def add_output(self, handle: Val, type_: Tensor) -> None:
         self.version += 1
-        self.outputs.append((handle, kind))
+        self.outputs.append((handle, type_))
 
     def add_update(self, target: SSAValue, value: SSAValue) -> None:
         old, new = tensor(target), tensor(value)
@@ -173,8 +177,9 @@ class Graph:
             self.version += 1
             self._checks.setdefault(condition, (message, self.location))
 
-    def tensor(self, value: SSAValue) -> TensorView:
-        return TensorView(self, value)
+    @abstractmethod
+    def tensor(self, value: SSAValue) -> Val:
+        """A new tensor handle for `value`."""
 
     def size(self, expr: Expr) -> Val:
         return Val(self, self.add(SizeOp.get(expr)), expr, expr.constant)
@@ -186,29 +191,23 @@ class Graph:
 
     def handle(self, operand: Operand, op: str) -> Val:
         if isinstance(operand, Val):
-            if operand._graph is not self:
+            if state_of(operand).graph is not self:
                 raise RuntimeError(f"{op}: an operand belongs to another definition")
             return operand
-        dtype = next((d for kind, d in _NUMBER_TYPES.items() if isinstance(operand, kind)), None)
+        dtype = next((d for cls, d in _NUMBER_TYPES.items() if isinstance(operand, cls)), None)
         if dtype is None or (dtype.is_integer and dtype.coerce(operand) != operand):
             raise TypeError(f"{op}: expected a tensor, a scalar or a number, got {operand!r}")
         return self.constant(operand, dtype)
 
-    def tensor_operand(self, operand: Operand, op: str) -> TensorView:
-        if not isinstance(operand, TensorView):
-            raise TypeError(f"{op}: expected a tensor of this definition, got {operand!r}")
-        self.handle(operand, op)
-        return operand
-
     def cast(self, handle: Val, dtype: DType) -> SSAValue:
-        if handle._type.dtype is dtype:
-            return handle._value
-        return self.add(CastOp.get(handle._value, dtype))
+        if type_of(handle).dtype is dtype:
+            return value_of(handle)
+        return self.add(CastOp.get(value_of(handle), dtype))
 
     def sizes(self, items: Iterable[Operand], op: str) -> list[Expr]:
         if not isinstance(items, Sequence):
             raise TypeError(f"{op}: expected a list of sizes, got {items!r}")
-        sizes = [item._size if isinstance(item, Val) else item for item in items]
+        sizes = [state_of(item).size if isinstance(item, Val) else item for item in items]
         for item, size in zip(items, sizes):
             if not isinstance(size, Expr | int) or isinstance(size, bool):
                 raise RuntimeError(f"{op}: expected an int or an integer scalar, got {item!r}")
@@ -221,19 +220,19 @@ class Graph:
         return size
 
     def module(self) -> ModuleOp:
-        if self._adopted is not None:
-            return self._adopted.clone()
+        if self.adopted is not None:
+            return self.adopted.clone()
         mapping: dict[SSAValue, SSAValue] = {}
         updated: dict[SSAValue, SSAValue] = {}
-        block = Block(arg_types=[handle._value.type for handle in self.inputs])
+        block = Block(arg_types=[value_of(handle).type for handle in self.inputs])
         for handle, argument in zip(self.inputs, block.args):
-            mapping[handle._value], argument.name_hint = argument, f"in{argument.index}"
+            mapping[value_of(handle)], argument.name_hint = argument, f"in{argument.index}"
         block.add_ops(op.clone(mapping) for op in self.block.ops)
         for target, value in self.updates.items():
             block.add_op(update := UpdateOp.of([mapping[target], mapping[value]], [tensor(target)]))
             inherit(update, value.owner)
             updated.setdefault(value, update.result)
-        returned = (handle._value for handle, _ in self.outputs)
+        returned = (value_of(handle) for handle, _ in self.outputs)
         block.add_op(ReturnOp.of([updated.get(value, mapping[value]) for value in returned]))
         names = [(name.name, size) for size, name in self._names.items()]
         lets = [LetOp.of(values=names)] if names else []
@@ -241,10 +240,10 @@ class Graph:
         # Only a scalar that reaches a size is part of a call's signature.
         used = {name for op in (*lets, *checks, *block.ops) for name in names_in(op)}
         for argument in block.args:
-            kind = tensor(argument)
-            if kind.binds is not None and kind.binds.name not in used:
-                retype(argument, replace(kind, binds=None))
-        func = FuncOp.get("fusion", block, (kind for _, kind in self.outputs))
+            type_ = tensor(argument)
+            if type_.binds is not None and type_.binds.name not in used:
+                retype(argument, replace(type_, binds=None))
+        func = FuncOp.get("fusion", block, (type_ for _, type_ in self.outputs))
         return ModuleOp([*lets, *checks, func])
 
 
@@ -254,6 +253,6 @@ def _check(condition: Condition, message: str, location: LocationAttr) -> CheckO
     return op
 
 
-def _check_rank(kind: Tensor, op: str) -> None:
-    if kind.rank > MAX_RANK:
-        raise LimitError(f"{op}: a tensor may have {MAX_RANK} dimensions, got {kind.rank}")
+def _check_rank(type_: Tensor, op: str) -> None:
+    if type_.rank > MAX_RANK:
+        raise LimitError(f"{op}: a tensor may have {MAX_RANK} dimensions, got {type_.rank}")

@@ -8,7 +8,7 @@ from numbers import Integral
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, ZERO, as_expr
 from fuser.dialects.common.tensor import Tensor
-from fuser.frontend.graph.graph import Graph
+from fuser.frontend.graph.graph import RecordedGraph
 
 Contiguity = list[bool | None]
 
@@ -59,7 +59,7 @@ def memory_order(stride_order: Sequence[int], rank: int, op: str) -> list[int]:
 
 
 def declare_tensor(
-    graph: Graph,
+    graph: RecordedGraph,
     dtype: DType,
     shape: Sequence[int],
     contiguity: bool | Sequence[bool | None],

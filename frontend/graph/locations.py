@@ -8,25 +8,25 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from types import FrameType
 
 import torch
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 
-import fuser
 from fuser.dialects.common.locations import location_at
 
-_OURS = os.path.dirname(fuser.__file__) + os.sep
+_OURS = str(Path(__file__).parents[2]) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TRACEBACK_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _given: ContextVar[LocationAttr | None] = ContextVar("location", default=None)
 
 
 def current_location(depth: int) -> LocationAttr:
-    """That of the innermost caller outside this package, from `depth` frames above the caller."""
+    """The line of the innermost frame outside this package, skipping `depth` more frames."""
     if (given := _given.get()) is not None:
         return given
-    frame: FrameType | None = sys._getframe(depth + 1)
+    frame: FrameType | None = sys._getframe(depth + 1)  # noqa: SLF001
     while frame is not None and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     if frame is None or not (line := frame.f_lineno):
@@ -36,7 +36,7 @@ def current_location(depth: int) -> LocationAttr:
 
 @contextmanager
 def located_at(location: LocationAttr) -> Iterator[None]:
-    """For code that defines ops on behalf of other code: those of the block get `location`."""
+    """Gives `location` to the ops of the block, which defines them on behalf of other code."""
     token = _given.set(location)
     try:
         yield

@@ -1,7 +1,6 @@
 """The calls that made a definition, as the user wrote them.
 
-Only `repr`, `clone` and the handles' `definition` and `uses` read them. The compiler reads the IR,
-into which `scheduling/resolution.py` writes what the scheduling calls left in `domains`.
+Only `repr`, `clone` and the handles' `definition` and `uses` read them. The compiler reads the IR.
 """
 
 from __future__ import annotations
@@ -15,12 +14,11 @@ import numpy as np
 from xdsl.dialects.builtin import LocationAttr
 
 from fuser.frontend.graph.data_type import DataType
-from fuser.frontend.graph.handles import Statement, TensorView, Val
+from fuser.frontend.graph.handles import Statement, Val
 from fuser.frontend.graph.locations import located_at
 
 if TYPE_CHECKING:
-    from fuser.frontend.graph.graph import Graph
-    from fuser.frontend.scheduling.domains import TensorDomain
+    from fuser.frontend.graph.graph import RecordedGraph
 
 T = TypeVar("T")
 
@@ -79,12 +77,10 @@ _CALL_CLASSES = {
 
 
 class Recording:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: RecordedGraph) -> None:
         self.calls: list[Call] = []
         self.numbers: dict[Val, int] = {}
         """Handles count from 0, in the order in which the user got them."""
-        self.domains: dict[TensorView, TensorDomain] = {}
-        """What the scheduling calls have made of each tensor's axes."""
         self._graph = graph
         self._is_inside_call = False
 
@@ -103,8 +99,9 @@ class Recording:
         finally:
             self._is_inside_call = False
         kept = result.copy() if isinstance(result, list) else result
-        kind = _CALL_CLASSES.get(target, Call)
-        self.calls.append(call := kind(target, positional, named, kept, self._graph.location))
+        call_class = _CALL_CLASSES.get(target, Call)
+        call = call_class(target, positional, named, kept, self._graph.location)
+        self.calls.append(call)
         self.number(call.outputs())
         return result
 
@@ -113,7 +110,7 @@ class Recording:
             self.numbers.setdefault(handle, len(self.numbers))
 
     def replay(self, definition: object) -> dict[Val, Val]:
-        """Gives the handle of `definition` for each of these."""
+        """Repeats the calls on `definition`, and maps each handle here to its copy there."""
         copies: dict[Val, Val] = {}
 
         def copy(value: Any) -> Any:
@@ -161,9 +158,9 @@ def _plain(value: Any, op: str) -> Any:
         return value
     if isinstance(value, np.generic):
         value = value.item()
-    for kind in _LITERAL_TYPES:
-        if isinstance(value, kind):
-            return kind(value)
+    for literal_type in _LITERAL_TYPES:
+        if isinstance(value, literal_type):
+            return literal_type(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [_plain(item, op) for item in value]
     if isinstance(value, Mapping) and op == "reorder":

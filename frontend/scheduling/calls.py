@@ -1,4 +1,4 @@
-"""`fd.sched`. The scheduling methods of a tensor are these calls too, so `repr` can print them."""
+"""The scheduling calls of `fd.sched`. A tensor's methods make them too, so `repr` prints them."""
 
 from __future__ import annotations
 
@@ -8,16 +8,13 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from fuser.dialects.common.expr import at_most
-from fuser.dialects.fusion.ops import ReductionOp
-from fuser.frontend import tuning
-from fuser.frontend.graph.graph import Graph
-from fuser.frontend.graph.handles import TensorView, Val
+from fuser.frontend.graph.handles import Val, value_of
 from fuser.frontend.graph.unsupported import NO_TMA_OR_MMA, refusal, refused_function
-from fuser.frontend.multidevice import DeviceMesh
 from fuser.frontend.scheduling import propagation
 from fuser.frontend.scheduling.allocation import set_memory_order
-from fuser.frontend.scheduling.domains import TensorDomain, domain_of
-from fuser.frontend.scheduling.places import upstream
+from fuser.frontend.scheduling.dim_maps import upstream
+from fuser.frontend.scheduling.domains import Domain
+from fuser.frontend.scheduling.meshes import grid_of
 from fuser.frontend.scheduling.types import (
     CacheOp,
     E,
@@ -26,15 +23,14 @@ from fuser.frontend.scheduling.types import (
     ParallelType,
     member,
 )
-from fuser.frontend.tuning import HeuristicParams, SchedulerType
 
 if TYPE_CHECKING:
-    from fuser.frontend.executor import Inputs
-    from fuser.frontend.fusion import Fusion
+    from fuser.frontend.scheduling.graph import SchedulableGraph
+    from fuser.frontend.scheduling.handles import TensorView
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Tensors = Collection[TensorView]
+Tensors = Collection["TensorView"]
 
 _REFUSED: dict[Enum, str] = {
     ParallelType.mma: NO_TMA_OR_MMA,
@@ -49,56 +45,50 @@ _REFUSED: dict[Enum, str] = {
 }
 
 
-def _recorded(method: Callable[Concatenate[Sched, P], T]) -> Callable[Concatenate[Sched, P], T]:
+def _recorded(
+    method: Callable[Concatenate[SchedulingCalls, P], T],
+) -> Callable[Concatenate[SchedulingCalls, P], T]:
     @wraps(method)
-    def call(self: Sched, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        graph = self._graph
-        name = f"sched.{method.__name__}"
-        named = {key: _spelled(value) for key, value in kwargs.items()}
-        result = graph.recording.call(name, partial(method, self), *map(_spelled, args), **named)
-        graph.version += 1
-        return result
+    def call(self: SchedulingCalls, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _record(self._graph, method.__name__, partial(method, self), *args, **kwargs)
 
     return call
 
 
+def _record(
+    graph: SchedulableGraph, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any
+) -> T:
+    named = {key: _spelled(value) for key, value in kwargs.items()}
+    result = graph.recording.call(f"sched.{name}", function, *map(_spelled, args), **named)
+    graph.version += 1
+    return result
+
+
 def _spelled(value: Any) -> Any:
-    """So that the source of a definition needs no more names than `DataType`."""
+    """Enums become their names, so that the source of a definition needs only `DataType`."""
     if isinstance(value, Set | list | tuple):
         items = [_spelled(item) for item in value]
         return sorted(items, key=repr) if isinstance(value, Set) else items
     return value.name if isinstance(value, Enum) else value
 
 
-def _supported(kind: type[E], value: object, op: str) -> E:
-    if (chosen := member(kind, value, op)) in _REFUSED:
+def _supported(enum: type[E], value: object, op: str) -> E:
+    if (chosen := member(enum, value, op)) in _REFUSED:
         raise refusal(str(chosen), _REFUSED[chosen])
     return chosen
 
 
-class Sched:
-    """The calls of every generation. An empty `selected_tensors` means all."""
+class SchedulingCalls:
+    """Has the calls of every generation of nvFuser. An empty `selected_tensors` means all."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: SchedulableGraph) -> None:
         self._graph = graph
 
-    can_schedule = staticmethod(tuning.can_schedule)
-    find_compatible_schedulers = staticmethod(tuning.find_compatible_schedulers)
-    compute_heuristics = staticmethod(tuning.compute_heuristics)
     warp_specialize = staticmethod(refused_function("sched.warp_specialize", NO_TMA_OR_MMA))
-
-    @staticmethod
-    def schedule(
-        fusion: Fusion, scheduler_type: SchedulerType, inputs_or_params: Inputs | HeuristicParams
-    ) -> HeuristicParams:
-        """Makes `manual_execute` use a built-in scheduler, with its parameters as they are then."""
-        params = tuning.schedule(fusion, scheduler_type, inputs_or_params)
-        fusion._graph.version += 1
-        return params
 
     @_recorded
     def split(self, arg: TensorView, dim: int, factor: int | Val, inner_split: bool = True) -> None:
-        domain = self._domain(arg, "split")
+        domain = self._graph.domain(arg, "split")
         if not isinstance(factor, int | Val) or isinstance(factor, bool):
             raise TypeError(f"split: the factor must be an int or a scalar, got {factor!r}")
         (size,) = self._graph.sizes([factor], "split")
@@ -108,18 +98,18 @@ class Sched:
     @_recorded
     def merge(self, arg: TensorView, dim: int, other: int | None = None) -> None:
         """`other` becomes the inner part. Without it, that is the next axis."""
-        domain = self._domain(arg, "merge")
+        domain = self._graph.domain(arg, "merge")
         domain.merge(dim, domain.position(dim, "merge") + 1 if other is None else other)
 
     @_recorded
     def reorder(self, arg: TensorView, old2new: Mapping[int, int]) -> None:
         if not isinstance(old2new, Mapping):
             raise TypeError(f"reorder: expected a dict from old to new positions, got {old2new!r}")
-        self._domain(arg, "reorder").reorder(old2new)
+        self._graph.domain(arg, "reorder").reorder(old2new)
 
     @_recorded
     def parallelize(self, tensor: TensorView, axis: int, parallel_type: ParallelType | str) -> None:
-        domain = self._domain(tensor, "parallelize")
+        domain = self._graph.domain(tensor, "parallelize")
         chosen = _supported(ParallelType, parallel_type, "parallelize")
         domain.loop[domain.position(axis, "parallelize")].parallel_type = chosen
 
@@ -127,8 +117,8 @@ class Sched:
     def rfactor(self, arg: TensorView, dims: Sequence[int]) -> TensorView:
         if not isinstance(dims, Sequence):
             raise TypeError(f"rfactor: expected a list of axes, got {dims!r}")
-        domain, partials = self._domain(arg, "rfactor"), self._graph.tensor(arg._value)
-        self._graph.recording.domains[partials] = domain.rfactor(dims, partials)
+        domain, partials = self._graph.domain(arg, "rfactor"), self._graph.tensor(value_of(arg))
+        self._graph.domains[partials] = domain.rfactor(dims, partials)
         return partials
 
     reduction_factor = rfactor
@@ -142,7 +132,7 @@ class Sched:
     ) -> TensorView:
         domain = self._cacheable(tensor, "cache_after")
         _supported(CacheOp, cache_op, "cache_after")
-        if not tensor._value.uses:
+        if not value_of(tensor).uses:
             raise RuntimeError(f"cache_after: no op reads {domain.name}")
         return self._cache(domain, op_type, 1, "cache_after").tensor
 
@@ -157,25 +147,28 @@ class Sched:
         new = self._cache(old, op_type, -1, "cache_before")
         for field in ("tensor", "memory", "needs_shared", "copies", "mesh"):
             vars(old)[field], vars(new)[field] = vars(new)[field], vars(old)[field]
-        self._graph.recording.domains.update({old.tensor: old, new.tensor: new})
+        self._graph.domains.update({old.tensor: old, new.tensor: new})
         propagation.transform_like(old, [new], len(old.loop))
         return old.tensor
 
     @_recorded
     def cache_fork(self, tensor: TensorView) -> TensorView:
-        """For an output that ops read too: a tensor that stands for its store."""
+        """Gives a tensor that stands for the store of an output which ops read too."""
         domain = self._cacheable(tensor, "cache_fork")
-        if all(tensor is not output for output, _ in self._graph.outputs) or not tensor._value.uses:
+        if (
+            all(tensor is not output for output, _ in self._graph.outputs)
+            or not value_of(tensor).uses
+        ):
             raise RuntimeError(f"cache_fork: {domain.name} must be an output that an op reads")
         fork = self._cache(domain, LoadStoreOpType.set, 1, "cache_fork")
         fork.memory, domain.memory = None, MemoryType.local
         outputs = self._graph.outputs
-        outputs[:] = [(fork.tensor if old is tensor else old, kind) for old, kind in outputs]
+        outputs[:] = [(fork.tensor if old is tensor else old, type_) for old, type_ in outputs]
         return fork.tensor
 
     @_recorded
     def set_memory_type(self, tensor: TensorView, memory_type: MemoryType | str) -> None:
-        domain = self._domain(tensor, "set_memory_type")
+        domain = self._graph.domain(tensor, "set_memory_type")
         memory = _supported(MemoryType, memory_type, "set_memory_type")
         if domain.is_factored and memory is not MemoryType.local:
             raise refusal(f"{memory} for an rfactor", "partial results wait in registers")
@@ -183,12 +176,12 @@ class Sched:
 
     @_recorded
     def set_allocation_as_loop(self, arg: TensorView) -> None:
-        domain = self._domain(arg, "set_allocation_as_loop")
+        domain = self._graph.domain(arg, "set_allocation_as_loop")
         set_memory_order(domain, domain.loop)
 
     @_recorded
     def transform_like(self, reference_tv: TensorView, selected_tensors: Tensors = ()) -> None:
-        reference = self._domain(reference_tv, "transform_like")
+        reference = self._graph.domain(reference_tv, "transform_like")
         targets = self._selected(selected_tensors, "transform_like")
         propagation.transform_like(reference, targets, len(reference.loop))
 
@@ -203,7 +196,7 @@ class Sched:
     ) -> None:
         """No axis is ever padded, so there is no padding to propagate."""
         op = "parallelize_like"
-        reference = self._domain(reference_tv, op)
+        reference = self._graph.domain(reference_tv, op)
         types = {member(ParallelType, each, op) for each in selected_parallel_types}
         targets = self._computed(selected_tensors, op)
         count = _count(reference, pos, op)
@@ -214,19 +207,17 @@ class Sched:
         self, source: TensorView, pos: int, to: Tensors, propagate_parallel_type: bool = False
     ) -> None:
         op = "bounded_transform_backward"
-        reference = self._domain(source, op)
-        count, ends = (
-            _count(reference, pos, op),
-            {self._domain(end, op).tensor._value for end in to},
-        )
+        reference = self._graph.domain(source, op)
+        count = _count(reference, pos, op)
+        ends = {value_of(self._graph.domain(end, op).tensor) for end in to}
         if not ends:
             raise RuntimeError(f"{op}: expected at least one tensor to stop at")
-        cone = upstream([source._value])
+        cone = upstream([value_of(source)])
         between = [
             domain
             for domain in self._selected((), op)
-            if domain.tensor._value in cone
-            and not ends.isdisjoint(upstream([domain.tensor._value]))
+            if value_of(domain.tensor) in cone
+            and not ends.isdisjoint(upstream([value_of(domain.tensor)]))
         ]
         propagation.transform_like(reference, between, count)
         if propagate_parallel_type:
@@ -247,78 +238,84 @@ class Sched:
         selected_tensors: Tensors = (),
     ) -> None:
         """Every value is computed in the loops of its use, so any position can be met."""
-        count = _count(self._domain(reference_tv, "inline_at"), pos, "inline_at")
+        count = _count(self._graph.domain(reference_tv, "inline_at"), pos, "inline_at")
         for domain in self._computed(selected_tensors, "inline_at"):
             domain.inlined = min(count, _inlinable(domain))
 
     @_recorded
     def tensors(self) -> list[TensorView]:
-        """With the reductions that ops such as `var_mean` keep to themselves."""
+        """Includes the reductions that ops such as `var_mean` do not return."""
         return [domain.tensor for domain in self._selected((), "tensors")]
 
     def is_reduction(self, tensor: TensorView) -> bool:
-        return self._domain(tensor, "is_reduction").has_reduction
+        return self._graph.domain(tensor, "is_reduction").has_reduction
 
     def to_string(self, tensor: TensorView) -> str:
-        return self._domain(tensor, "to_string").describe()
+        return self._graph.domain(tensor, "to_string").describe()
 
     def set_device_mesh(self, tensor: TensorView, mesh: object) -> None:
-        self._set_mesh(tensor, DeviceMesh(mesh).tolist())
+        self._set_mesh(tensor, grid_of(mesh).tolist())
 
-    @_recorded
+    # The next three are how `repr` spells calls on handles, which it and `clone` must repeat.
+
     def _extent(self, tensor: TensorView, number: int) -> Val:
-        return self._graph.size(domain_of(tensor).axes[number]._size)
+        return extent(self._graph, tensor, number)
 
-    @_recorded
     def _set_allocation_domain(self, tensor: TensorView, numbers: Sequence[int]) -> None:
-        domain = domain_of(tensor)
-        set_memory_order(domain, [domain.axes[number] for number in numbers])
+        set_allocation_domain(self._graph, tensor, numbers)
 
     @_recorded
     def _set_mesh(self, tensor: TensorView, ranks: list[Any]) -> None:
-        self._domain(tensor, "set_device_mesh").mesh = ranks
+        self._graph.domain(tensor, "set_device_mesh").mesh = ranks
 
-    def _domain(self, tensor: TensorView, op: str) -> TensorDomain:
-        return domain_of(self._graph.tensor_operand(tensor, op))
-
-    def _selected(self, tensors: Tensors, op: str) -> list[TensorDomain]:
+    def _selected(self, tensors: Tensors, op: str) -> list[Domain]:
         if not isinstance(tensors, Collection):
             raise TypeError(f"{op}: expected a list of tensors, got {tensors!r}")
-        if tensors:
-            return [self._domain(tensor, op) for tensor in tensors]
-        recording = self._graph.recording
-        known = [*(v for v in recording.numbers if isinstance(v, TensorView)), *recording.domains]
-        reduced = {tensor._value.owner for tensor in known if tensor._was_reduced}
-        for each in self._graph.block.ops:
-            if isinstance(each, ReductionOp) and each not in reduced:
-                known.append(hidden := self._graph.tensor(each.results[0]))
-                hidden._was_reduced = True
-        return [domain_of(tensor) for tensor in dict.fromkeys(known)]
+        return [self._graph.domain(tensor, op) for tensor in tensors or self._graph.tensors()]
 
-    def _computed(self, tensors: Tensors, op: str) -> list[TensorDomain]:
+    def _computed(self, tensors: Tensors, op: str) -> list[Domain]:
         return [d for d in self._selected(tensors, op) if d.tensor not in self._graph.inputs]
 
-    def _cacheable(self, tensor: TensorView, op: str) -> TensorDomain:
-        domain = self._domain(tensor, op)
+    def _cacheable(self, tensor: TensorView, op: str) -> Domain:
+        domain = self._graph.domain(tensor, op)
         if domain.inlined:
             raise RuntimeError(f"{op}: {domain.name} is inlined already; cache before inlining")
         if domain.is_factored:
             raise refusal(f"{op} of an rfactor", "partial results wait in registers")
         return domain
 
-    def _cache(self, of: TensorDomain, op_type: object, step: int, op: str) -> TensorDomain:
+    def _cache(self, of: Domain, op_type: object, step: int, op: str) -> Domain:
         is_async = _supported(LoadStoreOpType, op_type, op) is LoadStoreOpType.cp_async
-        cache = TensorDomain(self._graph.tensor(of.tensor._value))
-        cache.memory, cache.copies, cache.needs_shared = (
-            MemoryType.local,
-            of.copies + step,
-            is_async,
-        )
-        self._graph.recording.domains[cache.tensor] = cache
+        cache = Domain(self._graph, self._graph.tensor(value_of(of.tensor)))
+        cache.memory = MemoryType.local
+        cache.copies = of.copies + step
+        cache.needs_shared = is_async
+        self._graph.domains[cache.tensor] = cache
         return cache
 
 
-def _count(reference: TensorDomain, pos: int, op: str) -> int:
+def extent(graph: SchedulableGraph, tensor: TensorView, number: int) -> Val:
+    """`IterDomain.extent`, for the axis with that number among all that `tensor` has had."""
+
+    def size(tensor: TensorView, number: int) -> Val:
+        return graph.size(graph.domain(tensor, "extent").axes[number].size)
+
+    return _record(graph, "_extent", size, tensor, number)
+
+
+def set_allocation_domain(
+    graph: SchedulableGraph, tensor: TensorView, numbers: Sequence[int]
+) -> None:
+    """`TensorView.set_allocation_domain`, with axes numbered as for `extent`."""
+
+    def lay_out(tensor: TensorView, numbers: Sequence[int]) -> None:
+        domain = graph.domain(tensor, "set_allocation_domain")
+        set_memory_order(domain, [domain.axes[number] for number in numbers])
+
+    _record(graph, "_set_allocation_domain", lay_out, tensor, numbers)
+
+
+def _count(reference: Domain, pos: int, op: str) -> int:
     """How many axes lie before a position. -1 is the one after the last."""
     if type(pos) is not int:
         raise TypeError(f"{op}: pos must be an int, got {pos!r}")
@@ -327,7 +324,7 @@ def _count(reference: TensorDomain, pos: int, op: str) -> int:
     return pos % (len(reference.loop) + 1)
 
 
-def _inlinable(domain: TensorDomain) -> int:
+def _inlinable(domain: Domain) -> int:
     stops = ParallelType.vectorize, ParallelType.unroll
-    ends = (at for at, a in enumerate(domain.loop) if a.is_reduction() or a.parallel_type in stops)
+    ends = (at for at, a in enumerate(domain.loop) if a.is_reduction or a.parallel_type in stops)
     return next(ends, len(domain.loop))

@@ -27,14 +27,24 @@ from fuser.dialects.sched.schedule import (
     SpaceOp,
     SplitOp,
 )
-from fuser.frontend.graph.graph import Graph
-from fuser.frontend.scheduling.domains import IterDomain, TensorDomain
-from fuser.frontend.scheduling.places import Places, upstream
-from fuser.frontend.scheduling.terms import Cut, Dim, Nest, Term, dims_in, dims_of, merged, subterms
+from fuser.frontend.graph.handles import value_of
+from fuser.frontend.scheduling.dim_maps import DimMaps, upstream
+from fuser.frontend.scheduling.domains import Axis, Domain
+from fuser.frontend.scheduling.graph import SchedulableGraph
+from fuser.frontend.scheduling.terms import (
+    Dim,
+    Nest,
+    Term,
+    TermSplit,
+    dims_in,
+    dims_of,
+    merged,
+    subterms,
+)
 from fuser.frontend.scheduling.types import MemoryType, ParallelType
 from fuser.passes.segmentation.segment import is_scheduled_by_hand
 
-# From the slowest to the fastest. An axis that has two of the last four gets the later.
+# From the outermost to the innermost. An axis that is given two of the last four gets the later.
 _BINDINGS = {
     ParallelType.grid_z: Binding.GRID,
     ParallelType.grid_y: Binding.GRID,
@@ -49,8 +59,8 @@ _BINDINGS = {
 }
 _RANKS = {parallel_type: rank for rank, parallel_type in enumerate(_BINDINGS)}
 
-Bound = dict[Term, IterDomain]
-"""For each loop that is not serial, an axis that says so."""
+Bound = dict[Term, Axis]
+"""Maps each loop that is not serial to an axis that has its parallel type."""
 
 
 class Conflict(NotImplementedError):
@@ -61,17 +71,15 @@ class Conflict(NotImplementedError):
         )
 
 
-def is_scheduled(graph: Graph) -> bool:
-    return any(domain.is_scheduled for domain in graph.recording.domains.values())
-
-
-def scheduled_module(graph: Graph) -> ModuleOp:
+def scheduled_module(graph: SchedulableGraph) -> ModuleOp:
     """The graph, ending in its schedule. Without any calls, that is a nest of serial loops."""
     module = graph.module()
     entry = entry_of(module)
     if is_scheduled_by_hand(module) or len([op for op in module.ops if op.regions]) > 1:
         return module  # it was defined as IR, with its schedule
-    values: dict[SSAValue, SSAValue] = dict(zip((v._value for v in graph.inputs), entry.block.args))
+    values: dict[SSAValue, SSAValue] = dict(
+        zip((value_of(v) for v in graph.inputs), entry.block.args)
+    )
     for old, new in zip(_block(graph).ops, entry.block.ops):
         values.update(zip(old.results, new.results))
     entry.block.insert_ops_before(_Resolution(graph).ops(values), entry.terminator)
@@ -79,40 +87,40 @@ def scheduled_module(graph: Graph) -> ModuleOp:
 
 
 class _Resolution:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: SchedulableGraph) -> None:
         self._graph = graph
-        domains = graph.recording.domains.values()
+        domains = graph.domains.values()
         if sharded := next((domain for domain in domains if domain.is_sharding), None):
             raise NotImplementedError(
                 f"{sharded} is on a device mesh, and a sharded definition cannot be scheduled by "
                 "hand; use execute, with no other scheduling calls"
             )
         self._placed = [domain for domain in domains if domain.memory]
-        # The widest last, so that it has the last word on the order.
+        # Later domains decide the order of the loops: the reordered ones, and the widest.
         self._domains = sorted(
             (domain for domain in domains if domain.is_transformed or domain.is_factored),
             key=lambda domain: (domain.is_reordered, len(domain.loop)),
         )
-        self._places = _space(graph)
-        self._nest = Nest(self._places.dims)
-        self._terms: dict[IterDomain, Term] = {}
+        self._maps = _space(graph)
+        self._nest = Nest(self._maps.dims)
+        self._terms: dict[Axis, Term] = {}
         for domain in self._domains:
-            if self._places.open_dims(domain.value):
-                self._places.guess(domain.value)
+            if self._maps.open_dims(domain.value):
+                self._maps.guess(domain.value)
         for domain in sorted(self._domains, key=lambda d: (-len(self._span(d)), -len(d.loop))):
             self._add(domain)
         self._names: dict[Term, str] = {}
         self._taken: set[str] = set()
 
-    def _span(self, domain: TensorDomain) -> set[Dim]:
-        return dims_in(*map(self._places.term, dims_of(domain.value)))
+    def _span(self, domain: Domain) -> set[Dim]:
+        return dims_in(*map(self._maps.term, dims_of(domain.value)))
 
-    def _add(self, domain: TensorDomain) -> None:
-        places, span = self._places, self._span(domain)
+    def _add(self, domain: Domain) -> None:
+        maps, span = self._maps, self._span(domain)
         for axis in domain.loop:
-            if (term := places.term(axis.meaning)) is None:
+            if (term := maps.term(axis.meaning)) is None:
                 has_calls = axis.is_bound or axis not in domain.logical
-                if has_calls and not axis.is_broadcast() and places.open_dims(domain.value):
+                if has_calls and not axis.is_broadcast and maps.open_dims(domain.value):
                     raise Conflict(f"axis {axis} of {domain} is none of the kernel's axes")
             elif self._nest.add(term := self._nest.widened(term, span)):
                 self._terms[axis] = term
@@ -121,23 +129,25 @@ class _Resolution:
                     f"{domain} and {self._rival(axis, term)} are transformed differently"
                 )
 
-    def _rival(self, axis: IterDomain, term: Term) -> TensorDomain:
+    def _rival(self, axis: Axis, term: Term) -> Domain:
         """The tensor whose transforms took a part of `term` another way."""
         for other, theirs in self._terms.items():
             if _is_finer(theirs, term):
-                return other._domain
-        return axis._domain
+                return other.domain
+        return axis.domain
 
     def ops(self, values: Mapping[SSAValue, SSAValue]) -> list[Operation]:
-        order, (bound, other) = self._order(), self._sides()
-        start = self._places.start
+        order = self._order()
+        bound, before_exchange = self._bind_around_exchange()
+        start = self._maps.start
         axes = self._name_axes(start)
         ops: list[Operation] = [SpaceOp.of([values[start]], over=axes), *self._transforms(bound)]
         units = [(name, Binding.SERIAL) for name in axes if name not in self._names.values()]
         ops.append(LoopsOp.of(order=[*units, *self._bindings(order, bound)]))
         for value, memory in self._memories().items():
-            if other is not None and memory is Memory.SHARED:
-                inside = [k for k in self._bindings(order, other) if k[1] is not Binding.GRID]
+            if before_exchange is not None and memory is Memory.SHARED:
+                loops = self._bindings(order, before_exchange)
+                inside = [(name, binding) for name, binding in loops if binding is not Binding.GRID]
                 ops.append(ExchangeOp.of([values[value]], loops=inside))
             else:
                 ops.append(KeepOp.get(values[value], memory))
@@ -146,7 +156,7 @@ class _Resolution:
     def _order(self) -> list[Term]:
         loops = list(self._nest.loops)
 
-        def order_in(domain: TensorDomain) -> list[Term]:
+        def order_in(domain: Domain) -> list[Term]:
             terms = (self._terms[axis] for axis in domain.loop if axis in self._terms)
             return list(dict.fromkeys(k for term in terms for k in loops if term in subterms(k)))
 
@@ -162,8 +172,9 @@ class _Resolution:
                 raise Conflict(f"{domain} and {self._domains[-1]} order their loops differently")
         return loops
 
-    def _sides(self) -> tuple[Bound, Bound | None]:
-        """What leads up to shared memory may bind the loops of a block in a way of its own."""
+    def _bind_around_exchange(self) -> tuple[Bound, Bound | None]:
+        """The bindings of the kernel and, if they differ, those of the tensors that lead up to
+        shared memory, where the threads of a block exchange values."""
         try:
             return self._bind(self._domains), None
         except Conflict:
@@ -181,7 +192,7 @@ class _Resolution:
         after = [domain for domain in self._domains if domain not in before]
         return self._bind(after, launches), self._bind(before, launches)
 
-    def _bind(self, domains: Iterable[TensorDomain], also: Sequence[IterDomain] = ()) -> Bound:
+    def _bind(self, domains: Iterable[Domain], also: Sequence[Axis] = ()) -> Bound:
         bound: Bound = {}
         for axis in (*also, *(axis for domain in domains for axis in domain.loop)):
             if not axis.is_bound or (term := self._terms.get(axis)) is None:
@@ -189,20 +200,19 @@ class _Resolution:
             if term not in self._nest.loops:
                 others = sorted(self._terms.items(), key=lambda pair: term not in subterms(pair[1]))
                 finer = next(other for other, theirs in others if _is_finer(theirs, term))
-                raise Conflict(f"{axis._domain} binds an axis that {finer._domain} transforms")
+                raise Conflict(f"{axis.domain} binds an axis that {finer.domain} transforms")
             pair = sorted((bound.get(term, axis), axis), key=lambda a: _RANKS[a.parallel_type])
             first, second = (each.parallel_type for each in pair)
             if first is not second and first.is_launch_dimension:
                 raise Conflict(f"{_both(*pair)} bind one axis twice: {first.name}, {second.name}")
             bound[term] = pair[1]
-        owners: dict[ParallelType, IterDomain] = {}
+        owners: dict[ParallelType, Axis] = {}
         for axis in bound.values():
-            kind = axis.parallel_type
-            is_unique = kind.is_launch_dimension or kind is ParallelType.vectorize
-            if is_unique and owners.setdefault(kind, axis) is not axis:
-                raise Conflict(
-                    f"{kind.name} is bound twice, to two axes of {_both(owners[kind], axis)}"
-                )
+            parallel_type = axis.parallel_type
+            is_unique = parallel_type.is_launch_dimension or parallel_type is ParallelType.vectorize
+            if is_unique and owners.setdefault(parallel_type, axis) is not axis:
+                tensors = _both(owners[parallel_type], axis)
+                raise Conflict(f"{parallel_type.name} is bound twice, to two axes of {tensors}")
         return bound
 
     def _bindings(self, order: Sequence[Term], bound: Bound) -> list[tuple[str, Binding]]:
@@ -216,13 +226,13 @@ class _Resolution:
         return [(self._names[loop], _BINDINGS[types[loop]]) for loop in loops]
 
     def _name_axes(self, start: SSAValue) -> list[str]:
-        """As in a kernel: r for what is reduced, and i, j, k for the rest."""
+        """Names axes as `form-kernels` does: r if they are reduced, and else i, j, k."""
         users = (use.operation for use in start.uses)
         reduced = next((op.dims.data for op in users if isinstance(op, ReductionOp)), ())
         letters = iter("ijkl")
         wishes = ("r" if dim.index in reduced else next(letters, "i") for dim in dims_of(start))
         names = list(map(self._fresh, wishes))
-        self._names = {dim: names[dim.index] for dim in self._places.dims}
+        self._names = {dim: names[dim.index] for dim in self._maps.dims}
         return names
 
     def _transforms(self, bound: Bound) -> list[Operation]:
@@ -235,7 +245,7 @@ class _Resolution:
             return self._names[term]
 
         for step in self._nest.steps:
-            if isinstance(step, Cut):
+            if isinstance(step, TermSplit):
                 loop, (outer, inner) = self._names[step.source], step.parts
                 stem = loop.partition("_")[0]
                 into = name(outer, stem, "_outer"), name(inner, stem, "_inner")
@@ -269,7 +279,7 @@ class _Resolution:
                 )
             if not is_global:
                 memory = Memory.SHARED if domain.is_shared else Memory.REGISTERS
-                memories[domain.tensor._value] = memory
+                memories[value_of(domain.tensor)] = memory
         return memories
 
 
@@ -278,26 +288,26 @@ def _is_finer(a: Term, b: Term) -> bool:
     return a not in subterms(b) and not set(subterms(a)).isdisjoint(subterms(b))
 
 
-def _both(a: IterDomain, b: IterDomain) -> str:
-    return " and ".join(dict.fromkeys(str(axis._domain) for axis in (a, b)))
+def _both(a: Axis, b: Axis) -> str:
+    return " and ".join(dict.fromkeys(str(axis.domain) for axis in (a, b)))
 
 
-def _block(graph: Graph) -> Block:
-    return graph.block if graph._adopted is None else entry_of(graph._adopted).block
+def _block(graph: SchedulableGraph) -> Block:
+    return graph.block if graph.adopted is None else entry_of(graph.adopted).block
 
 
-def _results(graph: Graph) -> list[SSAValue]:
-    return [*(handle._value for handle, _ in graph.outputs), *graph.updates.values()]
+def _results(graph: SchedulableGraph) -> list[SSAValue]:
+    return [*(value_of(handle) for handle, _ in graph.outputs), *graph.updates.values()]
 
 
-def _live(graph: Graph) -> list[SSAValue]:
+def _live(graph: SchedulableGraph) -> list[SSAValue]:
     needed = upstream(_results(graph))
     return [result for op in _block(graph).ops for result in op.results if result in needed]
 
 
-def _space(graph: Graph) -> Places:
-    """From the operand of a reduction, or else the result, that leaves the fewest dimensions of
-    the others open."""
+def _space(graph: SchedulableGraph) -> DimMaps:
+    """The iteration space: that of a reduction's operand or of a result, whichever leaves the
+    fewest dimensions of the others unmatched."""
     reductions = (value.owner for value in _live(graph))
     spans = {
         op.input: [dim for dim in dims_of(op.input) if dim.extent != 1]
@@ -306,5 +316,5 @@ def _space(graph: Graph) -> Places:
     }
     for value in _results(graph):
         spans.setdefault(value, [dim for dim in dims_of(value) if not dim.is_uniform])
-    choices = (Places(value, graph.known, dims) for value, dims in spans.items())
-    return min(choices, key=lambda places: sum(len(places.open_dims(value)) for value in spans))
+    choices = (DimMaps(value, graph.known, dims) for value, dims in spans.items())
+    return min(choices, key=lambda maps: sum(len(maps.open_dims(value)) for value in spans))

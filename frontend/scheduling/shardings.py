@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import cast
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -19,38 +18,17 @@ from fuser.dialects.fusion.distributed import ReshardOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import ReductionOp
 from fuser.dialects.fusion.program import MeshOp, TensorsAttr, entry_of
-from fuser.frontend.graph.graph import Graph
-from fuser.frontend.scheduling.domains import TensorDomain
-from fuser.frontend.scheduling.terms import Dim, Part, Term
-from fuser.frontend.scheduling.types import ParallelType
+from fuser.frontend.graph.handles import type_of, value_of
+from fuser.frontend.scheduling.domains import Domain
+from fuser.frontend.scheduling.graph import SchedulableGraph
+from fuser.frontend.scheduling.meshes import grid_of, mesh_axis
+from fuser.frontend.scheduling.terms import Dim, SplitPart, Term
 from fuser.runtime.collectives.world import Grid
 
-_FROM_LAST_AXIS = ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z
 
-
-def mesh_axis(parallel_type: ParallelType, grid: Grid) -> int | None:
-    """As in nvFuser, `mesh_x` is the last axis of a mesh."""
-    axis = len(grid.shape) - 1 - _FROM_LAST_AXIS.index(parallel_type)
-    return axis if axis >= 0 else None
-
-
-def grid_of(ranks: object) -> Grid:
-    try:
-        array = np.asarray(ranks)
-    except ValueError:
-        raise RuntimeError(f"the rows of a mesh must be equally long, got {ranks!r}") from None
-    if not array.size or not array.ndim:
-        raise RuntimeError(f"a mesh needs a list of at least one rank, got {ranks!r}")
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"the ranks of a mesh must be ints, got {ranks!r}")
-    if array.min() < 0 or len(np.unique(array)) < array.size:
-        raise RuntimeError(f"the ranks of a mesh must differ and not be negative, got {ranks!r}")
-    return Grid(array.shape, tuple(array.flatten().tolist()))
-
-
-def declared_grid(graph: Graph) -> Grid | None:
+def declared_grid(graph: SchedulableGraph) -> Grid | None:
     """A definition has one mesh, so a tensor that is split need not name it again."""
-    domains = [domain for domain in graph.recording.domains.values() if domain.is_sharding]
+    domains = [domain for domain in graph.domains.values() if domain.is_sharding]
     grids = list(dict.fromkeys(grid_of(each.mesh) for each in domains if each.mesh is not None))
     if len(grids) > 1:
         raise NotImplementedError(
@@ -62,27 +40,27 @@ def declared_grid(graph: Graph) -> Grid | None:
     return next(iter(grids), None)
 
 
-def declared_sharding(domain: TensorDomain, grid: Grid) -> Sharding:
+def declared_sharding(domain: Domain, grid: Grid) -> Sharding:
     """A reduced axis is left out. The compiler splits it if it is split in the operand."""
     placements: list[Placement] = [REPLICATED] * len(grid.shape)
     for loop in domain.loop:
-        kind = loop.parallel_type
-        if not kind.is_mesh or loop.is_reduction():
+        parallel_type = loop.parallel_type
+        if not parallel_type.is_mesh or loop.is_reduction:
             continue
-        where = f"{kind.name} on {domain.tensor}"
-        if (axis := mesh_axis(kind, grid)) is None:
+        where = f"{parallel_type.name} on {domain.tensor}"
+        if (axis := mesh_axis(parallel_type, grid)) is None:
             raise RuntimeError(f"{where}: the mesh {grid} has no such axis")
         if placements[axis] != REPLICATED:
             raise RuntimeError(f"{where}: only one axis of a tensor can have it")
         dim, blocks = _locate(loop.term, where)
-        if isinstance(loop.term, Part) and loop.term.extent != grid.shape[axis]:
+        if isinstance(loop.term, SplitPart) and loop.term.extent != grid.shape[axis]:
             raise RuntimeError(
                 f"{where}: the axis has extent {loop.term.extent}, but the mesh has "
                 f"{grid.shape[axis]} ranks along it; use outer_split(axis, {grid.shape[axis]})"
             )
-        if domain.value is not domain.tensor._value:  # its terms name the operand's dimensions
-            dim = cast(ReductionOp, domain.tensor._value.owner).kept_dims.index(dim)
-        size, parts = domain.tensor._type.shape[dim], blocks * grid.shape[axis]
+        if domain.value is not value_of(domain.tensor):  # its terms name the operand's dimensions
+            dim = cast(ReductionOp, value_of(domain.tensor).owner).kept_dims.index(dim)
+        size, parts = type_of(domain.tensor).shape[dim], blocks * grid.shape[axis]
         if (size % parts).constant:
             raise RuntimeError(
                 f"{where}: dimension {dim} does not split evenly into {parts} parts, since its "
@@ -96,13 +74,14 @@ def _locate(term: Term | None, where: str) -> tuple[int, Expr]:
     """The dimension that a loop is part of, and the product of the parts outside it."""
     if isinstance(term, Dim):
         return term.index, ONE
-    if not isinstance(term, Part):
+    if not isinstance(term, SplitPart):
         raise RuntimeError(f"{where}: the axis must be a dimension, or split from one")
     dim, blocks = _locate(term.cut.source, where)
-    return dim, blocks * term.cut.parts[0].extent if term.is_inner else blocks
+    outer, _ = term.cut.parts
+    return dim, (blocks * outer.extent if term.is_inner else blocks)
 
 
-def declare_shardings(module: ModuleOp, graph: Graph) -> None:
+def declare_shardings(module: ModuleOp, graph: SchedulableGraph) -> None:
     """`module` is fresh from `graph`. An input gets its sharding as a type, and any other tensor
     as a `fusion.reshard`."""
     if (grid := declared_grid(graph)) is None:
@@ -110,12 +89,12 @@ def declare_shardings(module: ModuleOp, graph: Graph) -> None:
     if not graph.block.args and not graph.block.first_op:
         raise RuntimeError("a definition made from IR takes its shardings from the text")
     entry = entry_of(module)
-    copies: dict[SSAValue, SSAValue] = {h._value: a for h, a in zip(graph.inputs, entry.block.args)}
+    copies: dict[SSAValue, SSAValue] = dict(zip(map(value_of, graph.inputs), entry.block.args))
     for original, copy in zip(graph.block.ops, entry.block.ops):
         copies.update(zip(original.results, copy.results))
     # The partial results of an `rfactor` are no value of the graph.
-    domains = (d for d in graph.recording.domains.values() if d.is_sharding and not d.is_factored)
-    for value, domain in {copies[each.tensor._value]: each for each in domains}.items():
+    domains = (d for d in graph.domains.values() if d.is_sharding and not d.is_factored)
+    for value, domain in {copies[value_of(each.tensor)]: each for each in domains}.items():
         if isinstance(value, OpResult):
             _reshard_after(value, declared_sharding(domain, grid))
         elif isinstance(value, BlockArgument) and tensor(value).passing is Passing.MEMORY:
@@ -127,10 +106,10 @@ def declare_shardings(module: ModuleOp, graph: Graph) -> None:
 
 
 def _shard_input(argument: SSAValue, sharding: Sharding) -> None:
-    kind = replace(tensor(argument), sharding=sharding)
-    for use in list(retype(argument, kind).uses):
+    type_ = replace(tensor(argument), sharding=sharding)
+    for use in list(retype(argument, type_).uses):
         if isinstance(use.operation, UpdateOp) and use.index == 0:
-            retype(use.operation.result, kind)
+            retype(use.operation.result, type_)
 
 
 def _reshard_after(value: OpResult, sharding: Sharding) -> None:

@@ -40,20 +40,20 @@ class Merged:
 
 
 @dataclass(frozen=True)
-class Cut:
+class TermSplit:
     source: Term
     factor: Expr
     is_inner_factor: bool = True
     """Whether `factor` is the extent of the inner part, or of the outer."""
 
     @property
-    def parts(self) -> tuple[Part, Part]:
-        return Part(self, False), Part(self, True)
+    def parts(self) -> tuple[SplitPart, SplitPart]:
+        return SplitPart(self, False), SplitPart(self, True)
 
 
 @dataclass(frozen=True)
-class Part:
-    cut: Cut
+class SplitPart:
+    cut: TermSplit
     is_inner: bool
 
     @property
@@ -63,7 +63,7 @@ class Part:
         return cut.factor if is_factor else cut.source.extent.ceil_div(cut.factor)
 
 
-Term = Dim | Merged | Part
+Term = Dim | Merged | SplitPart
 
 
 def dims_of(value: SSAValue) -> list[Dim]:
@@ -81,7 +81,7 @@ def merged(terms: Iterable[Term | None]) -> Term | None:
         term = pending.pop()
         if isinstance(term, Merged):
             pending += term.parts[::-1]
-        elif isinstance(term, Part) and parts and (parts[-1], term) == term.cut.parts:
+        elif isinstance(term, SplitPart) and parts and (parts[-1], term) == term.cut.parts:
             parts.pop()
             pending.append(term.cut.source)
         else:
@@ -101,7 +101,7 @@ def split(
         # An extent of 1 may yet be stretched, so it proves nothing.
         if product(extents) == factor and all(extent != 1 for extent in extents):
             return merged(parts[:at]), merged(parts[at:])
-    return Cut(source, factor, is_inner_factor).parts
+    return TermSplit(source, factor, is_inner_factor).parts
 
 
 def substitute(term: Term | None, image: Callable[[Dim], Term | None]) -> Term | None:
@@ -110,7 +110,7 @@ def substitute(term: Term | None, image: Callable[[Dim], Term | None]) -> Term |
             return image(term)
         case Merged(parts):
             return merged(substitute(part, image) for part in parts)
-        case Part(cut, is_inner):
+        case SplitPart(cut, is_inner):
             return split(substitute(cut.source, image), cut.factor, cut.is_inner_factor)[is_inner]
     return None
 
@@ -118,7 +118,7 @@ def substitute(term: Term | None, image: Callable[[Dim], Term | None]) -> Term |
 def subterms(term: Term | None) -> Iterator[Term]:
     if term is not None:
         yield term
-    if isinstance(term, Merged | Part):
+    if isinstance(term, Merged | SplitPart):
         for source in term.parts if isinstance(term, Merged) else (term.cut.source,):
             yield from subterms(source)
 
@@ -132,7 +132,7 @@ class Nest:
 
     def __init__(self, loops: Iterable[Term]) -> None:
         self.loops = list(loops)
-        self.steps: list[Cut | tuple[Term, ...]] = []
+        self.steps: list[TermSplit | tuple[Term, ...]] = []
         """The splits, and the loops that each merge took."""
         self._made = set(self.loops)
         self._merged_into: dict[Term, Term] = {}
@@ -141,19 +141,19 @@ class Nest:
         """Whether `term` is now a loop, or was one before it was split or merged further."""
         if term in self._made:
             return True
-        if isinstance(term, Part):
+        if isinstance(term, SplitPart):
             return self.add(term.cut.source) and self._split(term.cut)
         return isinstance(term, Merged) and all(map(self.add, term.parts)) and self._merge(term)
 
     def widened(self, term: Term, own: set[Dim]) -> Term:
-        """The loop of a tensor that has only the dimensions `own`, among tensors that have merged
-        those with others."""
-        if isinstance(term, Part):
+        """The nest's loop for `term`, whose tensor has only the dimensions `own`. Other tensors
+        may have merged those with dimensions that it lacks."""
+        if isinstance(term, SplitPart):
             return replace(term, cut=replace(term.cut, source=self.widened(term.cut.source, own)))
         wider = self._widest(parts_of(term)[0])
         return wider if dims_in(wider) & own == dims_in(term) != dims_in(wider) else term
 
-    def _split(self, cut: Cut) -> bool:
+    def _split(self, cut: TermSplit) -> bool:
         if cut.source not in self.loops:
             return False
         self._replace([cut.source], cut.parts)

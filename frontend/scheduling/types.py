@@ -49,10 +49,10 @@ class LoadStoreOpType(Enum):
     tma = auto()
 
 
-def member(kind: type[E], value: object, op: str) -> E:
-    if isinstance(value, kind):
+def member(enum: type[E], value: object, op: str) -> E:
+    if isinstance(value, enum):
         return value
-    if isinstance(value, str) and value in kind.__members__:
-        return kind[value]
-    choices = ", ".join(kind.__members__)
-    raise TypeError(f"{op}: expected a {kind.__name__}, one of {choices}; got {value!r}")
+    if isinstance(value, str) and value in enum.__members__:
+        return enum[value]
+    choices = ", ".join(enum.__members__)
+    raise TypeError(f"{op}: expected a {enum.__name__}, one of {choices}; got {value!r}")

@@ -9,16 +9,8 @@ from fuser.frontend.tuning.params import (
     SchedulerType,
     TransposeParams,
 )
-from fuser.frontend.tuning.schedulers import (
-    can_schedule,
-    compute_heuristics,
-    find_compatible_schedulers,
-    program_for,
-    schedule,
-)
 
 __all__ = [
     "CompileParams", "HeuristicParams", "LaunchParams", "PointwiseParams",
     "ReductionParams", "SchedulerType", "TransposeParams",
-    "can_schedule", "compute_heuristics", "find_compatible_schedulers", "program_for", "schedule",
 ]  # fmt: skip

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.ops import CatOp, PadOp, SliceOp
 from fuser.dialects.fusion.program import entry_of
-from fuser.dialects.sched.params import add_params
 from fuser.dialects.text import make_context
 from fuser.frontend.tuning.params import (
-    INDEX_BITS,
     HeuristicParams,
     PointwiseParams,
     ReductionParams,
     SchedulerType,
     TransposeParams,
+    propose,
 )
 from fuser.passes.graph.layouts import Layouts
 from fuser.passes.graph.legalize import legalize
@@ -37,10 +34,6 @@ from fuser.runtime.common.signature import is_abstract
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile.compiler import run_passes
 from fuser.runtime.program import Program
-
-if TYPE_CHECKING:
-    from fuser.frontend.executor import Inputs
-    from fuser.frontend.fusion import Fusion
 
 _NEEDS = {
     SchedulerType.no_op: "no work",
@@ -62,97 +55,41 @@ _PARAMS: dict[SchedulerType, type[HeuristicParams]] = {
 }
 
 
-def can_schedule(fusion: Fusion, scheduler_type: SchedulerType, inputs: Inputs) -> tuple[bool, str]:
-    """Whether that scheduler takes the whole fusion and, if not, why."""
-    reason = _Survey(fusion, inputs).objection(scheduler_type)
-    return reason is None, reason or ""
-
-
-def find_compatible_schedulers(fusion: Fusion, inputs: Inputs) -> list[SchedulerType]:
-    return _Survey(fusion, inputs).takers
-
-
-def compute_heuristics(
-    fusion: Fusion, scheduler_type: SchedulerType, inputs: Inputs
-) -> HeuristicParams:
-    """What that scheduler would choose. Raises `RuntimeError` if it declines."""
-    survey = _Survey(fusion, inputs)
-    if reason := survey.objection(scheduler_type):
-        raise RuntimeError(reason)
-    kind = _PARAMS.get(scheduler_type, ReductionParams)
-    return kind._of(scheduler_type, survey.draft, survey.program.key)
-
-
-def schedule(
-    fusion: Fusion, scheduler_type: SchedulerType, inputs_or_params: Inputs | HeuristicParams
-) -> HeuristicParams:
-    """Makes `manual_execute` use the parameters. Raises `RuntimeError` if they make no kernel."""
-    if isinstance(params := inputs_or_params, HeuristicParams):
-        if params.scheduler_type is not _checked(scheduler_type):
-            raise RuntimeError(
-                f"the parameters are for {params.scheduler_type}, not {scheduler_type}"
-            )
-        program_for(fusion, params)
-        params._draft.plan(params._settings())
-    else:
-        params = compute_heuristics(fusion, scheduler_type, params)
-    fusion._heuristics = params
-    return params
-
-
-def program_for(fusion: Fusion, params: HeuristicParams) -> Program:
-    """With the parameters as they are now."""
-    if not isinstance(params, HeuristicParams):
-        raise TypeError(f"expected parameters from compute_heuristics, got {type(params).__name__}")
-    state = fusion._graph, fusion._graph.version, dict(params._edits)
-    if params._compiled is None or params._compiled[0] != state:
-        if _program(fusion).key != params._source:
-            raise RuntimeError("the parameters were computed for another fusion")
-        options = fusion._options
-        if index_type := params._edits.get("index_type"):
-            options = replace(options, index_bits=INDEX_BITS[index_type])
-        module = add_params(fusion._module(), params._settings())
-        params._compiled = state, Program(module, options)
-    return params._compiled[1]
-
-
-def _program(fusion: Fusion) -> Program:
-    if reason := fusion._graph.incompleteness():
-        raise NotImplementedError(reason)
-    return Program(fusion._module(), fusion._options)
-
-
-def _checked(scheduler_type: object) -> SchedulerType:
+def checked_scheduler(scheduler_type: object) -> SchedulerType:
     if not isinstance(scheduler_type, SchedulerType):
         raise TypeError(f"expected a SchedulerType, got {scheduler_type!r}")
     return scheduler_type
 
 
-class _Survey:
-    """What a fusion comes to for some inputs."""
+class Survey:
+    """The kernels that a program comes to for some inputs, and the schedulers that take them."""
 
-    def __init__(self, fusion: Fusion, inputs: Inputs) -> None:
-        from fuser.frontend.executor import flatten  # which imports this package
-
-        self.program = _program(fusion)
-        self._inputs: Sequence[Input] = flatten(inputs)
+    def __init__(self, program: Program, inputs: Sequence[Input]) -> None:
+        self.program, self._inputs = program, inputs
         if self.program.is_sharded_for(self._inputs):
             raise RuntimeError("the schedulers take no sharded fusion")
         self.draft = Draft(self._specialized(), self.program.options)
         host = entry_of(self.draft.module).block.ops
         calls = (op.function.data for op in host if isinstance(op, LibraryOp))
-        # Drawing the generator's state is no work of its own.
+        # Reading the state of the random generator does not count as a call into torch.
         self._calls = [name for name in calls if name != "philox_state"]
 
+    def params(self, scheduler_type: SchedulerType) -> HeuristicParams:
+        """What that scheduler would choose. Raises `RuntimeError` if it declines."""
+        if reason := self.objection(scheduler_type):
+            raise RuntimeError(reason)
+        params_class = _PARAMS.get(scheduler_type, ReductionParams)
+        return propose(params_class, scheduler_type, self.draft, self.program.key)
+
     def objection(self, scheduler_type: SchedulerType) -> str | None:
-        if _checked(scheduler_type) in self.takers:
+        if checked_scheduler(scheduler_type) in self.schedulers:
             return None
         if scheduler_type is SchedulerType.matmul:
             reason = "fuser leaves matrix products to torch"
         elif scheduler_type is SchedulerType.none:
             reason = "it stands for no scheduler"
-        elif self.takers:
-            needs, has = _NEEDS[scheduler_type], _NEEDS[self.takers[0]]
+        elif self.schedulers:
+            needs, has = _NEEDS[scheduler_type], _NEEDS[self.schedulers[0]]
             reason = f"it needs {needs}, and this has {has}"
         elif self._calls:
             reason = f"{self._calls[0]} is a call into torch, which no kernel can share"
@@ -161,18 +98,18 @@ class _Survey:
         return f"the {scheduler_type.name} scheduler declines the fusion: {reason}"
 
     @cached_property
-    def takers(self) -> list[SchedulerType]:
+    def schedulers(self) -> list[SchedulerType]:
         problems = list(self.draft.problems.values())
         if not problems:
             outputs = entry_of(self.draft.module).outputs.data
-            is_idle = not self._calls and all(kind.numel == 0 for kind in outputs)
+            is_idle = not self._calls and all(output.numel == 0 for output in outputs)
             return [SchedulerType.no_op if is_idle else SchedulerType.expr_eval]
         if len(problems) > 1 or self._calls:
             return []
         with working_on_ir():
-            return self._takers_of(problems[0])
+            return self._schedulers_for(problems[0])
 
-    def _takers_of(self, problem: Problem) -> list[SchedulerType]:
+    def _schedulers_for(self, problem: Problem) -> list[SchedulerType]:
         if problem.flow.carried:
             return [SchedulerType.inner_outer_persistent]
         if problem.reduced and not problem.walks_rows_again:
@@ -180,15 +117,15 @@ class _Survey:
         if problem.reduced:
             is_inner = problem.innermost in problem.reduced
             return [SchedulerType.inner_persistent if is_inner else SchedulerType.outer_persistent]
-        takers = [SchedulerType.pointwise]
+        schedulers = [SchedulerType.pointwise]
         if decide(problem, {}).choice.scheduler == "transpose":
-            takers.append(SchedulerType.transpose)
+            schedulers.append(SchedulerType.transpose)
         resizes = (
             op for op in self.program.module.walk() if isinstance(op, PadOp | SliceOp | CatOp)
         )
         if any(op.type.numel != 1 for op in resizes):  # random ops pick their seed by a slice
-            takers.append(SchedulerType.resize)
-        return takers
+            schedulers.append(SchedulerType.resize)
+        return schedulers
 
     def _why_cut(self) -> str:
         """What the segmenter has against one kernel for everything."""

@@ -11,8 +11,8 @@ from workloads import WORKLOADS
 import fuser
 from fuser import DataType
 from fuser.dialects.sched.params import SETTINGS
-from fuser.frontend import tuning
 from fuser.frontend.tuning import CompileParams, LaunchParams, PointwiseParams, SchedulerType
+from fuser.runtime.common.facade import state_of
 
 
 def softmax(ops, x, dim=1):
@@ -51,7 +51,7 @@ def applied(fd, params, inputs):
     """The first kernel, once the results are checked."""
     fd.sched.schedule(fd.fusion, params.scheduler_type, params)
     fd.manual_validate(inputs)
-    return tuning.program_for(fd.fusion, params).last_plan.kernels[0]
+    return state_of(fd.fusion).program_with(params).last_plan.kernels[0]
 
 
 @pytest.mark.parametrize("name", FUSIONS)
@@ -66,7 +66,7 @@ def test_each_compatible_scheduler_runs_the_fusion(name):
         assert params.scheduler_type.name == taker and taker in repr(params)
         fd.manual_validate(inputs)
         if name == "transposed":
-            (kernel,) = tuning.program_for(fd.fusion, params).last_plan.kernels
+            (kernel,) = state_of(fd.fusion).program_with(params).last_plan.kernels
             assert kernel.scheduler == taker
 
 
@@ -104,7 +104,7 @@ def test_asking_leaves_the_definition_open_and_unscheduled():
         fd.add_output(fd.ops.neg(x))
     assert len(fd.validate(inputs)) == 2
     with pytest.raises(RuntimeError, match="another fusion"):
-        tuning.schedule(fd.fusion, SchedulerType.pointwise, params)
+        fd.sched.schedule(fd.fusion, SchedulerType.pointwise, params)
 
 
 def test_pointwise_edits_reach_the_kernel():
@@ -129,7 +129,7 @@ def test_an_edit_after_scheduling_counts_too():
     applied(fd, params, inputs)
     params.lparams = LaunchParams(bdimx=4, bdimy=8)
     fd.manual_validate(inputs)
-    assert tuning.program_for(fd.fusion, params).last_plan.kernels[0].config.threads == 32
+    assert state_of(fd.fusion).program_with(params).last_plan.kernels[0].config.threads == 32
     params.lparams, params.cparams = LaunchParams(), CompileParams()
     assert not params.is_edited
 
@@ -201,11 +201,11 @@ def test_no_edit_is_ignored(name, edit, error, message):
 def test_misused_parameters():
     fd, inputs, params = start("pointwise")
     with pytest.raises(RuntimeError, match=r"are for SchedulerType\.pointwise"):
-        tuning.schedule(fd.fusion, SchedulerType.reduction, params)
+        fd.sched.schedule(fd.fusion, SchedulerType.reduction, params)
     with pytest.raises(TypeError, match="expected a SchedulerType"):
-        tuning.can_schedule(fd.fusion, "pointwise", inputs)
+        fd.sched.can_schedule(fd.fusion, "pointwise", inputs)
     with pytest.raises(RuntimeError, match="expected 1 inputs"):
-        tuning.find_compatible_schedulers(fd.fusion, [])
+        fd.sched.find_compatible_schedulers(fd.fusion, [])
     with pytest.raises(TypeError, match="compute_heuristics"):
         PointwiseParams()
 

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import fuser
 import fuser.compat
 from fuser import DataType, LoadStoreOpType, MemoryType, ParallelType, SchedulerType
+from fuser.runtime.common.facade import state_of
 
 grid_x, grid_y = ParallelType.grid_x, ParallelType.grid_y
 block_x, block_y = ParallelType.block_x, ParallelType.block_y
@@ -27,7 +28,7 @@ def bind(tv, *types):
 
 def schedule_of(fd, inputs):
     """The decisions of the first kernel."""
-    text = fd._any_executor().get_scheduled_ir(inputs).split("sched.kernel")[1]
+    text = state_of(fd).fec().get_scheduled_ir(inputs).split("sched.kernel")[1]
     steps = "split|merge|bound|loops|keep|stage|exchange"
     return re.sub(r"%\w+", "%v", "; ".join(re.findall(rf"sched\.((?:{steps}) .*)", text)))
 
@@ -265,7 +266,7 @@ def test_trivial_reductions_may_be_merged_with_other_axes(shape):
     inputs = [randn(10, 5, 1, 1)]
     assert_close(checked(fd).manual_execute(inputs), [(inputs[0] + 1).sum([2, 3])[..., None]])
     assert re.fullmatch(r"merge \[i, j\] into \w+; split \w+ by 4 .*", schedule_of(fd, inputs))
-    assert "sched.reduce" not in fd._any_executor().get_scheduled_ir(inputs)
+    assert "sched.reduce" not in state_of(fd).fec().get_scheduled_ir(inputs)
     if shape[-1] == -1:
         with pytest.raises(RuntimeError, match="merges a reduced axis with one that is not"):
             fd.manual_execute([randn(10, 5, 2, 1)])
@@ -346,7 +347,7 @@ def test_a_kernel_executor_compiles_and_runs():
     assert not executor.is_compiled()
     executor.compile(fd.fusion, inputs, compile_params=fuser.CompileParams(DataType.Int))
     assert_close(executor.run(inputs, fuser.LaunchParams()), [inputs[0].sum(1)])
-    assert "typedef i64 Index" in executor._executor.get_cuda_kernel(inputs)
+    assert "typedef i64 Index" in state_of(executor).plan(inputs).kernels[0].source
 
 
 def test_a_scheduler_takes_the_place_of_the_calls():
@@ -462,7 +463,7 @@ def test_a_row_too_long_to_cache_is_refused():
 def test_loops_that_count_past_32_bits_get_wide_indices():
     fd, _, _, y = chain()
     y.split(1, 2**20).split(1, 2**20)
-    assert "index_bits 64" in fd._any_executor().get_scheduled_ir([randn(2, 3)])
+    assert "index_bits 64" in state_of(fd).fec().get_scheduled_ir([randn(2, 3)])
 
 
 def test_the_schedule_module_acts_on_the_current_fusion():

@@ -13,6 +13,7 @@ from workloads import WORKLOADS
 import fuser
 from fuser.dialects.common.locations import location_at
 from fuser.frontend.graph.locations import located_at
+from fuser.runtime.common.facade import state_of
 from fuser.runtime.compile.nvrtc import compile_source
 from fuser.runtime.explain.layout import Box, arrange, assign_rows
 from fuser.runtime.explain.timing import time_steps
@@ -284,7 +285,7 @@ def test_degenerate_fusions_are_explained(function, shape):
 def test_ir_of_any_level_is_explained(stage):
     inputs = WORKLOADS["sum_columns"].make_inputs("meta")
     fd = WORKLOADS["sum_columns"].define(fuser, inputs)
-    module = fd._any_executor()._specialize(inputs)
+    module = state_of(fd).executor().specialize(inputs)
     for each in fd._options.pipeline.passes(module):
         each.apply(None, module)
         if each.name == stage:

@@ -15,9 +15,10 @@ from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.ops import ReshapeOp
 from fuser.frontend.graph.data_type import DataType, to_dtype
-from fuser.frontend.graph.handles import Operand, TensorView, Val
-from fuser.frontend.graph.ops.indexing import IndexingOps
-from fuser.frontend.graph.ops.views import ShapeLike
+from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
+from fuser.frontend.ops.indexing import IndexingOps
+from fuser.frontend.ops.views import ShapeLike
+from fuser.frontend.scheduling.handles import TensorView
 
 _PRECISION = {DType.f32: 24, DType.f64: 53}
 
@@ -56,14 +57,14 @@ class RandomOps(IndexingOps):
     def rand_like(
         self, arg: TensorView, *, rng_seed: Operand | None = None, rng_offset: Operand | None = None
     ) -> TensorView:
-        kind = self._graph.tensor_operand(arg, "rand_like")._type
-        return self._uniform("rand_like", 0, 1, kind.shape, (rng_seed, rng_offset), kind.dtype)
+        type_ = self._graph.operand_type(arg, "rand_like")
+        return self._uniform("rand_like", 0, 1, type_.shape, (rng_seed, rng_offset), type_.dtype)
 
     def randn_like(
         self, arg: TensorView, *, rng_seed: Operand | None = None, rng_offset: Operand | None = None
     ) -> TensorView:
-        kind = self._graph.tensor_operand(arg, "randn_like")._type
-        return self._normal("randn_like", 0, 1, kind.shape, (rng_seed, rng_offset), kind.dtype)
+        type_ = self._graph.operand_type(arg, "randn_like")
+        return self._normal("randn_like", 0, 1, type_.shape, (rng_seed, rng_offset), type_.dtype)
 
     def _uniform(
         self,
@@ -90,7 +91,7 @@ class RandomOps(IndexingOps):
         state: Sequence[Operand | None],
         dtype: DType,
     ) -> TensorView:
-        """By the transform of Box and Muller."""
+        """Uses the Box-Muller transform."""
         op = self._apply
         centre, spread = (self._cast(self._single(x, name), dtype.widened) for x in (mean, std))
         u, v = self._fractions(name, 2, shape, state, dtype)
@@ -107,13 +108,13 @@ class RandomOps(IndexingOps):
         state: Sequence[Operand | None],
         dtype: DType,
     ) -> list[Val]:
-        """`count` tensors of fractions in [0, 1), from neighbouring words of one Philox stream."""
+        """`count` tensors of fractions in [0, 1), from neighbouring words of a Philox sequence."""
         if not dtype.is_float:
             raise RuntimeError(f"{name}: expected a float dtype, got {DataType(dtype.name)!r}")
         graph, op, wide = self._graph, self._apply, dtype.widened
-        seed, offset = self._stream(name, *state)
+        seed, offset = self._seed_and_offset(name, *state)
         words, bits = wide.itemsize // 4, _PRECISION[wide]
-        position = graph.add(ReshapeOp.get(self._iota(product(shape))._value, shape))
+        position = graph.add(ReshapeOp.get(value_of(self._iota(product(shape))), shape))
         first = op("mul", graph.tensor(position), count * words)
 
         def word(number: int) -> Val:
@@ -129,23 +130,25 @@ class RandomOps(IndexingOps):
             fractions.append(op("mul", self._cast(top, wide), graph.constant(2.0**-bits, wide)))
         return fractions
 
-    def _stream(self, name: str, seed: Operand | None, offset: Operand | None) -> list[Val]:
+    def _seed_and_offset(
+        self, name: str, seed: Operand | None, offset: Operand | None
+    ) -> list[Val]:
         if seed is None and offset is None:
-            return self._next_stream()
+            return self._next_seed_and_offset()
         if seed is None or offset is None:
             raise RuntimeError(f"{name}: give both rng_seed and rng_offset, or neither")
         handles = [self._single(each, name) for each in (seed, offset)]
-        if not all(handle._type.dtype.is_integer for handle in handles):
+        if not all(type_of(handle).dtype.is_integer for handle in handles):
             raise RuntimeError(f"{name}: rng_seed and rng_offset must be integers")
         return [self._cast(handle, DType.i64) for handle in handles]
 
-    def _next_stream(self) -> list[Val]:
+    def _next_seed_and_offset(self) -> list[Val]:
         if self._generator is None:
             (self._generator,) = self._call("philox_state", [], [Tensor(DType.i64, (as_expr(2),))])
         seed, offset = (self.select(self._generator, index, 0) for index in (0, 1))
         own_offset = self._apply("add", offset, self._draws)
         self._draws += 1
-        call = self._generator._value.owner
+        call = value_of(self._generator).owner
         assert isinstance(call, LibraryOp)
         call.options = StringAttr(json.dumps({"draws": self._draws}))
         return [seed, own_offset]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CastOp
-from fuser.frontend.graph.handles import Operand, TensorView, Val
-from fuser.frontend.graph.ops.reductions import ReductionOps
+from fuser.frontend.graph.handles import Operand, Val, value_of
+from fuser.frontend.ops.reductions import ReductionOps
+from fuser.frontend.scheduling.handles import TensorView
 
 
 class NormalizationOps(ReductionOps):
@@ -23,7 +24,7 @@ class NormalizationOps(ReductionOps):
     ) -> tuple[TensorView, TensorView, TensorView]:
         """Returns `(output, mean, invstd)`. Training overwrites the running statistics."""
         graph, op, name = self._graph, self._apply, "batch_norm"
-        source = graph.tensor_operand(arg, name)._type
+        source = graph.operand_type(arg, name)
         if source.rank < 2:
             raise RuntimeError(f"{name}: expected at least 2 dimensions, got {source.rank}")
         if (running_mean is None) != (running_var is None):
@@ -56,7 +57,7 @@ class NormalizationOps(ReductionOps):
 
     def _blend(self, running: TensorView, batch: Val, share: Val) -> None:
         """Moves a running statistic, an input or a cast of one, toward that of the batch."""
-        graph, op, target = self._graph, self._apply, running._value
+        graph, op, target = self._graph, self._apply, value_of(running)
         while isinstance(target.owner, CastOp):
             target = target.owner.input
         if target.owner is not graph.block:

@@ -7,7 +7,9 @@ from functools import reduce
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.fusion.elementwise import Promotion
-from fuser.frontend.graph.handles import TensorView, Val
+from fuser.frontend.graph.handles import Val, type_of
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.runtime.common.facade import state_of
 
 
 def promote(operands: Sequence[Val], promotion: Promotion) -> DType:
@@ -19,13 +21,13 @@ def promote(operands: Sequence[Val], promotion: Promotion) -> DType:
 
 def _common_type(operands: Sequence[Val]) -> DType:
     """Scalars yield to 0-dim tensors and those to other tensors, unless of a higher category."""
-    if len(dtypes := {operand._type.dtype for operand in operands}) == 1:
+    if len(dtypes := {type_of(operand).dtype for operand in operands}) == 1:
         return dtypes.pop()
     tiers: list[list[DType]] = [[], [], []]
     for operand in operands:
-        dtype = operand._type.dtype
+        dtype = type_of(operand).dtype
         if isinstance(operand, TensorView):
-            tiers[2 if operand.ndim or operand._was_reduced else 1].append(dtype)
+            tiers[2 if operand.ndim or state_of(operand).was_reduced else 1].append(dtype)
         else:
             tiers[0].append(DType.f32 if dtype.is_narrow_float else dtype)
     return reduce(_across_tiers, (reduce(_within_tier, tier) for tier in tiers if tier))

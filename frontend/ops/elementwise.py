@@ -10,10 +10,11 @@ from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.elementwise import ELEMENTWISE, Promotion
 from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, BoundaryOp, CopyOp, WhereOp
 from fuser.frontend.graph.data_type import DataType, to_dtype
-from fuser.frontend.graph.handles import Operand, Val
-from fuser.frontend.graph.ops.base import OpsBase
-from fuser.frontend.graph.ops.sizes import size_of
-from fuser.frontend.graph.promotion import promote
+from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
+from fuser.frontend.ops.base import OpsBase
+from fuser.frontend.ops.promotion import promote
+from fuser.frontend.ops.sizes import size_of
+from fuser.runtime.common.facade import state_of
 
 _FROM_TABLE = ELEMENTWISE.keys() - {"philox"}
 
@@ -44,9 +45,9 @@ class ElementwiseOps(OpsBase):
             return self._without_meaning(name, handles, dtype)
         values = self._broadcast([graph.cast(handle, dtype) for handle in handles], name)
         result = self._like(handles, graph.add(ELEMENTWISE_OPS[name].get(*values)))
-        sizes = [handle._size for handle in handles if handle._size is not None]
+        sizes = [size for handle in handles if (size := state_of(handle).size) is not None]
         if len(sizes) == len(handles) and dtype in (DType.i1, DType.i32, DType.i64):
-            result._size = size_of(name, sizes, dtype is DType.i1, graph.known)
+            state_of(result).size = size_of(name, sizes, dtype is DType.i1, graph.known)
         return result
 
     def _without_meaning(self, name: str, handles: Sequence[Val], dtype: DType) -> Val:
@@ -54,14 +55,14 @@ class ElementwiseOps(OpsBase):
         row, message = ELEMENTWISE[name], f"{name}: {DataType(dtype.name)!r} is not supported"
         if not (dtype.is_complex and row.takes(DType.f16)):
             raise RuntimeError(f"{message}; cast the operands first")
-        shape = self._common_shape([handle._type.shape for handle in handles])
-        kind = Tensor(row.result_for(dtype), tuple(shape))
-        (result,) = self._call("refuse", [], [kind], message=f"{message}; take abs or real first")
-        return self._like(handles, result._value)
+        shape = self._common_shape([type_of(handle).shape for handle in handles])
+        type_ = Tensor(row.result_for(dtype), tuple(shape))
+        (result,) = self._call("refuse", [], [type_], message=f"{message}; take abs or real first")
+        return self._like(handles, value_of(result))
 
     def cast(self, arg: Operand, dtype: DataType) -> Val:
         handle, target = self._graph.handle(arg, "cast"), to_dtype(dtype)
-        if handle._type.dtype.is_complex and not target.is_complex and target is not DType.i1:
+        if type_of(handle).dtype.is_complex and not target.is_complex and target is not DType.i1:
             warnings.warn(f"cast: {dtype!r} drops the imaginary part", stacklevel=2)
         return self._cast(handle, target)
 
@@ -69,20 +70,22 @@ class ElementwiseOps(OpsBase):
         graph = self._graph
         handles = [graph.handle(operand, "where") for operand in (condition, a, b)]
         dtype = promote(handles[1:], Promotion.KEEP)
-        values = [handles[0]._value, *(graph.cast(handle, dtype) for handle in handles[1:])]
+        values = [value_of(handles[0]), *(graph.cast(handle, dtype) for handle in handles[1:])]
         result = self._like(handles, graph.add(WhereOp.get(*self._broadcast(values, "where"))))
-        flag, if_true, if_false = (handle._size for handle in handles)
+        flag, if_true, if_false = (state_of(handle).size for handle in handles)
         if flag is not None and if_true is not None and if_false is not None:
-            result._size = if_false + flag * (if_true - if_false)
+            state_of(result).size = if_false + flag * (if_true - if_false)
         return result
 
     def set(self, x: Operand, /) -> Val:
         graph, handle = self._graph, self._graph.handle(x, "set")
-        return graph.tensor(graph.add(CopyOp.get(handle._value))) if handle.is_tensor() else handle
+        return (
+            graph.tensor(graph.add(CopyOp.get(value_of(handle)))) if handle.is_tensor() else handle
+        )
 
     def segment_set(self, x: Operand, /) -> Val:
         handle = self._graph.handle(x, "segment_set")
-        return self._like([handle], self._graph.add(BoundaryOp.get(handle._value)))
+        return self._like([handle], self._graph.add(BoundaryOp.get(value_of(handle))))
 
     def truediv(self, a: Operand, b: Operand, /) -> Val:
         return self._apply("div", a, b, promotion=Promotion.FLOAT)
@@ -104,12 +107,12 @@ class ElementwiseOps(OpsBase):
         return self._apply(f"bitwise_{name}", *(self._cast(each, DType.i1) for each in handles))
 
     def isreal(self, x: Operand, /) -> Val:
-        if self._graph.handle(x, "isreal")._type.dtype.is_complex:
+        if type_of(self._graph.handle(x, "isreal")).dtype.is_complex:
             return self._apply("eq", self._apply("imag", x), 0)
         return self.logical_or(x, True)
 
     def real(self, x: Operand, /) -> Val:
-        is_complex = self._graph.handle(x, "real")._type.dtype.is_complex
+        is_complex = type_of(self._graph.handle(x, "real")).dtype.is_complex
         return self._apply("real", x) if is_complex else self.set(x)
 
     def complex(self, re: Operand, im: Operand, /) -> Val:
@@ -127,36 +130,39 @@ class ElementwiseOps(OpsBase):
         handle = self._graph.handle(operand, op)
         if handle.is_tensor():
             raise TypeError(f"{op}: expected a scalar or a number, got a tensor")
-        return self._cast(handle, other._type.dtype)
+        return self._cast(handle, type_of(other).dtype)
 
     def lerp(self, start: Operand, end: Operand, weight: Operand, /) -> Val:
         """Measures from the nearer end, so that weights of 0 and 1 are exact."""
-        op, (a, b, w) = self._apply, self._promoted((start, end, weight), "lerp")
+        op = self._apply
+        a, b, w = self._promoted((start, end, weight), "lerp")
         gap, one = op("sub", b, a), self._scalar_like(1, w, "lerp")
         from_end = op("sub", b, op("mul", gap, op("sub", one, w)))
         return self.where(op("lt", op("abs", w), 0.5), op("add", a, op("mul", w, gap)), from_end)
 
     def addcmul(self, a: Operand, b: Operand, c: Operand, alpha: Operand, /) -> Val:
-        op, (x, y, z) = self._apply, self._promoted((a, b, c), "addcmul")
+        op = self._apply
+        x, y, z = self._promoted((a, b, c), "addcmul")
         return op("add", x, op("mul", y, op("mul", z, self._scalar_like(alpha, z, "addcmul"))))
 
     def add_alpha(self, a: Operand, b: Operand, alpha: Operand, /) -> Val:
-        x, y = self._promoted((a, b), "add_alpha")
-        return self._apply(
-            "add", x, self._apply("mul", y, self._scalar_like(alpha, y, "add_alpha"))
-        )
+        return self._with_alpha("add", a, b, alpha)
 
     def sub_alpha(self, a: Operand, b: Operand, alpha: Operand, /) -> Val:
-        x, y = self._promoted((a, b), "sub_alpha")
-        return self._apply(
-            "sub", x, self._apply("mul", y, self._scalar_like(alpha, y, "sub_alpha"))
-        )
+        return self._with_alpha("sub", a, b, alpha)
+
+    def _with_alpha(self, op: str, a: Operand, b: Operand, alpha: Operand) -> Val:
+        name = f"{op}_alpha"
+        x, y = self._promoted((a, b), name)
+        return self._apply(op, x, self._apply("mul", y, self._scalar_like(alpha, y, name)))
 
     def clamp(self, x: Operand, lo: Operand | None = None, hi: Operand | None = None, /) -> Val:
         result = self._graph.handle(x, "clamp")
         for name, bound in (("maximum", lo), ("minimum", hi)):
             if bound is not None:
-                limit = self._scalar_like(self._within(bound, result._type.dtype), result, "clamp")
+                limit = self._scalar_like(
+                    self._within(bound, type_of(result).dtype), result, "clamp"
+                )
                 result = self._apply(name, result, limit, promotion=Promotion.KEEP)
         return self.set(result) if result is x else result
 

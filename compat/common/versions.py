@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from packaging.version import InvalidVersion, Version
 
-import fuser
+from fuser.frontend.version import VERSION
 
 __all__ = ["NvfuserVersion", "Version"]
 
@@ -38,7 +38,7 @@ class NvfuserVersion(str):
 
 
 def answering_to(release: str) -> NvfuserVersion:
-    return NvfuserVersion(f"{release}+fuser.{fuser.__version__}")
+    return NvfuserVersion(f"{release}+fuser.{VERSION}")
 
 
 def _release(version: str | Version) -> Version:

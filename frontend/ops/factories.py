@@ -10,8 +10,10 @@ from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.ops import BroadcastOp, CopyOp, IotaOp
 from fuser.frontend.graph.data_type import DataType, to_dtype
-from fuser.frontend.graph.handles import Operand, TensorView, Val
-from fuser.frontend.graph.ops.views import ShapeLike, ViewOps
+from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
+from fuser.frontend.ops.views import ShapeLike, ViewOps
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.runtime.common.facade import state_of
 
 
 class FactoryOps(ViewOps):
@@ -32,11 +34,12 @@ class FactoryOps(ViewOps):
             if operand is None:
                 continue
             scalar = self._single(operand, "iota")
-            if scalar._type.dtype.category is not element.category:
+            if type_of(scalar).dtype.category is not element.category:
                 raise RuntimeError(f"iota: the {name} of {dtype!r} cannot be {scalar.dtype()!r}")
-            if scalar._number is not None and not cmath.isfinite(scalar._number):
-                raise RuntimeError(f"iota: the {name} must be finite, got {scalar._number}")
-            if name == "step" and scalar._number == 0:
+            number = state_of(scalar).number
+            if number is not None and not cmath.isfinite(number):
+                raise RuntimeError(f"iota: the {name} must be finite, got {number}")
+            if name == "step" and number == 0:
                 raise RuntimeError("iota: the step cannot be zero")
             result = self._apply(term, result, self._cast(scalar, element.widened))
         return self._as_tensor(self._cast(result, element))
@@ -46,8 +49,12 @@ class FactoryOps(ViewOps):
 
     def _full(self, shape: Sequence[Expr], fill: Val) -> TensorView:
         """Its type calls no dimension expanded, so it is dense when returned."""
-        kind = Tensor(fill._type.dtype, tuple(shape))
-        op = BroadcastOp.of([fill._value], [kind], dims=()) if shape else CopyOp.get(fill._value)
+        type_ = Tensor(type_of(fill).dtype, tuple(shape))
+        op = (
+            BroadcastOp.of([value_of(fill)], [type_], dims=())
+            if shape
+            else CopyOp.get(value_of(fill))
+        )
         return self._graph.tensor(self._graph.add(op))
 
     def _iota(self, length: Expr) -> TensorView:

@@ -8,9 +8,10 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, at_most, equal
 from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.elementwise import Promotion
-from fuser.frontend.graph.handles import Operand, TensorView, Val, wrap_dim
-from fuser.frontend.graph.ops.factories import FactoryOps
+from fuser.frontend.graph.handles import Operand, Val, type_of, wrap_dim
 from fuser.frontend.graph.unsupported import refusal, refused_function
+from fuser.frontend.ops.factories import FactoryOps
+from fuser.frontend.scheduling.handles import TensorView
 
 _BLOCK_SCALING = "cast to DataType.BFloat16, and apply the scales with mul"
 
@@ -28,11 +29,13 @@ class LibraryOps(FactoryOps):
 
     def matmul(self, arg1: TensorView, arg2: TensorView) -> TensorView:
         a, b = self._factors("matmul", arg1, arg2)
-        self._contract(a.shape[-1], b.shape[-2:][0], "matmul")
+        self._contract(a.shape[-1], b.shape[-2] if b.rank > 1 else b.shape[0], "matmul")
         batch = self._common_shape([a.shape[:-2], b.shape[:-2]])
         for own in (a.shape[:-2], b.shape[:-2]):
             self._require_stretch(own, batch, "matmul", "the batch dimensions")
-        shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+        rows = a.shape[-2:-1]  # a vector operand adds no dimension to the result
+        columns = b.shape[-1:] if b.rank > 1 else ()
+        shape = (*batch, *rows, *columns)
         return self._call("matmul", [arg1, arg2], [Tensor(a.dtype, shape)])[0]
 
     def linear(
@@ -56,7 +59,7 @@ class LibraryOps(FactoryOps):
         if scales or scaling:
             raise refusal("grouped_mm with scales", _BLOCK_SCALING)
         a, b = self._factors(op, mat1, mat2)
-        ends = self._graph.tensor_operand(offsets, op)._type
+        ends = self._graph.operand_type(offsets, op)
         if (ends.dtype, ends.rank) != (DType.i32, 1):
             raise RuntimeError(f"{op}: offsets must be DataType.Int32 of rank 1, got {offsets}")
         if (a.rank, b.rank) not in ((2, 2), (2, 3), (3, 2)):
@@ -71,13 +74,13 @@ class LibraryOps(FactoryOps):
         return self._call(op, [mat1, mat2, offsets], [Tensor(a.dtype, shape)])[0]
 
     def _factors(self, op: str, *operands: TensorView) -> list[Tensor]:
-        kinds = [self._graph.tensor_operand(operand, op)._type for operand in operands]
-        if not all(kind.rank for kind in kinds):
+        types = [self._graph.operand_type(operand, op) for operand in operands]
+        if not all(type_.rank for type_ in types):
             raise RuntimeError(f"{op}: an operand has no dimensions; use mul for a 0-dim tensor")
-        if len({kind.dtype for kind in kinds}) > 1:
+        if len({type_.dtype for type_ in types}) > 1:
             dtypes = ", ".join(repr(operand.dtype()) for operand in operands)
             raise RuntimeError(f"{op}: expected equal dtypes, got {dtypes}; cast them first")
-        return kinds
+        return types
 
     def _contract(self, a: Expr, b: Expr, op: str) -> None:
         message = f"{op}: the contracted sizes {a} and {b} differ"
@@ -107,7 +110,7 @@ class LibraryOps(FactoryOps):
         return values, indices
 
     def _ordered(self, arg: TensorView, op: str) -> Tensor:
-        source = self._graph.tensor_operand(arg, op)._type
+        source = self._graph.operand_type(arg, op)
         if source.dtype.is_complex:
             raise RuntimeError(f"{op}: complex numbers have no order; take abs or real first")
         return source
@@ -129,7 +132,7 @@ class LibraryOps(FactoryOps):
     def _scan(
         self, op: str, step: str, arg: TensorView, dim: int, init: Operand | None
     ) -> TensorView:
-        source = self._graph.tensor_operand(arg, op)._type
+        source = self._graph.operand_type(arg, op)
         dim = wrap_dim(dim, source.rank, op)
         if dim in source.expanded:
             raise RuntimeError(f"{op}: dimension {dim} is expanded; scan a dense tensor")
@@ -143,12 +146,12 @@ class LibraryOps(FactoryOps):
 
     def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
         graph, op = self._graph, "scatter"
-        target, places = graph.tensor_operand(arg, op)._type, self._index(index, op)
+        target, places = graph.operand_type(arg, op), self._index(index, op)
         dim, values = wrap_dim(dim, target.rank, op), graph.handle(src, op)
         if not values.is_tensor():
             fill = graph.cast(values, target.dtype)
             values = graph.tensor(self._stretch_to(fill, places.shape, op))
-        source = values._type
+        source = type_of(values)
         if not places.rank == source.rank == target.rank or source.dtype is not target.dtype:
             raise RuntimeError(
                 f"{op}: index and src must have the rank of {arg}, and src its dtype; "
@@ -158,9 +161,8 @@ class LibraryOps(FactoryOps):
             for size in [source.shape[d]] if d == dim else [source.shape[d], target.shape[d]]:
                 message = f"{op}: the index has size {count} in dimension {d}, more than {size}"
                 graph.require(at_most(count, size), message)
-        return self._call(op, [arg, index, values], [Tensor(target.dtype, target.shape)], dim=dim)[
-            0
-        ]
+        result = Tensor(target.dtype, target.shape)
+        return self._call(op, [arg, index, values], [result], dim=dim)[0]
 
     def index_put_accumulate(
         self, acc: TensorView, index: TensorView, value: TensorView
@@ -178,7 +180,7 @@ class LibraryOps(FactoryOps):
         return self._call(op, [acc, index, value], [Tensor(target.dtype, target.shape)])[0]
 
     def _index(self, index: TensorView, op: str) -> Tensor:
-        kind = self._graph.tensor_operand(index, op)._type
-        if not kind.dtype.is_integer:
+        type_ = self._graph.operand_type(index, op)
+        if not type_.dtype.is_integer:
             raise RuntimeError(f"{op}: the index must be an integer, got {index.dtype()!r}")
-        return kind
+        return type_

@@ -5,8 +5,10 @@ from __future__ import annotations
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, as_expr
 from fuser.dialects.common.tensor import Tensor
-from fuser.frontend.graph.handles import Operand, TensorView, Val
-from fuser.frontend.graph.ops.library import LibraryOps
+from fuser.frontend.graph.handles import Operand, Val, type_of
+from fuser.frontend.ops.library import LibraryOps
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.runtime.common.facade import state_of
 
 _SEED, _OFFSET = Tensor(DType.u64, (as_expr(2),)), Tensor(DType.u64)
 
@@ -27,15 +29,15 @@ class AttentionOps(LibraryOps):
         graph, op = self._graph, "sdpfa_fwd"
         output, rows = self._attention_types(op, query, key, value)
         options = self._attention_options(op, dropout_p, is_causal, scale)
-        scores: list[Expr] = [*rows.shape, key._type.shape[-2]]
+        scores: list[Expr] = [*rows.shape, type_of(key).shape[-2]]
         for name, extra in (("bias", bias), ("mask", mask)):
             if extra is None:
                 continue
-            kind = graph.tensor_operand(extra, op)._type
-            if not (kind.dtype is DType.i1 if name == "mask" else kind.dtype.is_float):
+            type_ = graph.operand_type(extra, op)
+            if not (type_.dtype is DType.i1 if name == "mask" else type_.dtype.is_float):
                 raise RuntimeError(f"{op}: the {name} cannot be {extra.dtype()!r}")
-            self._require_stretch(kind.shape, scores, op, f"the {name} and the scores")
-            if (dropout := options["dropout_p"]) is not None and dropout._number:
+            self._require_stretch(type_.shape, scores, op, f"the {name} and the scores")
+            if (dropout := options["dropout_p"]) is not None and state_of(dropout).number:
                 raise RuntimeError(f"{op}: a {name} needs a dropout_p of 0")
         results = [output, rows, _SEED, _OFFSET]
         # `draw` keeps equal calls apart, since each has its own dropout.
@@ -65,13 +67,13 @@ class AttentionOps(LibraryOps):
             ("output", output, result),
             ("logsumexp", logsumexp, rows),
         ):
-            kind = self._graph.tensor_operand(given, op)._type
-            if (kind.dtype, kind.rank) != (wanted.dtype, wanted.rank):
-                raise RuntimeError(f"{op}: expected {name} to be {wanted}, got {kind.logical()}")
-            self._require_equal(kind.shape, wanted.shape, op, f"{name} and the query")
+            type_ = self._graph.operand_type(given, op)
+            if (type_.dtype, type_.rank) != (wanted.dtype, wanted.rank):
+                raise RuntimeError(f"{op}: expected {name} to be {wanted}, got {type_.logical()}")
+            self._require_equal(type_.shape, wanted.shape, op, f"{name} and the query")
         state = [self._graph.tensor_operand(each, op) for each in (philox_seed, philox_offset)]
         operands = [grad_output, query, key, value, output, logsumexp, *state]
-        gradients = [Tensor(result.dtype, each._type.shape) for each in (query, key, value)]
+        gradients = [Tensor(result.dtype, type_of(each).shape) for each in (query, key, value)]
         options = self._attention_options(op, dropout_p, is_causal, scale)
         return tuple(self._call(op, operands, gradients, **options))
 

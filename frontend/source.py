@@ -9,9 +9,9 @@ from textwrap import indent
 
 import torch
 
-import fuser
 from fuser.frontend.graph.handles import Val
 from fuser.frontend.graph.recording import Call, Recording
+from fuser.frontend.version import VERSION
 from fuser.runtime.common.signature import misalignment
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.program import Options
@@ -27,7 +27,7 @@ class Naming:
 
 
 def function_source(recording: Recording, naming: Naming) -> str:
-    """It needs only `FusionDefinition` and `DataType` in scope."""
+    """The function needs only `FusionDefinition` and `DataType` in scope."""
     body = "\n".join(_statement(recording, call, naming) for call in recording.calls) or "pass"
     return f"def {naming.function}(fd : FusionDefinition) -> None :\n{indent(body, _INDENT)}\n"
 
@@ -73,7 +73,7 @@ def repro_script(
     lines = [
         f"# CUDA devices: {', '.join(devices) or 'none'}",
         f"# torch version: {torch.__version__}",
-        f"# fuser version: {fuser.__version__}",
+        f"# fuser version: {VERSION}",
         "import torch",
     ]
     if package != "fuser":
@@ -112,7 +112,7 @@ def _random_like(value: Input) -> str:
 
 
 def _integer_range(value: torch.Tensor) -> tuple[int, int]:
-    """Half open. Integers may be indices, so they stay in the range seen, or else at 0."""
+    """A half-open range. Integers may be indices, so they stay in the range seen, or else at 0."""
     if value.untyped_storage().device.type == "meta" or not value.numel():
         return 0, 1
     limits = torch.iinfo(value.dtype)

@@ -10,16 +10,18 @@ from fuser.dialects.common.dtypes import Category, DType
 from fuser.dialects.common.expr import Expr, maximum, product
 from fuser.dialects.fusion.ops import CopyOp, MaxOp, MinOp, ProdOp, ReductionOp, SumOp, WelfordOp
 from fuser.frontend.graph.data_type import DataType, to_dtype
-from fuser.frontend.graph.handles import TensorView, wrap_dim
-from fuser.frontend.graph.ops.factories import FactoryOps
+from fuser.frontend.graph.handles import type_of, value_of, wrap_dim
+from fuser.frontend.ops.factories import FactoryOps
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.runtime.common.facade import state_of
 
 Dims = int | Sequence[int] | DataType | None
 """A `DataType` here is the form `sum(arg, dtype)`."""
 
 
-def _reduction(kind: type[ReductionOp]) -> Callable[..., TensorView]:
+def _reduction(op_type: type[ReductionOp]) -> Callable[..., TensorView]:
     """The method `sum`, `prod`, `max` or `min`, in all three of its signatures."""
-    name = kind.KIND
+    name = op_type.KIND
 
     def method(
         self: ReductionOps,
@@ -30,18 +32,18 @@ def _reduction(kind: type[ReductionOp]) -> Callable[..., TensorView]:
         *,
         dim: int | None = None,
     ) -> TensorView:
-        element = self._graph.tensor_operand(arg, name)._type.dtype
+        element = self._graph.operand_type(arg, name).dtype
         if isinstance(dims, DataType):
             dtype, dims = dims, None
         if dims is not None and dim is not None:
             raise TypeError(f"{name}: give either dim or dims")
         if dtype is not None and dtype is not DataType.Null:
-            if kind in (MaxOp, MinOp):
+            if op_type in (MaxOp, MinOp):
                 raise RuntimeError(f"{name}: dtype must be DataType.Null; cast the result instead")
             element = to_dtype(dtype)
-        elif kind in (SumOp, ProdOp) and element.category < Category.FLOAT:
+        elif op_type in (SumOp, ProdOp) and element.category < Category.FLOAT:
             element = DType.i64
-        return self._reduce(kind, arg, element, dim if dims is None else dims, keepdim, name)[0]
+        return self._reduce(op_type, arg, element, dim if dims is None else dims, keepdim, name)[0]
 
     method.__name__ = method.__qualname__ = name
     return method
@@ -66,13 +68,14 @@ class ReductionOps(FactoryOps):
         _check_correction(correction, "var")
         mean, squares, count = self._moments(arg, dims, keepdim, "var")
         variance = self._variance(squares, count, correction)
-        return self._as_tensor(self._cast(variance, mean._type.dtype))  # nvFuser's may be complex
+        # As in nvFuser, the variance of complex numbers has a complex dtype.
+        return self._as_tensor(self._cast(variance, type_of(mean).dtype))
 
     def var_mean(
         self, arg: TensorView, dims: Sequence[int], correction: int = 1, keepdim: bool = False
     ) -> tuple[TensorView, TensorView]:
         _check_correction(correction, "var_mean")
-        if self._graph.tensor_operand(arg, "var_mean")._type.dtype.is_narrow_float:
+        if self._graph.operand_type(arg, "var_mean").dtype.is_narrow_float:
             raise RuntimeError(f"var_mean: cast {arg.dtype()!r} to DataType.Float first")
         mean, squares, count = self._moments(arg, dims, keepdim, "var_mean")
         return self._variance(squares, count, correction), mean
@@ -82,17 +85,19 @@ class ReductionOps(FactoryOps):
     ) -> tuple[TensorView, TensorView, TensorView]:
         """The mean, the sum of squared deviations from it, and the count."""
         mean, squares, count = self._moments(arg, dims, False, "welford")
-        return mean, squares, self._full(mean._type.shape, self._graph.size(count))
+        return mean, squares, self._full(type_of(mean).shape, self._graph.size(count))
 
     def _moments(
         self, arg: TensorView, dims: Sequence[int], keepdim: bool, op: str
     ) -> tuple[TensorView, TensorView, Expr]:
-        source = self._graph.tensor_operand(arg, op)._type
+        source = self._graph.operand_type(arg, op)
         if source.dtype.is_complex:
             parts = (self._as_tensor(self._apply(part, arg)) for part in ("real", "imag"))
-            re, im = (self._moments(part, dims, keepdim, op) for part in parts)
-            both = self._apply("complex", re[0], im[0]), self._apply("add", re[1], im[1])
-            return self._as_tensor(both[0]), self._as_tensor(both[1]), re[2]
+            (re_mean, re_squares, count), (im_mean, im_squares, _) = (
+                self._moments(part, dims, keepdim, op) for part in parts
+            )
+            mean = self._as_tensor(self._apply("complex", re_mean, im_mean))
+            return mean, self._as_tensor(self._apply("add", re_squares, im_squares)), count
         dtype = source.dtype.widened if source.dtype.is_float else DType.f64
         mean, squares = self._reduce(WelfordOp, arg, dtype, dims, keepdim, op)
         return mean, squares, product(source.shape[dim] for dim in self._dims(arg, dims, op))
@@ -114,7 +119,7 @@ class ReductionOps(FactoryOps):
 
     def _reduce(
         self,
-        kind: type[ReductionOp],
+        op_type: type[ReductionOp],
         arg: TensorView,
         dtype: DType,
         dims: int | Sequence[int] | None,
@@ -124,16 +129,16 @@ class ReductionOps(FactoryOps):
         graph, reduced = self._graph, self._dims(arg, dims, op)
         value = graph.cast(arg, dtype)
         results: Sequence[SSAValue]
-        if not reduced and kind is not WelfordOp:
+        if not reduced and op_type is not WelfordOp:
             results = [graph.add(CopyOp.get(value))]
         else:
             if not reduced:
-                value = self.reshape(graph.tensor(value), [1])._value
-            graph.add(reduction := kind.get(value, reduced or [0]), op)
+                value = value_of(self.reshape(graph.tensor(value), [1]))
+            graph.add(reduction := op_type.get(value, reduced or [0]), op)
             results = reduction.results
         handles = [graph.tensor(result) for result in results]
         if keepdim and reduced:
             return [self.broadcast(h, [dim in reduced for dim in range(arg.ndim)]) for h in handles]
         for handle in handles:
-            handle._was_reduced = bool(reduced)
+            state_of(handle).was_reduced = bool(reduced)
         return handles

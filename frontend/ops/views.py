@@ -17,9 +17,11 @@ from fuser.dialects.common.expr import (
 )
 from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.ops import BroadcastOp, CopyOp, PermuteOp, ReshapeOp, SliceOp
-from fuser.frontend.graph.handles import Operand, TensorView, Val, wrap_dim
+from fuser.frontend.graph.handles import Operand, Val, value_of, wrap_dim
 from fuser.frontend.graph.layouts import memory_order
-from fuser.frontend.graph.ops.elementwise import ElementwiseOps
+from fuser.frontend.ops.elementwise import ElementwiseOps
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.runtime.common.facade import state_of
 
 ShapeLike = Sequence[Operand]
 
@@ -45,12 +47,12 @@ class ViewOps(ElementwiseOps):
     def stride_order(self, arg: TensorView, stride_order: Sequence[int]) -> TensorView:
         """A copy that is laid out densely in this order, if it is returned."""
         graph = self._graph
-        source = graph.tensor_operand(arg, "stride_order")._type
+        source = graph.operand_type(arg, "stride_order")
         if not memory_order(stride_order, source.rank, "stride_order") or not stride_order:
             return self._as_tensor(self.set(arg))
-        copy = CopyOp.of([arg._value], [Tensor(source.dtype, source.shape)])
+        copy = CopyOp.of([value_of(arg)], [Tensor(source.dtype, source.shape)])
         result = graph.tensor(graph.add(copy))
-        result._stride_order = tuple(stride_order)
+        state_of(result).stride_order = tuple(stride_order)
         return result
 
     def broadcast(self, arg: TensorView, is_broadcast_dim: Sequence[bool]) -> TensorView:
@@ -73,7 +75,7 @@ class ViewOps(ElementwiseOps):
         self, arg: TensorView, shape: ShapeLike, dims: Sequence[int], op: str
     ) -> TensorView:
         graph = self._graph
-        source = graph.tensor_operand(arg, op)._type
+        source = graph.operand_type(arg, op)
         if len(set(dims)) != len(dims) or len(dims) != source.rank:
             raise RuntimeError(
                 f"{op}: expected {source.rank} distinct places for the operand's dimensions, "
@@ -86,10 +88,10 @@ class ViewOps(ElementwiseOps):
             if not graph.may_stretch(current):
                 message = f"{op}: size {current} does not stretch to {size} in dimension {dim}"
                 graph.require(equal(current, sizes[dim]), message)
-        return graph.tensor(graph.add(BroadcastOp.get(arg._value, sizes, dims), op))
+        return graph.tensor(graph.add(BroadcastOp.get(value_of(arg), sizes, dims), op))
 
     def _size_or(self, size: Expr, default: Expr, op: str) -> Expr:
-        """`default` where `size` is -1, be that now or at run time."""
+        """`default` if `size` is -1, which may be known only at run time. Otherwise `size`."""
         graph = self._graph
         graph.require(at_most(-1, size), f"{op}: a size must be -1 or more, got {size}")
         if graph.known.proves(at_most(0, size)):
@@ -98,19 +100,19 @@ class ViewOps(ElementwiseOps):
 
     def reshape(self, arg: TensorView, new_shape: ShapeLike) -> TensorView:
         graph, known = self._graph, self._graph.known
-        numel = graph.tensor_operand(arg, "reshape")._type.numel
+        numel = graph.operand_type(arg, "reshape").numel
         sizes = graph.sizes(new_shape, "reshape")
         for size in sizes:
             graph.require(at_most(-1, size), f"reshape: a size must be -1 or more, got {size}")
         open_count = total(known.simplify(maximum(-size, 0)) for size in sizes)
         graph.require(at_most(open_count, 1), "reshape: only one size can be -1")
-        if -ONE in sizes:  # then no other is
+        if -ONE in sizes:  # then the sizes known at run time cannot be -1
             given = [ONE if size == -1 else size for size in sizes]
             shape = [numel // product(given) if size == -1 else size for size in sizes]
         else:
             given = [s if known.proves(at_most(0, s)) else maximum(s, 1) for s in sizes]
             shape = [self._size_or(size, numel // product(given), "reshape") for size in sizes]
-        return graph.tensor(graph.add(ReshapeOp.get(arg._value, list(map(graph.named, shape)))))
+        return graph.tensor(graph.add(ReshapeOp.get(value_of(arg), list(map(graph.named, shape)))))
 
     def permute(self, arg: TensorView, dims: Sequence[int]) -> TensorView:
         graph = self._graph
@@ -120,13 +122,13 @@ class ViewOps(ElementwiseOps):
             raise RuntimeError(
                 f"permute: expected each of {rank} dimensions once, got {list(dims)}"
             )
-        return graph.tensor(graph.add(PermuteOp.get(arg._value, order)))
+        return graph.tensor(graph.add(PermuteOp.get(value_of(arg), order)))
 
     def squeeze(
         self, arg: TensorView, dims: Sequence[int], squeeze_expanded: bool = False
     ) -> TensorView:
         graph = self._graph
-        source, value = graph.tensor_operand(arg, "squeeze")._type, arg._value
+        source, value = graph.operand_type(arg, "squeeze"), value_of(arg)
         gone = {wrap_dim(dim, source.rank, "squeeze") for dim in dims}
         for dim in sorted(gone):
             size = source.shape[dim]
@@ -154,9 +156,9 @@ class ViewOps(ElementwiseOps):
         strides: Sequence[int] | None = None,
         manual_normalization: bool = False,
     ) -> TensorView:
-        """Bounds that are normalised already need no other treatment, so the last flag has none."""
+        """`manual_normalization` has no effect: normalising twice does not change a bound."""
         graph, op = self._graph, "slice"
-        source = graph.tensor_operand(arg, op)._type
+        source = graph.operand_type(arg, op)
         starts, ends = graph.sizes(start_indices, op), graph.sizes(end_indices, op)
         steps = [step.constant or 0 for step in graph.sizes(strides or [1] * source.rank, op)]
         if not len(starts) == len(ends) == len(steps) == source.rank:
@@ -175,7 +177,7 @@ class ViewOps(ElementwiseOps):
                 )
             starts[dim], length = self._span(start, end, size)
             shape.append(graph.named(graph.known.simplify(length.ceil_div(steps[dim]))))
-        return graph.tensor(graph.add(SliceOp.get(arg._value, starts, shape, steps)))
+        return graph.tensor(graph.add(SliceOp.get(value_of(arg), starts, shape, steps)))
 
     def _span(self, start: Expr, end: Expr, size: Expr) -> tuple[Expr, Expr]:
         """The first index and the length of a range that is clamped to `size`."""

@@ -14,40 +14,43 @@ from fuser.dialects.common.expr import ONE, Expr, as_expr, equal, maximum, minim
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.ops import BroadcastOp
-from fuser.frontend.graph.graph import Graph
-from fuser.frontend.graph.handles import Operand, TensorView, Val
+from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
+from fuser.frontend.scheduling.graph import SchedulableGraph
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.runtime.common.facade import state_of
 
 
 class OpsBase:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: SchedulableGraph) -> None:
         self._graph = graph
         self._joined_sizes: dict[Expr, tuple[Expr, ...]] = {}
-        """For the common size of several that may stretch, those sizes."""
+        """Maps the result of broadcasting sizes that may all stretch to those sizes."""
 
     def _like(self, handles: Sequence[Val], value: SSAValue) -> Val:
         """A tensor if any operand is one, and else a scalar."""
-        kind = TensorView if any(handle.is_tensor() for handle in handles) else Val
-        return kind(self._graph, value)
+        if any(handle.is_tensor() for handle in handles):
+            return self._graph.tensor(value)
+        return Val(self._graph, value)
 
     def _as_tensor(self, handle: Val) -> TensorView:
-        return self._graph.tensor(handle._value)
+        return self._graph.tensor(value_of(handle))
 
     def _single(self, operand: Operand, op: str) -> Val:
         """A scalar, a number or a 0-dim tensor."""
         handle = self._graph.handle(operand, op)
-        if handle._type.rank:
+        if type_of(handle).rank:
             raise TypeError(f"{op}: expected a scalar or a number, got {handle}")
         return handle
 
     def _cast(self, handle: Val, dtype: DType) -> Val:
         result = self._like([handle], self._graph.cast(handle, dtype))
-        source, number = handle._type.dtype, handle._number
-        if dtype is source:
-            result._size, result._number = handle._size, number
+        old, new = state_of(handle), state_of(result)
+        if dtype is type_of(handle).dtype:
+            new.size, new.number = old.size, old.number
         elif dtype in (DType.i32, DType.i64):
-            result._size = handle._size
-            if isinstance(number, float) and abs(number) < 2**31:
-                result._size = as_expr(int(number))
+            new.size = old.size
+            if isinstance(old.number, float) and abs(old.number) < 2**31:
+                new.size = as_expr(int(old.number))
         return result
 
     def _broadcast(self, values: Sequence[SSAValue], op: str) -> list[SSAValue]:
@@ -79,7 +82,7 @@ class OpsBase:
         # Joining the original sizes, and not `a` and `b`, keeps a chain of ops from doubling this.
         parts = (part for size in (a, b) for part in self._joined_sizes.get(size, (size,)))
         sizes = tuple(sorted(set(parts), key=str))
-        # The largest, unless one is 0: a size of 1 stretches to that too.
+        # The result is the largest size, or 0 if any is 0, since a size of 1 stretches to 0 too.
         common = self._graph.named(reduce(maximum, sizes) * reduce(minimum, sizes, ONE))
         self._joined_sizes[common] = sizes
         return common
@@ -94,6 +97,7 @@ class OpsBase:
         if len(own) > len(to):
             raise RuntimeError(message)
         for size, wanted in zip(reversed(own), reversed(to)):
+            # The product is 0 if the sizes are equal, or if this one is 1 and may stretch.
             unless_one = size - 1 if self._graph.may_stretch(size) else ONE
             self._graph.require(equal((size - wanted) * unless_one, 0), message)
 
@@ -110,7 +114,7 @@ class OpsBase:
         options: dict[str, object] = {}
         named: dict[str, Val] = {}
         for name, value in keywords.items():
-            number = value._number if isinstance(value, Val) else None
+            number = state_of(value).number if isinstance(value, Val) else None
             if isinstance(number, int | float) and math.isfinite(number):
                 options[name] = number
             elif isinstance(value, Val):
@@ -120,7 +124,7 @@ class OpsBase:
         if named:
             options["keywords"] = list(named)
         op = LibraryOp.of(
-            [handle._value for handle in (*operands, *named.values())],
+            [value_of(handle) for handle in (*operands, *named.values())],
             results,
             function=function,
             sizes=tuple(sizes) or None,

@@ -13,16 +13,18 @@ from fuser.dialects.common.expr import ZERO
 from fuser.dialects.common.tensor import Passing, Tensor
 from fuser.dialects.text import parse_module
 from fuser.frontend.graph.data_type import DataType, from_torch, to_dtype
-from fuser.frontend.graph.graph import Graph
-from fuser.frontend.graph.handles import TensorView, Val
+from fuser.frontend.graph.handles import Val, type_of, value_of
 from fuser.frontend.graph.layouts import compute_tensor_descriptor, declare_tensor, memory_order
-from fuser.frontend.graph.ops import Operators
 from fuser.frontend.graph.recording import RecordedOps
+from fuser.frontend.ops import Operators
+from fuser.frontend.scheduling.graph import SchedulableGraph
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.runtime.common.facade import state_of
 from fuser.runtime.common.torch_types import TORCH_DTYPES
 
 
 class Builder:
-    def __init__(self, graph: Graph, ops: Operators | None = None) -> None:
+    def __init__(self, graph: SchedulableGraph, ops: Operators | None = None) -> None:
         """All builders of one graph must share their `ops`, which count the random draws."""
         self._graph = graph
         self._record = graph.recording.call
@@ -101,18 +103,18 @@ class Builder:
         is_cpu: bool = False,
         stride_order: Sequence[int] = (),
     ) -> TensorView:
-        """Every form is recorded as this one."""
+        """Every form of `define_tensor` is recorded as this one."""
         named = {"shape": shape, "contiguity": contiguity, "dtype": dtype, "is_cpu": is_cpu}
         if list(stride_order) not in ([], list(reversed(range(len(shape))))):
             named["stride_order"] = stride_order
         return self._record("define_tensor", self._tensor, **named)
 
     def _tensor(self, dtype: DataType, is_cpu: bool, **layout: Any) -> TensorView:
-        kind = declare_tensor(self._graph, to_dtype(dtype), **layout)
-        if is_cpu and kind.rank:
+        type_ = declare_tensor(self._graph, to_dtype(dtype), **layout)
+        if is_cpu and type_.rank:
             raise RuntimeError(f"define_tensor: is_cpu needs a 0-dim shape, got {layout['shape']}")
-        kind = replace(kind, passing=Passing.HOST, offset=ZERO) if is_cpu else kind
-        return cast(TensorView, self._graph.add_input(kind))
+        type_ = replace(type_, passing=Passing.HOST, offset=ZERO) if is_cpu else type_
+        return cast(TensorView, self._graph.add_input(type_))
 
     def _scalar(self, value: Number | None, dtype: DataType | None = None) -> Val:
         graph = self._graph
@@ -136,16 +138,16 @@ class Builder:
 
     def _return(self, output: Val) -> None:
         output = self._output(output)
-        kind = output._type.logical()
-        if output._stride_order:
-            order = memory_order(output._stride_order, kind.rank, "stride_order")
-            kind = replace(kind, strides=kind.dense_strides(order))
-        self._graph.add_output(output, kind)
+        type_ = type_of(output).logical()
+        if stride_order := state_of(output).stride_order:
+            order = memory_order(stride_order, type_.rank, "stride_order")
+            type_ = replace(type_, strides=type_.dense_strides(order))
+        self._graph.add_output(output, type_)
 
     def _overwrite(self, output: Val, alias_input: TensorView) -> None:
         graph = self._graph
         target = graph.tensor_operand(alias_input, "add_output")
-        graph.add_update(target._value, graph.cast(self._output(output), target._type.dtype))
+        graph.add_update(value_of(target), graph.cast(self._output(output), type_of(target).dtype))
 
     def _output(self, output: Val) -> TensorView:
         if not isinstance(output, Val):

@@ -43,8 +43,8 @@ _MAX_TERM_SIZE = 200
 
 
 @dataclass(frozen=True)
-class Place:
-    """A tensor, as seen from the start."""
+class DimMap:
+    """Relates the dimensions of a tensor to those of the tensor that the search started from."""
 
     dims: Terms
     """Its dimensions, in terms of those of the start."""
@@ -52,8 +52,8 @@ class Place:
     """The dimensions of the start, in terms of its own."""
 
 
-class Places(dict[SSAValue, Place]):
-    """Has the tensors that `start` is connected to. Given `dims`, only those of it count."""
+class DimMaps(dict[SSAValue, DimMap]):
+    """Has a map for each tensor that is connected to `start`, restricted to its `dims` if given."""
 
     def __init__(
         self, start: SSAValue, known: Simplifier, dims: Sequence[Dim] | None = None
@@ -61,7 +61,7 @@ class Places(dict[SSAValue, Place]):
         self.start, self._known = start, known
         self.dims = dims_of(start) if dims is None else dims
         own = tuple(dim if dim in self.dims else None for dim in dims_of(start))
-        self._spread(start, Place(own, own))
+        self._spread(start, DimMap(own, own))
 
     def term(self, term: Term | None) -> Term | None:
         """A term over the dimensions of any tensors, as one over those of the start."""
@@ -72,7 +72,7 @@ class Places(dict[SSAValue, Place]):
         return substitute(term, lambda dim: self[value].start[dim.index] if value in self else None)
 
     def open_dims(self, value: SSAValue) -> list[Dim]:
-        """Those along which `value` varies, and which correspond to nothing."""
+        """The dimensions along which `value` varies, and which match none of the start."""
         return [dim for dim in dims_of(value) if not dim.is_uniform and self.term(dim) is None]
 
     def guess(self, value: SSAValue) -> None:
@@ -83,23 +83,23 @@ class Places(dict[SSAValue, Place]):
             if fits := [each for each in unused if not (each.extent - dim.extent).constant]:
                 dims[dim.index] = fits[-1]
                 unused.remove(fits[-1])
-        self[value] = replace(self.get(value, Place((), ())), dims=tuple(dims))
+        self[value] = replace(self.get(value, DimMap((), ())), dims=tuple(dims))
 
-    def _spread(self, value: SSAValue, place: Place) -> None:
+    def _spread(self, value: SSAValue, dim_map: DimMap) -> None:
         order = count()
-        queue = [(0, next(order), value, place)]
+        queue = [(0, next(order), value, dim_map)]
         while queue:
-            *_, value, place = heapq.heappop(queue)
+            *_, value, dim_map = heapq.heappop(queue)
             if value in self:
                 continue
-            self[value] = place
+            self[value] = dim_map
             for other, there, back in self._neighbours(value):
                 if other not in self:
-                    found = Place(_compose(there, place.dims), _compose(place.start, back))
+                    found = DimMap(_compose(there, dim_map.dims), _compose(dim_map.start, back))
                     heapq.heappush(queue, (-len(dims_in(*found.dims)), next(order), other, found))
 
     def _neighbours(self, value: SSAValue) -> Iterator[tuple[SSAValue, Terms, Terms]]:
-        """Each with its dimensions in terms of those of `value`, and the other way round."""
+        """Each tensor one op away, its dimensions in terms of `value`'s, and the reverse."""
         if isinstance(op := value.owner, GraphOp):
             for operand in op.operands:
                 if tensor(operand).rank:

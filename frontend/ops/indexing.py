@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from xdsl.ir import SSAValue
+
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, ZERO, at_most, less
 from fuser.dialects.fusion.elementwise import Promotion
 from fuser.dialects.fusion.ops import BroadcastOp, CatOp, GatherOp, PadOp, ReshapeOp, SliceOp
-from fuser.frontend.graph.handles import Operand, TensorView, Val, wrap_dim
-from fuser.frontend.graph.ops.reductions import ReductionOps
-from fuser.frontend.graph.ops.views import ShapeLike
+from fuser.frontend.graph.handles import Operand, Val, type_of, value_of, wrap_dim
+from fuser.frontend.ops.reductions import ReductionOps
+from fuser.frontend.ops.views import ShapeLike
+from fuser.frontend.scheduling.handles import TensorView
+from fuser.runtime.common.facade import state_of
 
 _RENORM_GUARD = 1e-7  # torch adds this to the norm that it divides by
 
@@ -21,20 +25,21 @@ class IndexingOps(ReductionOps):
         self, arg: TensorView, pad_widths: ShapeLike, value: Operand | None = None
     ) -> TensorView:
         graph = self._graph
-        source, widths = graph.tensor_operand(arg, "pad")._type, graph.sizes(pad_widths, "pad")
+        source, widths = graph.operand_type(arg, "pad"), graph.sizes(pad_widths, "pad")
         if len(widths) % 2 or len(widths) > 2 * source.rank:
             raise RuntimeError(
                 f"pad: expected pairs of widths for at most {source.rank} dimensions, "
                 f"got {len(widths)} widths"
             )
         fill = graph.constant(0, source.dtype) if value is None else self._single(value, "pad")
-        if fill._type.dtype.category is not source.dtype.category:
+        if type_of(fill).dtype.category is not source.dtype.category:
             raise RuntimeError(f"pad: cannot fill {arg.dtype()!r} with a {fill.dtype()!r}; cast it")
         widths += [ZERO] * (2 * source.rank - len(widths))
+        # The widths come in pairs, from the last dimension to the first.
         low, high = widths[::2][::-1], widths[1::2][::-1]
         shape = [graph.require_size(a + n + b, "pad") for a, n, b in zip(low, source.shape, high)]
         fill_value = graph.cast(fill, source.dtype)
-        return graph.tensor(graph.add(PadOp.get(arg._value, fill_value, low, shape)))
+        return graph.tensor(graph.add(PadOp.get(value_of(arg), fill_value, low, shape)))
 
     def cat(
         self, tensors: Sequence[TensorView], dim: int = 0, manual_padding: bool = False
@@ -51,16 +56,18 @@ class IndexingOps(ReductionOps):
                 )
         dim = wrap_dim(dim, parts[0].ndim, "cat")
         if not manual_padding or len(parts) == 1:
-            return graph.tensor(graph.add(CatOp.get([part._value for part in parts], dim)))
+            return graph.tensor(graph.add(CatOp.get([value_of(part) for part in parts], dim)))
         for part in parts:
-            self._require_equal(parts[0]._type.shape, part._type.shape, "cat", "the padded tensors")
+            self._require_equal(
+                type_of(parts[0]).shape, type_of(part).shape, "cat", "the padded tensors"
+            )
         result: Val = parts[0]
         for part in parts[1:]:
             result = self._apply("add", result, part, promotion=Promotion.KEEP)
         return self._as_tensor(result)
 
     def triu(self, arg: TensorView, diagonal: int = 0) -> TensorView:
-        source = self._graph.tensor_operand(arg, "triu")._type
+        source = self._graph.operand_type(arg, "triu")
         if not isinstance(diagonal, int):
             raise TypeError(f"triu: diagonal must be an int, got {diagonal!r}")
         if source.rank < 2:
@@ -73,8 +80,8 @@ class IndexingOps(ReductionOps):
     def gather(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
         graph = self._graph
         dim = wrap_dim(dim, graph.tensor_operand(arg, "gather").ndim, "gather")
-        positions = graph.tensor_operand(index, "gather")._value
-        return graph.tensor(graph.add(GatherOp.get(arg._value, positions, dim)))
+        positions = value_of(graph.tensor_operand(index, "gather"))
+        return graph.tensor(graph.add(GatherOp.get(value_of(arg), positions, dim)))
 
     def take_along_axis(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
         graph, op = self._graph, "take_along_axis"
@@ -82,11 +89,13 @@ class IndexingOps(ReductionOps):
         dim = wrap_dim(dim, arg.ndim, op)
         if index.ndim != arg.ndim:
             raise RuntimeError(f"{op}: expected an index of rank {arg.ndim}, got {index.ndim}")
-        common = self._common_shape([handle._type.shape for handle in pair])
-        source, positions = (
-            self._stretch_to(h._value, [*common[:dim], h._type.shape[dim], *common[dim + 1 :]], op)
-            for h in pair
-        )
+        common = self._common_shape([type_of(handle).shape for handle in pair])
+
+        def stretched(handle: TensorView) -> SSAValue:
+            shape = [*common[:dim], type_of(handle).shape[dim], *common[dim + 1 :]]
+            return self._stretch_to(value_of(handle), shape, op)
+
+        source, positions = map(stretched, pair)
         return graph.tensor(graph.add(GatherOp.get(source, positions, dim), op))
 
     def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
@@ -99,22 +108,22 @@ class IndexingOps(ReductionOps):
     def select(self, arg: TensorView, index: Operand, dim: int) -> TensorView:
         """A negative index counts from the end."""
         graph, op = self._graph, "select"
-        shape = graph.tensor_operand(arg, op)._type.shape
+        shape = graph.operand_type(arg, op).shape
         dim, scalar = wrap_dim(dim, arg.ndim, op), self._single(index, op)
-        if not scalar._type.dtype.is_integer:
+        if not type_of(scalar).dtype.is_integer:
             raise RuntimeError(f"{op}: the index must be an integer, got {scalar.dtype()!r}")
-        size = shape[dim]
-        if scalar._size is None:
+        size, position = shape[dim], state_of(scalar).size
+        if position is None:
             scalar = self._cast(scalar, DType.i64)
             from_end = self._apply("add", scalar, graph.size(size))
             wrapped = self.where(self._apply("lt", scalar, 0), from_end, scalar)
-            value = self._pick(arg, wrapped, dim, op)._value
+            value = value_of(self._pick(arg, wrapped, dim, op))
         else:
-            for condition in (at_most(-size, scalar._size), less(scalar._size, size)):
-                graph.require(condition, f"{op}: index {scalar._size} is outside size {size}")
+            for condition in (at_most(-size, position), less(position, size)):
+                graph.require(condition, f"{op}: index {position} is outside size {size}")
             start, kept = [ZERO] * arg.ndim, list(shape)
-            start[dim], kept[dim] = self._from_end(scalar._size, size), ONE
-            value = graph.add(SliceOp.get(arg._value, start, kept, [1] * arg.ndim), op)
+            start[dim], kept[dim] = self._from_end(position, size), ONE
+            value = graph.add(SliceOp.get(value_of(arg), start, kept, [1] * arg.ndim), op)
         return graph.tensor(graph.add(ReshapeOp.get(value, shape[:dim] + shape[dim + 1 :]), op))
 
     def embedding_fwd(
@@ -129,7 +138,7 @@ class IndexingOps(ReductionOps):
     ) -> TensorView:
         """`padding_idx` and the last two bear only on gradients. `weight` is never changed."""
         graph, op = self._graph, "embedding_fwd"
-        index, table = (graph.tensor_operand(operand, op)._type for operand in (input, weight))
+        index, table = (graph.operand_type(operand, op) for operand in (input, weight))
         if index.rank < 1 or table.rank != 2:
             raise RuntimeError(
                 f"{op}: expected an input with dimensions and a weight of rank 2, "
@@ -137,8 +146,8 @@ class IndexingOps(ReductionOps):
             )
         last, shape = index.rank, [*index.shape, table.shape[1]]
         places = [*index.shape[:-1], *table.shape]
-        source = graph.add(BroadcastOp.get(weight._value, places, [last - 1, last]), op)
-        positions = graph.add(BroadcastOp.get(input._value, shape, range(last)), op)
+        source = graph.add(BroadcastOp.get(value_of(weight), places, [last - 1, last]), op)
+        positions = graph.add(BroadcastOp.get(value_of(input), shape, range(last)), op)
         rows = graph.tensor(graph.add(GatherOp.get(source, positions, last - 1), op))
         if max_norm is None:
             return rows
@@ -146,11 +155,11 @@ class IndexingOps(ReductionOps):
         return self._limit_norm(rows, self._single(max_norm, op), power)
 
     def _limit_norm(self, rows: TensorView, limit: Val, power: Val) -> TensorView:
-        op, dtype = self._apply, rows._type.dtype
+        op, dtype = self._apply, type_of(rows).dtype
         sizes = self._as_tensor(op("abs", self._cast(rows, dtype.widened)))
         total = self.sum(self._as_tensor(op("pow", sizes, power)), -1, keepdim=True)
         norm = op("pow", total, op("reciprocal", power))
-        if power._number in (None, math.inf):
+        if state_of(power).number in (None, math.inf):
             norm = self.where(op("isposinf", power), self.max(sizes, -1, keepdim=True), norm)
         scale = self.where(
             op("gt", norm, limit), op("div", limit, op("add", norm, _RENORM_GUARD)), 1
@@ -159,7 +168,9 @@ class IndexingOps(ReductionOps):
 
     def _pick(self, arg: TensorView, index: Val, dim: int, op: str) -> TensorView:
         """The slices of `arg` at an index of rank 0 or 1."""
-        graph, shape = self._graph, list(arg._type.shape)
-        shape[dim] = index._type.numel
-        positions = graph.add(BroadcastOp.get(index._value, shape, [dim] * index._type.rank), op)
-        return graph.tensor(graph.add(GatherOp.get(arg._value, positions, dim), op))
+        graph, shape = self._graph, list(type_of(arg).shape)
+        shape[dim] = type_of(index).numel
+        positions = graph.add(
+            BroadcastOp.get(value_of(index), shape, [dim] * type_of(index).rank), op
+        )
+        return graph.tensor(graph.add(GatherOp.get(value_of(arg), positions, dim), op))

@@ -1,0 +1,1 @@
+"""What several generations of nvFuser's interface share."""
