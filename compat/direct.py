@@ -22,7 +22,7 @@ from fuser.frontend.graph.data_type import DataType
 from fuser.frontend.graph.handles import Statement, Val
 from fuser.frontend.graph.layouts import compute_tensor_descriptor
 from fuser.frontend.graph.recording import BroadcastCall as BroadcastOp
-from fuser.frontend.graph.recording import Call as Expr
+from fuser.frontend.graph.recording import RecordedCall as Expr
 from fuser.frontend.graph.recording import ReshapeCall as ReshapeOp
 from fuser.frontend.graph.recording import SqueezeCall as SqueezeOp
 from fuser.frontend.graph.recording import handles_in

@@ -10,7 +10,7 @@ from textwrap import indent
 import torch
 
 from fuser.frontend.graph.handles import Val
-from fuser.frontend.graph.recording import Call, Recording
+from fuser.frontend.graph.recording import RecordedCall, Recording
 from fuser.frontend.version import VERSION
 from fuser.runtime.common.signature import misalignment
 from fuser.runtime.common.torch_types import Input
@@ -32,7 +32,7 @@ def function_source(recording: Recording, naming: Naming) -> str:
     return f"def {naming.function}(fd : FusionDefinition) -> None :\n{indent(body, _INDENT)}\n"
 
 
-def _statement(recording: Recording, call: Call, naming: Naming) -> str:
+def _statement(recording: Recording, call: RecordedCall, naming: Naming) -> str:
     def spell(value: object) -> str:
         if isinstance(value, Val):
             stem = naming.tensor if value.is_tensor() else naming.scalar

@@ -25,18 +25,18 @@ def file_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def random_inputs(module: ModuleOp, overrides: Sequence[str], device: torch.device) -> list[Input]:
     sizes = _sizes(module, overrides)
-    return [_random(kind, sizes, device) for kind in entry_of(module).inputs]
+    return [_random(type_, sizes, device) for type_ in entry_of(module).inputs]
 
 
 def loaded_inputs(module: ModuleOp, paths: Sequence[str], device: torch.device) -> list[Input]:
     declared = entry_of(module).inputs
     if len(paths) != len(declared):
         raise CommandError(f"expected {len(declared)} .npy files, got {len(paths)}")
-    return [_load(path, kind, device) for path, kind in zip(paths, declared)]
+    return [_load(path, type_, device) for path, type_ in zip(paths, declared)]
 
 
 def _sizes(module: ModuleOp, overrides: Sequence[str]) -> dict[str, int]:
-    names = {name for kind in entry_of(module).inputs for e in kind.exprs() for name in e.names}
+    names = {name for type_ in entry_of(module).inputs for e in type_.exprs() for name in e.names}
     sizes = Facts(module).hints
     for text in overrides:
         name, _, number = text.partition("=")
@@ -48,35 +48,35 @@ def _sizes(module: ModuleOp, overrides: Sequence[str]) -> dict[str, int]:
     return sizes
 
 
-def _random(kind: Tensor, sizes: Mapping[str, int], device: torch.device) -> Input:
-    if kind.binds is not None:
-        return kind.binds.evaluate(sizes)
-    dtype = TORCH_DTYPES[kind.dtype]
-    count = _element_count(kind, sizes)
+def _random(type_: Tensor, sizes: Mapping[str, int], device: torch.device) -> Input:
+    if type_.binds is not None:
+        return type_.binds.evaluate(sizes)
+    dtype = TORCH_DTYPES[type_.dtype]
+    count = _element_count(type_, sizes)
     try:
         if dtype.is_floating_point or dtype.is_complex:
             memory = torch.randn(count, dtype=file_dtype(dtype)).to(dtype)
         else:  # 0 or 1, since they might be indices
             memory = torch.randint(0, 2, (count,)).to(dtype)
     except (RuntimeError, TypeError):
-        raise CommandError(f"no memory for {count} elements of {kind}; pass --size") from None
-    if kind.passing is not Passing.MEMORY:
-        return memory[0] if kind.passing is Passing.HOST else memory.item()
-    return _view(memory.to(device), kind, sizes)
+        raise CommandError(f"no memory for {count} elements of {type_}; pass --size") from None
+    if type_.passing is not Passing.MEMORY:
+        return memory[0] if type_.passing is Passing.HOST else memory.item()
+    return _view(memory.to(device), type_, sizes)
 
 
-def _element_count(kind: Tensor, sizes: Mapping[str, int]) -> int:
-    if any(expr.evaluate(sizes) < 0 for expr in (*kind.shape, *kind.layout, kind.offset)):
-        raise CommandError(f"the sizes give {kind} a negative size, stride or offset")
-    return kind.end.evaluate(sizes) if kind.numel.evaluate(sizes) else 0
+def _element_count(type_: Tensor, sizes: Mapping[str, int]) -> int:
+    if any(expr.evaluate(sizes) < 0 for expr in (*type_.shape, *type_.layout, type_.offset)):
+        raise CommandError(f"the sizes give {type_} a negative size, stride or offset")
+    return type_.end.evaluate(sizes) if type_.numel.evaluate(sizes) else 0
 
 
-def _view(memory: torch.Tensor, kind: Tensor, sizes: Mapping[str, int]) -> torch.Tensor:
-    shape, strides = ([e.evaluate(sizes) for e in exprs] for exprs in (kind.shape, kind.layout))
-    return memory.as_strided(shape, strides, kind.offset.evaluate(sizes))
+def _view(memory: torch.Tensor, type_: Tensor, sizes: Mapping[str, int]) -> torch.Tensor:
+    shape, strides = ([e.evaluate(sizes) for e in exprs] for exprs in (type_.shape, type_.layout))
+    return memory.as_strided(shape, strides, type_.offset.evaluate(sizes))
 
 
-def _load(path: str, kind: Tensor, device: torch.device) -> Input:
+def _load(path: str, type_: Tensor, device: torch.device) -> Input:
     try:
         array = np.load(path, allow_pickle=False)
         value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
@@ -84,25 +84,25 @@ def _load(path: str, kind: Tensor, device: torch.device) -> Input:
         raise
     except Exception:  # NumPy has many kinds of error for a file that is something else
         raise CommandError(f"{path} is no .npy file of numbers") from None
-    if kind.passing is Passing.SCALAR and value.ndim == 0:
+    if type_.passing is Passing.SCALAR and value.ndim == 0:
         return value.item()
-    dtype = TORCH_DTYPES[kind.dtype]
-    if kind.passing is Passing.MEMORY:
+    dtype = TORCH_DTYPES[type_.dtype]
+    if type_.passing is Passing.MEMORY:
         value = value.to(device)
-    if value.dtype is not file_dtype(dtype) or value.ndim != kind.rank:
+    if value.dtype is not file_dtype(dtype) or value.ndim != type_.rank:
         return value  # the program says what is wrong with it
-    return _laid_out(value.to(dtype), kind, path)
+    return _laid_out(value.to(dtype), type_, path)
 
 
-def _laid_out(value: torch.Tensor, kind: Tensor, path: str) -> torch.Tensor:
+def _laid_out(value: torch.Tensor, type_: Tensor, path: str) -> torch.Tensor:
     """A file holds only values. They get the declared strides, where the sizes decide those."""
-    sizes = defaultdict(int, {e.name: n for e, n in zip(kind.shape, value.shape) if e.name})
-    is_decided = all(expr.names <= sizes.keys() for expr in (*kind.shape, *kind.layout))
-    if not is_decided or [e.evaluate(sizes) for e in kind.shape] != list(value.shape):
+    sizes = defaultdict(int, {e.name: n for e, n in zip(type_.shape, value.shape) if e.name})
+    is_decided = all(expr.names <= sizes.keys() for expr in (*type_.shape, *type_.layout))
+    if not is_decided or [e.evaluate(sizes) for e in type_.shape] != list(value.shape):
         return value
-    memory = value.new_zeros(_element_count(kind, sizes))
-    memory[_view(torch.arange(len(memory), device=value.device), kind, sizes)] = value
-    result = _view(memory, kind, sizes)
+    memory = value.new_zeros(_element_count(type_, sizes))
+    memory[_view(torch.arange(len(memory), device=value.device), type_, sizes)] = value
+    result = _view(memory, type_, sizes)
     if not ((result == value) | (value != value)).all():
-        raise CommandError(f"{path}: elements that share an address in {kind} differ")
+        raise CommandError(f"{path}: elements that share an address in {type_} differ")
     return result

@@ -15,7 +15,7 @@ from fuser.runtime.common.facade import Facade, state_of
 
 if TYPE_CHECKING:
     from fuser.frontend.graph.graph import RecordedGraph
-    from fuser.frontend.graph.recording import Call
+    from fuser.frontend.graph.recording import RecordedCall
 
 
 class Statement:
@@ -57,13 +57,13 @@ class Val(Statement, Facade[ValState]):
     def is_symbolic(self) -> bool:
         return self._state.number is None
 
-    def definition(self) -> Call | None:
+    def definition(self) -> RecordedCall | None:
         """The op that made this value. An input or a constant has none."""
         calls = self._state.graph.recording.calls
         first = next((call for call in calls if self in call.outputs()), None)
         return first if first and first.is_op else None
 
-    def uses(self) -> list[Call]:
+    def uses(self) -> list[RecordedCall]:
         calls = self._state.graph.recording.calls
         return [call for call in calls if call.is_op and self in call.inputs()]
 

@@ -26,7 +26,7 @@ _LITERAL_TYPES: tuple[type[Any], ...] = bool, int, float, complex, str
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Statement):
+class RecordedCall(Statement):
     target: str
     """The attribute path from the definition, such as `ops.add`."""
     args: list[Any]
@@ -56,15 +56,15 @@ class Call(Statement):
         return handles[index]
 
 
-class BroadcastCall(Call):
+class BroadcastCall(RecordedCall):
     pass
 
 
-class ReshapeCall(Call):
+class ReshapeCall(RecordedCall):
     pass
 
 
-class SqueezeCall(Call):
+class SqueezeCall(RecordedCall):
     pass
 
 
@@ -78,7 +78,7 @@ _CALL_CLASSES = {
 
 class Recording:
     def __init__(self, graph: RecordedGraph) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.numbers: dict[Val, int] = {}
         """Handles count from 0, in the order in which the user got them."""
         self._graph = graph
@@ -99,7 +99,7 @@ class Recording:
         finally:
             self._is_inside_call = False
         kept = result.copy() if isinstance(result, list) else result
-        call_class = _CALL_CLASSES.get(target, Call)
+        call_class = _CALL_CLASSES.get(target, RecordedCall)
         call = call_class(target, positional, named, kept, self._graph.location)
         self.calls.append(call)
         self.number(call.outputs())

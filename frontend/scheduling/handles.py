@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from xdsl.ir import SSAValue
 
 from fuser.frontend.graph.handles import Statement, Val, type_of, wrap_dim
-from fuser.frontend.graph.recording import Call
+from fuser.frontend.graph.recording import RecordedCall
 from fuser.frontend.graph.unsupported import NO_TMA_OR_MMA, refusal, refused_function
 from fuser.frontend.scheduling import calls
 from fuser.frontend.scheduling.domains import Axis, Domain, Transform
@@ -90,7 +90,7 @@ class TensorView(Val):
         op_type: LoadStoreOpType = LoadStoreOpType.set,
         cache_op: CacheOp = CacheOp.unspecified,
         propagate_allocation_domain: bool = True,
-        cached_uses: Sequence[Call] = (),
+        cached_uses: Sequence[RecordedCall] = (),
     ) -> TensorView:
         """A cache has no layout, so there is none to propagate."""
         if cached_uses and set(cached_uses) != set(self.uses()):

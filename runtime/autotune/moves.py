@@ -13,7 +13,7 @@ from fuser.passes.heuristics.edits import decide
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.heuristics.tiling import Tiling
 
-_MAX_PACKS = 32  # for a thread; more would spill its registers
+_MAX_VECTORS = 32  # a thread that holds more would spill its registers
 
 
 def outcome(problem: Problem, edits: Settings) -> Settings | None:
@@ -30,13 +30,13 @@ def outcome(problem: Problem, edits: Settings) -> Settings | None:
             return None
         if inner.cluster * outer.cluster > problem.device.cluster_blocks:
             return None
-        if inner.unroll * outer.unroll > _MAX_PACKS and tiling.keep != "shared":
+        if inner.unroll * outer.unroll > _MAX_VECTORS and tiling.keep != "shared":
             return None
     return decision.settings(problem)
 
 
 def neighbours(problem: Problem, edits: Settings) -> Iterator[Settings]:
-    """Each is `edits` with a little more. The likeliest gains come first."""
+    """Yields `edits` with one more move each. The likeliest gains come first."""
     decision = decide(problem, edits)
     now = decision.settings(problem)
     for move in _moves(problem, decision.choice, now):
@@ -56,34 +56,40 @@ def _moves(problem: Problem, choice: Choice, now: Settings) -> Iterator[Settings
             if all(move.values()):
                 yield move
 
-    sides = {"inner": choice.inner, "outer": choice.outer} if isinstance(choice, Tiling) else {}
-    for name, side in sides.items():
+    dimensions = (
+        {"inner": choice.inner, "outer": choice.outer} if isinstance(choice, Tiling) else {}
+    )
+    for name, dimension in dimensions.items():
         yield from scaled(f"{name}_threads")
-        if side.rest is not None:  # otherwise the unroll follows the threads
+        if dimension.rest is not None:  # otherwise the unroll follows the threads
             yield from scaled(f"{name}_unroll")
             yield from scaled(f"{name}_threads", f"{name}_unroll")
             yield from scaled(f"{name}_blocks")
-        if side.axes and list(side.axes) == problem.reduced and side.blocks is None:
+        if dimension.axes and list(dimension.axes) == problem.reduced and dimension.blocks is None:
             yield from scaled(f"{name}_cluster")
     yield from scaled("inner_threads", "outer_threads")
     for name in ("tile", "tile_lanes", "pack"):
         yield from scaled(name)
     if occupancy := int(now.get("occupancy", 0)):
         yield from ({"occupancy": blocks} for blocks in (occupancy + 1, occupancy - 1, 0))
-    elif sides:
-        full = problem.device.sm_threads // (sides["inner"].threads * sides["outer"].threads)
+    elif dimensions:
+        full = problem.device.sm_threads // (
+            dimensions["inner"].threads * dimensions["outer"].threads
+        )
         yield from ({"occupancy": blocks} for blocks in (full, full * 3 // 4))
-    is_packed = int(now.get("pack", 1)) > 2 and not now.get("buffer")  # so a buffer adds nothing
+    # A buffer adds nothing to a kernel whose accesses are wide vectors without it.
+    is_vectorized = int(now.get("pack", 1)) > 2 and not now.get("buffer")
     for name in ("prefetch", "keep", "keep_weights", "buffer", "start_early"):
-        if name in now and not (name == "buffer" and is_packed):
+        if name in now and not (name == "buffer" and is_vectorized):
             yield from ({name: value} for value in SETTINGS[name] if value != now[name])
 
 
 def _one_wave(before: Settings, after: Settings | None) -> Settings:
-    """Blocks that loop over the rows should just fill the device, however many fit on it."""
+    """Rescales the grid so that blocks which loop over the rows still fill the device once."""
     if not (after and before["occupancy"] and after["occupancy"]):
         return {}
     old, new = (int(s["occupancy"]) / int(s["inner_cluster"]) for s in (before, after))
-    return (
-        {} if old == new else {"outer_blocks": max(int(int(before["outer_blocks"]) * new / old), 1)}
-    )
+    if old == new:
+        return {}
+    blocks = int(before["outer_blocks"]) * new / old
+    return {"outer_blocks": max(int(blocks), 1)}

@@ -11,9 +11,9 @@ from fuser.dialects.sched.params import Settings
 class Trial:
     kernel: str
     settings: Settings
-    """Those that were edited."""
+    """The settings that were edited."""
     speedup: float | None = None
-    """Of the whole call, over the best settings of the kernels before this one."""
+    """The speedup of the whole call, over the best settings of the kernels before this one."""
     failure: str | None = None
 
 

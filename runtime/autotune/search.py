@@ -36,14 +36,15 @@ from fuser.runtime.program import Program
 from fuser.runtime.reference.input_copies import keeping_random_state
 
 Times = tuple[float, ...]
-"""Seconds, for each state of the cache that matters."""
+"""The seconds of a call with a warm L2 cache and, where that matters, with a cold one."""
 Timer = Callable[[BoundPlan], Times]
 
 CANDIDATES = 32
 _STEP = 1.003  # a smaller gain is not worth another round of compiles
 _MARGIN = 1.01
 _ROUNDS = 5
-_DUEL_ROUNDS, _DUEL_WINS = 15, 13  # an equal would win that many once in 270 duels
+_DUEL_ROUNDS = 15
+_DUEL_WINS = 13  # an equally fast candidate wins this many rounds in one of 270 duels
 
 
 def autotune(
@@ -77,7 +78,7 @@ def autotune(
     with tqdm(total=total, desc="autotuning", unit="trial", disable=not progress) as bar:
         report = _Search(program, inputs, place, draft, timer, bar).run(candidates)
     program.adopt(inputs, place, edits_of(report.settings))
-    program.prepare(inputs, device)  # so that the disk has the plan too
+    program.prepare(inputs, device)  # puts the tuned plan into the disk cache
     return report
 
 
@@ -155,7 +156,7 @@ class _Search:
         return best
 
     def _build(self, kernel: str, start: _Candidate, batch: list[Settings]) -> Iterator[_Candidate]:
-        """Those that compile and compute the right values. NVRTC runs beside the passes."""
+        """Yields the candidates that compile and are right. NVRTC runs beside the passes."""
         started = []
         for settings in batch:
             edits = start.edits | {kernel: settings}
@@ -192,7 +193,7 @@ class _Search:
         return BoundPlan(Executable(plan), self._values, self._device)
 
     def _time(self, rivals: Sequence[_Candidate], rounds: int) -> list[list[Times]]:
-        """In turns, back and forth, so that a drifting clock rate favours none."""
+        """Times the rivals in alternating order, so that a drifting clock rate favours none."""
         times: list[list[Times]] = [[] for _ in rivals]
         order = list(zip(rivals, times))
         with keeping_random_state(self._device):

@@ -34,7 +34,7 @@ class Testbed:
         the error bounds of the reference."""
         if self.overwrites_inputs:
             self.copies.reset()
-        # The allocator would hand out memory that still holds the right results.
+        # Without this, the allocator could hand out memory that still holds the right results.
         spoilers = [torch.full_like(each, 0xFF) for each in self._default_bytes]
         del spoilers
         results = self._run(candidate)

@@ -13,9 +13,9 @@ from torch import Tensor
 from fuser.runtime.collectives.world import RankError, Team
 
 Teams = Callable[[Sequence[int]], Sequence[Team]]
-"""From axes of the mesh, the teams that reach all ranks along them, one after the other."""
+"""Maps axes of the mesh to the teams that, one after the other, reach all ranks along them."""
 TEAMS: ContextVar[Teams] = ContextVar("teams")
-"""Those of the call that is running. A plan serves any mesh of its shape."""
+"""The teams of the running call. They are not in the plan, which serves any mesh of its shape."""
 
 _OPS = {"sum": "SUM", "mean": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
 # torch 2.13 renamed these.
@@ -32,7 +32,7 @@ _CARRIERS = {
 
 
 def all_reduce(*values: Tensor, over: Sequence[int], kind: str) -> list[Tensor]:
-    rows = torch.cat([value.reshape(1, -1) for value in values], 1)  # a copy, even of one
+    rows = torch.cat([value.reshape(1, -1) for value in values], 1)  # copies even a single value
     for team in _teams(over):
         rows = _reduce(rows, kind, team, scatters=False)
     return _unpack(rows, [value.shape for value in values])
@@ -120,7 +120,8 @@ def _gather(row: Tensor, team: Team) -> Tensor:
 
 
 def _reduce(rows: Tensor, kind: str, team: Team, scatters: bool) -> Tensor:
-    """One row: the reduction of this rank's row of all, or of the only one, which it overwrites."""
+    """Reduces over the team to one row. With `scatters`, `rows` has a row for each rank, and this
+    rank gets its own. Without, `rows` is a single row, and may be overwritten."""
     dtype, is_extreme = rows.dtype, kind in ("max", "min")
 
     def reduce(carried: Tensor, kind: str = kind) -> Tensor:

@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 
 class Seat:
+    """The place of this rank in a mesh, with the process groups along each of its axes."""
+
     def __init__(self, world: World, grid: Grid, mesh: DeviceMesh | None) -> None:
-        """`mesh` is that of the DTensors, which brings its own process groups."""
+        """`mesh` is the mesh of the DTensor inputs, if any. It brings its own process groups."""
         self.world, self.grid, self.mesh = world, grid, mesh
         self.coordinates = grid.coordinates(world.rank)
         self._groups: list[GroupRef] = []

@@ -20,7 +20,8 @@ GroupRef = Callable[[], "dist.ProcessGroup | None"]
 
 
 def weakly(group: dist.ProcessGroup | None) -> GroupRef:
-    """A destroyed group that is kept alive keeps its store open, whose keys mislead the next."""
+    """A strong reference would keep a destroyed group's store open, and its keys would then
+    mislead the next group."""
     return (lambda: None) if group is None else weakref.ref(group)
 
 
@@ -92,7 +93,7 @@ class World:
             raise InputError(f"the mesh is {grid}, but the world size is {self.size}{advice}")
 
     def group_along(self, grid: Grid, axis: int) -> dist.ProcessGroup | None:
-        """This rank's. All ranks of the world must ask, since each takes part in making a group."""
+        """This rank's group. All ranks must ask, since each takes part in making every group."""
         groups = {ranks: self._group(frozenset(ranks)) for ranks in grid.teams([axis])}
         return next((group for ranks, group in groups.items() if self.rank in ranks), None)
 

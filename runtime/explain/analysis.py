@@ -1,4 +1,4 @@
-"""One plan at one set of sizes, and what is found out about it. Each fact costs only when asked."""
+"""The facts about one plan at one set of sizes. Each is worked out when it is first read."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Analysis:
         timed = [id(step) for step in self.steps if isinstance(step, Launch | LibraryCall)]
         if self.why_not_timed or not timed:
             return {}
-        # Not by a call, which may have another plan by now if the definition was tuned.
+        # Calling the program could run another plan, if the definition has been tuned since.
         executable = Executable(self.program.lines.plan(self.plan), self.binaries)
         timings = time_steps(BoundPlan(executable, self._values, self.device), self._inputs)
         self._inputs = []
@@ -92,7 +92,7 @@ class Analysis:
 
     @cached_property
     def slot_names(self) -> list[str]:
-        """`in0`, `out0`, and `t0` for what lies between."""
+        """A name for each slot: `in0` for an input, `out0` for an output, and `t0` for the rest."""
         plan = self.plan
         names = {slot: f"out{n}" for n, slot in reversed(list(enumerate(plan.outputs)))}
         names |= {slot: f"in{slot}" for slot in range(plan.input_count)}
@@ -102,7 +102,7 @@ class Analysis:
 
     @cached_property
     def roots(self) -> dict[int, int]:
-        """For a slot that has no memory of its own, the one whose memory it names."""
+        """Maps each slot that has no memory of its own to the slot that owns the memory."""
         roots: dict[int, int] = {}
         for step in self.steps:
             if isinstance(step, Alias | Update):
@@ -110,9 +110,9 @@ class Analysis:
                 roots[step.slot] = roots.get(base, base)
         return roots
 
-    def bytes_of(self, kind: Tensor) -> int:
-        return kind.stored_bytes.evaluate(self.sizes) if kind.passing is Passing.MEMORY else 0
+    def bytes_of(self, type_: Tensor) -> int:
+        return type_.stored_bytes.evaluate(self.sizes) if type_.passing is Passing.MEMORY else 0
 
-    def describe(self, kind: Tensor) -> str:
-        shape = [size.evaluate(self.sizes) for size in kind.shape]
-        return f"{kind.dtype}{shape or ''}"
+    def describe(self, type_: Tensor) -> str:
+        shape = [size.evaluate(self.sizes) for size in type_.shape]
+        return f"{type_.dtype}{shape or ''}"

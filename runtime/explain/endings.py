@@ -57,7 +57,7 @@ class Endings:
         return f"not merged with {self._first_name(cut.second)}, which reads {reads}: {why}"
 
     def _readers(self, op: Operation) -> list[str]:
-        """Those that are no kernels."""
+        """A reason for each reader of the op's results that is not a kernel."""
         reasons = []
         for user in (use.operation for result in op.results for use in result.uses):
             match user:

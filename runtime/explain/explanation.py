@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from fuser.runtime.common.facade import Facade
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile.plan import Launch
 from fuser.runtime.explain.analysis import Analysis
@@ -20,14 +21,14 @@ from fuser.runtime.explain.table import table
 from fuser.runtime.program import Program
 
 
-class Explanation:
+class Explanation(Facade[Analysis]):
     """What a call runs, and why. Print it, or write it as a page with `html`.
 
     Facts are worked out when they are first read. Only the times need a GPU.
     """
 
     def __init__(self, program: Program, inputs: Sequence[Input], device: torch.device) -> None:
-        self._analysis = analysis = Analysis(program, inputs, device)
+        self._state = analysis = Analysis(program, inputs, device)
         self.steps: list[StepReport] = [
             KernelReport(analysis, step) if isinstance(step, Launch) else StepReport(analysis, step)
             for step in analysis.steps
@@ -42,7 +43,7 @@ class Explanation:
     @cached_property
     def floor_bytes(self) -> int:
         """What one ideal kernel would move: the inputs that are needed and the outputs, once."""
-        analysis, plan = self._analysis, self._analysis.plan
+        analysis, plan = self._state, self._state.plan
         outputs = {analysis.roots.get(slot, slot) for slot in plan.outputs}
         needed: Counter[tuple[int, bool]] = Counter()
         for access in (access for step in self.steps for access in step.accesses):
@@ -53,8 +54,8 @@ class Explanation:
 
     @property
     def time_us(self) -> float | None:
-        """Of all kernels and library calls. None unless the inputs are on a GPU."""
-        if self._analysis.why_not_timed:
+        """The time of all kernels and library calls. None unless the inputs are on a GPU."""
+        if self._state.why_not_timed:
             return None
         return sum(step.time_us or 0.0 for step in self.steps)
 
@@ -72,7 +73,7 @@ class Explanation:
         return text
 
     def _repr_html_(self) -> str:
-        """In a frame, which keeps the page's styles and the notebook's apart."""
+        """Notebooks show the page in a frame, which keeps its styles apart from theirs."""
         style = "width: 100%; height: 720px; border: 1px solid #8884; resize: vertical"
         return (
             f'<iframe title="fuser: explanation" sandbox="allow-scripts" style="{style}" '

@@ -1,7 +1,7 @@
 """Places the boxes of a directed graph in rows, so that all edges point down and few cross.
 
 Each group of boxes takes whole rows, which makes it a band across the picture. A value that skips
-rows passes them in one narrow lane, however many boxes read it further down.
+rows passes them in one narrow track, however many boxes read it further down.
 """
 
 from __future__ import annotations
@@ -11,20 +11,20 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
 
-_GAP, _LANE_GAP = 12.0, 7.0
+_GAP, _TRACK_GAP = 12.0, 7.0
 _SWEEPS = 6
-_PULL = 0.9  # towards the middle, or a long graph would drift sideways
-_MAX_LANE_ROWS = 64  # a longer edge goes straight, or the lanes could outnumber the boxes squared
+_PULL = 0.9  # pulls boxes towards the middle, so that a long graph does not drift sideways
+_MAX_TRACK_ROWS = 64  # a longer edge goes straight, which keeps the number of waypoints linear
 
 
 @dataclass(eq=False)
 class Box:
     width: float = 0.0
-    """0 for a piece of a lane."""
+    """0 for a waypoint of a track, which is not drawn."""
     sources: list[Box] = field(default_factory=list)
     row: int = 0
     x: float = 0.0
-    """Of its middle."""
+    """The position of its middle."""
 
 
 def assign_rows(groups: Sequence[Sequence[Box]]) -> None:
@@ -42,8 +42,8 @@ def assign_rows(groups: Sequence[Sequence[Box]]) -> None:
 
 
 def arrange(boxes: Sequence[Box]) -> list[Box]:
-    """Gives each box its `x`, from 0, and returns them with the pieces of the lanes."""
-    boxes = [*boxes, *_lanes(boxes)]
+    """Gives each box its `x`, from 0, and returns them with the waypoints of the tracks."""
+    boxes = [*boxes, *_tracks(boxes)]
     rows: list[list[Box]] = [[] for _ in range(max((box.row + 1 for box in boxes), default=0))]
     readers: dict[Box, list[Box]] = {box: [] for box in boxes}
     for box in boxes:
@@ -66,32 +66,33 @@ def arrange(boxes: Sequence[Box]) -> list[Box]:
     return boxes
 
 
-def _lanes(boxes: Sequence[Box]) -> list[Box]:
-    lanes: dict[Box, list[Box]] = {}
+def _tracks(boxes: Sequence[Box]) -> list[Box]:
+    tracks: dict[Box, list[Box]] = {}
     for box in boxes:
         for n, source in enumerate(box.sources):
             skipped = box.row - source.row - 1
-            if 0 < skipped <= _MAX_LANE_ROWS:
-                lane = lanes.setdefault(source, [])
-                while len(lane) < skipped:
-                    above = lane[-1] if lane else source
-                    lane.append(Box(sources=[above], row=above.row + 1))
-                box.sources[n] = lane[skipped - 1]
-    return [piece for lane in lanes.values() for piece in lane]
+            if 0 < skipped <= _MAX_TRACK_ROWS:
+                track = tracks.setdefault(source, [])
+                while len(track) < skipped:
+                    above = track[-1] if track else source
+                    track.append(Box(sources=[above], row=above.row + 1))
+                box.sources[n] = track[skipped - 1]
+    return [point for track in tracks.values() for point in track]
 
 
 def _spread(row: list[Box], wanted: dict[Box, float]) -> None:
-    """As near to `wanted` as the order allows: boxes that would overlap move as one run."""
+    """Moves the boxes as near to `wanted` as their order allows. Overlapping ones move as a run."""
     offsets = [0.0]
     for left, right in pairwise(row):
-        gap = _GAP if left.width or right.width else _LANE_GAP
+        gap = _GAP if left.width or right.width else _TRACK_GAP
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + gap)
     runs: list[tuple[float, int]] = []
     for box, offset in zip(row, offsets):
         shift, count = wanted[box] - offset, 1
         while runs and runs[-1][0] > shift:
             other, others = runs.pop()
-            shift, count = (shift * count + other * others) / (count + others), count + others
+            shift = (shift * count + other * others) / (count + others)
+            count += others
         runs.append((shift, count))
     shifts = (shift for shift, count in runs for _ in range(count))
     for box, offset, shift in zip(row, offsets, shifts):

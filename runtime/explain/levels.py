@@ -56,7 +56,7 @@ class Levels:
                     self._unsegmented = module.clone()
                 was_segmented = _has_calls(module)
                 run_passes(module, [each], options)
-                if isinstance(each, SegmentPass) or _has_calls(module) > was_segmented:
+                if isinstance(each, SegmentPass) or (_has_calls(module) and not was_segmented):
                     self.segmented = module.clone()
         self.kernels = {kernel.sym_name.data: kernel for kernel in kernels_of(module)}
         self.parts = _parts(self.segmented, plan)
@@ -77,14 +77,15 @@ def _has_calls(module: ModuleOp) -> bool:
 
 
 def _parts(segmented: ModuleOp, plan: Plan) -> list[Part]:
-    """The plan has the entry's steps in the same order, and any finishing launches among them."""
+    """Pairs the entry's ops with the plan's steps, which also include the finishing launches."""
     bodies = {op.sym_name.data: op for op in segmented.ops if isinstance(op, FuncOp | KernelOp)}
-    kinds = (*_CALLS, LibraryOp, CollectiveOp, AliasOp, UpdateOp)
-    ops = [op for op in entry_of(segmented).block.ops if isinstance(op, kinds)]
+    op_types = (*_CALLS, LibraryOp, CollectiveOp, AliasOp, UpdateOp)
+    ops = [op for op in entry_of(segmented).block.ops if isinstance(op, op_types)]
     callees: dict[Operation, str] = {
         op: op.callee.root_reference.data for op in ops if isinstance(op, _CALLS)
     }
-    called, pending, parts = set(callees.values()), iter(ops), list[Part]()
+    called, pending = set(callees.values()), iter(ops)
+    parts: list[Part] = []
     for step in plan.steps:
         if isinstance(step, Launch) and step.kernel.name not in called:
             parts[-1].steps.append(step)

@@ -13,6 +13,8 @@ from fuser.dialects.common.locations import Place, origin, place
 from fuser.dialects.fusion.program import entry_of
 from fuser.lowering.cuda.line_marks import CudaStatement, attributed
 from fuser.lowering.cuda.printer import statements_of
+from fuser.runtime.common.facade import state_of
+from fuser.runtime.compile.plan import Kernel, Launch
 from fuser.runtime.explain.analysis import Analysis
 from fuser.runtime.explain.levels import printed
 from fuser.runtime.explain.reports import KernelReport, StepReport
@@ -34,8 +36,8 @@ class Listings:
         }
 
     def levels(self, step: StepReport) -> dict[str, Listing]:
-        """Those above the CUDA, from the top. One that the step does not have is left out."""
-        part = self._levels.part_of(step._step)
+        """The step's listing at each level above the CUDA that it has, from the top."""
+        part = self._levels.part_of(state_of(step))
         origins = set(map(origin, part.ops))
         graph = ((text.strip(), op) for text, op in self._defined if op and origin(op) in origins)
         found = {
@@ -46,13 +48,14 @@ class Listings:
         if isinstance(step, KernelReport):
             scheduled = self._levels.kernels.get(step.name)
             found["Schedule"] = _listing(printed(scheduled)) if scheduled else []
-            places = self._analysis.program.lines.places_in(step._step.kernel)
-            lines = printed(step._step.kernel.func)
+            kernel = _kernel_of(step)
+            places = self._analysis.program.lines.places_in(kernel)
+            lines = printed(kernel.func)
             found["GPU"] = [CudaStatement(text, places[op] if op else None) for text, op in lines]
         return {name: listing for name, listing in found.items() if listing}
 
     def cuda(self, step: KernelReport) -> Listing:
-        kernel = step._step.kernel
+        kernel = _kernel_of(step)
         places = self._analysis.program.lines.places_in(kernel)
         head, *body = attributed(statements_of(kernel.func, places.get))
         return [*(CudaStatement(text, None) for text in head.text.split("\n")), *body]
@@ -62,12 +65,18 @@ class Listings:
         return list(printed(self._levels.defined))
 
 
+def _kernel_of(report: KernelReport) -> Kernel:
+    launch = state_of(report)
+    assert isinstance(launch, Launch)
+    return launch.kernel
+
+
 def _listing(lines: Iterable[tuple[str, Operation | None]]) -> Listing:
     return [CudaStatement(text, place(op) if op else None) for text, op in lines]
 
 
 def _user_lines(places: Iterable[Place | None]) -> Listing:
-    """Those that can still be read."""
+    """The user's source lines, as far as their files can still be read."""
     found = sorted({where for where in places if where and not where.column})
     texts = [linecache.getline(where.file, where.line).rstrip().expandtabs() for where in found]
     lines = zip(dedent("\n".join(texts)).split("\n"), found)

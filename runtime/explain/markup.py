@@ -25,7 +25,7 @@ def join(content: Content) -> Markup:
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
-    """`name` may end in classes, as in `div.device.wide`. `data_x=1` gives `data-x="1"`."""
+    """`name` may end in classes, as in `div.card.wide`. `data_x=1` gives `data-x="1"`."""
     name, *classes = name.split(".")
     attributes = {"class": " ".join(filter(None, classes)) or None, **attributes}
     pairs = "".join(

@@ -8,6 +8,7 @@ from importlib.resources import files
 from itertools import count
 from typing import TYPE_CHECKING
 
+from fuser.runtime.common.facade import state_of
 from fuser.runtime.explain import wording
 from fuser.runtime.explain.levels import Part
 from fuser.runtime.explain.listings import Listing, Listings
@@ -37,8 +38,10 @@ def page(explanation: Explanation) -> str:
 
 class _Page:
     def __init__(self, explanation: Explanation) -> None:
-        self._explanation, self._analysis = explanation, explanation._analysis
-        self._listings, self._keys, self._ids = Listings(self._analysis), LineKeys(), count()
+        self._explanation, self._analysis = explanation, state_of(explanation)
+        self._listings = Listings(self._analysis)
+        self._keys = LineKeys()
+        self._tab_groups = count()
         numbers = count()
         self._styles: dict[Part | None, str] = {None: colour(None)} | {
             part: colour(next(numbers) if part.body else None)
@@ -60,13 +63,13 @@ class _Page:
         )
 
     def _style(self, step: StepReport) -> str:
-        return self._styles[self._analysis.levels.part_of(step._step)]
+        return self._styles[self._analysis.levels.part_of(state_of(step))]
 
     def _summary(self) -> Markup:
         explanation = self._explanation
         moved, floor, time = explanation.bytes_moved, explanation.floor_bytes, explanation.time_us
         figures = [
-            (wording.census(explanation), f"for {wording.device_spec(explanation)}"),
+            (wording.census(explanation), f"for {wording.device(explanation)}"),
             (f"{wording.size(moved)} moved", wording.against_floor(moved, floor)),
             ("not timed", self._analysis.why_not_timed or "")
             if time is None
@@ -80,8 +83,8 @@ class _Page:
         """The bars compare the steps' times or, without those, their bytes."""
         steps = self._explanation.steps
         is_timed = self._explanation.time_us is not None
-        costs = [(step.time_us or 0 if is_timed else step.bytes_moved) for step in steps]
-        rows, whole = [wording.overview(step) for step in steps], sum(costs) or 1
+        costs = [(step.time_us or 0) if is_timed else step.bytes_moved for step in steps]
+        rows, whole = [wording.overview(self._analysis, step) for step in steps], sum(costs) or 1
         columns = wording.filled_columns(rows)
         lines = [
             tag(
@@ -127,12 +130,12 @@ class _Page:
         )
 
     def _tabs(self, listings: Mapping[str, Listing], chosen: str) -> Markup:
-        """Radio buttons, so that they work where scripts do not."""
-        group = f"tabs{next(self._ids)}"
+        """The tabs are radio buttons, so that they work where scripts do not run."""
+        group = f"tabs{next(self._tab_groups)}"
         chosen = chosen if chosen in listings else next(iter(listings), "")
         tabs: list[Markup] = []
         for name, listing in listings.items():
-            checked = " checked" * (name == chosen)
+            checked = " checked" if name == chosen else ""
             button = Markup(f'<input type="radio" name="{group}"{checked}>')
             tabs += tag("label", button, name), tag("pre", tag("code", self._code(listing)))
         return tag("div.tabs", tabs)
@@ -151,9 +154,11 @@ class _Page:
 
 def _cells(name: str, columns: list[str], row: wording.Row | None = None) -> Iterator[Markup]:
     for column in columns:
-        text = row[column] if row else column * (column != "note")
-        kind = "number" if column in wording.NUMERIC else column * (column in ("note", "step"))
-        yield tag(f"{name}.{kind}", text)
+        text = row[column] if row else wording.heading(column)
+        if column in wording.NUMERIC:
+            yield tag(f"{name}.number", text)
+        else:
+            yield tag(f"{name}.{column}" if column in ("note", "step") else name, text)
 
 
 def _highlighted(text: str) -> Iterator[str]:

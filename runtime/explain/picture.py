@@ -19,7 +19,13 @@ from fuser.runtime.explain.markup import LineKeys, Markup, tag
 from fuser.runtime.explain.reports import is_shown, op_name
 from fuser.runtime.explain.wording import short
 
-_HEIGHT, _PITCH, _HEAD, _MARGIN, _MIN_WIDTH = 30, 44, 24, 14, 300
+# In pixels.
+_HEIGHT = 30  # of a node
+_PITCH = 44  # from one row to the next
+_HEAD = 24  # of a band, for its caption
+_MARGIN = 14
+_MIN_WIDTH = 300
+
 _MAX_OPS = 600  # beyond this, a segment is drawn as one box
 
 
@@ -72,7 +78,7 @@ class Picture:
                     self._nodes[result] = self._add("fill", result, [])
 
     def _name_results(self, part: Part) -> None:
-        """Those that go to memory on their way to another step, as the tables call them."""
+        """Labels each result that goes through memory to another step with its slot's name."""
         match step := part.steps[0]:
             case Launch():
                 slots = step.args[len(part.op.operands) :]
@@ -83,9 +89,8 @@ class Picture:
         for result, slot in zip(part.op.results, slots):
             if slot not in self._analysis.plan.outputs:
                 node = self._nodes[result]
-                node.label += (
-                    f"{',' if '→' in node.label else ' →'} {self._analysis.slot_names[slot]}"
-                )
+                separator = "," if "→" in node.label else " →"
+                node.label += f"{separator} {self._analysis.slot_names[slot]}"
                 node.width = _width(node.label, node.detail)
 
     def _sources(self, values: Sequence[SSAValue]) -> list[Box]:
@@ -170,4 +175,5 @@ def _edges(boxes: list[Box], tops: list[float]) -> Iterator[str]:
             x = box.x + max(-reach, min(reach, (source.x - box.x) / 3))
             middle = (start + end) / 2
             yield f"M{source.x:.1f} {start}C{source.x:.1f} {middle} {x:.1f} {middle} {x:.1f} {end}"
-            yield "" if box.width else f"v{_HEIGHT}"
+            if not box.width:  # the edge passes straight through a waypoint
+                yield f"v{_HEIGHT}"

@@ -14,64 +14,65 @@ from fuser.dialects.fusion.ops import ConstantOp, SizeOp
 from fuser.dialects.fusion.program import ReturnOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp
 from fuser.dialects.sched.schedule import ScheduleOp
+from fuser.runtime.common.facade import Facade
 from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, Update
 from fuser.runtime.explain.analysis import Analysis
 from fuser.runtime.explain.levels import Work, printed
-from fuser.runtime.explain.traffic import Traffic, access_widths
+from fuser.runtime.explain.traffic import KernelTraffic, access_widths
 
 _KINDS = {Launch: "kernel", LibraryCall: "library", Alias: "alias", Update: "update"}
 
 
-class Op(NamedTuple):
+class OpReport(NamedTuple):
     name: str
     type: str
     place: Place | None
 
 
-class Access(NamedTuple):
+class AccessReport(NamedTuple):
     tensor: str
     type: str
     is_write: bool
     widths: tuple[int, ...]
-    """In bytes, the widest first. Empty for what torch moves."""
+    """The widths of the accesses in bytes, the widest first. Empty for what torch moves."""
     bytes_moved: int
     floor_bytes: int
     slot: int
 
 
-class Loop(NamedTuple):
+class LoopReport(NamedTuple):
     name: str
     extent: int
     binding: str
 
 
-class StepReport:
+class StepReport(Facade[Work]):
     """A kernel, a library call, an alias or the update of an input."""
 
     def __init__(self, analysis: Analysis, step: Work) -> None:
-        self._analysis, self._step = analysis, step
+        self._analysis, self._state = analysis, step
         self.name, self.kind = analysis.name(step), _KINDS[type(step)]
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"
 
     @cached_property
-    def ops(self) -> list[Op]:
+    def ops(self) -> list[OpReport]:
         analysis = self._analysis
         return [
-            Op(op_name(op), analysis.describe(tensor(op.results[0])), place(op))
+            OpReport(op_name(op), analysis.describe(tensor(op.results[0])), place(op))
             for op in self._own_ops()
             if op.results and is_shown(op) and not isinstance(op, LoadOp)
         ]
 
     @property
     def reasons(self) -> list[str]:
-        """Why it ends where it does."""
-        return self._analysis.endings.of(self._step)
+        """Why the step ends where it does."""
+        return self._analysis.endings.of(self._state)
 
     @cached_property
-    def accesses(self) -> list[Access]:
-        match self._step:
+    def accesses(self) -> list[AccessReport]:
+        match self._state:
             case LibraryCall(args=read, results=written):
                 pass
             case Update(value=value, target=target):
@@ -98,21 +99,29 @@ class StepReport:
     @property
     def time_us(self) -> float | None:
         """None unless the inputs are on a GPU."""
-        timing = self._analysis.timing(self._step)
+        timing = self._analysis.timing(self._state)
         return timing.microseconds if timing else None
 
     def _own_ops(self) -> list[Operation]:
-        return self._analysis.levels.part_of(self._step).ops
+        return self._analysis.levels.part_of(self._state).ops
 
-    def _access(self, slot: int, is_write: bool) -> Access:
+    def _access(self, slot: int, is_write: bool) -> AccessReport:
         analysis = self._analysis
-        kind = analysis.plan.slots[slot]
-        name, size = analysis.slot_names[slot], analysis.bytes_of(kind)
-        return Access(name, analysis.describe(kind), is_write, (), size, size, slot)
+        type_ = analysis.plan.slots[slot]
+        name, size = analysis.slot_names[slot], analysis.bytes_of(type_)
+        return AccessReport(
+            name,
+            analysis.describe(type_),
+            is_write,
+            widths=(),
+            bytes_moved=size,
+            floor_bytes=size,
+            slot=slot,
+        )
 
 
 class KernelReport(StepReport):
-    _step: Launch
+    _state: Launch
 
     def __init__(self, analysis: Analysis, step: Launch) -> None:
         super().__init__(analysis, step)
@@ -135,7 +144,7 @@ class KernelReport(StepReport):
     @cached_property
     def source(self) -> str:
         """CUDA C++, with `#line` marks that name the lines of the definition."""
-        return self._analysis.program.lines.marked_source(self._step.kernel)
+        return self._analysis.program.lines.marked_source(self._state.kernel)
 
     @property
     def registers(self) -> int:
@@ -143,7 +152,7 @@ class KernelReport(StepReport):
 
     @property
     def local_bytes(self) -> int:
-        """Of each thread's stack: spilled registers, and arrays that could not be registers."""
+        """Each thread's stack: spilled registers, and arrays that could not be registers."""
         return self._analysis.binaries[self.name].local_bytes
 
     @cached_property
@@ -154,22 +163,24 @@ class KernelReport(StepReport):
         return "\n".join(text.strip() for text, op in lines if isinstance(op, ScheduleOp))
 
     @cached_property
-    def loops(self) -> list[Loop]:
+    def loops(self) -> list[LoopReport]:
         kernel, sizes = self._analysis.levels.kernels.get(self.name), self._analysis.sizes
         loops = kernel.nest().loops if kernel else ()
-        return [Loop(each.name, each.extent.evaluate(sizes), each.binding.value) for each in loops]
+        return [
+            LoopReport(each.name, each.extent.evaluate(sizes), each.binding.value) for each in loops
+        ]
 
     @cached_property
-    def accesses(self) -> list[Access]:
-        analysis, step = self._analysis, self._step
+    def accesses(self) -> list[AccessReport]:
+        analysis, step = self._analysis, self._state
         kernel = analysis.levels.kernels.get(self.name)  # absent if the IR came lowered
-        traffic = Traffic(kernel, analysis.sizes) if kernel else None
+        traffic = KernelTraffic(kernel, analysis.sizes) if kernel else None
         accesses = []
         for n, (slot, parameter) in enumerate(zip(step.args, step.kernel.func.body.block.args)):
-            kind = analysis.plan.slots[slot]
-            if kind.passing is Passing.MEMORY and parameter.uses:
+            type_ = analysis.plan.slots[slot]
+            if type_.passing is Passing.MEMORY and parameter.uses:
                 access = self._access(slot, slot in step.written)
-                access = access._replace(widths=access_widths(parameter, kind.dtype.itemsize))
+                access = access._replace(widths=access_widths(parameter, type_.dtype.itemsize))
                 if traffic:
                     moved, needed = traffic.moved[n], traffic.needed[n]
                     access = access._replace(bytes_moved=moved, floor_bytes=needed)
@@ -177,10 +188,10 @@ class KernelReport(StepReport):
         return accesses
 
     def _own_ops(self) -> list[Operation]:
-        """Those of its segment or, for a finishing launch, the ones that it has a share in."""
+        """The ops of the kernel's segment. A finishing launch has only those that it completes."""
         levels = self._analysis.levels
-        part = levels.part_of(self._step)
-        if self._step is part.steps[0]:
+        part = levels.part_of(self._state)
+        if self._state is part.steps[0]:
             return part.ops
         shared = {op.location for op in levels.kernels[self.name].block.ops}
         return [op for op in part.ops if op.location in shared]

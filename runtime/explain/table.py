@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from textwrap import wrap
 from typing import TYPE_CHECKING
 
+from fuser.runtime.common.facade import state_of
 from fuser.runtime.explain import wording
 from fuser.runtime.explain.reports import KernelReport, StepReport
 from fuser.runtime.explain.wording import Row
@@ -17,14 +18,18 @@ _TEXT_WIDTH = 86
 
 
 def table(explanation: Explanation) -> str:
+    analysis = state_of(explanation)
     moved, time = explanation.bytes_moved, explanation.time_us
-    head = f"{wording.census(explanation)} for {wording.device_spec(explanation)}"
+    head = f"{wording.census(explanation)} for {wording.device(explanation)}"
     summary = (
         f"{wording.size(moved)} moved, {wording.against_floor(moved, explanation.floor_bytes)}"
     )
-    why_not = explanation._analysis.why_not_timed
+    why_not = analysis.why_not_timed
     summary += f"; not timed: {why_not}" if time is None else f"; {wording.duration(time)}"
-    blocks = [[head, summary], _columns([wording.overview(step) for step in explanation.steps])]
+    blocks = [
+        [head, summary],
+        _columns([wording.overview(analysis, step) for step in explanation.steps]),
+    ]
     blocks += (list(_details(step)) for step in explanation.steps)
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
@@ -52,12 +57,12 @@ def _details(step: StepReport) -> Iterator[str]:
 
 def _columns(rows: list[Row]) -> list[str]:
     names = wording.filled_columns(rows)
-    cells = [[name * (name != "note") for name in names], *([r[n] for n in names] for r in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    aligned = [">" if name in wording.NUMERIC else "<" for name in names]
+    if not rows:
+        return []
+    table = [list(map(wording.heading, names)), *([row[name] for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table)]
+    pads = [str.rjust if name in wording.NUMERIC else str.ljust for name in names]
     return [
-        "  ".join(
-            f"{text:{side}{width}}" for text, side, width in zip(line, aligned, widths)
-        ).rstrip()
-        for line in (cells if rows else ())
+        "  ".join(pad(text, width) for text, pad, width in zip(line, pads, widths)).rstrip()
+        for line in table
     ]

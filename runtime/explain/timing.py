@@ -23,7 +23,7 @@ class Timing(NamedTuple):
 
 
 def time_steps(bound: BoundPlan, inputs: Sequence[Input]) -> list[Timing]:
-    """The median for each launch and library call, in order, after a run that warms up."""
+    """The median time of each launch and library call, in order, after a run that warms up."""
     device, overwritten = bound.device, _overwritten(bound.plan)
     calls: list[profiler.CallRecord] = []
     with keeping_random_state(device):

@@ -22,7 +22,7 @@ from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.schedule import KeepOp
 
 
-class Traffic:
+class KernelTraffic:
     """The counters are keyed by the position of the argument."""
 
     def __init__(self, kernel: KernelOp, sizes: Mapping[str, int]) -> None:
@@ -41,7 +41,7 @@ class Traffic:
     def _touched(self, ops: Iterable[Operation]) -> Counter[int]:
         counts: Counter[SSAValue] = Counter()
         for op in ops:
-            if isinstance(op, StoreOp):  # all of it, even a workspace with a row for each block
+            if isinstance(op, StoreOp):  # a store covers its buffer, even a workspace
                 counts[op.buffer] += tensor(op.buffer).stored_bytes.evaluate(self._sizes)
             elif isinstance(op, LoadOp):
                 points = prod(self._extents[axis] for axis in self._flow.domain[op])
@@ -56,7 +56,7 @@ class Traffic:
 
 
 def access_widths(parameter: SSAValue, itemsize: int) -> tuple[int, ...]:
-    """In bytes, of the loads and stores through a parameter of a `gpu.func`; the widest first."""
+    """The bytes of each load and store through a parameter of a `gpu.func`, the widest first."""
     widths = set()
     for op in (use.operation for use in parameter.uses):
         match op:
@@ -69,5 +69,5 @@ def access_widths(parameter: SSAValue, itemsize: int) -> tuple[int, ...]:
     return tuple(width * itemsize for width in sorted(widths, reverse=True))
 
 
-def _elements(kind: Attribute) -> int:
-    return kind.element_count() if isinstance(kind, VectorType) else 1
+def _elements(type_: Attribute) -> int:
+    return type_.element_count() if isinstance(type_, VectorType) else 1

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from fuser.dialects.common.locations import Place
-from fuser.runtime.explain.reports import Access, KernelReport, StepReport
+from fuser.runtime.common.facade import state_of
+from fuser.runtime.explain.analysis import Analysis
+from fuser.runtime.explain.reports import AccessReport, KernelReport, StepReport
 
 if TYPE_CHECKING:
     from fuser.runtime.explain.explanation import Explanation
@@ -19,11 +21,11 @@ Row = dict[str, str]
 NUMERIC = frozenset(
     {"ops", "registers", "shared memory", "bytes moved", "floor", "time", "bandwidth", "width"}
 )
-_PLURALS = {
-    "kernel": "kernels",
-    "library": "library calls",
-    "alias": "aliases",
-    "update": "updates",
+_NOUNS = {
+    "kernel": ("kernel", "kernels"),
+    "library": ("library call", "library calls"),
+    "alias": ("alias", "aliases"),
+    "update": ("update", "updates"),
 }
 
 
@@ -36,7 +38,8 @@ def size(count: int) -> str:
     for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
         if count >= 0.9995 * 1000**power:
             value = count / 1000**power
-            return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
+            decimals = 2 if value < 9.995 else 1 if value < 99.95 else 0  # three digits in all
+            return f"{value:.{decimals}f} {unit}"
     return f"{count} B"
 
 
@@ -66,14 +69,15 @@ def line_ranges(places: Iterable[Place | None]) -> str:
 def census(explanation: Explanation) -> str:
     counts = Counter({"kernel": 0})
     counts.update(step.kind for step in explanation.steps)
-    return ", ".join(
-        f"{n} {_PLURALS[kind] if n != 1 else kind.replace('library', 'library call')}"
-        for kind, n in counts.items()
-    )
+    phrases = []
+    for kind, count in counts.items():
+        singular, plural = _NOUNS[kind]
+        phrases.append(f"{count} {singular if count == 1 else plural}")
+    return ", ".join(phrases)
 
 
-def device_spec(explanation: Explanation) -> str:
-    analysis = explanation._analysis
+def device(explanation: Explanation) -> str:
+    analysis = state_of(explanation)
     limits = f"sm_{analysis.plan.device_spec.arch}, {analysis.plan.device_spec.sms} SMs"
     is_gpu = analysis.device.type == "cuda"
     return f"{torch.cuda.get_device_name(analysis.device)}, {limits}" if is_gpu else limits
@@ -88,8 +92,8 @@ def launch(kernel: KernelReport) -> str:
     return shape if kernel.cluster == 1 else f"{shape}, clusters of {kernel.cluster}"
 
 
-def overview(step: StepReport) -> Row:
-    """A cell that does not apply is empty."""
+def overview(analysis: Analysis, step: StepReport) -> Row:
+    """The step's row in the overview. A cell that does not apply is empty."""
     row = {"step": step.name, "scheduler": step.kind, "ops": str(len(step.ops))}
     row |= dict.fromkeys(("blocks x threads", "registers", "shared memory"), "")
     if isinstance(step, KernelReport):
@@ -99,23 +103,28 @@ def overview(step: StepReport) -> Row:
         row["shared memory"] = size(step.shared_bytes)
     row |= {"bytes moved": size(step.bytes_moved), "floor": size(step.floor_bytes)}
     row |= {"time": "", "bandwidth": ""}
-    if (timing := step._analysis.timing(step._step)) and timing.microseconds:
+    if (timing := analysis.timing(state_of(step))) and timing.microseconds:
         rate = step.bytes_moved / timing.microseconds / 1e3
         share = f" ({rate / timing.peak_gbs:.0%})" if timing.peak_gbs else ""
         row |= {"time": duration(timing.microseconds), "bandwidth": f"{rate:.0f} GB/s{share}"}
     return row
 
 
-def access_row(access: Access) -> Row:
+def access_row(access: AccessReport) -> Row:
+    widths = " and ".join(map(str, access.widths))
     walks = access.bytes_moved / max(access.floor_bytes, 1)
     return {
         "access": "writes" if access.is_write else "reads",
         "tensor": access.tensor,
         "type": access.type,
-        "width": " and ".join(map(str, access.widths)) + " B" * bool(access.widths),
+        "width": f"{widths} B" if widths else "",
         "bytes moved": size(access.bytes_moved),
         "note": f"read {walks:.2g} times" if walks > 1 else "",
     }
+
+
+def heading(column: str) -> str:
+    return "" if column == "note" else column
 
 
 def filled_columns(rows: list[Row]) -> list[str]:

@@ -26,7 +26,7 @@ class _Transfer:
     output_bytes: int
     bandwidth_gbs: float
     peak_percent: float
-    """Of the memory's nominal bandwidth. 0 on the simulator."""
+    """The bandwidth as a share of the memory's nominal one. It is 0 on the simulator."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class KernelRecord(_Transfer):
 class CallRecord(_Transfer):
     key: str
     host_ms: float
-    """Without the compile, and with the recording of the events."""
+    """The host's time, which excludes compiling and includes recording the events."""
     compile_ms: float
     device_ms: float
     kernel_ms: float
@@ -174,9 +174,9 @@ def _transfer(
     bound: BoundPlan, read: Iterable[int], written: Iterable[int], milliseconds: float
 ) -> _Transfer:
     def size(slots: Iterable[int]) -> int:
-        kinds = (bound.plan.slots[slot] for slot in set(slots))
-        in_memory = (kind for kind in kinds if kind.passing is Passing.MEMORY)
-        return sum(kind.stored_bytes.evaluate(bound.values) for kind in in_memory)
+        types = (bound.plan.slots[slot] for slot in set(slots))
+        in_memory = (type_ for type_ in types if type_.passing is Passing.MEMORY)
+        return sum(type_.stored_bytes.evaluate(bound.values) for type_ in in_memory)
 
     input_bytes, output_bytes = size(read), size(written)
     rate = 1e3 * (input_bytes + output_bytes) / milliseconds if milliseconds else 0.0

@@ -21,15 +21,15 @@ _cuda: Any = torch.cuda  # its events and its sleep have no annotations
 
 
 def floor_bytes(bound: BoundPlan) -> int:
-    """Those of the inputs and the outputs."""
+    """The bytes of the inputs and the outputs, which any plan must move."""
     plan = bound.plan
-    kinds = (plan.slots[slot] for slot in {*range(plan.input_count), *plan.outputs})
-    in_memory = (kind for kind in kinds if kind.passing is Passing.MEMORY)
-    return sum(kind.stored_bytes.evaluate(bound.values) for kind in in_memory)
+    types = (plan.slots[slot] for slot in {*range(plan.input_count), *plan.outputs})
+    in_memory = (type_ for type_ in types if type_.passing is Passing.MEMORY)
+    return sum(type_.stored_bytes.evaluate(bound.values) for type_ in in_memory)
 
 
 class Stopwatch:
-    """For plans that take the same inputs and do the same work as `first`.
+    """Times plans that take the same inputs and do the same work as `first`.
 
     `reset` restores inputs that a call overwrites. It runs before each call, and is not timed.
     """
@@ -61,7 +61,8 @@ class Stopwatch:
     def _spans(
         self, bound: BoundPlan, count: int, calls: int, ballast: torch.Tensor | None = None
     ) -> list[float]:
-        """Everything is queued behind a sleep, which grows until the host is done first."""
+        """Queues all calls behind a sleep on the device, and retries with a longer sleep if the
+        device woke before the host had queued them."""
         while True:
             pairs = [[_cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
             _cuda._sleep(self._sleep)
