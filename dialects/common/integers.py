@@ -16,3 +16,8 @@ def next_power_of_two(number: int) -> int:
 
 def largest_power_of_two_dividing(number: int) -> int:
     return number & -number
+
+
+def previous_power_of_two(number: int) -> int:
+    """The greatest power of two that is not above `number`, and 1 if there is none."""
+    return 1 << max(number.bit_length() - 1, 0)

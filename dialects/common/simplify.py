@@ -51,7 +51,7 @@ class Simplifier:
         self._extents = dict(extents or {})
         self._bounds: dict[Atom, Interval] = {}
         self._multiples: list[tuple[Monomial, int]] = []
-        # Each under the rarest of its names, so that a proof costs no more among many facts.
+        # Each fact is filed under its rarest name, so that many facts make a proof no slower.
         self._non_negative: dict[str, tuple[Expr, ...]] = {}
         self._zeros: dict[str, tuple[Expr, ...]] = {}
         self._simplified: dict[Expr, Expr] = {}
@@ -115,7 +115,8 @@ class Simplifier:
         if not expr.atoms:
             return expr
         if (result := self._simplified.get(expr)) is None:
-            self._simplified[expr] = expr  # for the proofs on the way, whose facts may contain it
+            # The proofs on the way may meet `expr` in a fact, and must not simplify it again.
+            self._simplified[expr] = expr
             result = self._recombine(self._expose_multiples(expr.map_atoms(self._simplify_atom)))
             result = _cancel_extremes(join_interleaved(result))
             self._simplified[expr] = result
@@ -304,7 +305,7 @@ class Simplifier:
         if low >= 0 or high < 0 or depth == 0:
             return low >= 0
         if expr not in self._proofs:
-            self._proofs[expr] = False  # also stops a proof from relying on itself
+            self._proofs[expr] = False  # This stops a proof from relying on itself.
             self._proofs[expr] = self._search_proof(expr, depth - 1)
         return self._proofs[expr]
 
@@ -328,7 +329,7 @@ class Simplifier:
         return self.simplify(fact) if self._multiples_in(fact) else fact
 
     def _holds_by_cases(self, expr: Expr, depth: int) -> bool:
-        """`n - min(n, 4)` is at least what it is with either side in place of the minimum."""
+        """`n - min(n, 4)` is at least what it is with either argument in place of the minimum."""
         extremes = [atom for atom in expr.atoms if atom.kind in ("min", "max")]
         if not extremes or depth < _CASE_COST or expr.size > _MAX_SIZE_FOR_CASES:
             return False
@@ -336,8 +337,7 @@ class Simplifier:
         slope = (expr.linear_in(atom) or (ZERO,))[0].constant
         is_one_enough = slope and (slope > 0) == (atom.kind == "max")
         cases = (
-            self._is_non_negative(expr.replace(atom, side), depth - _CASE_COST)
-            for side in atom.args
+            self._is_non_negative(expr.replace(atom, arg), depth - _CASE_COST) for arg in atom.args
         )
         return any(cases) if is_one_enough else all(cases)
 
@@ -380,7 +380,8 @@ def is_intricate(expr: Expr) -> bool:
 
 
 def _factor_count(monomial: Monomial) -> int:
-    """Counts those in a dividend, so that a rule for `m*n/8` follows the one that exposes it."""
+    """The number of factors, with those inside a quotient. Sorted by it, the rule for `m*n/8`
+    follows the rule for `m*n` that exposes the quotient."""
     return sum(
         max(map(_factor_count, atom.args[0].terms), default=1) if atom.args else 1
         for atom in monomial
@@ -410,7 +411,8 @@ def join_interleaved(expr: Expr) -> Expr:
 
 
 def _cancel_extremes(expr: Expr) -> Expr:
-    """`n - min(n, 1)` is `max(n - 1, 0)`. A size that is named twice doubles with each slice."""
+    """`n - min(n, 1)` is `max(n - 1, 0)`, which names `n` once. Otherwise the expression for a
+    size would double with each slice."""
 
     def as_excess(atom: Atom) -> Expr | None:
         if atom.kind not in ("min", "max"):

@@ -14,6 +14,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.expr import Condition, Expr, ExprLike, as_expr, at_most, equal, less
+from fuser.dialects.common.integers import round_up
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.simplify import Simplifier, is_intricate
 from fuser.dialects.fusion.ops import GraphOp
@@ -76,7 +77,7 @@ class Facts:
         finally:
             self._trial = outer
             for op in trial.ops:
-                op.detach()
+                self.module.body.block.detach_op(op)
             if trial.restore_known:
                 trial.restore_known()
 
@@ -126,7 +127,7 @@ class Facts:
         """The least of 1, 2, ... 8, 10, 12, 14, 16, 20, ... that `expr` does not exceed."""
         value = max(self.estimate(expr), 1)
         step = 1 << max((value - 1).bit_length() - 3, 0)
-        limit = -(-value // step) * step
+        limit = round_up(value, step)
         self.bucket(expr, [limit - step, limit])
         return limit
 

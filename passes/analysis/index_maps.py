@@ -39,7 +39,7 @@ def result_index(op: ViewOp, index: Index, known: Simplifier) -> Index | None:
 
 
 def normal_index(index: Iterable[Expr], of: Tensor, known: Simplifier) -> Index:
-    """The plainest index of an equal element."""
+    """The simplest index that names an element with the same value."""
     return tuple(
         ZERO if size == 1 else known.simplify(i) for i, size in zip(index, of.stored_shape)
     )
@@ -91,7 +91,7 @@ def view_layout(op: ViewOp, source: Tensor, known: Simplifier) -> Tensor | None:
     plain = [known.compact(s) for s in strides if s is not None and s.names.isdisjoint(names)]
     if len(plain) < len(names):
         return None
-    for dim in reversed(range(len(plain))):  # as torch has them, for callers that compare strides
+    for dim in reversed(range(len(plain))):  # Callers compare these strides with torch's.
         if op.type.shape[dim] == 1:
             plain[dim] = plain[dim + 1] * op.type.shape[dim + 1] if dim + 1 < len(plain) else ONE
     offset = known.compact(address.substitute(dict.fromkeys(names, ZERO)))

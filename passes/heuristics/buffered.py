@@ -1,6 +1,6 @@
 """Kernels on many short rows, which go through shared memory.
 
-A block moves its rows as one run of whole packs, whatever their length. Its threads are then free
+A block moves its rows as one run of whole vectors, whatever their length. Its threads are then free
 to divide the rows as suits the arithmetic.
 """
 
@@ -10,140 +10,164 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser.dialects.common.expr import minimum
+from fuser.dialects.common.integers import ceil_div, next_power_of_two, previous_power_of_two
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.passes.heuristics.problem import Packing, Problem
-from fuser.passes.heuristics.tiling import (
-    Side,
-    Tiling,
-    power_of_two_above,
-    power_of_two_below,
-    powers_of_two,
-)
+from fuser.passes.heuristics.problem import REGISTER_BYTES, Problem, Vectorization
+from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, powers_of_two
 
-_BLOCK = 128
-_LEAST_SHARE, _MOST_SHARE = 32, 80  # bytes of each operand that a thread has in hand
+_BLOCK_THREADS = 128
+# A thread has this many bytes of each operand in hand, and this many of all of them together.
+_MIN_OPERAND_BYTES = 32
+_MAX_OPERAND_BYTES = 80
+_MAX_BYTES_IN_HAND = 120
 _HELD_REGISTERS = 80
-_LEAST_BLOCKS = 4  # on an SM, for some to load while others compute
+_MIN_ITEMSIZE = 2  # Bytes take as many registers as 16-bit elements do.
+_MIN_BLOCKS_PER_SM = 4  # Some then load while the others compute.
+_RESERVED_SHARED = 1024  # The driver takes this much shared memory for each block.
 
-_ROW_PACKS = 24  # at most, in a row that is reduced
-_PEELED_PACKS = 15  # at least, for peeling to be as good
+# Where the rows are reduced:
+_MAX_ROW_VECTORS = 24
+_MIN_PEELED_VECTORS = 15  # From this length on, peeling is as good as a buffer.
 
-_COLUMNS = 512  # at most, where those are reduced
-_COLUMN_BLOCKS = 6  # on an SM
-_PART_THREADS, _PART_SM_THREADS = 256, 1280  # where the row is made of parts
-_PART_LOADS = 24  # in flight for a thread, counting each part
+# Where the columns are reduced:
+_MAX_COLUMNS = 512
+_COLUMN_BLOCKS_PER_SM = 6
+
+# Where those columns are the parts of a cat:
+_CAT_BLOCK_THREADS = 256
+_CAT_SM_THREADS = 1280
+_CAT_LOADS_IN_FLIGHT = 24  # Each part counts.
 
 
 def short_rows(problem: Problem) -> Tiling | None:
     """A row gets so few threads that little time goes into combining their results."""
     if not problem.kept or problem.has_few_rows():
         return None
-    full = Packing(ALIGNMENT // max(problem.itemsize, 2))
-    full_packs = problem.packs(problem.reduced, full)
-    if problem.at_least(full_packs, _ROW_PACKS + 1) or not _can_buffer(problem, problem.kept):
+    widest = Vectorization(ALIGNMENT // max(problem.itemsize, _MIN_ITEMSIZE))
+    length = problem.vectors(problem.reduced, widest)
+    if problem.at_least(length, _MAX_ROW_VECTORS + 1) or not _can_buffer(problem, problem.kept):
         return None
-    packing = problem.packing(problem.reduced)
-    pack_bytes = packing.width * problem.itemsize
-    # Whole packs that fall evenly on the threads are as quick without a buffer.
-    is_packed = pack_bytes >= ALIGNMENT or problem.at_least(full_packs, _PEELED_PACKS)
-    if is_packed and problem.facts.bound(full_packs) in powers_of_two(_ROW_PACKS):
+    vectorization = problem.vectorization(problem.reduced)
+    vector_bytes = vectorization.width * problem.itemsize
+    # Whole vectors that fall evenly on the threads are as quick without a buffer.
+    has_whole_vectors = vector_bytes >= ALIGNMENT or problem.at_least(length, _MIN_PEELED_VECTORS)
+    if has_whole_vectors and problem.bound(length) in powers_of_two(_MAX_ROW_VECTORS):
         return None
 
-    packs = problem.facts.bound(problem.packs(problem.reduced, packing))
-    registers = len(problem.streamed_loads) * max(pack_bytes // 4, 1)
-    most = max(min(_MOST_SHARE // pack_bytes, _HELD_REGISTERS // max(registers, 1)), 1)
-    block = min(_BLOCK, problem.device.block_threads)
-    threads = min(power_of_two_above(-(-packs // most)), block)
-    inner = Side(problem.reduced, packing, threads, -(-packs // threads), rest=None)
-    unroll = power_of_two_below(_LEAST_SHARE // (inner.unroll * problem.loaded_bytes(packing)))
-    outer = Side(problem.kept, threads=block // threads, unroll=unroll)
-    fills_device = problem.at_least(
-        problem.extent(problem.kept), problem.device.sms * outer.threads
-    )
-    if not fills_device or _room(problem, outer, inner) < _LEAST_BLOCKS:
+    vectors = problem.bound(problem.vectors(problem.reduced, vectorization))
+    registers = len(problem.bulk_loads) * max(vector_bytes // REGISTER_BYTES, 1)
+    max_unroll = min(_MAX_OPERAND_BYTES // vector_bytes, _HELD_REGISTERS // max(registers, 1))
+    block_threads = min(_BLOCK_THREADS, problem.device.block_threads)
+    threads = min(next_power_of_two(ceil_div(vectors, max(max_unroll, 1))), block_threads)
+    unroll = ceil_div(vectors, threads)
+    inner = Dimension(problem.reduced, vectorization, threads=threads, unroll=unroll, rest=None)
+    row_bytes = unroll * problem.loaded_bytes(vectorization)
+    rows_per_thread = previous_power_of_two(_MIN_OPERAND_BYTES // row_bytes)
+    outer = Dimension(problem.kept, threads=block_threads // threads, unroll=rows_per_thread)
+    if not problem.at_least(problem.extent(problem.kept), problem.device.sms * outer.threads):
+        return None
+    if _blocks_in_shared(problem, outer, inner) < _MIN_BLOCKS_PER_SM:
         return None
     if problem.walks_rows_again:
-        return Tiling("inner_persistent", outer, inner, Memory.REGISTERS, is_buffered=True)
-    return Tiling("inner_reduction", outer, inner, is_buffered=True)
+        keep = Memory.REGISTERS
+        return Tiling(Scheduler.INNER_PERSISTENT, outer, inner, keep=keep, is_buffered=True)
+    return Tiling(Scheduler.INNER_REDUCTION, outer, inner, is_buffered=True)
 
 
 def short_columns(problem: Problem) -> Tiling | None:
-    """For kernels that also store: narrow stores would fill each sector bit by bit."""
-    if not problem.writes_streams or problem.is_brief():
+    """A buffer helps kernels that also store, since narrow stores fill a sector bit by bit."""
+    if not problem.has_bulk_stores or problem.is_launch_bound():
         return None
     has_parts = bool(problem.edges(problem.innermost))
-    widest = min(_PART_SM_THREADS // 2, problem.device.block_threads) if has_parts else _COLUMNS
-    if problem.at_least(problem.extent(problem.kept), widest + 1):
+    max_cat_columns = min(_CAT_SM_THREADS // 2, problem.device.block_threads)
+    max_columns = max_cat_columns if has_parts else _MAX_COLUMNS
+    if problem.at_least(problem.extent(problem.kept), max_columns + 1):
         return None
-    packing = problem.packing(problem.kept)
-    if packing.width * problem.itemsize >= ALIGNMENT or not _can_buffer(problem, problem.reduced):
+    vectorization = problem.vectorization(problem.kept)
+    has_whole_vectors = vectorization.width * problem.itemsize >= ALIGNMENT
+    if has_whole_vectors or not _can_buffer(problem, problem.reduced):
         return None
-    packs = problem.facts.bound(problem.packs(problem.kept, packing))
-    return (_by_column if has_parts else _by_stretch)(problem, packing, packs)
+    vectors = problem.bound(problem.vectors(problem.kept, vectorization))
+    return (_by_column if has_parts else _by_stretch)(problem, vectorization, vectors)
 
 
 def _can_buffer(problem: Problem, rows: Sequence[str]) -> bool:
     """Whether all that varies along the rows and across them would be read from a buffer."""
     buffered = {op for run in problem.runs(rows) for op in run.accesses}
-    spread = (a for a in problem.accesses if a.runs_along(problem.innermost) and a.axes & {*rows})
-    return all(access.op in buffered for access in (*problem.streams, *spread))
-
-
-def _by_stretch(problem: Problem, packing: Packing, packs: int) -> Tiling | None:
-    """A thread takes much of one row, for which one address will do."""
-    block = min(_BLOCK, problem.device.block_threads)
-    operands = sum(max(access.itemsize, 2) for access in problem.streams)
-    most = min(_MOST_SHARE // problem.column_bytes, _MOST_SHARE * 3 // 2 // operands)
-    lanes = power_of_two_above(-(-packs * packing.width // max(most, 1)))
-    if most < 2 * packing.width or lanes > block // 2:
-        return None
-    inner = Side(problem.kept, packing, lanes, -(-packs // lanes), rest=None)
-    columns = inner.unroll * packing.width
-    depth, unroll = block // lanes, power_of_two_below(most // columns)
-    batch = max(
-        -(-_LEAST_SHARE // (unroll * columns * problem.itemsize)),
-        ALIGNMENT // (packing.width * problem.itemsize * depth * unroll),  # to end on a whole pack
+    varying = (
+        access
+        for access in problem.accesses
+        if access.runs_along(problem.innermost) and not access.axes.isdisjoint(rows)
     )
-    outer = Side(problem.reduced, threads=depth, unroll=unroll, batch=batch)
-    return _one_wave(problem, outer, inner, _COLUMN_BLOCKS)
+    return all(access.op in buffered for access in (*problem.bulk_accesses, *varying))
 
 
-def _by_column(problem: Problem, packing: Packing, packs: int) -> Tiling | None:
-    """Where the row is made of parts, a thread takes one column, and so finds its part once."""
-    pack_bytes = packing.width * problem.itemsize
-    if packs > problem.device.block_threads:
+def _by_stretch(problem: Problem, vectorization: Vectorization, vectors: int) -> Tiling | None:
+    """A thread takes much of one row, for which one address will do."""
+    width = vectorization.width
+    block_threads = min(_BLOCK_THREADS, problem.device.block_threads)
+    point_bytes = sum(max(access.itemsize, _MIN_ITEMSIZE) for access in problem.bulk_accesses)
+    max_points = min(_MAX_OPERAND_BYTES // problem.column_bytes, _MAX_BYTES_IN_HAND // point_bytes)
+    threads = next_power_of_two(ceil_div(vectors * width, max(max_points, 1)))
+    if max_points < 2 * width or threads > block_threads // 2:
         return None
-    depth = max(min(_PART_THREADS, problem.device.block_threads) // packs, 1)
-    unroll = power_of_two_below(_PART_LOADS // max(len(problem.streamed_loads), 1))
-    unroll = min(unroll, 8 if pack_bytes < 8 else 2)  # more would spill registers
-    share = _LEAST_SHARE if pack_bytes >= 4 else 2 * _LEAST_SHARE  # to spread the cost of copying
-    batch = max(share // (unroll * pack_bytes), 1)
-    outer = Side(problem.reduced, threads=depth, unroll=unroll, batch=batch)
-    inner = Side(problem.kept, packing, packs, rest=None)
-    tiling = _one_wave(problem, outer, inner, round(_PART_SM_THREADS / (depth * packs)))
+    inner = Dimension(
+        problem.kept, vectorization, threads=threads, unroll=ceil_div(vectors, threads), rest=None
+    )
+    columns = inner.unroll * width
+    depth = block_threads // threads
+    unroll = previous_power_of_two(max_points // columns)
+    to_fill_threads = ceil_div(_MIN_OPERAND_BYTES, unroll * columns * problem.itemsize)
+    to_end_on_a_vector = ALIGNMENT // (width * problem.itemsize * depth * unroll)
+    batch = max(to_fill_threads, to_end_on_a_vector)
+    outer = Dimension(problem.reduced, threads=depth, unroll=unroll, batch=batch)
+    return _one_wave(problem, outer, inner, blocks_per_sm=_COLUMN_BLOCKS_PER_SM)
+
+
+def _by_column(problem: Problem, vectorization: Vectorization, vectors: int) -> Tiling | None:
+    """Where the row is made of parts, a thread takes one column, and so finds its part once."""
+    if vectors > problem.device.block_threads:
+        return None
+    vector_bytes = vectorization.width * problem.itemsize
+    depth = max(min(_CAT_BLOCK_THREADS, problem.device.block_threads) // vectors, 1)
+    unroll_without_spills = 8 if vector_bytes < ALIGNMENT // 2 else 2
+    wanted_unroll = previous_power_of_two(_CAT_LOADS_IN_FLIGHT // max(len(problem.bulk_loads), 1))
+    unroll = min(wanted_unroll, unroll_without_spills)
+    # Narrow vectors come in longer batches, which spread the cost of filling the buffer.
+    batch_bytes = _MIN_OPERAND_BYTES if vector_bytes >= REGISTER_BYTES else 2 * _MIN_OPERAND_BYTES
+    batch = max(batch_bytes // (unroll * vector_bytes), 1)
+    outer = Dimension(problem.reduced, threads=depth, unroll=unroll, batch=batch)
+    inner = Dimension(problem.kept, vectorization, threads=vectors, rest=None)
+    blocks_per_sm = round(_CAT_SM_THREADS / (depth * vectors))
+    tiling = _one_wave(problem, outer, inner, blocks_per_sm)
     return tiling and replace(tiling, is_unswitched=True)
 
 
-def _one_wave(problem: Problem, outer: Side, inner: Side, wanted: int) -> Tiling | None:
-    device, threads = problem.device, outer.threads * inner.threads
-    resident = min(wanted, device.sm_threads // threads, _room(problem, outer, inner))
+def _one_wave(
+    problem: Problem, outer: Dimension, inner: Dimension, blocks_per_sm: int
+) -> Tiling | None:
+    """Launches only as many blocks as run at once, each of which loops over the rows."""
+    device = problem.device
+    by_threads = device.sm_threads // (outer.threads * inner.threads)
+    resident = min(blocks_per_sm, by_threads, _blocks_in_shared(problem, outer, inner))
     if not resident:
         return None
-    turns = problem.extent(outer.axes).ceil_div(outer.threads * outer.unroll * outer.batch)
-    outer = replace(outer, blocks=minimum(turns, device.sms * resident), rest=Binding.SERIAL)
-    return Tiling("outer_reduction", outer, inner, occupancy=resident, is_buffered=True)
+    iterations = problem.extent(outer.axes).ceil_div(outer.threads * outer.unroll * outer.batch)
+    outer = replace(outer, blocks=minimum(iterations, device.sms * resident), rest=Binding.SERIAL)
+    return Tiling(Scheduler.OUTER_REDUCTION, outer, inner, occupancy=resident, is_buffered=True)
 
 
-def _room(problem: Problem, outer: Side, inner: Side) -> int:
+def _blocks_in_shared(problem: Problem, outer: Dimension, inner: Dimension) -> int:
     """How many blocks an SM's shared memory holds, with their buffers and partial results."""
+    facts, device = problem.facts, problem.device
     rows = outer.threads * outer.unroll * outer.batch
-    columns = inner.threads * inner.unroll * inner.packing.width
-    facts, row_bytes = problem.facts, 0
+    columns = inner.threads * inner.unroll * inner.width
+    row_bytes = 0
     for run in problem.runs(outer.axes):
         is_whole = facts.known.same(run.row_length, problem.extent(inner.axes))
-        length = columns if is_whole else problem.facts.bound(run.row_length)
+        length = columns if is_whole else facts.bound(run.row_length)
         row_bytes += length * tensor(run.argument).dtype.itemsize
     partials = outer.threads * (columns if outer.axes == problem.reduced else inner.threads)
-    size = rows * row_bytes + partials * problem.state_bytes + 1024  # the device takes 1 KiB
-    return problem.device.sm_shared // size if size <= problem.device.block_shared else 0
+    size = rows * row_bytes + partials * problem.state_bytes + _RESERVED_SHARED
+    return device.sm_shared // size if size <= device.block_shared else 0

@@ -7,14 +7,15 @@ from xdsl.utils.exceptions import PassFailedException
 from fuser.passes.heuristics import columns, rows
 from fuser.passes.heuristics.inner_outer import inner_outer
 from fuser.passes.heuristics.pointwise import pointwise
-from fuser.passes.heuristics.problem import Problem
+from fuser.passes.heuristics.problem import Problem, state_bytes_of
 from fuser.passes.heuristics.tiling import Tiling
 from fuser.passes.heuristics.transpose import Transpose, transpose
 
 Choice = Tiling | Transpose
 
-# In bytes. Each takes a register for every element of a pack, and up to 4 KiB of shared memory.
-_MAX_COLUMN_STATE = 32
+# A column's accumulator takes a register for each element of a vector, and up to 4 KiB of shared
+# memory.
+_MAX_COLUMN_STATE_BYTES = 32
 
 
 def choose(problem: Problem) -> Choice:
@@ -46,13 +47,13 @@ def objection(problem: Problem) -> str | None:
             return "a smaller reduction would be repeated for each row"
     is_inner = problem.innermost in problem.reduced
     by_column = (op for op in flow.reductions if op.carried or not is_inner)
-    if sum(op.state_size * op.dtype.itemsize for op in by_column) > _MAX_COLUMN_STATE:
+    if state_bytes_of(by_column) > _MAX_COLUMN_STATE_BYTES:
         return "the columns have too many accumulators"
     if flow.carried:
         if all(flow.domain[op] != flow.space for op in flow.reductions if op.carried):
             return "a loop over the rows would save only one value for each row"
         return None if inner_outer(problem) else "the columns' partial results do not fit"
     heuristic = rows if is_inner else columns
-    return (
-        None if heuristic.fills_device(problem) else "the rows are too few or too long for a block"
-    )
+    if not heuristic.fills_device(problem):
+        return "the rows are too few or too long for a block"
+    return None

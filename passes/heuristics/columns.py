@@ -1,7 +1,8 @@
 """Kernels that reduce across the innermost axis.
 
 Neighbouring threads own neighbouring columns, each with an accumulator for every element of its
-pack. The rest of the block, and if need be of a cluster or of the grid, shares the rows.
+vector. The rest of the block, and if need be of a cluster or of the grid, shares the rows. A *span*
+is the part of a row that one block takes, and a *wave* is the blocks that the device runs at once.
 """
 
 from __future__ import annotations
@@ -9,136 +10,55 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.dialects.common.expr import Expr, as_expr, minimum
+from fuser.dialects.common.integers import ceil_div, previous_power_of_two
 from fuser.dialects.common.tensor import ALIGNMENT
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.passes.heuristics.buffered import short_columns
-from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
-from fuser.passes.heuristics.tiling import (
-    Side,
-    Tiling,
-    fine_ladder,
-    power_of_two_below,
-    powers_of_two,
-)
+from fuser.passes.heuristics.problem import REGISTER_BYTES, Problem, Vectorization, bytes_of
+from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, fine_ladder, powers_of_two
 
 _THREADS = 256
-_SM_THREADS = 1024  # at most; aiming at more, the CUDA compiler would issue the loads one by one
+_MAX_SM_THREADS = 1024  # Asked for more, the CUDA compiler issues the loads one by one.
 _BASE_REGISTERS = 16
-_SPAN_BYTES = 512  # of one row, for a block: long enough for memory to stream it
+_SPAN_BYTES = 512  # Memory delivers a stretch of this length at its full rate.
+_MIN_SPAN_THREADS = 4
 _FEW_SPANS = 4
 _BYTES_IN_FLIGHT = 64
 _HELD_BYTES = 128
 _MAX_UNROLL = 16
-_MAX_LOADS = 24  # in flight for a thread, counting each part of a cat
-_MIN_TURNS = 4  # of a block's serial loop, below which its partial results cost too much
-_FEW_WAVES, _MANY_WAVES = 4, 8
+_MAX_LOADS_IN_FLIGHT = 24  # Each part of a cat counts.
+_MIN_ITERATIONS = 4  # With a shorter serial loop, a block's partial results cost too much.
+_MAX_CLUSTER = 8  # Larger clusters are not portable, and leave SMs idle.
+
+_FEW_WAVES = 4
+_MANY_WAVES = 8
+# A wave holds only whole rows of blocks. If a row is this share of it, much of it may stay empty.
+_LONG_ROW_SHARE_OF_WAVE = 1 / 16
+# Several waves replace a full one only if the work fills this share of them.
+_MIN_SHARE_OF_WAVES = 3 / 4
 
 
 def columns(problem: Problem) -> Tiling:
     if not problem.may_use_grid:
-        outer, inner = _block(problem, problem.packing(problem.kept))
+        outer, inner = _block(problem, problem.vectorization(problem.kept))
         if problem.walks_rows_again:
-            return _persistent(problem, outer, inner, problem.extent(problem.reduced))
-        return Tiling("outer_reduction", outer, inner)
+            return _persistent(problem, outer, inner)
+        return Tiling(Scheduler.OUTER_REDUCTION, outer, inner)
     if tiling := short_columns(problem):
         return tiling
-    outer, inner = _block(problem, problem.column_packing(problem.kept, problem.reduced))
-    resident, is_narrow = _resident(problem, outer, inner), _is_narrow(problem, inner.packing)
-    waves = _waves(problem, outer, inner, problem.device.sms * resident)
-    blocks = _blocks_along_rows(problem, outer, inner, problem.device.sms * resident * waves)
-    # Short blocks of whole packs do best with the registers that the CUDA compiler gives them.
+    outer, inner = _block(problem, problem.column_vectorization(problem.kept, problem.reduced))
+    is_narrow = _is_narrow(problem, inner)
+    resident = _resident_blocks(problem, outer, inner)
+    wave = problem.device.sms * resident
+    waves = _waves(problem, outer, inner, wave)
+    outer = replace(outer, blocks=_blocks_per_column(problem, outer, inner, wave * waves))
+    # Short blocks of whole vectors do best with the registers that the CUDA compiler gives them.
     occupancy = resident if waves < _MANY_WAVES or is_narrow else 0
-    tiling = Tiling("outer_reduction", replace(outer, blocks=blocks), inner, None, occupancy)
-    if problem.is_brief():
+    tiling = Tiling(Scheduler.OUTER_REDUCTION, outer, inner, occupancy=occupancy)
+    if problem.is_launch_bound():
         return tiling
     return replace(tiling, is_unswitched=is_narrow, is_in_lockstep=True)
-
-
-def _is_narrow(problem: Problem, packing: Packing) -> bool:
-    """Whether the tests and addresses for a pack take about as long as moving it."""
-    return packing.width * problem.itemsize < (8 if problem.writes_streams else ALIGNMENT)
-
-
-def _resident(problem: Problem, outer: Side, inner: Side) -> int:
-    """The blocks that fit on an SM, by the registers for their loads and for each column."""
-    device, width = problem.device, inner.packing.width
-    loads = sum(max(access.itemsize * width // 4, 1) for access in problem.streamed_loads)
-    registers = _BASE_REGISTERS + outer.unroll * loads + problem.column_bytes * width // 4
-    threads = min(device.sm_registers // registers, _SM_THREADS, device.sm_threads)
-    return max(threads // WARP // -(-outer.threads * inner.threads // WARP), 1)
-
-
-def _block(problem: Problem, packing: Packing) -> tuple[Side, Side]:
-    """How one block covers rows and columns."""
-    device, facts = problem.device, problem.facts
-    packs, threads = problem.packs(problem.kept, packing), min(_THREADS, device.block_threads)
-    most = min(_MAX_UNROLL, _MAX_LOADS // max(len(problem.streamed_loads), 1))
-    unroll = power_of_two_below(min(_BYTES_IN_FLIGHT // problem.loaded_bytes(packing), most))
-
-    pack_bytes = packing.width * min(access.itemsize for access in problem.streams)
-    span = min(_SPAN_BYTES // pack_bytes, threads)
-    if not problem.may_use_grid:  # only the columns can fill the device, so a block takes fewer
-        span = facts.bucket(packs // device.sms, powers_of_two(span)[2:]) or span
-        span = facts.bucket(packs, powers_of_two(span)) or span
-    elif whole := facts.bucket(packs, [1, 2, *fine_ladder(_FEW_SPANS * span)]):
-        blocks = -(-whole // span)  # which share the row evenly
-        span = -(-whole // blocks)
-
-    phases = packing.phases_along(problem.reduced)
-    turns = problem.extent(problem.reduced).ceil_div(unroll * phases)
-    depth = threads // span
-    if shallow := facts.bucket(turns, powers_of_two(depth // 2)):
-        depth, span = shallow, threads // shallow
-    outer = Side(problem.reduced, Packing(), depth, unroll, 1, None, Binding.SERIAL, phases)
-    return outer, Side(problem.kept, packing, span)
-
-
-def _spans_and_chunks(problem: Problem, outer: Side, inner: Side) -> tuple[Expr, Expr]:
-    """The blocks that a row takes, and the most that could share a column."""
-    rows = outer.phases * outer.threads * outer.unroll * _MIN_TURNS
-    spans = problem.packs(problem.kept, inner.packing).ceil_div(inner.threads)
-    return spans, problem.extent(problem.reduced) // rows
-
-
-def _waves(problem: Problem, outer: Side, inner: Side, places: int) -> int:
-    """Blocks that only read whole packs stay in step, and one wave of them is best. Others drift
-    apart, so they come in several short waves."""
-    spans, chunks = _spans_and_chunks(problem, outer, inner)
-    is_narrow = _is_narrow(problem, inner.packing)
-    if not (problem.writes_streams or is_narrow or inner.packing.phase):
-        return 1
-    # With many blocks to a row, one wave may leave many places empty.
-    could_be_one = not problem.at_least(outer.phases * spans, places // 16)
-    if problem.writes_streams:
-        waves = 2 * _MANY_WAVES if is_narrow else _MANY_WAVES
-    elif is_narrow and could_be_one:
-        return 1
-    else:
-        waves = _FEW_WAVES
-    # So does the last of only a few.
-    least = waves * 3 // 4 if could_be_one else 2
-    return waves if problem.at_least(outer.phases * chunks * spans, least * places) else 1
-
-
-def _blocks_along_rows(problem: Problem, outer: Side, inner: Side, in_all: int) -> Expr | None:
-    spans, chunks = _spans_and_chunks(problem, outer, inner)
-    wanted = -(-in_all // outer.phases)
-    if not problem.at_least(chunks, 2) or problem.at_least(spans, wanted // 2 + 1):
-        return None
-    return minimum(chunks, as_expr(wanted) // spans)
-
-
-def _persistent(problem: Problem, outer: Side, inner: Side, height: Expr) -> Tiling:
-    per_pack = max(bytes_of(problem.row_values) * inner.packing.width, 4)
-    most = min(power_of_two_below(_HELD_BYTES // per_pack), _MAX_UNROLL)
-    clusters = min(problem.device.cluster_blocks, 8)
-    turns = problem.facts.bucket(height.ceil_div(outer.threads), powers_of_two(most * clusters))
-    if turns is None:
-        return Tiling("outer_reread", replace(outer, cluster=clusters), inner)
-    unroll = min(turns, most)
-    outer = replace(outer, unroll=unroll, cluster=turns // unroll, rest=None)
-    return Tiling("outer_persistent", outer, inner, Memory.REGISTERS)
 
 
 def fills_device(problem: Problem) -> bool:
@@ -146,7 +66,111 @@ def fills_device(problem: Problem) -> bool:
     if not problem.walks_rows_again:
         return True
     device = problem.device
-    if not problem.at_least(problem.extent(list(problem.axes)), device.sm_registers):
+    if not problem.at_least(problem.points, device.sm_registers):
         return True
-    blocks = problem.extent(problem.kept) * min(device.cluster_blocks, 8)
-    return problem.at_least(blocks, device.sms * WARP) and columns(problem).keep is not None
+    threads = problem.extent(problem.kept) * min(device.cluster_blocks, _MAX_CLUSTER)
+    return problem.at_least(threads, device.sms * WARP) and columns(problem).keep is not None
+
+
+def _is_narrow(problem: Problem, inner: Dimension) -> bool:
+    """Whether the tests and addresses for a vector take about as long as moving it."""
+    wide_enough = ALIGNMENT // 2 if problem.has_bulk_stores else ALIGNMENT
+    return inner.width * problem.itemsize < wide_enough
+
+
+def _resident_blocks(problem: Problem, outer: Dimension, inner: Dimension) -> int:
+    """The blocks that fit on an SM, by the registers for their loads and for each column."""
+    device = problem.device
+    load_bytes = (access.itemsize * inner.width for access in problem.bulk_loads)
+    load_registers = sum(max(size // REGISTER_BYTES, 1) for size in load_bytes)
+    column_registers = problem.column_bytes * inner.width // REGISTER_BYTES
+    registers = _BASE_REGISTERS + outer.unroll * load_registers + column_registers
+    sm_threads = min(device.sm_registers // registers, _MAX_SM_THREADS, device.sm_threads)
+    block_warps = ceil_div(outer.threads * inner.threads, WARP)
+    return max(sm_threads // WARP // block_warps, 1)
+
+
+def _block(problem: Problem, vectorization: Vectorization) -> tuple[Dimension, Dimension]:
+    """How one block covers the rows, and how it covers the columns."""
+    device = problem.device
+    threads = min(_THREADS, device.block_threads)
+    max_unroll = min(_MAX_UNROLL, _MAX_LOADS_IN_FLIGHT // max(len(problem.bulk_loads), 1))
+    wanted_unroll = _BYTES_IN_FLIGHT // problem.loaded_bytes(vectorization)
+    unroll = previous_power_of_two(min(wanted_unroll, max_unroll))
+
+    vectors = problem.vectors(problem.kept, vectorization)
+    vector_bytes = vectorization.width * min(access.itemsize for access in problem.bulk_accesses)
+    span = min(_SPAN_BYTES // vector_bytes, threads)
+    if not problem.may_use_grid:
+        # Only the columns can fill the device, so a block takes fewer of them.
+        narrower = powers_of_two(span, start=_MIN_SPAN_THREADS)
+        span = problem.bucket(vectors // device.sms, narrower) or span
+        span = problem.bucket(vectors, powers_of_two(span)) or span
+    elif row := problem.bucket(vectors, [1, 2, *fine_ladder(_FEW_SPANS * span)]):
+        # A few blocks share the row evenly.
+        span = ceil_div(row, ceil_div(row, span))
+
+    phases = vectorization.phase_period(problem.reduced)
+    iterations = problem.extent(problem.reduced).ceil_div(unroll * phases)
+    depth = threads // span
+    if shallow := problem.bucket(iterations, powers_of_two(depth // 2)):
+        depth, span = shallow, threads // shallow
+    outer = Dimension(
+        problem.reduced, threads=depth, unroll=unroll, rest=Binding.SERIAL, phases=phases
+    )
+    return outer, Dimension(problem.kept, vectorization, threads=span)
+
+
+def _spans(problem: Problem, inner: Dimension) -> Expr:
+    """How many blocks a row takes."""
+    return problem.vectors(problem.kept, inner.vectorization).ceil_div(inner.threads)
+
+
+def _chunks(problem: Problem, outer: Dimension) -> Expr:
+    """The most blocks that could share a column."""
+    block_rows = outer.phases * outer.threads * outer.unroll * _MIN_ITERATIONS
+    return problem.extent(problem.reduced) // block_rows
+
+
+def _waves(problem: Problem, outer: Dimension, inner: Dimension, wave: int) -> int:
+    """Blocks that only read whole vectors stay in step, and one wave of them is best. Others drift
+    apart, so they come in several short waves."""
+    is_narrow = _is_narrow(problem, inner)
+    if not (problem.has_bulk_stores or is_narrow or inner.vectorization.is_peeled):
+        return 1
+    row_blocks = outer.phases * _spans(problem, inner)
+    one_wave_is_full = not problem.at_least(row_blocks, int(wave * _LONG_ROW_SHARE_OF_WAVE))
+    if problem.has_bulk_stores:
+        waves = 2 * _MANY_WAVES if is_narrow else _MANY_WAVES
+    elif is_narrow and one_wave_is_full:
+        return 1
+    else:
+        waves = _FEW_WAVES
+    # The last of only a few waves also leaves SMs idle.
+    min_waves = int(waves * _MIN_SHARE_OF_WAVES) if one_wave_is_full else 2
+    return waves if problem.at_least(row_blocks * _chunks(problem, outer), min_waves * wave) else 1
+
+
+def _blocks_per_column(
+    problem: Problem, outer: Dimension, inner: Dimension, grid_blocks: int
+) -> Expr | None:
+    """How many blocks share a column, for about `grid_blocks` in all. None if one takes it."""
+    spans, chunks = _spans(problem, inner), _chunks(problem, outer)
+    wanted = ceil_div(grid_blocks, outer.phases)
+    if not problem.at_least(chunks, 2) or problem.at_least(spans, wanted // 2 + 1):
+        return None
+    return minimum(chunks, as_expr(wanted) // spans)
+
+
+def _persistent(problem: Problem, outer: Dimension, inner: Dimension) -> Tiling:
+    """Holds the columns in the registers of a cluster, or else reads them again."""
+    held = max(bytes_of(problem.row_values) * inner.width, REGISTER_BYTES)
+    max_unroll = min(previous_power_of_two(_HELD_BYTES // held), _MAX_UNROLL)
+    max_cluster = min(problem.device.cluster_blocks, _MAX_CLUSTER)
+    height = problem.extent(problem.reduced).ceil_div(outer.threads)
+    iterations = problem.bucket(height, powers_of_two(max_unroll * max_cluster))
+    if iterations is None:
+        return Tiling(Scheduler.OUTER_REREAD, replace(outer, cluster=max_cluster), inner)
+    unroll = min(iterations, max_unroll)
+    outer = replace(outer, unroll=unroll, cluster=iterations // unroll, rest=None)
+    return Tiling(Scheduler.OUTER_PERSISTENT, outer, inner, keep=Memory.REGISTERS)

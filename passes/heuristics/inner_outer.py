@@ -6,123 +6,176 @@ row, and carries their partial results in registers.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from typing import NamedTuple
 
 from fuser.dialects.common.expr import minimum
+from fuser.dialects.common.integers import (
+    ceil_div,
+    largest_power_of_two_dividing,
+    next_power_of_two,
+    previous_power_of_two,
+    round_up,
+)
 from fuser.dialects.common.tensor import ALIGNMENT
 from fuser.dialects.sched.device import WARP, DeviceSpec
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
-from fuser.passes.heuristics.tiling import (
-    Side,
-    Tiling,
-    ladder,
-    power_of_two_above,
-    power_of_two_below,
-    powers_of_two,
+from fuser.passes.heuristics.problem import (
+    REGISTER_BYTES,
+    Problem,
+    Vectorization,
+    bytes_of,
+    state_bytes_of,
 )
+from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, ladder, powers_of_two
 
-_COLUMN_REGISTERS = 96  # for a thread's operands and accumulators
-_BASE_REGISTERS, _ROW_REGISTERS = 10, 8  # what NVRTC takes besides, once and for each row in hand
-_MAX_COLUMNS = 16
-_BLOCK = 128
-_TALL_ROWS = 256  # for each SM
-_ROW_THREADS = 384  # above this, an SM holds only one block, which cannot overlap with another
+_COLUMN_REGISTERS = 96  # A thread has this many for its operands and accumulators.
+# NVRTC takes these besides: once, and for each row that a thread has in hand.
+_BASE_REGISTERS = 10
+_ROW_REGISTERS = 8
+_MAX_COLUMNS_PER_THREAD = 16
+_MAX_ROWS_PER_THREAD = 4
+
+_BLOCK_THREADS = 128
+_ROW_THREADS = 384  # Above this, an SM holds only one block, which cannot overlap with another.
 _MAX_ROW_THREADS = 512
+_MANY_ROWS_PER_SM = 256
+_OVERLAPPING_BLOCKS = 3  # This many full blocks on an SM hide each other's waits.
 _LARGE_CLUSTER = 8
-_LONG_ROW = 1024  # of 16-bit elements
+_LONG_ROW = 1024  # From this length on, rows of 16-bit elements are peeled.
+
+# A cluster of more than two blocks must fit one group of SMs, so some SMs stay idle.
+_SHARE_OF_SMS_IN_CLUSTERS = 7 / 8
+_MIN_BLOCKS_PER_EMPTY_SLOT = 5  # The last wave may leave a sixth of all the slots empty.
+_WEIGHT_SHARE_OF_SHARED = 1 / 4  # The L1 cache and the partial results need the rest.
+
+
+class _Registers(NamedTuple):
+    """What one vector of columns takes."""
+
+    per_row: int
+    for_all_rows: int
 
 
 def inner_outer(problem: Problem) -> Tiling | None:
     """None if the rows are too long for a cluster's registers, or nearly so and odd."""
-    side = _best_row(problem)
-    if side is None or problem.flow.carried != set(problem.kept):
+    row = _best_row(problem)
+    if row is None or problem.flow.carried != set(problem.kept):
         return None
-    device, packing = problem.device, side.packing
-    # Each block writes its columns' partial results, which counts where it gets only a few rows.
-    is_tall = problem.at_least(problem.extent(problem.kept), device.sms * _TALL_ROWS)
-    per_block = max(min(_BLOCK if is_tall else 2 * _BLOCK, device.block_threads) // side.threads, 1)
-    unroll = min(power_of_two_below(_packs_per_thread(problem, packing) // side.unroll), 4)
-    loads, fixed = _registers(problem, packing)
-    registers = _BASE_REGISTERS + unroll * _ROW_REGISTERS + side.unroll * (unroll * loads + fixed)
-    threads = per_block * side.threads
+    device, vectorization = problem.device, row.vectorization
+    row_count = problem.extent(problem.kept)
+    # Each block writes its columns' partial results, so with few rows the blocks are larger.
+    is_tall = problem.at_least(row_count, device.sms * _MANY_ROWS_PER_SM)
+    block_threads = min(_BLOCK_THREADS if is_tall else 2 * _BLOCK_THREADS, device.block_threads)
+    rows_per_block = max(block_threads // row.threads, 1)
+    threads = rows_per_block * row.threads
+    spare_room = _vectors_per_thread(problem, vectorization) // row.unroll
+    unroll = min(previous_power_of_two(spare_room), _MAX_ROWS_PER_THREAD)
+
+    per_row, for_all_rows = _registers(problem, vectorization)
+    registers = _BASE_REGISTERS + unroll * _ROW_REGISTERS
+    registers += row.unroll * (unroll * per_row + for_all_rows)
     resident = max(min(device.sm_registers // registers, device.sm_threads) // threads, 1)
-    clusters = device.sms * resident // side.cluster
-    if side.cluster > 2:  # a cluster must fit one group of SMs, so some places stay empty
-        clusters = clusters * 7 // 8
-    phases = packing.phases_along(problem.kept)
-    turns = problem.extent(problem.kept).ceil_div(phases * per_block * unroll)
-    if phases > clusters and side.cluster > _LARGE_CLUSTER:  # a second read beats several waves
-        return None
-    blocks = minimum(turns, _blocks_for_each(phases, max(clusters, 1)))
-    outer = Side(problem.kept, Packing(), per_block, unroll, 1, blocks, Binding.SERIAL, phases)
-    keep = Memory.REGISTERS if problem.walks_rows_again else None
-    # Three full blocks on an SM hide each other's waits, and a prefetch then only gets in the way.
-    has_gaps = side.cluster > 1 or resident < 3 or per_block > 1
-    is_whole = problem.itemsize * packing.width >= ALIGNMENT
-    prefetches = has_gaps and (is_whole or side.threads > WARP)
+    clusters = device.sms * resident // row.cluster
+    if row.cluster > 2:
+        clusters = int(clusters * _SHARE_OF_SMS_IN_CLUSTERS)
+    phases = vectorization.phase_period(problem.kept)
+    if phases > clusters and row.cluster > _LARGE_CLUSTER:
+        return None  # A second read beats several waves.
+    iterations = row_count.ceil_div(phases * rows_per_block * unroll)
+    outer = Dimension(
+        problem.kept,
+        threads=rows_per_block,
+        unroll=unroll,
+        blocks=minimum(iterations, _blocks_per_phase(phases, slots=max(clusters, 1))),
+        rest=Binding.SERIAL,
+        phases=phases,
+    )
+
+    # Where the blocks hide each other's waits, a prefetch only gets in the way.
+    has_waits = row.cluster > 1 or resident < _OVERLAPPING_BLOCKS or rows_per_block > 1
+    has_whole_vectors = problem.itemsize * row.width >= ALIGNMENT
     # The weights of a peeled row would have to be shifted into phase at each use.
-    weight_bytes = bytes_of(problem.weights) * packing.width * side.unroll * threads
-    shares = packing.phase is not None and resident * weight_bytes <= device.sm_shared // 4
-    tiling = Tiling("inner_outer", outer, side, keep, resident)
-    return replace(tiling, prefetches=prefetches, shares_weights=shares)
+    weight_bytes = bytes_of(problem.weights) * row.width * row.unroll * threads
+    weights_fit = resident * weight_bytes <= device.sm_shared * _WEIGHT_SHARE_OF_SHARED
+    return Tiling(
+        Scheduler.INNER_OUTER,
+        outer,
+        row,
+        keep=Memory.REGISTERS if problem.walks_rows_again else None,
+        occupancy=resident,
+        prefetches=has_waits and (has_whole_vectors or row.threads > WARP),
+        shares_weights=vectorization.is_peeled and weights_fit,
+    )
 
 
-def _best_row(problem: Problem) -> Side | None:
+def _best_row(problem: Problem) -> Dimension | None:
+    """Long rows are peeled, for the sake of whole vectors."""
     columns, rows = problem.reduced, problem.kept
-    side = _row(problem, problem.column_packing(columns, rows))
-    is_long = problem.itemsize < 4 and problem.at_least(problem.extent(columns), _LONG_ROW)
-    if side is None or side.cluster >= _LARGE_CLUSTER or is_long:  # peel, for whole packs
-        return _row(problem, problem.column_packing(columns, rows, peel_below=ALIGNMENT))
-    return side
+    row = _row(problem, problem.column_vectorization(columns, rows))
+    has_narrow_elements = problem.itemsize < REGISTER_BYTES
+    is_long = has_narrow_elements and problem.at_least(problem.extent(columns), _LONG_ROW)
+    if row is None or row.cluster >= _LARGE_CLUSTER or is_long:
+        return _row(problem, problem.column_vectorization(columns, rows, peel_below=ALIGNMENT))
+    return row
 
 
-def _blocks_for_each(phases: int, places: int) -> int:
-    """Enough to leave at most a sixth of the places empty, in as few waves as that takes."""
-    blocks = max(places // phases, 1)
-    while 5 * (-blocks * phases % places) > blocks * phases:
+def _blocks_per_phase(phases: int, slots: int) -> int:
+    """The fewest that nearly fill a whole number of waves, of `slots` blocks each."""
+    blocks = max(slots // phases, 1)
+    while True:
+        launched = blocks * phases
+        empty = round_up(launched, slots) - launched
+        if launched >= empty * _MIN_BLOCKS_PER_EMPTY_SLOT:
+            return blocks
         blocks += 1
-    return blocks
 
 
-def _registers(problem: Problem, packing: Packing) -> tuple[int, int]:
-    """For one pack: those that each row needs, and those that all rows share."""
-    flow, width = problem.flow, packing.width
-    streams = sum(max(access.itemsize * width, 4) for access in problem.streamed_loads)
-    shared = sum(max(bytes_of([op]) * width, 4) for op in problem.weights)
-    states = sum(op.state_size * op.dtype.itemsize for op in flow.reductions if op.carried)
-    return streams // 4 + 2, (shared + states * width) // 4 + 1  # with an address and a predicate
+def _registers(problem: Problem, vectorization: Vectorization) -> _Registers:
+    width = vectorization.width
+    loads = sum(max(access.itemsize * width, REGISTER_BYTES) for access in problem.bulk_loads)
+    weights = sum(max(bytes_of([op]) * width, REGISTER_BYTES) for op in problem.weights)
+    states = width * state_bytes_of(op for op in problem.flow.reductions if op.carried)
+    address, predicate = 2, 1
+    return _Registers(
+        per_row=loads // REGISTER_BYTES + address,
+        for_all_rows=(weights + states) // REGISTER_BYTES + predicate,
+    )
 
 
-def _packs_per_thread(problem: Problem, packing: Packing) -> int:
-    fit = _COLUMN_REGISTERS // sum(_registers(problem, packing))
-    return power_of_two_below(min(fit, _MAX_COLUMNS // packing.width))
+def _vectors_per_thread(problem: Problem, vectorization: Vectorization) -> int:
+    fitting = _COLUMN_REGISTERS // sum(_registers(problem, vectorization))
+    return previous_power_of_two(min(fitting, _MAX_COLUMNS_PER_THREAD // vectorization.width))
 
 
-def _sizes(device: DeviceSpec, unroll: int) -> list[int]:
-    """Of a row, in packs. A cluster goes at the pace of its fullest block, so from four warps on,
-    each size gives the blocks one warp more."""
+def _row_buckets(device: DeviceSpec, unroll: int) -> list[int]:
+    """The lengths of a row, in vectors. A cluster goes at the pace of its fullest block, so from
+    four warps on, each bucket gives the blocks one warp more."""
     limit = min(_MAX_ROW_THREADS, device.block_threads) * device.cluster_blocks * unroll
-    sizes = {packs for packs in ladder(limit) if packs < 4 * WARP * unroll}
+    sizes = {vectors for vectors in ladder(limit) if vectors < 4 * WARP * unroll}
     for cluster in powers_of_two(device.cluster_blocks):
-        most = _MAX_ROW_THREADS if cluster == device.cluster_blocks else _ROW_THREADS
-        sizes |= {threads * unroll * cluster for threads in range(4 * WARP, most + 1, WARP)}
+        max_threads = _MAX_ROW_THREADS if cluster == device.cluster_blocks else _ROW_THREADS
+        sizes |= {threads * unroll * cluster for threads in range(4 * WARP, max_threads + 1, WARP)}
     return sorted(size for size in sizes if size <= limit)
 
 
-def _row(problem: Problem, packing: Packing) -> Side | None:
-    device, unroll = problem.device, _packs_per_thread(problem, packing)
-    packs = problem.facts.bucket(problem.packs(problem.reduced, packing), _sizes(device, unroll))
-    if packs is None:
+def _row(problem: Problem, vectorization: Vectorization) -> Dimension | None:
+    device = problem.device
+    max_unroll = _vectors_per_thread(problem, vectorization)
+    length = problem.vectors(problem.reduced, vectorization)
+    vectors = problem.bucket(length, _row_buckets(device, max_unroll))
+    if vectors is None:
         return None
-    threads, cluster = -(-packs // unroll), 1
+    threads, cluster = ceil_div(vectors, max_unroll), 1
     while threads > min(_ROW_THREADS, device.block_threads) and cluster < device.cluster_blocks:
-        threads, cluster = -(-threads // 2), 2 * cluster
+        threads, cluster = ceil_div(threads, 2), 2 * cluster
     if threads > WARP:
-        threads = -(-threads // WARP) * WARP
-    else:  # a power of two, and wide enough for a warp to read whole sectors
-        threads = max(
-            power_of_two_above(threads), min(packs & -packs, 8 if packing.width > 1 else 4)
-        )
-    unroll = -(-packs // (threads * cluster))
-    return Side(problem.reduced, packing, threads, unroll, cluster, rest=None)
+        threads = round_up(threads, WARP)
+    else:
+        # Part of a warp must be a power of two, and should be wide enough to read whole sectors.
+        sector_threads = 8 if vectorization.width > 1 else 4
+        evenly_busy = min(largest_power_of_two_dividing(vectors), sector_threads)
+        threads = max(next_power_of_two(threads), evenly_busy)
+    unroll = ceil_div(vectors, threads * cluster)
+    return Dimension(
+        problem.reduced, vectorization, threads=threads, unroll=unroll, cluster=cluster, rest=None
+    )

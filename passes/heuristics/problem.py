@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,16 +16,24 @@ from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.runs import Rows, Run
 from fuser.passes.analysis.facts import Facts
 
+REGISTER_BYTES = 4
+
 # A thread that takes more than a 32-byte sector at once spreads each access of its warp too thin.
-_MAX_PACK_BYTES = 32
-_PEELED_ROWS, _PEELED_PACKS = 128, 32
-_BRIEF_POINTS = 20  # for each thread that the device holds: a few microseconds of memory traffic
-_EARLY_BYTES = 1_500_000  # for each SM: about 65 microseconds
-_EARLY_ROW = 1024
+_MAX_VECTOR_BYTES = 32
+# Peeled columns pay for their extra blocks from this many rows, of this many vectors each.
+_MIN_PEELED_ROWS = 128
+_MIN_PEELED_VECTORS = 32
+# This many points for each thread that the device holds take a few microseconds to move.
+_LAUNCH_BOUND_POINTS = 20
+# With fewer rows than this for each SM, the SMs cannot hide the latency of one behind the others.
+_FEW_ROWS_PER_SM = 4
+# An SM moves this much in about 65 microseconds, beside which the gap between kernels is small.
+_DEPENDENT_LAUNCH_BYTES = 1_500_000
+_DEPENDENT_LAUNCH_MIN_ROW = 1024
 
 
 @dataclass(frozen=True)
-class Access:
+class MemoryAccess:
     op: LoadOp | StoreOp
     axes: frozenset[str]
 
@@ -37,75 +45,92 @@ class Access:
     def address(self) -> Expr:
         return self.op.at.data
 
+    @property
+    def is_store(self) -> bool:
+        return isinstance(self.op, StoreOp)
+
     def runs_along(self, axis: str) -> bool:
         return self.address.slope(axis) == 1
 
 
 @dataclass(frozen=True)
-class Packing:
-    """How many neighbouring elements a thread takes at once."""
+class Vectorization:
+    """How many neighbouring elements a thread takes at once.
+
+    The *phase* of a row is the place of its first element within an aligned vector. A row that is
+    out of phase is *peeled*: its ends are taken one element at a time, and the rest as vectors.
+    """
 
     width: int = 1
     phase: Expr | None = None
-    """If the ends are peeled, the address at which the anchor access starts."""
+    """If rows are peeled, the address of a row's first element in the access that is aligned."""
 
-    def phases_along(self, axes: Sequence[str]) -> int:
+    @property
+    def is_peeled(self) -> bool:
+        return self.phase is not None
+
+    def phase_period(self, axes: Sequence[str]) -> int:
         """After how many steps along `axes` the phase repeats."""
         return self.width if self.phase and not self.phase.names.isdisjoint(axes) else 1
 
 
+SCALAR = Vectorization()
+
+
 class Problem:
     def __init__(self, kernel: KernelOp, facts: Facts) -> None:
-        self.facts, self.device = facts, facts.device
-        self._kernel, self.axes = kernel, kernel.axes
+        self.facts = facts
+        self.device = facts.device
+        self._kernel = kernel
+        self.axes = kernel.axes
         self.flow = kernel.dataflow()
         self.reduced = [axis for axis in self.axes if axis in self.flow.reduced]
         self.kept = [axis for axis in self.axes if axis not in self.flow.reduced]
         memory_ops = (op for op in self.flow.ops if isinstance(op, LoadOp | StoreOp))
-        self.accesses = [Access(op, self.flow.domain[op]) for op in memory_ops]
+        self.accesses = [MemoryAccess(op, self.flow.domain[op]) for op in memory_ops]
 
     @property
     def innermost(self) -> str:
         return next(reversed(self.axes))
 
     @cached_property
-    def streams(self) -> list[Access]:
-        """The accesses that move the bulk of the bytes: those that span the most of the space."""
+    def bulk_accesses(self) -> list[MemoryAccess]:
+        """The accesses that move most of the bytes: those that span the most of the space."""
         sizes = [self.facts.estimate(self.extent(list(access.axes))) for access in self.accesses]
         return [access for access, size in zip(self.accesses, sizes) if size == max(sizes)]
 
     @property
-    def streamed_loads(self) -> list[Access]:
-        return [access for access in self.streams if isinstance(access.op, LoadOp)]
+    def bulk_loads(self) -> list[MemoryAccess]:
+        return [access for access in self.bulk_accesses if not access.is_store]
+
+    @property
+    def has_bulk_stores(self) -> bool:
+        return any(access.is_store for access in self.bulk_accesses)
 
     @property
     def itemsize(self) -> int:
-        """That of the widest stream."""
-        return max(access.itemsize for access in self.streams)
+        """The size of the widest element among the bulk accesses."""
+        return max(access.itemsize for access in self.bulk_accesses)
 
     @property
     def state_bytes(self) -> int:
-        """Of one accumulator for each reduction."""
-        return sum(op.state_size * op.dtype.itemsize for op in self.flow.reductions)
+        """The size of one accumulator for each reduction."""
+        return state_bytes_of(self.flow.reductions)
 
     @property
     def column_bytes(self) -> int:
         """What a thread holds for each of its columns, where the reductions run across rows."""
-        loads = (a for a in self.accesses if isinstance(a.op, LoadOp) and a.axes == {*self.kept})
-        return self.state_bytes + sum(max(access.itemsize, 4) for access in loads)
-
-    @property
-    def writes_streams(self) -> bool:
-        return len(self.streams) > len(self.streamed_loads)
+        loads = (a for a in self.accesses if not a.is_store and a.axes == set(self.kept))
+        return self.state_bytes + sum(max(access.itemsize, REGISTER_BYTES) for access in loads)
 
     def runs(self, rows: Sequence[str]) -> list[Run]:
-        """The streams that could be buffered by blocks which share out the axes `rows`."""
+        """The bulk accesses that could be buffered by blocks which share out the axes `rows`."""
         if not rows or list(rows) != list(self.axes)[: len(rows)]:
             return []
         view = Rows(self._kernel, rows, self.facts.known)
-        arguments = dict.fromkeys(access.op.buffer for access in self.streams)
+        arguments = dict.fromkeys(access.op.buffer for access in self.bulk_accesses)
         runs = filter(None, map(view.run_of, arguments))
-        # Of a longer row, the kernel would use only a slice.
+        # A longer row is not worth buffering, since the kernel uses only a slice of it.
         return [
             run for run in runs if self.facts.known.proves(at_most(run.row_length, view.length))
         ]
@@ -122,89 +147,109 @@ class Problem:
             op.resumes or flow.stage[op] for op in flow.reductions
         )
 
+    @property
+    def points(self) -> Expr:
+        """The size of the iteration space."""
+        return self.extent(list(self.axes))
+
     def extent(self, axes: Sequence[str]) -> Expr:
         return self.facts.known.simplify(product(self.axes[axis] for axis in axes))
 
-    def packs(self, axes: Sequence[str], packing: Packing) -> Expr:
-        return self.facts.known.simplify(self.extent(axes) // packing.width)
-
-    def is_brief(self) -> bool:
-        """Whether the kernel takes about as long as its launch."""
-        if any(op.resumes for op in self.flow.reductions):
-            return True
-        if self.reduced and self.innermost in self.reduced and not self.has_few_rows():
-            return False  # one guard then serves both questions
-        threads = self.device.sms * self.device.sm_threads
-        return not self.at_least(self.extent(list(self.axes)), threads * _BRIEF_POINTS)
-
-    def gains_from_early_start(self) -> bool:
-        """Whether the gap after the previous kernel would be several percent of this one's time."""
-        if self.is_brief():
-            return True
-        # Its loads could then not pass its stores, and a loop over short rows depends on that.
-        if self.flow.carried and not self.at_least(self.extent(self.reduced), _EARLY_ROW):
-            return False
-        loads = self.loaded_bytes(Packing())
-        stores = sum(access.itemsize for access in self.streams if isinstance(access.op, StoreOp))
-        traffic = self.extent(list(self.axes)) * (loads + stores)
-        return not self.at_least(traffic, self.device.sms * _EARLY_BYTES)
-
-    def has_few_rows(self) -> bool:
-        """Then latency counts for more than throughput."""
-        return not self.at_least(self.extent(self.kept), 4 * self.device.sms)
+    def vectors(self, axes: Sequence[str], vectorization: Vectorization) -> Expr:
+        """How many whole vectors lie along `axes`."""
+        return self.facts.known.simplify(self.extent(axes) // vectorization.width)
 
     def at_least(self, expr: Expr, limit: int) -> bool:
         return self.facts.holds(at_most(limit, expr))
 
-    def loaded_bytes(self, packing: Packing) -> int:
-        """What a thread reads from the streams for one pack, where parts of a cat count once."""
-        loads = self.streamed_loads
+    def bucket(self, expr: Expr, limits: Sequence[int]) -> int | None:
+        return self.facts.bucket(expr, limits)
+
+    def bound(self, expr: Expr) -> int:
+        return self.facts.bound(expr)
+
+    def divides(self, factor: int, expr: Expr) -> bool:
+        return self.facts.divides(factor, expr)
+
+    def is_launch_bound(self) -> bool:
+        """Whether the kernel takes about as long as its launch."""
+        if any(op.resumes for op in self.flow.reductions):
+            return True
+        # The heuristic for rows has asked this already, so the answer needs no further guard.
+        if self.reduced and self.innermost in self.reduced and not self.has_few_rows():
+            return False
+        threads = self.device.sms * self.device.sm_threads
+        return not self.at_least(self.points, threads * _LAUNCH_BOUND_POINTS)
+
+    def gains_from_dependent_launch(self) -> bool:
+        """Whether the gap after the previous kernel, which a programmatic dependent launch
+        closes, would be several percent of this kernel's time."""
+        if self.is_launch_bound():
+            return True
+        # After a wait for the previous kernel, the CUDA compiler moves no load above a store. A
+        # loop over short rows is fast only if it does.
+        row_length = self.extent(self.reduced)
+        if self.flow.carried and not self.at_least(row_length, _DEPENDENT_LAUNCH_MIN_ROW):
+            return False
+        stored = sum(access.itemsize for access in self.bulk_accesses if access.is_store)
+        traffic = self.points * (self.loaded_bytes(SCALAR) + stored)
+        return not self.at_least(traffic, self.device.sms * _DEPENDENT_LAUNCH_BYTES)
+
+    def has_few_rows(self) -> bool:
+        """Whether latency counts for more than throughput."""
+        return not self.at_least(self.extent(self.kept), _FEW_ROWS_PER_SM * self.device.sms)
+
+    def loaded_bytes(self, vectorization: Vectorization) -> int:
+        """What a thread's bulk loads read for one vector. The parts of a cat count once."""
+        loads = self.bulk_loads
         plain = sum(access.itemsize for access in loads if not access.op.conditions)
         masked = max((access.itemsize for access in loads if access.op.conditions), default=0)
-        return max(plain + masked, 1) * packing.width
+        return max(plain + masked, 1) * vectorization.width
 
-    def packing(self, axes: Sequence[str], peel_from: int | None = None) -> Packing:
-        """The widest packs along `axes`, merged. With at least `peel_from` packs in them, ends that
-        do not fit are peeled; otherwise the packs get narrower."""
-        along = [a for a in self.streams if axes and a.runs_along(axes[-1])]
+    def vectorization(self, axes: Sequence[str], peel_from: int | None = None) -> Vectorization:
+        """The widest vectors along `axes`, merged. Rows that do not fit them are peeled if they
+        have at least `peel_from` vectors, and otherwise get narrower vectors."""
+        along = [access for access in self.bulk_accesses if axes and access.runs_along(axes[-1])]
         if not along:
-            return Packing()
+            return SCALAR
+        inner = axes[-1]
         sizes = [access.itemsize for access in along]
-        width = min(ALIGNMENT // min(sizes), _MAX_PACK_BYTES // max(sizes))
-        # Loads can be shifted into phase and stores cannot, so a store is the anchor.
-        anchor = max(along, key=lambda access: isinstance(access.op, StoreOp))
-        inner, start = axes[-1], anchor.address.substitute({axes[-1]: ZERO})
-        fits = self.facts.divides(width, self.axes[inner]) and self.is_multiple(start, width)
+        width = min(ALIGNMENT // min(sizes), _MAX_VECTOR_BYTES // max(sizes))
+        # Loads can be shifted into phase and stores cannot, so vectors are aligned with a store.
+        anchor = max(along, key=lambda access: access.is_store)
+        start = anchor.address.substitute({inner: ZERO})
+        fits = self.divides(width, self.axes[inner]) and self.is_multiple(start, width)
         phase = anchor.address.substitute(dict.fromkeys(axes, ZERO))
-        is_known = phase.names <= self.axes.keys() | self.facts.hints.keys()  # not read from data
-        can_peel = not fits and is_known and self._is_dense(anchor, axes)
+        depends_on_data = not phase.names <= self.axes.keys() | self.facts.hints.keys()
+        can_peel = not fits and not depends_on_data and self._is_dense(anchor, axes)
         if can_peel and peel_from and self.at_least(self.extent(axes), peel_from * width):
-            if len(axes) > 1:  # then what is constant along the innermost changes once in a pack
+            if len(axes) > 1:
                 self.at_least(self.axes[inner], width)
-            return Packing(width, phase)
-        while not self.facts.divides(width, self.axes[inner]):
+            return Vectorization(width, phase)
+        while not self.divides(width, self.axes[inner]):
             width //= 2
         self._learn_alignments(inner, width)
-        return Packing(width)
+        return Vectorization(width)
 
-    def column_packing(
-        self, columns: Sequence[str], rows: Sequence[str], peel_below: int = 4
-    ) -> Packing:
-        """For threads that own columns. Peeling those takes a block for each phase of the rows, so
-        it pays only for many long rows whose packs would else be under `peel_below` bytes."""
-        packing = self.packing(columns)
-        is_narrow = all(access.itemsize * packing.width < peel_below for access in self.streams)
-        is_plain = len(rows) == 1 and not any(access.op.conditions for access in self.streams)
-        if is_narrow and is_plain and self.at_least(self.extent(rows), _PEELED_ROWS):
-            return self.packing(columns, _PEELED_PACKS)
-        return packing
+    def column_vectorization(
+        self, columns: Sequence[str], rows: Sequence[str], peel_below: int = REGISTER_BYTES
+    ) -> Vectorization:
+        """The vectors of threads that own columns. Peeling then takes a block for each phase, so
+        it pays only for many long rows whose vectors would else be under `peel_below` bytes."""
+        plain = self.vectorization(columns)
+        bulk = self.bulk_accesses
+        is_narrow = all(access.itemsize * plain.width < peel_below for access in bulk)
+        can_peel = len(rows) == 1 and not any(access.op.conditions for access in bulk)
+        if is_narrow and can_peel and self.at_least(self.extent(rows), _MIN_PEELED_ROWS):
+            return self.vectorization(columns, _MIN_PEELED_VECTORS)
+        return plain
 
-    def _is_dense(self, access: Access, axes: Sequence[str]) -> bool:
+    def _is_dense(self, access: MemoryAccess, axes: Sequence[str]) -> bool:
         for outer, inner in pairwise(axes):
-            slopes = access.address.slope(outer), access.address.slope(inner)
-            if slopes[0] is None or slopes[1] is None:
+            outer_stride, inner_stride = access.address.slope(outer), access.address.slope(inner)
+            if outer_stride is None or inner_stride is None:
                 return False
-            if not self.facts.known.same(slopes[0], slopes[1] * self.axes[inner]):
+            if not self.facts.known.same(outer_stride, inner_stride * self.axes[inner]):
                 return False
         return True
 
@@ -220,46 +265,50 @@ class Problem:
     def edges(self, axis: str) -> list[Expr]:
         """The places along `axis` at which a mask changes, as where the parts of a cat meet."""
         masks = (op.conditions for op in self.flow.ops if isinstance(op, MaskedOp))
+        conditions = dict.fromkeys(condition for mask in masks for condition in mask)
         return [
             condition.expr.substitute({axis: ZERO}) + int(slope == -1)
-            for mask in masks
-            for condition in mask
+            for condition in conditions
             if (slope := condition.expr.slope(axis)) in (1, -1)
         ]
 
     def is_multiple(self, expr: Expr, factor: int) -> bool:
         """Whether `factor` divides `expr` at every point of the space."""
         symbols = self.facts.hints.keys()
-        return all(
-            self.facts.divides(factor, Expr({tuple(a for a in m if a.names <= symbols): c}))
-            for m, c in expr.terms.items()
-        )
+        for monomial, coefficient in expr.terms.items():
+            invariant = tuple(atom for atom in monomial if atom.names <= symbols)
+            if not self.divides(factor, Expr({invariant: coefficient})):
+                return False
+        return True
 
     @cached_property
     def row_loads(self) -> list[Operation]:
-        """The streams that a later stage needs."""
+        """The bulk loads that a later stage needs."""
         flow = self.flow
-        along = (access for access in self.streams if access.axes & flow.reduced)
+        along = (access for access in self.bulk_accesses if access.axes & flow.reduced)
         return self._needed_later([access.op for access in along if flow.is_plain_load(access.op)])
 
     @cached_property
     def row_values(self) -> list[Operation]:
-        """What later stages need of the streams, computed as far as takes no more bytes."""
-        flow, best = self.flow, self.row_loads
+        """The values to hold for later stages: `row_loads`, or values computed from them where
+        those take no more bytes."""
+        flow = self.flow
+        best = self.row_loads
         first = min(flow.row_stages, default=0)
         early = set(flow.needed_for(op for op in flow.sinks if flow.stage[op] == first))
         for op in flow.needed_for(self._later_sinks):
             is_candidate = op in early and len(op.results) == 1 and not isinstance(op, ReduceOp)
             if is_candidate and op not in best and flow.axes(op) == flow.space:
-                trial = self._needed_later([*best, op])
-                if op in trial and bytes_of(trial) <= bytes_of(best):
-                    best = trial
+                other = self._needed_later([*best, op])
+                if op in other and bytes_of(other) <= bytes_of(best):
+                    best = other
         return best
 
     @cached_property
     def late_loads(self) -> list[Operation]:
         """The other loads along the row that later stages need, such as a norm's weights."""
-        flow, needed = self.flow, self.flow.needed_for(self._later_sinks, set(self.row_values))
+        flow = self.flow
+        needed = flow.needed_for(self._later_sinks, set(self.row_values))
         return [op for op in needed if flow.is_plain_load(op) and flow.axes(op) & flow.reduced]
 
     @cached_property
@@ -270,8 +319,8 @@ class Problem:
 
     @cached_property
     def _later_sinks(self) -> list[Operation]:
-        flow, first = self.flow, min(self.flow.row_stages, default=0)
-        return [op for op in flow.row_sinks if flow.stage[op] > first]
+        first = min(self.flow.row_stages, default=0)
+        return [op for op in self.flow.row_sinks if self.flow.stage[op] > first]
 
     def _needed_later(self, held: list[Operation]) -> list[Operation]:
         needed = self.flow.needed_for(self._later_sinks, known=set(held))
@@ -280,4 +329,9 @@ class Problem:
 
 
 def bytes_of(ops: Sequence[Operation]) -> int:
+    """The size of one element of each op's result."""
     return sum(tensor(op.results[0]).dtype.itemsize for op in ops)
+
+
+def state_bytes_of(reductions: Iterable[ReduceOp]) -> int:
+    return sum(op.state_size * op.dtype.itemsize for op in reductions)

@@ -1,7 +1,7 @@
 """Kernels that reduce along the innermost axis.
 
-A row gets as many threads as leave each a few packs: part of a warp, or a block. If a later stage
-walks the row again, the packs wait in registers or, for longer rows, in the shared memory of a
+A row gets as many threads as leave each a few vectors: part of a warp, or a block. If a later stage
+walks the row again, the vectors wait in registers or, for longer rows, in the shared memory of a
 cluster. Rows too long even for that are read again, and rows too few to fill the device are spread
 over the grid.
 """
@@ -11,140 +11,200 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.dialects.common.expr import minimum
+from fuser.dialects.common.integers import (
+    ceil_div,
+    largest_power_of_two_dividing,
+    next_power_of_two,
+    previous_power_of_two,
+)
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.passes.heuristics.buffered import short_rows
-from fuser.passes.heuristics.problem import Packing, Problem, bytes_of
-from fuser.passes.heuristics.tiling import (
-    Side,
-    Tiling,
-    fine_ladder,
-    ladder,
-    power_of_two_above,
-    power_of_two_below,
+from fuser.passes.heuristics.problem import (
+    REGISTER_BYTES,
+    SCALAR,
+    Problem,
+    Vectorization,
+    bytes_of,
 )
+from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, fine_ladder, ladder
 
-_BLOCK = 128  # small blocks finish at different times, so loads and stores overlap
+_BLOCK_THREADS = 128  # Small blocks finish at different times, so loads and stores overlap.
 _ROW_THREADS = 256
-_MAX_ROW_THREADS = 512  # so that an SM holds a second row, which loads while the first reduces
+_MAX_ROW_THREADS = 512  # An SM then holds a second row, which loads while the first reduces.
+_LINE_THREADS = 8  # The vectors of this many threads fill a 128-byte line.
 _BYTES_IN_FLIGHT = 64
-_HELD_BYTES = 128  # 32 registers; with twice that in all, an SM still runs 1,024 threads
+_HELD_BYTES = 128  # A thread holds this much of its row, in half of its registers.
+_THREAD_REGISTERS = 64  # An SM then runs 1,024 threads.
+_MAX_WEIGHT_BYTES = _HELD_BYTES // 2
 _MAX_UNROLL = 8
-_BLOCKS_PER_SM = 6  # for rows in shared memory: enough that some are always loading
-_LINE_THREADS = 8  # packs to a 128-byte line
-_PEEL_FROM = 8  # packs; shorter rows have as many elements in their ends as in their body
+_MAX_ROWS_PER_THREAD = 4
+_MIN_PEELED_VECTORS = 8  # Shorter rows have as many elements in their ends as in their body.
+
+# Of this many blocks with rows in shared memory, some are always loading.
+_BLOCKS_PER_SM = 6
+# Partial results and mbarriers need the rest of a block's shared memory.
+_ROW_SHARE_OF_SHARED = 15 / 16
+
+# A row is spread over the grid if that gives this many blocks at least two iterations each.
+_MIN_GRID_BLOCKS = 4
+_MIN_GRID_ITERATIONS = 2
+_GRID_WAVES = 2
 
 
 def rows(problem: Problem) -> Tiling:
     if tiling := short_rows(problem):
         return tiling
-    packing = problem.packing(problem.reduced, _PEEL_FROM)
-    if side := _in_registers(problem, packing):
-        per_block = max(min(_BLOCK, problem.device.block_threads) // side.threads, 1)
-        outer = Side(problem.kept, threads=per_block, unroll=_rows_per_thread(problem, side))
-        if not problem.walks_rows_again:
-            return Tiling("inner_reduction", outer, side)
-        # Left alone, the CUDA compiler spends registers on long rows until few blocks fit.
-        blocks = problem.device.sm_registers // (side.threads * _HELD_BYTES // 2)
-        occupancy = blocks if side.threads >= _ROW_THREADS else 0
-        tiling = Tiling("inner_persistent", outer, side, Memory.REGISTERS, occupancy)
-        is_light = (side.unroll * packing.width) * bytes_of(problem.late_loads) <= _HELD_BYTES // 2
-        return replace(tiling, keeps_weights=is_light and problem.has_few_rows())
+    vectorization = _vectorization(problem)
+    if row := _in_registers(problem, vectorization):
+        return _register_tiling(problem, row)
+    outer = Dimension(problem.kept)
     if not problem.walks_rows_again:
-        return Tiling("inner_reduction", Side(problem.kept), _looped(problem, packing))
-    if side := _in_shared(problem, packing):
-        return Tiling("inner_persistent", Side(problem.kept), side, Memory.SHARED)
+        return Tiling(Scheduler.INNER_REDUCTION, outer, _looped(problem, vectorization))
+    if row := _in_shared(problem, vectorization):
+        return Tiling(Scheduler.INNER_PERSISTENT, outer, row, keep=Memory.SHARED)
     # With few rows under way at once, the second read may find them in the L2 cache.
-    threads = min(_MAX_ROW_THREADS, problem.device.block_threads)
-    side = replace(
-        _looped(problem, packing), threads=threads, cluster=problem.device.cluster_blocks
+    row = replace(
+        _looped(problem, vectorization),
+        threads=min(_MAX_ROW_THREADS, problem.device.block_threads),
+        cluster=problem.device.cluster_blocks,
     )
-    return Tiling("inner_reread", Side(problem.kept), side)
+    return Tiling(Scheduler.INNER_REREAD, outer, row)
 
 
 def fills_device(problem: Problem) -> bool:
+    """Whether a kernel that walks its rows again beats two kernels."""
     if not problem.walks_rows_again:
         return True
     device = problem.device
-    if len(problem.reduced) > 1 and not problem.is_brief() and not holds_rows(problem):
-        is_packed = problem.packing(problem.reduced, _PEEL_FROM).width > 1
-        if not is_packed:  # after a cut, at least the second walk can take whole packs
-            return False
+    is_large = len(problem.reduced) > 1 and not problem.is_launch_bound()
+    # After a cut, at least the second walk can take whole vectors.
+    if is_large and not holds_rows(problem) and _vectorization(problem).width == 1:
+        return False
     # One cluster takes this much in the time of the launches that a cut would add.
-    quick = device.cluster_blocks * min(_MAX_ROW_THREADS, device.block_threads) * _HELD_BYTES
-    row_bytes = problem.extent(problem.reduced) * problem.loaded_bytes(Packing())
-    if not problem.at_least(row_bytes, quick + 1):
+    quick_bytes = device.cluster_blocks * min(_MAX_ROW_THREADS, device.block_threads) * _HELD_BYTES
+    row_bytes = problem.extent(problem.reduced) * problem.loaded_bytes(SCALAR)
+    if not problem.at_least(row_bytes, quick_bytes + 1):
         return True
     return problem.at_least(problem.extent(problem.kept) * device.cluster_blocks, device.sms // 2)
 
 
 def holds_rows(problem: Problem) -> bool:
     """Whether a row would stay on the chip, so that walking it once more costs no read."""
-    packing = problem.packing(problem.reduced, _PEEL_FROM)
-    is_short = _in_registers(problem, packing) is not None
-    return is_short or (problem.walks_rows_again and _in_shared(problem, packing) is not None)
+    vectorization = _vectorization(problem)
+    if _in_registers(problem, vectorization):
+        return True
+    return problem.walks_rows_again and _in_shared(problem, vectorization) is not None
 
 
-def _in_registers(problem: Problem, packing: Packing) -> Side | None:
-    """A tiling that gives each pack of a row its own slot, if the row is short enough."""
-    device, loaded = problem.device, problem.loaded_bytes(packing)
-    per_pack = max(bytes_of(problem.row_values) * packing.width, loaded, 4)
-    most = min(power_of_two_below(_HELD_BYTES // per_pack), _MAX_UNROLL)
-    limit = min(_MAX_ROW_THREADS if problem.walks_rows_again else _BLOCK, device.block_threads)
-    packs = problem.facts.bucket(problem.packs(problem.reduced, packing), ladder(limit * most))
-    if packs is None:
+def _vectorization(problem: Problem) -> Vectorization:
+    return problem.vectorization(problem.reduced, peel_from=_MIN_PEELED_VECTORS)
+
+
+def _register_tiling(problem: Problem, row: Dimension) -> Tiling:
+    device = problem.device
+    rows_per_block = max(min(_BLOCK_THREADS, device.block_threads) // row.threads, 1)
+    outer = Dimension(problem.kept, threads=rows_per_block, unroll=_rows_per_thread(problem, row))
+    if not problem.walks_rows_again:
+        return Tiling(Scheduler.INNER_REDUCTION, outer, row)
+    # Left alone, the CUDA compiler spends registers on long rows until few blocks fit.
+    resident = device.sm_registers // (row.threads * _THREAD_REGISTERS)
+    weight_bytes = row.unroll * row.width * bytes_of(problem.late_loads)
+    return Tiling(
+        Scheduler.INNER_PERSISTENT,
+        outer,
+        row,
+        keep=Memory.REGISTERS,
+        occupancy=resident if row.threads >= _ROW_THREADS else 0,
+        keeps_weights=weight_bytes <= _MAX_WEIGHT_BYTES and problem.has_few_rows(),
+    )
+
+
+def _in_registers(problem: Problem, vectorization: Vectorization) -> Dimension | None:
+    """A tiling that gives each vector of a row its own slot, if the row is short enough."""
+    device = problem.device
+    loaded = problem.loaded_bytes(vectorization)
+    held = max(bytes_of(problem.row_values) * vectorization.width, loaded, REGISTER_BYTES)
+    max_unroll = min(previous_power_of_two(_HELD_BYTES // held), _MAX_UNROLL)
+    max_threads = _MAX_ROW_THREADS if problem.walks_rows_again else _BLOCK_THREADS
+    max_threads = min(max_threads, device.block_threads)
+    length = problem.vectors(problem.reduced, vectorization)
+    vectors = problem.bucket(length, ladder(max_threads * max_unroll))
+    if vectors is None:
         return None
-    wanted = min(power_of_two_below(_BYTES_IN_FLIGHT // loaded), most)
-    if problem.has_few_rows() and packs >= 2 * WARP:  # more threads make a shorter wait
-        unroll = power_of_two_below(2 * (packs - 1) // limit)
-        return Side(problem.reduced, packing, packs // unroll, unroll, rest=None)
-    # The most that divide the bucket, but enough for a warp to read whole lines. Peeled rows are
-    # not in line anyway, and have too many instructions to afford idle threads.
-    least = _LINE_THREADS if packing.phase is None else _LINE_THREADS // 2
-    threads = max(packs & -packs, min(power_of_two_above(packs), least))
-    while threads > _LINE_THREADS and packs // threads * 2 <= wanted:
+
+    if problem.has_few_rows() and vectors >= 2 * WARP:
+        # More threads make a shorter wait, so they unroll only what a block cannot take at once.
+        unroll = previous_power_of_two(2 * (vectors - 1) // max_threads)
+        threads = vectors // unroll
+        return Dimension(problem.reduced, vectorization, threads=threads, unroll=unroll, rest=None)
+
+    # Start from the most threads that divide the bucket, but enough to read whole lines. Peeled
+    # rows are out of line anyway, and have too many instructions to afford idle threads.
+    min_threads = _LINE_THREADS // 2 if vectorization.is_peeled else _LINE_THREADS
+    threads = max(
+        largest_power_of_two_dividing(vectors), min(next_power_of_two(vectors), min_threads)
+    )
+    wanted_unroll = min(previous_power_of_two(_BYTES_IN_FLIGHT // loaded), max_unroll)
+    while threads > _LINE_THREADS and vectors // threads * 2 <= wanted_unroll:
         threads //= 2
-    while threads > _ROW_THREADS and packs // threads * 2 <= most:
+    while threads > _ROW_THREADS and vectors // threads * 2 <= max_unroll:
         threads //= 2
-    threads = min(threads * 4 if packs // threads > most else threads, device.block_threads)
-    return Side(problem.reduced, packing, threads, -(-packs // threads), rest=None)
+    if vectors // threads > max_unroll:
+        threads *= 4  # The bucket is three times a power of two, and a thread cannot hold three.
+    threads = min(threads, device.block_threads)
+    unroll = ceil_div(vectors, threads)
+    return Dimension(problem.reduced, vectorization, threads=threads, unroll=unroll, rest=None)
 
 
-def _rows_per_thread(problem: Problem, side: Side) -> int:
-    if side.threads > WARP or problem.has_few_rows():
+def _rows_per_thread(problem: Problem, row: Dimension) -> int:
+    if row.threads > WARP or problem.has_few_rows():
         return 1
-    in_flight = side.unroll * problem.loaded_bytes(side.packing)
-    return min(power_of_two_below(_BYTES_IN_FLIGHT // 2 // in_flight), 4)
+    in_flight = row.unroll * problem.loaded_bytes(row.vectorization)
+    return min(previous_power_of_two(_BYTES_IN_FLIGHT // 2 // in_flight), _MAX_ROWS_PER_THREAD)
 
 
-def _in_shared(problem: Problem, packing: Packing) -> Side | None:
+def _in_shared(problem: Problem, vectorization: Vectorization) -> Dimension | None:
+    """A tiling that holds a row in the shared memory of a cluster, if it fits."""
     device = problem.device
-    pack_bytes = bytes_of(problem.row_loads) * packing.width
-    if packing.width == 1 or not pack_bytes:  # only packs can be copied past the registers
+    vector_bytes = bytes_of(problem.row_loads) * vectorization.width
+    if vectorization.width == 1 or not vector_bytes:  # cp.async copies only vectors.
         return None
-    room = min(device.sm_shared // 2, device.block_shared) * 15 // 16 // pack_bytes
-    buckets = fine_ladder(room * device.cluster_blocks)
-    packs = problem.facts.bucket(problem.packs(problem.reduced, packing), buckets)
-    if packs is None:
+    two_per_sm = min(device.sm_shared // 2, device.block_shared)
+    block_vectors = int(two_per_sm * _ROW_SHARE_OF_SHARED) // vector_bytes
+    length = problem.vectors(problem.reduced, vectorization)
+    vectors = problem.bucket(length, fine_ladder(block_vectors * device.cluster_blocks))
+    if vectors is None:
         return None
+    row_bytes = vectors * vector_bytes
     share = device.sm_shared // _BLOCKS_PER_SM
-    cluster = min(power_of_two_below(2 * packs * pack_bytes // share), device.cluster_blocks)
-    # Weights are waited for pack by pack, so those rows gain sooner from more threads.
-    is_large = packs * pack_bytes // cluster > (share if problem.late_loads else 2 * share)
+    cluster = min(previous_power_of_two(2 * row_bytes // share), device.cluster_blocks)
+    # A thread waits for its weights vector by vector, so such rows gain sooner from more threads.
+    is_large = row_bytes // cluster > (share if problem.late_loads else 2 * share)
     threads = min(_MAX_ROW_THREADS if is_large else _ROW_THREADS, device.block_threads)
-    unroll = -(-packs // (threads * cluster))
-    if unroll * threads * pack_bytes > device.block_shared * 15 // 16:
+    unroll = ceil_div(vectors, threads * cluster)
+    if unroll * threads * vector_bytes > device.block_shared * _ROW_SHARE_OF_SHARED:
         return None
-    return Side(problem.reduced, packing, threads, unroll, cluster, rest=None)
+    return Dimension(
+        problem.reduced, vectorization, threads=threads, unroll=unroll, cluster=cluster, rest=None
+    )
 
 
-def _looped(problem: Problem, packing: Packing) -> Side:
+def _looped(problem: Problem, vectorization: Vectorization) -> Dimension:
+    """A tiling for rows of any length."""
     device = problem.device
-    unroll = min(power_of_two_below(_BYTES_IN_FLIGHT // problem.loaded_bytes(packing)), _MAX_UNROLL)
+    wanted_unroll = previous_power_of_two(_BYTES_IN_FLIGHT // problem.loaded_bytes(vectorization))
+    unroll = min(wanted_unroll, _MAX_UNROLL)
     threads = min(_ROW_THREADS, device.block_threads)
-    side = Side(problem.reduced, packing, threads, unroll, rest=Binding.SERIAL)
-    count, wanted = problem.extent(problem.kept), 2 * device.sms * device.sm_threads // threads
-    chunks = problem.packs(problem.reduced, packing) // (threads * unroll * 2)
-    if problem.may_use_grid and problem.at_least(chunks, 4) and not problem.at_least(count, wanted):
-        return replace(side, blocks=minimum(chunks, (count + wanted - 1) // count))
-    return side
+    row = Dimension(
+        problem.reduced, vectorization, threads=threads, unroll=unroll, rest=Binding.SERIAL
+    )
+    if not problem.may_use_grid:
+        return row
+    row_count = problem.extent(problem.kept)
+    wanted_blocks = _GRID_WAVES * device.sms * device.sm_threads // threads
+    vectors = problem.vectors(problem.reduced, vectorization)
+    chunks = vectors // (threads * unroll * _MIN_GRID_ITERATIONS)
+    if not problem.at_least(chunks, _MIN_GRID_BLOCKS) or problem.at_least(row_count, wanted_blocks):
+        return row
+    return replace(row, blocks=minimum(chunks, (row_count + wanted_blocks - 1) // row_count))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
 from xdsl.ir import Operation
 
@@ -23,44 +25,72 @@ from fuser.dialects.sched.schedule import (
     SplitOp,
     UnswitchOp,
 )
-from fuser.passes.heuristics.problem import Packing, Problem
+from fuser.passes.heuristics.problem import SCALAR, Problem, Vectorization
+
+
+class Scheduler(StrEnum):
+    """The label of a kernel in profiles and reports. It changes nothing in the kernel."""
+
+    POINTWISE = "pointwise"
+    TRANSPOSE = "transpose"
+    INNER_REDUCTION = "inner_reduction"
+    INNER_PERSISTENT = "inner_persistent"
+    INNER_REREAD = "inner_reread"
+    OUTER_REDUCTION = "outer_reduction"
+    OUTER_PERSISTENT = "outer_persistent"
+    OUTER_REREAD = "outer_reread"
+    INNER_OUTER = "inner_outer"
+
+    def keeping_rows(self, keeps_rows: bool) -> Scheduler:
+        """The label of the same kernel when it holds its rows, or else reads them again."""
+        for persistent, reread in (
+            (Scheduler.INNER_PERSISTENT, Scheduler.INNER_REREAD),
+            (Scheduler.OUTER_PERSISTENT, Scheduler.OUTER_REREAD),
+        ):
+            if self in (persistent, reread):
+                return persistent if keeps_rows else reread
+        return self
 
 
 @dataclass(frozen=True)
-class Side:
-    """Some axes, merged and split into `[rest, blocks, cluster, batch, unroll, threads, pack]`.
-    Or, in place of the pack, `phases`: rows that far apart start at the same place in a pack, so a
-    block that takes only those can peel them all alike.
-    """
+class Dimension:
+    """Axes, merged and split into `[rest, blocks, cluster, batch, unroll, threads, vector]`."""
 
     axes: Sequence[str] = ()
-    packing: Packing = field(default_factory=Packing)
+    vectorization: Vectorization = SCALAR
+    _: KW_ONLY
     threads: int = 1
     unroll: int = 1
+    batch: int = 1
+    """A serial loop over the rows in a buffer, which lets it hold more than the registers do."""
     cluster: int = 1
     blocks: Expr | None = None
     rest: Binding | None = Binding.GRID
     """What takes the remaining iterations. None if a guard rules them out."""
     phases: int = 1
-    batch: int = 1
-    """A serial loop over the rows in a buffer, which can so hold more than the registers."""
+    """Rows this far apart have the same phase. A block takes rows of only one phase, so that it
+    can peel them all alike."""
+
+    @property
+    def width(self) -> int:
+        return self.vectorization.width
 
 
 @dataclass(frozen=True)
 class Tiling:
-    scheduler: str
-    outer: Side
-    inner: Side
-    """Its threads are neighbours in a warp."""
+    scheduler: Scheduler
+    outer: Dimension
+    inner: Dimension
+    """The dimension whose threads are neighbours in a warp."""
+    _: KW_ONLY
     keep: Memory | None = None
     occupancy: int = 0
     is_buffered: bool = False
     keeps_weights: bool = False
     """Loads what later stages need along with the row, so that there is one wait for memory."""
-    prefetches: bool = False
     shares_weights: bool = False
-    """Loads them once for all the rows of a block, into shared memory."""
-
+    """Loads the weights into shared memory, once for all the rows of a block."""
+    prefetches: bool = False
     is_unswitched: bool = False
     is_in_lockstep: bool = False
 
@@ -68,9 +98,13 @@ class Tiling:
     def row_axes(self) -> Sequence[str]:
         return self.outer.axes or self.inner.axes
 
+    @property
+    def threads(self) -> int:
+        return self.outer.threads * self.inner.threads
+
     def steps(self, problem: Problem) -> list[Operation]:
-        writer = Writer(problem)
-        loops = [loop for side in (self.outer, self.inner) for loop in writer.tile(side)]
+        writer = ScheduleWriter(problem)
+        loops = [*writer.tile(self.outer), *writer.tile(self.inner)]
         order = sorted(loops, key=lambda loop: list(Binding).index(loop[1]))
         steps = [*writer.steps, LoopsOp.of(order=order)]
         if self.occupancy:
@@ -93,7 +127,16 @@ class Tiling:
         return steps
 
 
-class Writer:
+class _Level(NamedTuple):
+    """One split of a dimension."""
+
+    factor: ExprLike
+    binding: Binding
+    remainder: str
+    """What the loop that is left over counts."""
+
+
+class ScheduleWriter:
     """Collects splits and merges, and names each loop after its axis and its purpose."""
 
     def __init__(self, problem: Problem) -> None:
@@ -119,57 +162,55 @@ class Writer:
         self.steps.append(SplitOp.of(loop=loop, by=by, into=names))
         return names
 
-    def tile(self, side: Side) -> list[tuple[str, Binding]]:
-        if not side.axes:
+    def tile(self, dimension: Dimension) -> list[tuple[str, Binding]]:
+        """The loops of `dimension`, from the outermost."""
+        if not dimension.axes:
             return []
-        stem = loop = self.merge(side.axes)
+        stem = loop = self.merge(dimension.axes)
         loops: list[tuple[str, Binding]] = []
-        width, phase = side.packing.width, side.packing.phase
+        phase = dimension.vectorization.phase
         if phase is not None:
-            names = self.name(f"{stem}_packs"), self.name(f"{stem}_vector")
-            self.steps.append(PeelOp.of(loop=loop, by=width, phase=phase, into=names))
-            loop, loops = names[0], [(names[1], Binding.VECTOR)]
-        if side.phases > 1:
-            loop, inner = self.split(loop, side.phases, f"{stem}_alike", f"{stem}_phase")
+            vectors, vector = self.name(f"{stem}_vecs"), self.name(f"{stem}_vector")
+            peel = PeelOp.of(loop=loop, by=dimension.width, phase=phase, into=(vectors, vector))
+            self.steps.append(peel)
+            loop = vectors
+            loops = [(vector, Binding.VECTOR)]
+        if dimension.phases > 1:
+            loop, inner = self.split(loop, dimension.phases, f"{stem}_alike", f"{stem}_phase")
             loops = [(inner, Binding.GRID)]
-        levels: list[tuple[ExprLike, Binding, str]] = [
-            (width if phase is None else 1, Binding.VECTOR, "packs"),
-            (side.threads, Binding.THREAD, "turns"),
-            (side.unroll, Binding.UNROLL, "tiles"),
-            (side.batch, Binding.SERIAL, "batches"),
-            (side.cluster, Binding.CLUSTER, "spans"),
-            (1 if side.blocks is None else side.blocks, Binding.GRID, "rounds"),
+        levels = [
+            _Level(dimension.width if phase is None else 1, Binding.VECTOR, "vecs"),
+            _Level(dimension.threads, Binding.THREAD, "trips"),
+            _Level(dimension.unroll, Binding.UNROLL, "tiles"),
+            _Level(dimension.batch, Binding.SERIAL, "batches"),
+            _Level(dimension.cluster, Binding.CLUSTER, "spans"),
+            _Level(1 if dimension.blocks is None else dimension.blocks, Binding.GRID, "rounds"),
         ]
-        levels = [level for level in levels if level[0] != 1]
-        last = levels.pop() if side.rest is None and levels else (1, Binding.UNROLL, "")
+        levels = [level for level in levels if level.factor != 1]
+        # If nothing remains, the outermost level needs no split: a bound gives it its extent.
+        is_bounded = dimension.rest is None
+        outermost = levels.pop() if is_bounded and levels else _Level(1, Binding.UNROLL, "")
         for factor, binding, remainder in levels:
             loop, inner = self.split(loop, factor, f"{stem}_{remainder}", f"{stem}_{binding}")
             loops.insert(0, (inner, binding))
-        if side.rest is None:
-            self.steps.append(BoundOp.of(loop=loop, to=last[0]))
-        return [(loop, side.rest or last[1]), *loops]
+        if is_bounded:
+            self.steps.append(BoundOp.of(loop=loop, to=outermost.factor))
+        return [(loop, dimension.rest or outermost.binding), *loops]
 
 
 def ladder(limit: int) -> list[int]:
     """1, 2, 3, 4, 6, 8, 12, ... up to `limit`: no size wastes more than a third of its bucket."""
-    return sorted(n for k in range(limit.bit_length()) for n in (1 << k, 3 << k) if n <= limit)
+    sizes = (steps * power for power in powers_of_two(limit) for steps in (1, 3))
+    return sorted(size for size in sizes if size <= limit)
 
 
 def fine_ladder(limit: int) -> list[int]:
     """4, 5, 6, 7, 8, 10, 12, ... up to `limit`, for where an empty slot takes scarce room."""
-    sizes = (steps << k for k in range(limit.bit_length()) for steps in (4, 5, 6, 7))
+    sizes = (steps * power for power in powers_of_two(limit) for steps in (4, 5, 6, 7))
     return [size for size in sizes if size <= limit]
 
 
-def powers_of_two(limit: int) -> list[int]:
-    return [1 << k for k in range(limit.bit_length())]
-
-
-def power_of_two_below(n: int) -> int:
-    """The largest power of two that is at most `n`, and 1 if there is none."""
-    return 1 << max(n.bit_length() - 1, 0)
-
-
-def power_of_two_above(n: int) -> int:
-    """The smallest power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
+def powers_of_two(limit: int, start: int = 1) -> list[int]:
+    """Those from `start` to `limit`."""
+    powers = (1 << exponent for exponent in range(limit.bit_length()))
+    return [power for power in powers if power >= start]

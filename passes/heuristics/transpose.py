@@ -8,18 +8,34 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
-from fuser.dialects.sched.body import StoreOp
 from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp, UnswitchOp
-from fuser.passes.heuristics.problem import Packing, Problem
-from fuser.passes.heuristics.tiling import Side, Tiling, Writer, ladder
+from fuser.passes.heuristics.problem import REGISTER_BYTES, Problem, Vectorization
+from fuser.passes.heuristics.tiling import Dimension, Scheduler, ScheduleWriter, Tiling, ladder
 
-_TILE = 64  # a row of a tile of 16-bit elements fills a 128-byte line
-_MIN_EXTENT = 16  # below this most of a tile would idle, and the cache serves well enough
-_MAX_EXCHANGES = 3  # each takes 16 KiB or more of shared memory
+_TILE = 64  # A row of a tile of 16-bit elements fills a 128-byte line.
+_MIN_EXTENT = 16  # Below this, most of a tile would idle, and the cache serves well enough.
+_MAX_EXCHANGES = 3  # Each takes 16 KiB or more of shared memory.
+# Up to these extents, a tile of half the size leaves fewer threads idle. Narrow vectors have more
+# instructions for each byte, so idle threads cost them more.
+_SMALL_EXTENT = _TILE // 2
+_SMALL_EXTENT_IF_NARROW = _TILE + _TILE // 2
+_LARGE_EXTENT = 16 * _TILE  # From here on, the partial tiles at the edges cost little.
+_INTERLEAVED_THREADS = 128
+
+
+class _AxisLoops(NamedTuple):
+    """The loops of one of the two tiled axes, from the outermost."""
+
+    tiles: str
+    high: str
+    low: str
+    offset: str
+    """The place within a vector."""
 
 
 @dataclass(frozen=True)
@@ -28,25 +44,26 @@ class Transpose:
     """The innermost axis of the operands that are exchanged."""
     width: int
     tile: int
-    warps_across: int
+    edge_threads: int
+    """How many threads take neighbouring vectors along an edge of the tile."""
     is_unswitched: bool = False
-    scheduler: str = "transpose"
+    scheduler: Scheduler = Scheduler.TRANSPOSE
 
     def steps(self, problem: Problem) -> list[Operation]:
-        writer, inner = Writer(problem), problem.innermost
-        parts = {}
+        writer, inner = ScheduleWriter(problem), problem.innermost
+        loops: dict[str, _AxisLoops] = {}
         for axis in (self.across, inner):
             tiles, within = writer.split(axis, self.tile, f"{axis}_tiles", f"{axis}_within")
-            packs, pack = writer.split(within, self.width, f"{axis}_packs", f"{axis}_pack")
-            high, low = writer.split(packs, self.warps_across, f"{axis}_high", f"{axis}_low")
-            parts[axis] = tiles, high, low, pack
+            vectors, offset = writer.split(within, self.width, f"{axis}_vecs", f"{axis}_offset")
+            high, low = writer.split(vectors, self.edge_threads, f"{axis}_high", f"{axis}_low")
+            loops[axis] = _AxisLoops(tiles, high, low, offset)
 
         def along(fast: str, slow: str) -> list[tuple[str, Binding]]:
-            threads = (*parts[slow][2:], *parts[fast][1:3])
+            threads = loops[slow].low, loops[slow].offset, loops[fast].high, loops[fast].low
             return [
-                (parts[slow][1], Binding.UNROLL),
+                (loops[slow].high, Binding.UNROLL),
                 *((loop, Binding.THREAD) for loop in threads),
-                (parts[fast][3], Binding.VECTOR),
+                (loops[fast].offset, Binding.VECTOR),
             ]
 
         # Tiles cut sectors at their edges. With the shorter axis fastest, a tile's neighbours on
@@ -54,7 +71,7 @@ class Transpose:
         order = list(problem.axes)
         if problem.at_least(problem.axes[inner] - problem.axes[self.across], 1):
             order.sort(key=lambda axis: axis == self.across)
-        grid = [(parts[a][0] if a in parts else a, Binding.GRID) for a in order]
+        grid = [(loops[axis].tiles if axis in loops else axis, Binding.GRID) for axis in order]
         crossing = _crossing(problem, self.across)[:_MAX_EXCHANGES]
         return [
             *writer.steps,
@@ -70,30 +87,33 @@ def transpose(problem: Problem) -> Transpose | Tiling | None:
         crossing, extent = _crossing(problem, across), problem.axes[across]
         if not crossing or not problem.at_least(problem.axes[problem.innermost], _MIN_EXTENT):
             continue
-        if short := problem.facts.bucket(extent, ladder(_MIN_EXTENT)):
+        if short := problem.bucket(extent, ladder(_MIN_EXTENT)):
             return _interleaved(problem, across, short)
         pair = across, problem.innermost
-        width = min(problem.packing([axis]).width for axis in pair)
-        tile, lanes = _tile(problem, pair, width, crossing)
-        lanes = min(lanes, tile // width, problem.device.block_threads // tile)
-        return Transpose(across, width, tile, lanes, is_unswitched=tile <= _TILE) if lanes else None
+        width = min(problem.vectorization([axis]).width for axis in pair)
+        tile, edge_threads = _tile(problem, pair, width, crossing)
+        edge_threads = min(edge_threads, tile // width, problem.device.block_threads // tile)
+        if not edge_threads:
+            return None
+        return Transpose(across, width, tile, edge_threads, is_unswitched=tile <= _TILE)
     return None
 
 
 def _tile(
     problem: Problem, pair: Sequence[str], width: int, crossing: Sequence[SSAValue]
 ) -> tuple[int, int]:
-    """Its edge, and the threads side by side along it."""
+    """The length of a tile's edge, and how many threads lie along it."""
 
     def both_reach(extent: int) -> bool:
         return all(problem.at_least(problem.axes[axis], extent) for axis in pair)
 
     itemsize = max(tensor(value).dtype.itemsize for value in crossing)
     is_narrow = width * itemsize < ALIGNMENT
-    # Too much shared memory, or too many idle threads.
-    if itemsize > 4 or not both_reach(_TILE * 3 // 2 + 1 if is_narrow else _TILE // 2 + 1):
+    takes_too_much_shared = itemsize > REGISTER_BYTES
+    small_extent = _SMALL_EXTENT_IF_NARROW if is_narrow else _SMALL_EXTENT
+    if takes_too_much_shared or not both_reach(small_extent + 1):
         return _TILE // 2, 4
-    if width >= 8 and len(crossing) == 1 and both_reach(16 * _TILE):
+    if width >= 8 and len(crossing) == 1 and both_reach(_LARGE_EXTENT):
         return 2 * _TILE, 4
     return _TILE, 8 if is_narrow else 4
 
@@ -101,18 +121,18 @@ def _tile(
 def _interleaved(problem: Problem, across: str, extent: int) -> Tiling:
     """A thread takes all of a short axis, as the channels of a pixel; the cache does the rest."""
     others = [axis for axis in problem.axes if axis != across]
-    packing = Packing(min(problem.packing(others).width, 2))
-    inner = Side(others, packing, min(128, problem.device.block_threads))
-    return Tiling("transpose", Side([across], unroll=extent, rest=None), inner)
+    pairs = Vectorization(min(problem.vectorization(others).width, 2))
+    threads = min(_INTERLEAVED_THREADS, problem.device.block_threads)
+    outer = Dimension([across], unroll=extent, rest=None)
+    return Tiling(Scheduler.TRANSPOSE, outer, Dimension(others, pairs, threads=threads))
 
 
 def _crossing(problem: Problem, axis: str) -> list[SSAValue]:
     """The loaded values and the outputs that run along `axis`, and not along the innermost."""
     flow, inner = problem.flow, problem.innermost
     return [
-        access.op.buffer if isinstance(access.op, StoreOp) else access.op.result
+        access.op.buffer if access.is_store else access.op.results[0]
         for access in problem.accesses
         if access.runs_along(axis) and inner in access.axes and not access.runs_along(inner)
-        if flow.is_plain_load(access.op)
-        or (isinstance(access.op, StoreOp) and access.axes == flow.space)
+        if flow.is_plain_load(access.op) or (access.is_store and access.axes == flow.space)
     ]

@@ -2,7 +2,7 @@
 
 A graph's schedule is for all sizes, and a kernel's must be more definite: loops of one iteration
 vanish, loops that need a constant extent get that of the hints under a guard, and a tensor that is
-placed in memory is either kept for a row or staged on its way.
+placed in memory is either kept for a row or copied through shared memory on its way.
 """
 
 from __future__ import annotations
@@ -51,7 +51,9 @@ class HandSchedule:
         values_of: Callable[[SSAValue], Sequence[SSAValue]],
         facts: Facts,
     ) -> None:
-        self._kernel, self._values_of, self._facts = kernel, values_of, facts
+        self._kernel = kernel
+        self._values_of = values_of
+        self._facts = facts
         self._names = dict(axes)
         """The kernel's name for each loop of the graph; None if it has one iteration."""
         self._nest = LoopNest(kernel.axes)
@@ -70,7 +72,7 @@ class HandSchedule:
         others = [self._order(step.loops.data) for step in exchanges]
 
         kept = [step for step in places if isinstance(step, KeepOp)]
-        self._adapt(order, bool(kept), bool(exchanges))
+        self._adapt(order, keeps_rows=bool(kept), exchanges=bool(exchanges))
         for other in others:
             other.update({k: Binding.UNROLL for k in other if other[k] is Binding.SERIAL})
         problem = Problem(self._kernel, self._facts)
@@ -84,7 +86,7 @@ class HandSchedule:
         ]
         places += [step.clone() for step in steps if isinstance(step, OccupancyOp)]
         is_asked_for = any(isinstance(step, DependentLaunchOp) for step in steps)
-        if is_asked_for or problem.gains_from_early_start():
+        if is_asked_for or problem.gains_from_dependent_launch():
             places.append(DependentLaunchOp.of())
         self._kernel.block.add_ops([*self._steps, LoopsOp.of(order=list(order.items())), *places])
 
@@ -137,7 +139,8 @@ class HandSchedule:
         return [loop for loop in self._nest.loops if order.get(loop.name) is binding]
 
     def _places(self, keeps: Sequence[KeepOp]) -> list[Operation]:
-        """A value that one stage needs is in registers anyway."""
+        """The ops that put values where `keeps` want them. A value that only one stage needs is in
+        registers anyway, and needs no op to be there."""
         memories: dict[SSAValue, Memory] = {}
         for keep in keeps:
             find = self._computed if keep.memory is Memory.SHARED else self._values_of
@@ -166,7 +169,7 @@ class HandSchedule:
         return values
 
     def _walk_held_rows_twice(self, placed: Sequence[SSAValue]) -> None:
-        """For a row that stays on the chip, that is cheaper than Welford's update."""
+        """Replaces Welford's update by two walks, which are cheaper for a row that is held."""
         problem = Problem(self._kernel, self._facts)
         flow = problem.flow
         held = {producer(value) for value in placed if _is_needed_again(value, flow)}
@@ -177,7 +180,7 @@ class HandSchedule:
                 two_passes(op, self._facts.known.compact(problem.extent(problem.reduced)))
 
     def _adapt(self, order: Order, keeps_rows: bool, exchanges: bool) -> None:
-        """Rebinds the loops whose work their binding cannot do, to one that runs them alike."""
+        """Gives a loop whose binding cannot do its work another that gives the same result."""
         flow, facts = self._kernel.dataflow(), self._facts
         for loop in self._loops(order, Binding.SERIAL):
             if exchanges or (keeps_rows and loop.axes & flow.reduced):
@@ -196,7 +199,8 @@ class HandSchedule:
         if across and any(flow.stage[op] for op in (*flow.reductions, *flow.row_sinks)):
             blocks, limit = 1, facts.device.cluster_blocks
             for loop in across:
-                order[loop.name], blocks = Binding.CLUSTER, blocks * facts.estimate(loop.extent)
+                order[loop.name] = Binding.CLUSTER
+                blocks *= facts.estimate(loop.extent)
             require(
                 blocks <= limit,
                 f"a reduction whose result is used along its row can span the {limit} blocks of "
@@ -212,11 +216,11 @@ class HandSchedule:
                 self._add(BoundOp.of(loop=loop.name, to=count))
 
     def _learn_widths(self, order: Order, problem: Problem) -> None:
-        """Asks what the lowering needs to know to leave packs whole, and accesses wide."""
+        """Asks what the lowering needs to know to leave vectors whole, and accesses wide."""
         for loop in self._loops(order, Binding.VECTOR):
             for axis in reversed(problem.axes):
                 if axis in loop.axes:
-                    problem.packing([axis])
+                    problem.vectorization([axis])
             name = loop.name
             while name in self._split_from:
                 name, extent = self._split_from[name]

@@ -47,11 +47,12 @@ class FinishGridReductionsPass(ModulePass):
                 grid = [loop for loop in kernel.nest().bound_to(Binding.GRID) if loop.axes <= axes]
                 reductions = [r for r in flow.reductions if r.axes == axes and not r.partial]
                 if grid and reductions:
-                    _Split(kernel, flow, reductions, grid, facts).apply()
+                    _FinishingKernel(kernel, flow, reductions, grid, facts).apply()
 
 
 def _split_whole_axes(kernel: KernelOp, facts: Facts) -> None:
-    """A workspace is indexed by block; by a reduced axis, it would be written all along it."""
+    """Renames each reduced axis that is bound to the grid, by a split of 1. A workspace that was
+    indexed by the axis itself would count as varying along the row."""
     reduced = {axis for op in kernel.ops_of(ReduceOp) for axis in op.axes}
     for loops in kernel.ops_of(LoopsOp):
         taken = kernel.nest().names
@@ -66,7 +67,9 @@ def _split_whole_axes(kernel: KernelOp, facts: Facts) -> None:
         loops.order = LoopsAttr(tuple(order))
 
 
-class _Split:
+class _FinishingKernel:
+    """Moves the end of `reductions`, and all that depends on them, into a second kernel."""
+
     def __init__(
         self,
         kernel: KernelOp,
@@ -75,7 +78,10 @@ class _Split:
         grid: list[Loop],
         facts: Facts,
     ) -> None:
-        self._kernel, self._flow, self._reductions, self._facts = (kernel, flow, reductions, facts)
+        self._kernel = kernel
+        self._flow = flow
+        self._reductions = reductions
+        self._facts = facts
         self._grid = grid
         self._blocks = facts.known.compact(facts.known.simplify(product(g.extent for g in grid)))
         self._block_axis = facts.fresh("block", kernel.axes)

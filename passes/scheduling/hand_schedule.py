@@ -64,7 +64,7 @@ class ApplyHandSchedulePass(ModulePass):
         is_empty = tensor(space.value).is_empty
         if not is_empty and not segment.outputs and not all(map(_is_serial, steps)):
             raise PassFailedException("the outputs are inputs, so there is no kernel to schedule")
-        if is_empty or not segment.outputs:  # no loop would run
+        if is_empty or not segment.outputs:  # No loop would run.
             for each in (space, *steps):
                 entry.block.erase_op(each)
             erase_dead_ops(entry)
@@ -105,8 +105,8 @@ class _GivenSpace(Space):
     def __init__(self, op: SpaceOp, segment: Segment, facts: Facts) -> None:
         reductions = [each for each in segment.ops if isinstance(each, ReductionOp)]
         self.reference = next((each for each in reductions if each.input is op.value), op.value)
-        kind = tensor(op.value)
-        self.shape = kind.stored_shape if self.reference is op.value else kind.shape
+        type_ = tensor(op.value)
+        self.shape = type_.stored_shape if self.reference is op.value else type_.shape
         self.index = tuple(
             ZERO if size == 1 else symbol(f"axis.{dim}") for dim, size in enumerate(self.shape)
         )
@@ -172,7 +172,7 @@ def _whole(entry: FuncOp, facts: Facts) -> Segment:
 def _launch(entry: FuncOp, segment: Segment) -> None:
     """Replaces the graph by a launch, which comes before the updates and the return."""
     old: list[Operation] = [op for op in entry.block.ops if isinstance(op, GraphOp | ScheduleOp)]
-    allocs = [AllocOp.of((), [kind]) for _, kind in segment.outputs]
+    allocs = [AllocOp.of((), [type_]) for _, type_ in segment.outputs]
     buffers: list[SSAValue] = [alloc.result for alloc in allocs]
     launch = LaunchOp.of([*segment.inputs, *buffers], callee=_KERNEL)
     ending = [op for op in entry.block.ops if isinstance(op, UpdateOp)]

@@ -4,7 +4,7 @@
     %r = fusion.philox %a, %b, %i    ->   %word = sched.index i mod 4
                                           %r = fusion.philox %a, %b, (%block << 2 | %word)
 
-Our simplifier knows that a pack starts at a multiple of four, and NVRTC does not. Without this, a
+Our simplifier knows that a vector starts at a multiple of four, and NVRTC does not. Without this, a
 dropout runs the ten rounds once for each element.
 """
 

@@ -26,6 +26,9 @@ from fuser.passes.analysis.facts import Facts
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.heuristics.rows import holds_rows
 
+# Holding this many elements for each thread of a full block costs more than rescaling does.
+_LONG_ROW_PER_THREAD = 8
+
 
 @dataclass(frozen=True)
 class RunningSoftmaxPass(ModulePass):
@@ -62,8 +65,9 @@ def _saves_a_read(kernel: KernelOp, total: ReduceOp, facts: Facts) -> bool:
         return False
     last_stage = problem.flow.row_stages[-1]
     on_last_walk = [op for op in problem.flow.row_sinks if problem.flow.stage[op] == last_stage]
-    row, long = problem.extent(problem.reduced), 8 * problem.device.block_threads
-    if on_last_walk == [total] and problem.at_least(row, long):  # then nothing needs holding
+    long_row = _LONG_ROW_PER_THREAD * problem.device.block_threads
+    # If only the sum walks the row again, the merged reduction need not hold the row at all.
+    if on_last_walk == [total] and problem.at_least(problem.extent(problem.reduced), long_row):
         return True
     return not holds_rows(problem)
 

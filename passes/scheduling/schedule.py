@@ -48,7 +48,7 @@ def schedule(kernel: KernelOp, facts: Facts, edits: Settings | None = None) -> N
     problem = Problem(kernel, facts)
     decision = decide(problem, edits or {})
     kernel.block.add_ops(decision.steps(problem))
-    kernel.scheduler = NameAttr(decision.choice.scheduler)
+    kernel.scheduler = NameAttr(decision.choice.scheduler.value)
 
 
 def _take_params(module: ModuleOp) -> dict[str, Settings]:

@@ -3,8 +3,8 @@
     %s = fusion.all_reduce sum %a over [0] : f32[m]
     %t = fusion.all_reduce sum %b over [0] : f32       ->    %s, %t = fusion.all_reduce sum %a, %b
 
-A collective waits for as long as others have more collectives after them, and then takes along all
-like ones that are ready.
+Of the collectives that are ready, the one with the longest chain of collectives after it runs
+first. It takes along all that are ready and have its kind, axis and dtype; the others wait.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.graph_pass import GraphPass
 from fuser.passes.sharding.mesh import LATENCY
 
-# Packing and unpacking copy a tensor twice, in memory some twenty times as fast as a link.
-_MAX_PACKED_BYTES = 8 * LATENCY
+# Combining copies a tensor twice, in memory some twenty times as fast as a link.
+_MAX_COMBINED_BYTES = 8 * LATENCY
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,10 @@ def _sorter(ops: Sequence[Operation]) -> TopologicalSorter[Operation]:
 
 def _groups(ops: Sequence[Operation], facts: Facts) -> Iterator[list[Operation]]:
     def likeness(op: Operation) -> Hashable:
-        kinds = [tensor(value) for value in (*op.operands, *op.results)]
-        if max(facts.estimate(kind.stored_bytes) for kind in kinds) > _MAX_PACKED_BYTES:
+        types = [tensor(value) for value in (*op.operands, *op.results)]
+        if max(facts.estimate(type_.stored_bytes) for type_ in types) > _MAX_COMBINED_BYTES:
             return op
-        return op.name, frozenset(op.properties.items()), kinds[0].dtype
+        return op.name, frozenset(op.properties.items()), types[0].dtype
 
     place = {op: position for position, op in enumerate(ops)}
     following: dict[Operation, int] = {}

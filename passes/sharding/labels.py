@@ -74,19 +74,19 @@ def draws_dropout(op: Operation) -> bool:
     return bool(op.constants.get("dropout_p")) or "dropout_p" in op.constants.get(KEYWORDS, ())
 
 
-def _dims(kind: Tensor) -> Row:
-    return tuple(range(kind.rank))
+def _dims(type_: Tensor) -> Row:
+    return tuple(range(type_.rank))
 
 
 def _with(row: Row, dim: int, label: Hashable) -> Row:
     return (*row[:dim], label, *row[dim + 1 :])
 
 
-def _alike(kinds: Sequence[Tensor], same: Same, but: int | None = None) -> Row:
+def _alike(types: Sequence[Tensor], same: Same, but: int | None = None) -> Row:
     """Labels the dimensions in which all have one size."""
     return tuple(
         dim if dim != but and all(same(first, size) for size in others) else None
-        for dim, (first, *others) in enumerate(zip(*(kind.shape for kind in kinds)))
+        for dim, (first, *others) in enumerate(zip(*(type_.shape for type_ in types)))
     )
 
 

@@ -34,52 +34,56 @@ class LocalWriter:
     def size(self, expr: Expr | int) -> SSAValue:
         return self.add(ops.SizeOp.get(as_expr(expr)))
 
-    def local_type(self, kind: Tensor) -> Tensor:
+    def local_type(self, type_: Tensor) -> Tensor:
         """The strides of a split type give only the order of the dimensions in a dense shard."""
-        shape = self._local_shape(kind.shape, kind.sharding)
-        if shape == kind.shape:
-            return replace(kind, sharding=())
-        expanded = frozenset(dim for dim in kind.expanded if shape[dim] != 1)
-        local = Tensor(kind.dtype, shape, expanded, offset=kind.offset)
-        if kind.strides is None:
+        shape = self._local_shape(type_.shape, type_.sharding)
+        if shape == type_.shape:
+            return replace(type_, sharding=())
+        expanded = frozenset(dim for dim in type_.expanded if shape[dim] != 1)
+        local = Tensor(type_.dtype, shape, expanded, offset=type_.offset)
+        if type_.strides is None:
             return local
-        order = sorted(range(kind.rank), key=lambda d: -self.mesh.facts.estimate(kind.layout[d]))
+        order = sorted(range(type_.rank), key=lambda d: -self.mesh.facts.estimate(type_.layout[d]))
         return replace(local, strides=local.dense_strides(order))
 
     def _local_shape(self, shape: Shape, sharding: Sharding) -> Shape:
         return tuple(size // self.mesh.parts(sharding, dim) for dim, size in enumerate(shape))
 
-    def only_if(self, condition: SSAValue, value: SSAValue, kind: str = "sum") -> SSAValue:
+    def only_if(self, condition: SSAValue, value: SSAValue, reduction: str = "sum") -> SSAValue:
         """`value`, or else what adds nothing to a partial result. `x + -0.0` is `x` for any `x`."""
         dtype = tensor(value).dtype
         zero: Number = complex(-0.0, -0.0) if dtype.is_complex else -0.0
-        neutral = self.add(ops.ConstantOp.get(zero if kind == "sum" else 1, dtype))
+        neutral = self.add(ops.ConstantOp.get(zero if reduction == "sum" else 1, dtype))
         return self.add(ops.WhereOp.get(condition, value, neutral))
 
-    def from_first_rank(self, value: SSAValue, axes: Sequence[int], kind: str = "sum") -> SSAValue:
+    def from_first_rank(
+        self, value: SSAValue, axes: Sequence[int], reduction: str = "sum"
+    ) -> SSAValue:
         """A replicated value as a partial result."""
-        if kind not in ("sum", "prod"):
+        if reduction not in ("sum", "prod"):
             return value
         place = self.size(total(self.coordinates[axis] for axis in axes))
         is_first = self.apply("eq", place, self.add(ops.ConstantOp.get(0, DType.i64)))
-        return self.only_if(is_first, value, kind)
+        return self.only_if(is_first, value, reduction)
 
-    def reshard(self, value: SSAValue, kind: Tensor, want: Sharding) -> SSAValue:
-        """`kind` is the global type of `value`. What is expanded travels only once."""
-        if kind.is_empty:
-            nothing = self.local_type(replace(kind.logical(), sharding=want))
+    def reshard(self, value: SSAValue, type_: Tensor, want: Sharding) -> SSAValue:
+        """`type_` is the global type of `value`. What is expanded travels only once."""
+        if type_.is_empty:
+            nothing = self.local_type(replace(type_.logical(), sharding=want))
             return self.add(AllocOp.of((), [nothing]))
         have, target = (
-            tuple(as_stored(kind, each) for each in sharding)
-            for sharding in (self.mesh.sharding(kind), want)
+            tuple(as_stored(type_, each) for each in sharding)
+            for sharding in (self.mesh.sharding(type_), want)
         )
-        if not kind.expanded:
+        if not type_.expanded:
             return _Move(self, value, have).to(target)
-        stored = [ONE if d in kind.expanded else size for d, size in enumerate(tensor(value).shape)]
-        value = self.add(ops.SliceOp.get(value, [ZERO] * kind.rank, stored, [1] * kind.rank))
+        stored = [
+            ONE if d in type_.expanded else size for d, size in enumerate(tensor(value).shape)
+        ]
+        value = self.add(ops.SliceOp.get(value, [ZERO] * type_.rank, stored, [1] * type_.rank))
         value = _Move(self, value, have).to(target)
-        shape = self._local_shape(kind.shape, want)
-        return self.add(ops.BroadcastOp.get(value, shape, range(kind.rank)))
+        shape = self._local_shape(type_.shape, want)
+        return self.add(ops.BroadcastOp.get(value, shape, range(type_.rank)))
 
     def reshape(self, value: SSAValue, shape: Sequence[Expr]) -> SSAValue:
         is_idle = tensor(value).shape == tuple(shape)
@@ -108,8 +112,8 @@ class _Move:
                 self._set(axis, split, writer.add(scatter))
         partial = {axis: have for axis, have in self._unlike(want) if isinstance(have, Partial)}
         if partial:
-            (kind,) = {have.kind for have in partial.values()}
-            whole = writer.add(AllReduceOp.get(self._value, list(partial), 1, kind=kind))
+            (reduction,) = {have.kind for have in partial.values()}
+            whole = writer.add(AllReduceOp.get(self._value, list(partial), 1, kind=reduction))
             for axis in partial:
                 self._set(axis, REPLICATED, whole)
         for axis, have in reversed(self._unlike(want)):

@@ -35,8 +35,8 @@ class Mesh:
         self.axes = range(len(self.shape))
         self.replicated: Sharding = (REPLICATED,) * len(self.shape)
 
-    def sharding(self, kind: Tensor) -> Sharding:
-        return kind.sharding or self.replicated
+    def sharding(self, type_: Tensor) -> Sharding:
+        return type_.sharding or self.replicated
 
     def quotient(self, a: Expr, b: Expr) -> Expr | None:
         """`a / b`, if that leaves no remainder. A guard keeps the answer true."""
@@ -70,12 +70,12 @@ class Mesh:
         outer = (axis for axis, other in splits_of(others) if self.encloses(axis, other, split))
         return split.blocks // prod(self.shape[axis] for axis in outer)
 
-    def price(self, kind: Tensor, have: Placement, want: Placement, axis: int) -> float:
-        """In bytes that a rank sends, latency included. It is 0 if no collective is needed."""
-        have, want = as_stored(kind, have), as_stored(kind, want)
-        if have in (want, REPLICATED) or kind.is_empty:
+    def price(self, type_: Tensor, have: Placement, want: Placement, axis: int) -> float:
+        """The bytes that a rank sends, latency included. It is 0 if no collective is needed."""
+        have, want = as_stored(type_, have), as_stored(type_, want)
+        if have in (want, REPLICATED) or type_.is_empty:
             return 0
-        size = self._rough(kind.stored_bytes)
+        size = self._rough(type_.stored_bytes)
         if isinstance(have, Partial):
             return LATENCY + size * (1 if isinstance(want, Split) else 2)
         return LATENCY + (size / self.shape[axis] if is_transposition(have, want) else size)
@@ -87,9 +87,9 @@ class Mesh:
         return self.facts.bucket(size, _POWERS_OF_TWO) or _POWERS_OF_TWO[-1]
 
 
-def as_stored(kind: Tensor, placement: Placement) -> Placement:
+def as_stored(type_: Tensor, placement: Placement) -> Placement:
     """All shards of an expanded dimension are alike."""
-    is_idle = isinstance(placement, Split) and placement.dim in kind.expanded
+    is_idle = isinstance(placement, Split) and placement.dim in type_.expanded
     return REPLICATED if is_idle else placement
 
 

@@ -75,7 +75,7 @@ def _require_propagated(func: FuncOp, mesh: Mesh) -> None:
                 for values in (op.operands, op.results)
             )
             if isinstance(op, ReturnOp):
-                declared = (kind.sharding[axis : axis + 1] for kind in func.outputs.data)
+                declared = (type_.sharding[axis : axis + 1] for type_ in func.outputs.data)
                 is_right = all(want in ((), (got,)) for want, got in zip(declared, operands))
             elif isinstance(op, UpdateOp):
                 is_right = operands[0] == operands[1]
@@ -93,9 +93,9 @@ def _name_local_sizes(module: ModuleOp, mesh: Mesh) -> None:
     """A rank is given `n_local` and not `n`, which is a multiple of it."""
     images: dict[str, Expr] = {}
     hints: dict[str, tuple[str, Expr]] = {}
-    for kind in entry_of(module).inputs:
-        for dim, size in enumerate(kind.shape):
-            parts = mesh.parts(kind.sharding, dim)
+    for type_ in entry_of(module).inputs:
+        for dim, size in enumerate(type_.shape):
+            parts = mesh.parts(type_.sharding, dim)
             if size.name and size.name not in images and parts > 1:
                 name = mesh.facts.fresh(f"{size.name}_local")
                 images[size.name] = symbol(name) * parts
@@ -144,8 +144,8 @@ class _Partitioner(LocalWriter):
         types = (self.local_type(_sharded_like(declared, got)) for declared, got in outputs)
         return FuncOp.get(whole.sym_name.data, self.block, types)
 
-    def _argument(self, kind: Tensor, name: str | None) -> SSAValue:
-        argument = self.block.insert_arg(TensorType(kind), len(self.block.args))
+    def _argument(self, type_: Tensor, name: str | None) -> SSAValue:
+        argument = self.block.insert_arg(TensorType(type_), len(self.block.args))
         argument.name_hint = name
         return argument
 
@@ -158,7 +158,7 @@ class _Partitioner(LocalWriter):
             case ops.WelfordOp() if axes := self._axes_along(op.input, op.dims.data):
                 return self._merge_moments(op, axes)
             case LibraryOp() if op.function.data == "philox_state":
-                # All ranks draw from the first one's stream, however they were seeded.
+                # All ranks draw from the first one's generator, however they were seeded.
                 state = self.from_first_rank(self._shrink(op)[0], self.mesh.axes)
                 return [self.add(AllReduceOp.get(state, self.mesh.axes, 1, kind="sum"))]
         return self._shrink(op)
@@ -179,7 +179,7 @@ class _Partitioner(LocalWriter):
         base = value
         while isinstance(base.owner, ops.ViewOp):
             base = base.owner.input
-        if base.owner is self.block and is_seen(op.result):  # a result has memory of its own
+        if base.owner is self.block and is_seen(op.result):  # A result has memory of its own.
             return self.add(ops.CopyOp.get(value))
         return value
 
@@ -238,5 +238,5 @@ class _Partitioner(LocalWriter):
         return results
 
 
-def _sharded_like(kind: Tensor, other: Tensor) -> Tensor:
-    return replace(kind, sharding=other.sharding)
+def _sharded_like(type_: Tensor, other: Tensor) -> Tensor:
+    return replace(type_, sharding=other.sharding)

@@ -44,8 +44,8 @@ class PropagateShardingsPass(GraphPass):
         mesh = Mesh(facts)
         require_plain_graph(func)
         erase_dead_ops(func)
-        for what, kind in _fixed_types(func):
-            _check_sharding(what, kind, mesh)
+        for what, type_ in _fixed_types(func):
+            _check_sharding(what, type_, mesh)
         _return_values_of_updates(func)
         _widen_reductions(func)
         choices: list[Choices] = []
@@ -61,20 +61,20 @@ def require_plain_graph(func: FuncOp) -> None:
 
 
 def _fixed_types(func: FuncOp) -> Iterator[tuple[str, Tensor]]:
-    yield from ((f"input {n}", kind) for n, kind in enumerate(func.inputs))
-    yield from ((f"output {n}", kind) for n, kind in enumerate(func.outputs.data))
+    yield from ((f"input {n}", type_) for n, type_ in enumerate(func.inputs))
+    yield from ((f"output {n}", type_) for n, type_ in enumerate(func.outputs.data))
     yield from (("a resharded value", op.type) for op in func.walk() if isinstance(op, ReshardOp))
 
 
-def _check_sharding(what: str, kind: Tensor, mesh: Mesh) -> None:
-    if not mesh.allows(kind.sharding):
+def _check_sharding(what: str, type_: Tensor, mesh: Mesh) -> None:
+    if not mesh.allows(type_.sharding):
         raise PassFailedException(
-            f"{what} cannot be {format_list(kind.sharding)}: its partial placements must be of "
+            f"{what} cannot be {format_list(type_.sharding)}: its partial placements must be of "
             "one kind, and a second split of a dimension needs the first's shards as its blocks"
         )
     facts = mesh.facts
-    for axis, split in splits_of(kind.sharding):
-        size, parts = kind.shape[split.dim], split.blocks * mesh.shape[axis]
+    for axis, split in splits_of(type_.sharding):
+        size, parts = type_.shape[split.dim], split.blocks * mesh.shape[axis]
         reason = f"{what}: dimension {split.dim} does not split evenly into {parts} parts"
         if not facts.known.proves(is_even := equal(size % parts, 0)):
             if facts.estimate(is_even.expr):
@@ -112,8 +112,10 @@ def _apply(func: FuncOp, mesh: Mesh, choices: Sequence[Choices]) -> None:
     for op in ops:
         wanted[op] = list(zip(*(axis[op].operands for axis in choices)))
         made = zip(*(axis[op].results for axis in choices))
-        for result, sharding in zip(op.results, made) if not isinstance(op, UpdateOp) else ():
-            retype(result, replace(tensor(result), sharding=_brief(sharding)))
+        if isinstance(op, UpdateOp):
+            continue
+        for result, sharding in zip(op.results, made):
+            retype(result, replace(tensor(result), sharding=_unless_replicated(sharding)))
     asked = [op for op in ops if isinstance(op, ReshardOp)]
     place = {op: position for position, op in enumerate(ops)}
     for value in (*func.block.args, *(result for op in ops for result in op.results)):
@@ -123,30 +125,33 @@ def _apply(func: FuncOp, mesh: Mesh, choices: Sequence[Choices]) -> None:
         if isinstance(op.input.owner, ReshardOp):
             Rewriter.replace_op(op, (), (op.input,))
     outputs = zip(func.outputs.data, wanted[func.terminator])
-    func.outputs = TensorsAttr(tuple(replace(kind, sharding=each) for kind, each in outputs))
+    func.outputs = TensorsAttr(tuple(replace(type_, sharding=each) for type_, each in outputs))
 
 
-def _brief(sharding: Sharding) -> Sharding:
+def _unless_replicated(sharding: Sharding) -> Sharding:
+    """A type leaves out a sharding that is replicated along every axis."""
     return () if set(sharding) == {REPLICATED} else sharding
 
 
 def _reshard(value: SSAValue, demands: Sequence[tuple[Use, Sharding]], mesh: Mesh) -> None:
     """Gives each reader, in order, the sharding that it wants, made from the nearest other one."""
-    kind = tensor(value)
-    forms = {mesh.sharding(kind): value}
+    type_ = tensor(value)
+    forms = {mesh.sharding(type_): value}
     sources: dict[Sharding, Sharding] = {}
 
     def price(want: Sharding, have: Sharding) -> float:
-        return sum(mesh.price(kind, *change) for change in zip(have, want, mesh.axes))
+        return sum(mesh.price(type_, *change) for change in zip(have, want, mesh.axes))
 
-    # The widest come first, since the others can be cut from them.
+    # The most replicated forms come first, since the others can be cut from them.
     for _, want in sorted(demands, key=lambda demand: -demand[1].count(REPLICATED)):
         if want not in (known := (*forms, *sources)):
             sources[want] = min(known, key=partial(price, want))
 
     def form(want: Sharding, reader: Operation) -> SSAValue:
         if want not in forms:
-            op = inherit(ReshardOp.to(form(sources[want], reader), _brief(want)), reader)
+            op = inherit(
+                ReshardOp.to(form(sources[want], reader), _unless_replicated(want)), reader
+            )
             Rewriter.insert_op(op, InsertPoint.before(reader))
             forms[want] = op.result
         return forms[want]

@@ -20,7 +20,7 @@ from fuser.passes.sharding.labels import Labels, Row, labels_of
 from fuser.passes.sharding.mesh import Mesh
 
 _ADDITIVE = ("sum", "mean")
-# The partial results that pass through an op when all its operands are such.
+# For each op, the reductions that it commutes with if all its operands are partial results.
 _COMMUTING = {
     **dict.fromkeys(("add", "sub", "neg", "sum"), _ADDITIVE),
     **dict.fromkeys(("maximum", "max"), ("max",)),
@@ -91,7 +91,7 @@ class Rules:
         return None
 
     def _in_blocks(self, op: ops.SliceOp | ops.CatOp, split: Split, of: Shape) -> Strategy | None:
-        """Along a split dimension, a slice or a cat can deal only in whole blocks."""
+        """A slice or a cat along a split dimension keeps the split if it takes whole blocks."""
         dim, mesh = split.dim, self._mesh
         if isinstance(op, ops.CatOp) and dim != op.dim.data:
             return Strategy.uniform(op, split)

@@ -24,19 +24,19 @@ from fuser.passes.sharding.mesh import LATENCY, Mesh, is_transposition
 from fuser.passes.sharding.rules import Rules, Strategy
 
 Choices = dict[Operation, Strategy]
-_BEAM = 32
+_BEAM_WIDTH = 32
 
 
-class _Held(NamedTuple):
+class _Placements(NamedTuple):
     """The placement in which a value was made, and those that collectives have given it since."""
 
     made: Placement
-    bought: frozenset[Placement] = frozenset()
+    received: frozenset[Placement] = frozenset()
 
 
-_EVERYWHERE = _Held(REPLICATED)
-_State = dict[SSAValue, _Held]
-"""Leaves out the values that were made replicated."""
+_EVERYWHERE = _Placements(REPLICATED)
+_State = dict[SSAValue, _Placements]
+"""Where each live value lies. The values that were made replicated are left out."""
 
 
 class _Path(NamedTuple):
@@ -56,17 +56,17 @@ class Search:
         self._last_use = {value: op for op in self._ops for value in (*op.results, *op.operands)}
 
     def run(self) -> Choices:
-        given = {arg: _Held(self._declared(arg)) for arg in self._func.block.args if arg.uses}
+        given = {arg: _Placements(self._declared(arg)) for arg in self._func.block.args if arg.uses}
         paths = [_Path(0, {arg: held for arg, held in given.items() if held != _EVERYWHERE})]
         for op in self._ops:
-            best: dict[frozenset[tuple[SSAValue, _Held]], _Path] = {}
+            best: dict[frozenset[tuple[SSAValue, _Placements]], _Path] = {}
             for path in paths:
                 for strategy in self._candidates(op, path.state):
                     longer = self._extend(path, op, strategy)
                     key = frozenset(longer.state.items())
                     if key not in best or longer.cost < best[key].cost:
                         best[key] = longer
-            paths = sorted(best.values(), key=self._outlook)[:_BEAM]
+            paths = sorted(best.values(), key=self._expected_cost)[:_BEAM_WIDTH]
         choices, path = Choices(), paths[0]
         for op in reversed(self._ops):
             assert path.strategy and path.before
@@ -77,9 +77,11 @@ class Search:
     def _declared(self, value: SSAValue) -> Placement:
         return self._mesh.sharding(tensor(value))[self._axis]
 
-    def _outlook(self, path: _Path) -> float:
-        """Counts in the collectives that partial results have only put off."""
-        owed = (isinstance(held.made, Partial) and not held.bought for held in path.state.values())
+    def _expected_cost(self, path: _Path) -> float:
+        """The cost so far, plus that of the collectives which partial results have put off."""
+        owed = (
+            isinstance(held.made, Partial) and not held.received for held in path.state.values()
+        )
         return path.cost + LATENCY * sum(owed)
 
     def _candidates(self, op: Operation, state: _State) -> list[Strategy]:
@@ -92,11 +94,11 @@ class Search:
         kept = [
             (position, placement)
             for position, held in enumerate(holdings)
-            for placement in (held.made, *sorted(held.bought, key=str))
+            for placement in (held.made, *sorted(held.received, key=str))
         ]
         found = list(self._keeping(op, [pair for pair in kept if isinstance(pair[1], Split)]))
         split = [p for p, held in enumerate(holdings) if isinstance(held.made, Split)]
-        stuck = [position for position in split if REPLICATED not in holdings[position].bought]
+        stuck = [position for position in split if REPLICATED not in holdings[position].received]
         if stuck and found:
             return list(dict.fromkeys(found))
         found.append(Strategy.uniform(op, REPLICATED))
@@ -114,7 +116,8 @@ class Search:
         return not self._earlier or all(map(self._mesh.allows, shardings))
 
     def _returned(self, position: int, made: Placement) -> Placement:
-        """Unless asked to, a function returns nothing partial, and no blocks but the inputs'."""
+        """The placement of a result. Unless it is declared, it is not partial, and it is split in
+        blocks only if an input is."""
         end = self._func.terminator
         if declared := self._func.outputs.data[position].sharding:
             return declared[self._axis]
@@ -134,20 +137,20 @@ class Search:
         for operand, want in zip(op.operands, strategy.operands):
             if (held := state.get(operand)) is None:
                 continue
-            kind, forms = tensor(operand), (held.made, *held.bought)
+            kind, forms = tensor(operand), (held.made, *held.received)
             if price := min(self._mesh.price(kind, have, want, self._axis) for have in forms):
                 is_direct = is_transposition(held.made, want) or (
                     isinstance(held.made, Partial) and isinstance(want, Split)
                 )
                 got = want if is_direct else REPLICATED
-                state[operand] = _Held(held.made, held.bought | {got})
-            # A byte breaks ties, for results that stay split and for collectives that come early.
+                state[operand] = _Placements(held.made, held.received | {got})
+            # An extra byte breaks ties in favour of split results and of early collectives.
             cost += price + (isinstance(want, Partial) or want != held.made)
         source = strategy.operands[0] if isinstance(op, WelfordOp) else None
         if isinstance(source, Split) and strategy.results[0] == REPLICATED:
             cost += LATENCY
         made = zip(op.results, strategy.results)
-        state |= {result: _Held(each) for result, each in made if each != REPLICATED}
+        state |= {result: _Placements(each) for result, each in made if each != REPLICATED}
         for value in (*op.operands, *op.results):
             if self._last_use[value] is op:
                 state.pop(value, None)

@@ -3,9 +3,9 @@
 
 // CHECK-NOT: sched.params
 // CHECK-LABEL: sched.kernel @segment0
-// CHECK:      sched.split r by 2 into [r_packs, r_vector]
-// CHECK-NEXT: sched.split r_packs by 32 into [r_turns, r_thread]
-// CHECK-NEXT: sched.bound r_turns to 16
+// CHECK:      sched.split r by 2 into [r_vecs, r_vector]
+// CHECK-NEXT: sched.split r_vecs by 32 into [r_trips, r_thread]
+// CHECK-NEXT: sched.bound r_trips to 16
 sched.params @segment0 set [inner_threads = 32, pack = 2]
 fusion.func @edited(%x: f32[8, 1024]) -> (f32[8]) {
   %s = fusion.sum %x dims [1] : f32[8]
