@@ -1,0 +1,129 @@
+"""Compares random torch programs under torch.compile with eager. Prints each failure as a script.
+
+python tests/fuzz_programs.py --first 0 --count 2000 --jobs 16 --device cpu
+"""
+
+import argparse
+import enum
+import gc
+import multiprocessing
+import sys
+import textwrap
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+from support import DEVICE
+from support.program_generator import generate
+from support.program_source import compare, effects
+
+
+class Verdict(enum.Enum):
+    SAME = "equal to eager"
+    EAGER_REFUSES = "refused by eager"
+    TORCH_REFUSES = "refused by torch's tracing"
+    TORCH_DIFFERS = "wrong under aot_eager too"
+    FAILS = "failed"
+
+
+def judge(source, device):
+    """The verdict on a program, and the error behind it."""
+    names = source.load()
+    error = _error_of(compare, names, device)
+    if error is None:
+        return Verdict.SAME, None
+    if refusal := _error_of(effects, names, names["program"], device):
+        return Verdict.EAGER_REFUSES, refusal
+    # This backend traces as ours does, and then runs torch's own kernels.
+    match _error_of(compare, names, device, "aot_eager"):
+        case None:
+            return Verdict.FAILS, error
+        case AssertionError() as difference if not _is_from_torch(difference):
+            return Verdict.TORCH_DIFFERS, difference
+        case refusal:
+            return Verdict.TORCH_REFUSES, refusal
+
+
+def _error_of(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        return error
+    return None
+
+
+def _is_from_torch(error):
+    """Whether an error arose outside the comparison, as torch's internal assertions do."""
+    trace = error.__traceback__
+    while trace and not trace.tb_frame.f_code.co_name.startswith("assert_same"):
+        trace = trace.tb_next
+    return trace is None
+
+
+def shrink(source, error, device):
+    """A smaller program that fails with the same type of error."""
+    candidates = source.smaller()
+    while candidate := next(candidates, None):
+        verdict, other = judge(candidate, device)
+        if verdict is Verdict.FAILS and type(other) is type(error):
+            source, error, candidates = candidate, other, candidate.smaller()
+    return source, error
+
+
+def report(seed, device, shrinks):
+    """The verdict on a seed, and the text to print for it."""
+    source = generate(seed)
+    verdict, error = judge(source, device)
+    if verdict is Verdict.SAME:
+        return verdict, ""
+    if verdict is not Verdict.FAILS:
+        return verdict, f"# seed {seed} is {verdict.value}: {error!r:.200}"
+    if shrinks:
+        source, error = shrink(source, error, device)
+    heading = f"seed {seed} failed: {type(error).__name__}: {error!s:.1500}"
+    return verdict, f"{textwrap.indent(heading, '# ')}\n{source.script(device)}"
+
+
+def _start_worker():
+    torch.set_num_threads(1)
+    gc.freeze()  # or every full collection walks all of torch
+
+
+def reports(each, seeds, jobs):
+    if jobs == 1:
+        _start_worker()
+        yield from map(each, seeds)
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker) as pool:
+        yield from pool.map(each, seeds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=DEVICE)
+    parser.add_argument("--shrink", action="store_true", help="print a small program that fails")
+    args = parser.parse_args()
+
+    start, seeds_with = time.monotonic(), defaultdict(list)
+    seeds = range(args.first, args.first + args.count)
+    each = partial(report, device=args.device, shrinks=args.shrink)
+    for done, (seed, (verdict, text)) in enumerate(zip(seeds, reports(each, seeds, args.jobs)), 1):
+        seeds_with[verdict].append(seed)
+        if text:
+            print(text, flush=True)
+        if done % 100 == 0:
+            print(f"# {done} done, in {time.monotonic() - start:.0f} s", flush=True)
+    for verdict in Verdict:
+        found = seeds_with[verdict]
+        listed = f": {found}" if found and verdict is not Verdict.SAME else ""
+        print(f"# {len(found)} of {args.count} {verdict.value}{listed}")
+    return bool(seeds_with[Verdict.FAILS])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
