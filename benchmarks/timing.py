@@ -5,16 +5,21 @@ import statistics
 import torch
 
 BATCHES, CALLS = 7, 5
-_SLEEP_CYCLES = 4_000_000  # about 2 ms, in which the host queues a whole batch
+_CYCLES_PER_SECOND = 2e9
 
 
-def device_seconds(call, calls=CALLS):
-    """The median over the batches of the time for one call."""
+def device_seconds(call, calls=CALLS, host_seconds=0.0):
+    """The median over the batches of the time for one call.
+
+    The GPU first sleeps while the host queues the whole batch. That allows 0.4 ms for each call,
+    and more if `host_seconds` says how long the host may need for one.
+    """
+    sleep_cycles = int(_CYCLES_PER_SECOND * calls * (4e-4 + 1.25 * host_seconds))
     call()
     times = []
     for _ in range(BATCHES):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(_SLEEP_CYCLES * calls // CALLS)
+        torch.cuda._sleep(sleep_cycles)
         start.record()
         for _ in range(calls):
             call()

@@ -1,0 +1,6 @@
+"""Torch programs that `race.py` times under torch.compile. Each module registers one group."""
+
+from programs import attention, indexing, products, updates, whole_models
+from programs.common import PROGRAMS, Case
+
+__all__ = ["PROGRAMS", "Case", "attention", "indexing", "products", "updates", "whole_models"]
