@@ -33,10 +33,11 @@ from xdsl.irdl import (
     traits_def,
     var_operand_def,
 )
-from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind, Resource, get_effects
+from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind, Pure, Resource, get_effects
 
 from fuser.dialects.common.attributes import ExprAttr, ExprsAttr
 from fuser.dialects.common.base import ClauseOp, require
+from fuser.dialects.common.batch import BatchAttr, entries_of
 from fuser.dialects.common.tensor import TensorType
 
 SHARED_SPACE = IntegerAttr(3, i64)
@@ -57,6 +58,8 @@ class KernelConfig:
     min_blocks: int = 0
     starts_early: int = 0
     """1 for programmatic dependent launch; see `GridDependencyWaitOp`."""
+    table_entries: int = 0
+    """If not 0, the kernel serves a batch of up to this many entries; see `ColumnType`."""
 
     def attach(self, func: gpu.FuncOp) -> None:
         for name, value in asdict(self).items():
@@ -115,9 +118,11 @@ class _FillsL2Cache(MemoryEffect):
 
 
 def is_written(value: SSAValue) -> bool:
-    """Whether `value` is a memref that some op may write. An op that declares no effects counts as
-    writing all its memrefs, so that a new op is safe before it is described."""
+    """Whether `value` is a memref, or a column of them, that some op may write. An op that declares
+    no effects counts as writing all its memrefs, so a new op is safe before it is described."""
     uses = (use.operation for use in value.uses)
+    if isinstance(value.type, ColumnType):
+        return any(is_written(op.result) for op in uses if isinstance(op, EntryValueOp))
     return isinstance(value.type, MemRefType) and any(_may_write(op, value) for op in uses)
 
 
@@ -134,6 +139,58 @@ class DivisorType(ParametrizedAttribute, TypeAttribute):
     """A positive index, prepared on the host as a multiplier and a shift."""
 
     name = "cuda.divisor"
+
+
+@irdl_attr_definition
+class ColumnType(ParametrizedAttribute, TypeAttribute):
+    """A parameter of a batched kernel: an array, passed by value, with a value for each entry."""
+
+    name = "cuda.column"
+    element: Attribute
+    length: IntegerAttr[I64]
+
+    @staticmethod
+    def of(element: Attribute, length: int) -> ColumnType:
+        return ColumnType(element, IntegerAttr(length, i64))
+
+
+def value_type(parameter: SSAValue) -> Attribute:
+    """The type of what a launch passes for `parameter`, once for each of its entries."""
+    return parameter.type.element if isinstance(parameter.type, ColumnType) else parameter.type
+
+
+@irdl_op_definition
+class FindEntryOp(IRDLOperation):
+    """The entry that a block works on: the last one whose first block is not after it."""
+
+    name = "cuda.find_entry"
+    first_blocks = operand_def(ColumnType)
+    block = operand_def(IndexType)
+    result = result_def(IndexType)
+    assembly_format = "$first_blocks `,` $block attr-dict `:` type($first_blocks)"
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(value_type(self.first_blocks) == IndexType(), "expected a column of indices")
+
+
+@irdl_op_definition
+class EntryValueOp(IRDLOperation):
+    """One entry's value in a column."""
+
+    name = "cuda.entry_value"
+    column = operand_def(ColumnType)
+    entry = operand_def(IndexType)
+    result = result_def()
+    assembly_format = "$column `[` $entry `]` attr-dict `:` type($column) `,` type($result)"
+    traits = traits_def(Pure())
+
+    @staticmethod
+    def get(column: SSAValue, entry: SSAValue) -> EntryValueOp:
+        return EntryValueOp.create(operands=[column, entry], result_types=[value_type(column)])
+
+    def verify_(self) -> None:
+        require(value_type(self.column) == self.result.type, "the element types differ")
 
 
 @irdl_op_definition
@@ -364,7 +421,11 @@ class CheckIndexOp(IRDLOperation):
 
 @irdl_op_definition
 class LaunchOp(ClauseOp):
-    """Runs a `gpu.func`, whose parameters are the operands, and then the sizes."""
+    """Runs a `gpu.func`, whose parameters are the operands, and then the sizes.
+
+    With a `batch`, the parameters are columns. Each entry fills one row of them with its constants,
+    its operands and its sizes, the last of which is the number of its first block.
+    """
 
     name = "cuda.launch"
     LEADING: ClassVar = "callee"
@@ -372,6 +433,7 @@ class LaunchOp(ClauseOp):
     args = var_operand_def(TensorType)
     blocks = prop_def(ExprAttr)
     sizes = opt_prop_def(ExprsAttr)
+    batch = opt_prop_def(BatchAttr)
 
     @property
     def func(self) -> gpu.FuncOp:
@@ -381,10 +443,37 @@ class LaunchOp(ClauseOp):
         require(found, f"{self.callee} is no gpu.func")
         return found[0]
 
+    @property
+    def first_size(self) -> int:
+        """The position of the first parameter that is a size."""
+        entries = entries_of(self)
+        return len(entries[0].constants) + len(self.args) // len(entries)
+
+    @property
+    def written(self) -> list[SSAValue]:
+        """The operands that the kernel may write."""
+        entries = entries_of(self)
+        parameters = self.func.body.block.args[len(entries[0].constants) : self.first_size]
+        flags = [is_written(parameter) for parameter in parameters] * len(entries)
+        return [operand for operand, flag in zip(self.args, flags) if flag]
+
     def verify_(self) -> None:
-        given = len(self.args) + (len(self.sizes.data) if self.sizes else 0)
-        expected = len(self.func.body.block.args)
+        entries, func = entries_of(self), self.func
+        sizes = self.sizes.data if self.sizes else ()
+        given = len(self.args) + len(sizes) + sum(len(entry.constants) for entry in entries)
+        expected = len(func.body.block.args) * len(entries)
         require(given == expected, f"expected {expected} parameters, got {given}")
+        require(len(sizes) % len(entries) == 0, "the entries must have equally many sizes")
+        capacity = KernelConfig.of(func).table_entries
+        lengths = {
+            type_.length.value.data if isinstance(type_, ColumnType) else 0
+            for type_ in func.body.block.arg_types
+        }
+        require(lengths <= {capacity}, f"the kernel's table has {capacity} entries in each column")
+        require(bool(self.batch) == bool(capacity), "only a kernel with a table takes a batch")
+        if self.batch:
+            require(len(entries) <= capacity, f"the kernel's table has only {capacity} entries")
+            require(sizes, "each entry needs the number of its first block")
 
 
 def gpu_funcs_of(module: ModuleOp) -> list[gpu.FuncOp]:
@@ -395,6 +484,8 @@ def gpu_funcs_of(module: ModuleOp) -> list[gpu.FuncOp]:
 Cuda = Dialect(
     "cuda",
     [
+        FindEntryOp,
+        EntryValueOp,
         DivideOp,
         CallOp,
         ShuffleOp,
@@ -413,5 +504,5 @@ Cuda = Dialect(
         CheckIndexOp,
         LaunchOp,
     ],
-    [DivisorType],
+    [ColumnType, DivisorType],
 )

@@ -10,10 +10,14 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Region
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects import cuda
+from fuser.dialects.common.batch import Batches
+from fuser.dialects.fusion.program import GuardOp
 from fuser.dialects.sched.kernel import LaunchOp, kernels_of
-from fuser.lowering.kernel.kernel import KernelLowering
+from fuser.lowering.kernel.kernel import KernelLowering, LoweredKernel
+from fuser.lowering.kernel.table import table_launches, tabulate
 from fuser.passes.analysis.facts import Facts
 
 
@@ -28,18 +32,39 @@ class LowerToGpuPass(ModulePass):
         facts, kernels = Facts(op), kernels_of(op)
         if not kernels:
             return
-        lowered = {k.sym_name: KernelLowering(k, facts, self.exact).run() for k in kernels}
+        lowered = {k.sym_name.data: KernelLowering(k, facts, self.exact).run() for k in kernels}
         for kernel in kernels:
             if kernel.scheduler:
-                func = lowered[kernel.sym_name].func
+                func = lowered[kernel.sym_name.data].func
                 func.attributes[cuda.SCHEDULER] = StringAttr(kernel.scheduler.data)
             Rewriter.erase_op(kernel)
+        _guard_each_entry(op, facts.batches)
+        batches = facts.batches.by_callee
+        for name, served in batches.items():
+            tabulate(lowered[name].func, max(len(batch.data) for batch in served))
         for launch in [each for each in op.walk() if isinstance(each, LaunchOp)]:
-            target = lowered[launch.callee.root_reference]
-            new = cuda.LaunchOp.of(
-                launch.args, callee=launch.callee, blocks=target.blocks, sizes=target.sizes or None
-            )
-            Rewriter.replace_op(launch, new)
+            name = launch.callee.root_reference.data
+            if name in batches and not launch.batch:
+                raise PassFailedException(f"@{name} is launched both with and without a batch")
+            Rewriter.replace_op(launch, _launches(launch, lowered[name]), [])
         body = Region(Block([each.func for each in lowered.values()]))
-        name = {"sym_name": StringAttr("kernels")}
-        op.body.block.add_op(gpu.ModuleOp.create(properties=name, regions=[body]))
+        properties = {"sym_name": StringAttr("kernels")}
+        op.body.block.add_op(gpu.ModuleOp.create(properties=properties, regions=[body]))
+
+
+def _launches(launch: LaunchOp, kernel: LoweredKernel) -> list[cuda.LaunchOp]:
+    if launch.batch:
+        return list(table_launches(launch, kernel))
+    sizes = kernel.sizes or None
+    return [cuda.LaunchOp.of(launch.args, callee=launch.callee, blocks=kernel.blocks, sizes=sizes)]
+
+
+def _guard_each_entry(module: ModuleOp, batches: Batches) -> None:
+    """The callees' own symbols end here, so their guards turn into those of the entries' sizes."""
+    for op in [op for op in module.ops if isinstance(op, GuardOp)]:
+        if batches.varies(op.condition.data.expr):
+            cases = batches.for_each_entry(op.condition.data)
+            if any(case.truth is False for case in cases):
+                raise PassFailedException(f"an entry breaks the guard {op.condition.data}")
+            open_cases = (case for case in cases if case.truth is None)
+            Rewriter.replace_op(op, [GuardOp.of(condition=case) for case in open_cases])

@@ -23,6 +23,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from fuser.dialects.common.attributes import BindingsAttr, CountAttr, NameAttr
 from fuser.dialects.common.base import ClauseOp, exprs_of, require
+from fuser.dialects.common.batch import BatchAttr, verify_arguments
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Passing, TensorType, tensor
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
@@ -313,18 +314,24 @@ def _verify_exchange(other: LoopNest, flow: Dataflow, nest: LoopNest) -> None:
 
 @irdl_op_definition
 class LaunchOp(ClauseOp):
-    """Runs a kernel, which writes to some of its arguments."""
+    """Runs a kernel, which writes to some of its arguments. With a `batch`, it runs once for each
+    entry, and no entry may touch what another writes."""
 
     name = "sched.launch"
     LEADING: ClassVar = "callee"
     callee = prop_def(SymbolRefAttr)
     args = var_operand_def(TensorType)
+    batch = opt_prop_def(BatchAttr)
 
     def verify_(self) -> None:
         kernel = callee_of(self, self.callee)
         require(isinstance(kernel, KernelOp), f"{self.callee} is no sched.kernel")
         assert isinstance(kernel, KernelOp)
-        verify_passed(self.operands, [tensor(arg) for arg in kernel.block.args], "argument")
+        declared = [tensor(arg) for arg in kernel.block.args]
+        if self.batch:
+            verify_arguments(self.batch, self.operands, declared)
+        else:
+            verify_passed(self.operands, declared, "argument")
 
 
 def kernels_of(module: ModuleOp) -> list[KernelOp]:

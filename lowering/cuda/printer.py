@@ -133,6 +133,9 @@ class _Printer:
         ]
 
     def _parameter(self, value: BlockArgument) -> str:
+        if isinstance(value.type, cuda.ColumnType):
+            # Without __grid_constant__, each thread might get a copy of its own to index.
+            return f"const __grid_constant__ {type_name(value.type)} {self._declare(value)}"
         if not isinstance(value.type, MemRefType):
             return f"{type_name(value.type)} {self._declare(value)}"
         element = type_name(cuda.element_type(value))
@@ -154,7 +157,9 @@ class _Printer:
         self._lines.append(CudaStatement("  " * self._depth + text, self._place))
 
     def _define(self, value: SSAValue, text: str) -> None:
-        self._line(f"const {type_name(value.type)} {self._declare(value)} = {text};")
+        name = type_name(value.type)
+        constant = f"{name} const" if isinstance(value.type, MemRefType) else f"const {name}"
+        self._line(f"{constant} {self._declare(value)} = {text};")
 
     def _operand(self, value: SSAValue) -> str:
         text = self._text[value]

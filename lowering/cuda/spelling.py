@@ -6,7 +6,14 @@ import math
 from collections.abc import Sequence
 
 from xdsl.dialects import arith, builtin, vector
-from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, IntegerType, VectorType
+from xdsl.dialects.builtin import (
+    FloatAttr,
+    IndexType,
+    IntegerAttr,
+    IntegerType,
+    MemRefType,
+    VectorType,
+)
 from xdsl.dialects.utils import FastMathFlag
 from xdsl.ir import Attribute, Operation
 from xdsl.utils.hints import isa
@@ -67,6 +74,8 @@ _TEMPLATES = {
     "math.absi": "magnitude({0})",
     "math.ipowi": "integer_power({0}, {1})",
     "vector.broadcast": "{T}::splat({0})",
+    "cuda.find_entry": "find_entry({0}, {1})",
+    "cuda.entry_value": "{0}.values[{1}]",
     "cuda.divide": "divide({0}, {1})",
     "gpu.thread_id": "(Index)threadIdx.x",
     "gpu.block_id": "(Index)blockIdx.x",
@@ -92,6 +101,10 @@ def type_name(type_: Attribute) -> str:
         return "bool" if type_.bitwidth == 1 else f"i{type_.bitwidth}"
     if isa(type_, VectorType):
         return f"Vector<{type_name(type_.element_type)}, {type_.element_count()}>"
+    if isa(type_, MemRefType):
+        return f"{type_name(type_.element_type)}*"
+    if isinstance(type_, cuda.ColumnType):
+        return f"Column<{type_name(type_.element)}, {type_.length.value.data}>"
     if isinstance(type_, cuda.DivisorType):
         return "Divisor"
     if type_ not in _FLOATS:

@@ -13,7 +13,17 @@ from xdsl.ir import Operation
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.base import exprs_of
-from fuser.dialects.common.expr import Condition, Expr, ExprLike, as_expr, at_most, equal, less
+from fuser.dialects.common.batch import Batches
+from fuser.dialects.common.expr import (
+    Condition,
+    Expr,
+    ExprLike,
+    as_expr,
+    at_most,
+    equal,
+    less,
+    symbol,
+)
 from fuser.dialects.common.integers import round_up
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.simplify import Simplifier, is_intricate
@@ -50,15 +60,25 @@ class Facts:
             if isinstance(op, HintOp):
                 self.hints |= {name: value.constant or 0 for name, value in op.values.data}
         self.hints = with_named_sizes(module, self.hints)
+        self.batches = Batches(module)
+        self.hints |= self._largest_entries()
         inputs = [source for func in functions_of(module)[:1] for source in func.inputs]
         sizes = {size.name for source in inputs for size in source.shape}
         scalars = {name for source in inputs if source.binds for name in source.binds.names}
         self._signed = frozenset(scalars - sizes)
         self.known = Simplifier(self._stated(), signed=self._signed)
         self._symbols = {name for source in inputs for name in source.names}
+        self._symbols.update(self.batches.by_symbol)
         # Facts stand before the first function.
         self._first_function = next((op for op in module.ops if op.regions), None)
         self._trial: _Trial | None = None
+
+    def _largest_entries(self) -> dict[str, int]:
+        """A symbol that the entries of a batch bind has the largest of their values as its hint."""
+        return {
+            name: max(self.estimate(entry.substitute(symbol(name))) for entry in entries)
+            for name, entries in self.batches.by_symbol.items()
+        }
 
     @property
     def has_symbols(self) -> bool:
@@ -98,12 +118,21 @@ class Facts:
             return True
         if self.known.refutes(condition):
             return False
+        if self.batches.varies(condition.expr):
+            return self._holds_for_each_entry(condition)
         value = self.estimate(condition.expr)
         if value == 0 or (value > 0 and not condition.is_equality):
             self.guard(condition)
             return True
         self.guard(less(condition.expr, 0) if value < 0 else less(0, condition.expr))
         return False
+
+    def _holds_for_each_entry(self, condition: Condition) -> bool:
+        """A no leaves no guard, since the condition may still hold for some of the entries."""
+        cases = self.batches.for_each_entry(condition)
+        if holds := all(case.map(lambda e: as_expr(self.estimate(e))).truth for case in cases):
+            self.guard(condition)
+        return holds
 
     def divides(self, factor: int, expr: Expr) -> bool:
         """Whether `factor` divides each term of `expr`."""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 from xdsl.ir import Operation
 
 from fuser.dialects.common.expr import ZERO, Expr, at_most, product
+from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.body import LoadOp, MaskedOp, ReduceOp, StoreOp
+from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.runs import Rows, Run
 from fuser.passes.analysis.facts import Facts
@@ -80,7 +82,7 @@ SCALAR = Vectorization()
 class Problem:
     def __init__(self, kernel: KernelOp, facts: Facts) -> None:
         self.facts = facts
-        self.device = facts.device
+        self.device = _share_of_device(kernel, facts)
         self._kernel = kernel
         self.axes = kernel.axes
         self.flow = kernel.dataflow()
@@ -160,6 +162,9 @@ class Problem:
         return self.facts.known.simplify(self.extent(axes) // vectorization.width)
 
     def at_least(self, expr: Expr, limit: int) -> bool:
+        """Of a batch, the largest entry decides, since it takes the most time."""
+        if self.facts.batches.varies(expr):
+            return self.facts.estimate(expr) >= limit
         return self.facts.holds(at_most(limit, expr))
 
     def bucket(self, expr: Expr, limits: Sequence[int]) -> int | None:
@@ -326,6 +331,18 @@ class Problem:
         needed = self.flow.needed_for(self._later_sinks, known=set(held))
         used = {source for op in needed for source in self.flow.producers[op]}
         return [op for op in held if op in used]
+
+
+def _share_of_device(kernel: KernelOp, facts: Facts) -> DeviceSpec:
+    """The entries of a batch run side by side, so the largest has to fill only its part."""
+    device, shares = facts.device, []
+    for batch in facts.batches.by_callee.get(kernel.sym_name.data, ()):
+        points = product(kernel.axes.values())
+        sizes = [facts.estimate(entry.substitute(points)) for entry in batch.data]
+        shares.append(ceil_div(device.sms * max(sizes), max(sum(sizes), 1)))
+    if not shares:
+        return device
+    return replace(device, sms=max(*shares, min(device.cluster_blocks, device.sms)))
 
 
 def bytes_of(ops: Sequence[Operation]) -> int:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.dialects.common.expr import minimum
+from fuser.dialects.common.expr import maximum, minimum
 from fuser.dialects.common.integers import (
     ceil_div,
     largest_power_of_two_dividing,
@@ -207,4 +207,6 @@ def _looped(problem: Problem, vectorization: Vectorization) -> Dimension:
     chunks = vectors // (threads * unroll * _MIN_GRID_ITERATIONS)
     if not problem.at_least(chunks, _MIN_GRID_BLOCKS) or problem.at_least(row_count, wanted_blocks):
         return row
+    if problem.facts.batches.varies(chunks):  # A short entry needs a block too.
+        chunks = maximum(chunks, 1)
     return replace(row, blocks=minimum(chunks, (row_count + wanted_blocks - 1) // row_count))

@@ -10,7 +10,8 @@ order. So equal inputs give equal bits, and nothing has to be zeroed or waited f
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -18,6 +19,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fuser.dialects.common.batch import BatchEntry, by_entry, entries_of
 from fuser.dialects.common.expr import ONE, Expr, linearize, product, symbol
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import Tensor, TensorType, tensor
@@ -97,6 +99,9 @@ class _FinishingKernel:
 
         original_count = len(kernel.block.args)
         body, mapping = Block(), dict[SSAValue, SSAValue]()
+        for argument in self._supplied_arguments():  # They stay in the lead.
+            if any(use.operation in rest for use in argument.uses):
+                self._argument(argument, body, mapping)
         for reduction in self._reductions:
             self._hand_over(reduction, body, mapping)
         for op in rest:
@@ -120,6 +125,11 @@ class _FinishingKernel:
         schedule(finish, self._facts)
         taken = [kernel.block.args.index(v) for v in mapping if v.owner is kernel.block]
         self._launch(finish, original_count, taken)
+
+    def _supplied_arguments(self) -> Sequence[SSAValue]:
+        """Those for which the entries of a batch have constants."""
+        batches = self._facts.batches.by_callee.get(self._kernel.sym_name.data)
+        return self._kernel.block.args[: batches[0].constant_count] if batches else ()
 
     def _hand_over(self, op: ReduceOp, body: Block, mapping: dict[SSAValue, SSAValue]) -> None:
         """Stores the reduction's running state in the first kernel, and resumes it in `body`."""
@@ -158,9 +168,28 @@ class _FinishingKernel:
         launches = [op for op in host.ops if isinstance(op, LaunchOp)]
         for launch in launches:
             if launch.callee.root_reference == self._kernel.sym_name:
-                workspaces = self._kernel.block.args[original_count:]
-                allocs = [AllocOp.of((), [tensor(workspace)]) for workspace in workspaces]
-                host.insert_ops_before(allocs, launch)
-                launch.operands = [*launch.operands, *(alloc.result for alloc in allocs)]
-                operands = [launch.operands[index] for index in taken]
-                host.insert_op_after(LaunchOp.of(operands, callee=finish.sym_name.data), launch)
+                workspaces = [*map(tensor, self._kernel.block.args[original_count:])]
+                _add_finish(launch, finish, workspaces, taken)
+
+
+def _add_finish(
+    launch: LaunchOp, finish: KernelOp, workspaces: list[Tensor], taken: list[int]
+) -> None:
+    """`taken` says which of the first kernel's arguments the second has."""
+    entries = entries_of(launch)
+    supplied = len(entries[0].constants)
+    operands: list[SSAValue] = []
+    finish_operands: list[SSAValue] = []
+    finish_entries: list[BatchEntry] = []
+    for entry, given in zip(entries, by_entry(launch.args, len(entries))):
+        allocs = [AllocOp.of((), [each.map_exprs(entry.substitute)]) for each in workspaces]
+        Rewriter.insert_op(allocs, InsertPoint.before(launch))
+        own = [*given, *(alloc.result for alloc in allocs)]
+        operands += own
+        finish_operands += (own[index - supplied] for index in taken if index >= supplied)
+        constants = tuple(entry.constants[index] for index in taken if index < supplied)
+        finish_entries.append(replace(entry, constants=constants))
+    launch.operands = operands
+    batch = finish_entries if launch.batch else None
+    second = LaunchOp.of(finish_operands, callee=finish.sym_name.data, batch=batch)
+    Rewriter.insert_op(second, InsertPoint.after(launch))

@@ -57,6 +57,7 @@ class BlockGroup:
         self._local_ids = np.arange(len(blocks) * config.threads)
         self._threads = self._local_ids + blocks.start * config.threads
         self._active: Array = np.ones(len(self._local_ids), bool)
+        # With a table, `cuda.entry_value` adds the memory of the group's entry.
         self._global = [arg for arg in args if isinstance(arg, CheckedMemory)]
         self._shared: dict[Operation, CheckedMemory] = {}
         self._shared_spans: list[tuple[int, int, str]] = []
@@ -112,6 +113,10 @@ class BlockGroup:
                 return _Local(
                     op.memref.name_hint or "a local array", op.memref.type.element_count()
                 )
+            case cuda.FindEntryOp():
+                return (np.searchsorted(args[0], args[1], "right") - 1).astype(args[1].dtype)
+            case cuda.EntryValueOp():
+                return self._entry_value(args[0], self._uniform(args[1]))
             case cuda.SharedOp():
                 return self._shared_array(op)
             case cuda.ShuffleOp():
@@ -197,6 +202,13 @@ class BlockGroup:
         return np.broadcast_to(value, self._local_ids.shape)[partners]
 
     # CheckedMemory
+
+    def _entry_value(self, column: list[Array], entry: int) -> Array:
+        if not 0 <= entry < len(column):
+            raise SimulationError(f"out-of-bounds read of entry {entry} of a table")
+        if isinstance(column[entry], CheckedMemory):
+            self._global.append(column[entry])
+        return column[entry]
 
     def _shared_array(self, op: cuda.SharedOp) -> CheckedMemory:
         if op not in self._shared:
