@@ -43,6 +43,8 @@ from fuser.dialects.common.tensor import TensorType
 SHARED_SPACE = IntegerAttr(3, i64)
 UNROLL = "cuda.unroll"
 """On an `scf.for`: unroll it completely."""
+MAY_COLLIDE = "cuda.may_collide"
+"""On a store: other threads may store to the same address, and any one of the values may stay."""
 SCHEDULER = "cuda.scheduler"
 """On a `gpu.func`: the heuristic that it came from."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -31,6 +32,8 @@ from fuser.passes.segmentation.standalone import take_as_scalars
 from fuser.runtime.common.signature import Binding, InputError
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile.compiler import Options, run_passes
+from fuser.runtime.launch.overlap import OverlapGuard
+from fuser.runtime.launch.written_inputs import require_writable
 
 Runner = Callable[[list[Input]], list[torch.Tensor]]
 
@@ -59,9 +62,19 @@ class Segmentation:
         return sizes if all(fact.evaluate(sizes) for fact in self._facts) else None
 
     def run(
-        self, inputs: Sequence[Input], sizes: dict[str, int], runners: Sequence[Runner]
+        self, inputs: Sequence[Any], sizes: dict[str, int], runners: Sequence[Runner]
     ) -> list[torch.Tensor]:
         """`runners` has one function for each of `modules`."""
+        block = self._entry.block
+        written = [block.args.index(op.target) for op in block.ops if isinstance(op, UpdateOp)]
+        for position in written:
+            require_writable(inputs[position])
+        run = partial(self._run, sizes=sizes, runners=runners)
+        return OverlapGuard(run, self._entry.inputs, written, sizes)(inputs)
+
+    def _run(
+        self, inputs: Sequence[Input], sizes: dict[str, int], runners: Sequence[Runner]
+    ) -> list[torch.Tensor]:
         values: dict[SSAValue, Any] = dict(zip(self._entry.block.args, inputs))
         pending = iter(runners)
         *ops, end = self._entry.block.ops

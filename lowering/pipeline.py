@@ -11,7 +11,13 @@ from xdsl.passes import ModulePass
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import entry_of, is_sharded
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
-from fuser.passes.pipeline import graph_passes, hand_passes, kernel_passes, sharding_passes
+from fuser.passes.pipeline import (
+    buffer_passes,
+    graph_passes,
+    hand_passes,
+    kernel_passes,
+    sharding_passes,
+)
 from fuser.passes.segmentation.segment import is_scheduled_by_hand
 
 
@@ -27,6 +33,7 @@ class FusionToGpuPass(ModulePass):
         late = [*kernel_passes(self.index_bits), LowerToGpuPass(self.exact)]
         if is_scheduled_by_hand(module):
             return [*hand_passes(self.index_bits), *late]
+        late = [*buffer_passes(), *late]
         if is_sharded(module):
             return [*sharding_passes(), *graph_passes(), *late]
         entry = entry_of(module)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xdsl.passes import ModulePass
 
+from fuser.passes.buffers.bufferize import BufferizePass
 from fuser.passes.graph.canonicalize import CanonicalizePass
 from fuser.passes.graph.concretize import ConcretizePass
 from fuser.passes.graph.cse import CsePass
@@ -13,6 +14,7 @@ from fuser.passes.graph.layouts import PropagateLayoutsPass
 from fuser.passes.graph.mark_aliases import MarkAliasesPass
 from fuser.passes.graph.move_pad import MovePadPass
 from fuser.passes.graph.move_split_cat import MoveSplitCatPass
+from fuser.passes.graph.narrow_updates import NarrowUpdatesPass
 from fuser.passes.graph.one_hot_sums import OneHotSumsPass
 from fuser.passes.graph.remove_broadcast_squeeze import RemoveBroadcastSqueezePass
 from fuser.passes.graph.remove_empty import RemoveEmptyPass
@@ -63,6 +65,7 @@ def graph_passes() -> list[ModulePass]:
         OneHotSumsPass(),  # leaves casts and views to fold
         CanonicalizePass(),  # drops idle casts, which would hide chains of views
         FoldCastsPass(),
+        NarrowUpdatesPass(),  # before views are merged, which would hide how writes nest
         RemoveBroadcastSqueezePass(),
         CsePass(),  # lets the parts of a cat share their scalars
         MoveSplitCatPass(),
@@ -73,6 +76,11 @@ def graph_passes() -> list[ModulePass]:
         PropagateLayoutsPass(),
         SegmentPass(),
     ]
+
+
+def buffer_passes() -> list[ModulePass]:
+    """They take a segmented module, and are the last to need all of its steps."""
+    return [BufferizePass()]
 
 
 def hand_passes(index_bits: int | None = None) -> list[ModulePass]:

@@ -21,13 +21,20 @@ from fuser.dialects.text import IRError, make_context, parse_module, verify
 from fuser.lowering.cuda.printer import CudaTarget
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.lowering.pipeline import FusionToGpuPass
-from fuser.passes.pipeline import graph_passes, hand_passes, kernel_passes, sharding_passes
+from fuser.passes.pipeline import (
+    buffer_passes,
+    graph_passes,
+    hand_passes,
+    kernel_passes,
+    sharding_passes,
+)
 from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: type(each)
     for each in (
         *graph_passes(),
+        *buffer_passes(),
         *kernel_passes(),
         LowerToGpuPass(),
         FusionToGpuPass(),

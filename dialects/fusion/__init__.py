@@ -4,7 +4,7 @@ from xdsl.ir import Dialect
 
 from fuser.dialects.common import attributes
 from fuser.dialects.common.tensor import TensorType
-from fuser.dialects.fusion import distributed, library, opaque, ops, program
+from fuser.dialects.fusion import distributed, library, opaque, ops, program, writes
 
 Fusion = Dialect(
     "fusion",
@@ -24,6 +24,8 @@ Fusion = Dialect(
         ops.PadOp,
         ops.CatOp,
         ops.GatherOp,
+        writes.InsertSliceOp,
+        writes.ScatterOp,
         ops.SumOp,
         ops.ProdOp,
         ops.MaxOp,
@@ -47,6 +49,7 @@ Fusion = Dialect(
         program.LetOp,
         program.GuardOp,
         program.CheckOp,
+        program.BufferizedOp,
     ],
     [
         TensorType,

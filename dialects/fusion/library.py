@@ -23,7 +23,7 @@ from xdsl.utils.exceptions import VerifyException
 from fuser.dialects.common.attributes import ExprsAttr, NameAttr
 from fuser.dialects.common.base import ClauseOp, require
 from fuser.dialects.common.tensor import Passing, TensorType, tensor
-from fuser.dialects.fusion.program import ReturnOp, agrees
+from fuser.dialects.fusion.program import AliasOp, ReturnOp, agrees
 
 KEYWORDS = "keywords"
 """The option that names the trailing operands."""
@@ -102,11 +102,16 @@ class LibraryOp(ClauseOp):
 
 @irdl_op_definition
 class UpdateOp(ClauseOp):
-    """Overwrites an input once everything else has been computed, and gives that input."""
+    """Gives an input its final value, and gives that input. All other ops see the old value.
+
+    `bufferize` drops it where a kernel can write to the input itself. Otherwise it is a copy.
+    """
 
     name = "fusion.update"
     target = operand_def(TensorType)
     value = operand_def(TensorType)
+    because = opt_prop_def(StringAttr)
+    """Why `bufferize` left the copy."""
     result = result_def(TensorType)
 
     def verify_(self) -> None:
@@ -119,6 +124,6 @@ class UpdateOp(ClauseOp):
         require(agrees(target, value), f"cannot write {value.logical()} to {target.logical()}")
         require(tensor(self.result) == target, "the result must have the target's type")
         require(
-            all(isinstance(use.operation, ReturnOp) for use in self.result.uses),
-            "the result can only be returned",
+            all(isinstance(use.operation, ReturnOp | AliasOp) for use in self.result.uses),
+            "the result can only be returned or aliased",
         )

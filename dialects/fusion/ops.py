@@ -68,13 +68,13 @@ class GraphOp(ClauseOp):
             require(result.rank == rank, f"expected a result of rank {rank}, got {result}")
 
 
-def _same_sizes(a: Sequence[Expr], b: Sequence[Expr], what: str) -> Iterator[Requirement]:
+def same_sizes(a: Sequence[Expr], b: Sequence[Expr], what: str) -> Iterator[Requirement]:
     for dim, (x, y) in enumerate(zip(a, b)):
         if x != y:
             yield Requirement(equal(x, y), f"{what} differ in dimension {dim}: {x} and {y}")
 
 
-def _verify_dims(dims: Sequence[int], rank: int) -> None:
+def verify_dims(dims: Sequence[int], rank: int) -> None:
     require(all(dim < rank for dim in dims), f"dims {list(dims)} are not all below rank {rank}")
     require(list(dims) == sorted(set(dims)), f"dims {list(dims)} must ascend without repeats")
 
@@ -150,7 +150,7 @@ class PointwiseOp(GraphOp):
 
     def requirements(self) -> Iterator[Requirement]:
         for operand in self.operands:
-            yield from _same_sizes(self.type.shape, tensor(operand).shape, "sizes")
+            yield from same_sizes(self.type.shape, tensor(operand).shape, "sizes")
 
     def uniform_dims(self) -> frozenset[int]:
         dims = frozenset(range(self.type.rank))
@@ -281,7 +281,7 @@ class BroadcastOp(ViewOp):
     def verify_types(self) -> None:
         count, rank = len(self.dims.data), self.source.rank
         require(count == rank, f"expected {rank} dims, one for each of the operand's, got {count}")
-        _verify_dims(self.dims.data, self.type.rank)
+        verify_dims(self.dims.data, self.type.rank)
         self._expect(self.source.dtype, self.type.rank)
 
     def requirements(self) -> Iterator[Requirement]:
@@ -352,7 +352,7 @@ class PermuteOp(ViewOp):
 
     def requirements(self) -> Iterator[Requirement]:
         permuted = [self.source.shape[dim] for dim in self.dims.data]
-        return _same_sizes(permuted, self.type.shape, "the permuted and the declared sizes")
+        return same_sizes(permuted, self.type.shape, "the permuted and the declared sizes")
 
     def uniform_dims(self) -> frozenset[int]:
         return frozenset(d for d, dim in enumerate(self.dims.data) if dim in _uniform(self.source))
@@ -435,7 +435,7 @@ class CatOp(GraphOp):
 
     def verify_types(self) -> None:
         require(self.operands, "expected at least one operand")
-        _verify_dims([self.dim.data], self.type.rank)
+        verify_dims([self.dim.data], self.type.rank)
         for part in map(tensor, self.operands):
             self._expect(part.dtype, part.rank)
 
@@ -444,7 +444,7 @@ class CatOp(GraphOp):
         parts = [tensor(part).shape for part in self.operands]
         length = total(part[dim] for part in parts)
         for part in dict.fromkeys((*part[:dim], length, *part[dim + 1 :]) for part in parts):
-            yield from _same_sizes(shape, part, "sizes")
+            yield from same_sizes(shape, part, "sizes")
 
 
 @irdl_op_definition
@@ -465,12 +465,12 @@ class GatherOp(GraphOp):
         source, index = tensor(self.input), tensor(self.index)
         require(index.dtype.is_integer, f"the index must be an integer, got {index.dtype}")
         require(index.rank == source.rank, f"the index must have rank {source.rank}, got {index}")
-        _verify_dims([self.dim.data], source.rank)
+        verify_dims([self.dim.data], source.rank)
         self._expect(source.dtype, source.rank)
 
     def requirements(self) -> Iterator[Requirement]:
         index = tensor(self.index)
-        yield from _same_sizes(index.shape, self.type.shape, "the index and the result")
+        yield from same_sizes(index.shape, self.type.shape, "the index and the result")
         for dim, (count, size) in enumerate(zip(index.shape, tensor(self.input).shape)):
             if dim == self.dim.data:
                 reason = f"no index is in range of the empty dimension {dim}"
@@ -506,7 +506,7 @@ class ReductionOp(GraphOp):
     def verify_types(self) -> None:
         require(len(self.results) == self.RESULTS, f"expected {self.RESULTS} results")
         require(self.dims.data, "expected at least one dimension to reduce")
-        _verify_dims(self.dims.data, self.source.rank)
+        verify_dims(self.dims.data, self.source.rank)
         self._expect(self.source.dtype, len(self.kept_dims))
         require(self.RESULTS == 1 or self.source.dtype.is_float, "expected a float operand")
         is_unordered = self.KIND in ("max", "min") and self.source.dtype.is_complex
@@ -515,7 +515,7 @@ class ReductionOp(GraphOp):
     def requirements(self) -> Iterator[Requirement]:
         kept = [self.source.shape[dim] for dim in self.kept_dims]
         for result in self.results:
-            yield from _same_sizes(kept, tensor(result).shape, "the kept and the declared sizes")
+            yield from same_sizes(kept, tensor(result).shape, "the kept and the declared sizes")
 
 
 @irdl_op_definition

@@ -11,7 +11,7 @@ from math import prod
 from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_attr_definition,
@@ -189,21 +189,53 @@ class ReturnOp(ClauseOp):
 
 @irdl_op_definition
 class CallOp(ClauseOp):
-    """Runs one segment. The result types say how the results are laid out."""
+    """Runs one segment. The result types say how the results are laid out.
+
+    `puts [1] into [0]` ties result 1 to operand 0: the result is written to the operand's memory,
+    so no later op may read the operand. The segment itself reads the old value.
+    """
 
     name = "fusion.call"
     LEADING: ClassVar = "callee"
     callee = prop_def(SymbolRefAttr)
     args = var_operand_def(TensorType)
+    puts = opt_prop_def(CountsAttr)
+    into = opt_prop_def(CountsAttr)
+    because = opt_prop_def(StringAttr)
+    """On a copy that `bufferize` added, why the write after it is not in place."""
     outputs = var_result_def(TensorType)
 
+    @property
+    def ties(self) -> dict[int, OpResult]:
+        """For the position of each overwritten operand, the result that is its new value."""
+        if not (self.puts and self.into):
+            return {}
+        return {operand: self.results[n] for operand, n in zip(self.into.data, self.puts.data)}
+
+    def tie(self, result: int, operand: int) -> None:
+        pairs = {tied.index: position for position, tied in self.ties.items()} | {result: operand}
+        puts, into = zip(*sorted(pairs.items()))
+        self.puts, self.into = CountsAttr(puts), CountsAttr(into)
+
     def verify_(self) -> None:
+        self._verify_ties()
         callee = callee_of(self, self.callee)
         require(isinstance(callee, FuncOp), f"{self.callee} is no fusion.func")
         assert isinstance(callee, FuncOp)
         require(callee is not self.parent_op(), "a function cannot call itself")
         verify_passed(self.operands, callee.inputs, "argument")
         verify_passed(self.results, callee.outputs.data, "result")
+
+    def _verify_ties(self) -> None:
+        puts, into = (clause.data if clause else () for clause in (self.puts, self.into))
+        require(len(puts) == len(into), "expected an operand in `into` for each result in `puts`")
+        for positions, values in ((puts, self.results), (into, self.operands)):
+            require(len(set(positions)) == len(positions), "a value is tied twice")
+            require(all(p < len(values) for p in positions), "a tie names no operand or result")
+        for position, result in self.ties.items():
+            old = tensor(self.args[position])
+            require(old.passing is Passing.MEMORY, f"operand {position} is not in memory")
+            require(tensor(result) == old, f"the new value of operand {position} must be a {old}")
 
 
 def verify_passed(values: Sequence[SSAValue], declared: Sequence[Tensor], what: str) -> None:
@@ -278,6 +310,14 @@ class CheckOp(ClauseOp):
     LEADING: ClassVar = "condition"
     condition = prop_def(ConditionAttr)
     otherwise = prop_def(StringAttr)
+    traits = traits_def(HasParent(ModuleOp))
+
+
+@irdl_op_definition
+class BufferizedOp(ClauseOp):
+    """Says that each opaque call may overwrite its `into` operands, as no later op reads them."""
+
+    name = "fusion.bufferized"
     traits = traits_def(HasParent(ModuleOp))
 
 

@@ -41,6 +41,7 @@ class Dataflow:
         subscripts: dict[str, Operation] = {}
         for op in self.ops:
             self._add(op, subscripts)
+        self._delay_overwrites()
 
     def _add(self, op: Operation, subscripts: dict[str, Operation]) -> None:
         names = sorted({name for expr in exprs_of(op) for name in expr.names})
@@ -52,7 +53,7 @@ class Dataflow:
         self.stage[op] = max(map(self.ready, producers), default=0)
         if isinstance(op, SubscriptOp):
             subscripts[op.named.data] = op
-        if isinstance(op, StoreOp):
+        if isinstance(op, StoreOp) and not self.may_collide(op):
             require(self.domain[op] == own, "a stored value varies along an axis its address lacks")
         if any(p in self.epilogue or (isinstance(p, ReduceOp) and p.carried) for p in producers):
             self.epilogue[op] = None
@@ -60,6 +61,28 @@ class Dataflow:
                 not (self.domain[op] & self.carried or self.stage[op] or isinstance(op, ReduceOp)),
                 "a carried reduction is known only after the last row, too late for this use",
             )
+
+    def _delay_overwrites(self) -> None:
+        """A later stage may load an element again, so the store over it waits for that stage."""
+        stores = [op for op in self.sinks if isinstance(op, StoreOp) and op not in self.epilogue]
+        loads = [op for op in self.ops if isinstance(op, LoadOp)] if self.reductions else []
+        pairs = [
+            (load, store)
+            for store in stores
+            for load in loads
+            if load.buffer is store.buffer and self.domain[load] == self.domain[store]
+        ]
+        for stage in sorted(set(self.stage.values()), reverse=True) if pairs else ():
+            while True:
+                needed = set(self.needed_for(op for op in self.sinks if self.stage[op] == stage))
+                early = [op for load, op in pairs if load in needed and self.stage[op] < stage]
+                if not early:
+                    break
+                self.stage.update(dict.fromkeys(early, stage))
+
+    def may_collide(self, store: StoreOp) -> bool:
+        """Whether the address depends on data, so that several points may share it."""
+        return any(isinstance(op, SubscriptOp) for op in self.producers[store])
 
     def axes(self, op: Operation) -> Axes:
         """The axes that an op's results vary along."""

@@ -71,14 +71,14 @@ class Emitter:
         """Appends an op, and returns its result if it has one."""
         types = () if result is None else (result,)
         op = op_class.create(operands=operands, result_types=types, properties=properties)
-        self._append(op)
+        self.append(op)
         return op.results[0] if types else None
 
     def add(self, op: Operation) -> SSAValue:
-        self._append(op)
+        self.append(op)
         return op.results[0]
 
-    def _append(self, op: Operation) -> None:
+    def append(self, op: Operation) -> None:
         op.location = self._location
         self._block.add_op(op)
 
@@ -128,7 +128,7 @@ class Emitter:
         bounds = [self.index(0), self.index(extent), self.index(1)]
         attributes = {cuda.UNROLL: UnitAttr()} if unroll else {}
         op = scf.ForOp.create(operands=bounds, regions=[Region(body)], attributes=attributes)
-        self._append(op)
+        self.append(op)
         with self._inside(body):
             yield body.args[0]
 
@@ -154,7 +154,7 @@ class Emitter:
             yield
             return
         body = Block()
-        self._append(scf.IfOp.create(operands=[condition], regions=[Region(body), Region()]))
+        self.append(scf.IfOp.create(operands=[condition], regions=[Region(body), Region()]))
         with self._inside(body):
             yield
 
@@ -164,7 +164,7 @@ class Emitter:
         if condition is None:
             return then()
         blocks = Block(), Block()
-        self._append(scf.IfOp.create(operands=[condition], regions=list(map(Region, blocks))))
+        self.append(scf.IfOp.create(operands=[condition], regions=list(map(Region, blocks))))
         for block, write in zip(blocks, (then, otherwise)):
             with self._inside(block):
                 write()

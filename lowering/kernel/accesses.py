@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from xdsl.dialects import vector
-from xdsl.dialects.builtin import BFloat16Type, Float16Type, FloatAttr, VectorType
-from xdsl.ir import SSAValue
+from xdsl.dialects import memref, vector
+from xdsl.dialects.builtin import BFloat16Type, Float16Type, FloatAttr, UnitAttr, VectorType
+from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
 from fuser.dialects.common.dtypes import DType
@@ -35,6 +35,7 @@ class MemoryAccess:
     vector_loop: Loop | None
     width: int = 1
     is_shifted: bool = False
+    may_collide: bool = False
 
     @staticmethod
     def of(
@@ -104,7 +105,14 @@ class MemoryAccess:
         return out.either(out.test(self.mask), read, lambda: zero(out, self.dtype, width))
 
     def store_vector(self, out: Emitter, value: SSAValue, start: Mapping[str, Expr]) -> None:
-        out.op(vector.StoreOp, (value, self.memory, out.index(self.address.substitute(start))))
+        self._store(out, vector.StoreOp, value, self.address.substitute(start))
+
+    def store(self, out: Emitter, value: SSAValue) -> None:
+        self._store(out, memref.StoreOp, value, self.address)
+
+    def _store(self, out: Emitter, op: type[Operation], value: SSAValue, address: Expr) -> None:
+        marks = {cuda.MAY_COLLIDE: UnitAttr()} if self.may_collide else {}
+        out.append(op.create(operands=(value, self.memory, out.index(address)), attributes=marks))
 
 
 def zero(out: Emitter, dtype: DType, width: int) -> SSAValue:

@@ -366,9 +366,12 @@ class Sweep:
             access = MemoryAccess.of(
                 op, memory, self._piece.index, self._vector_loop, self._context
             )
-            axes = frozenset[str]().union(*(self._flow.axes(p) for p in self._flow.producers[op]))
-            if isinstance(op, LoadOp) and self._vector_loop and axes & self._vector_loop.axes:
+            subscripts = (p for p in self._flow.producers[op] if isinstance(p, SubscriptOp))
+            axes = frozenset[str]().union(*map(self._flow.axes, subscripts))
+            if self._vector_loop and axes & self._vector_loop.axes:
                 access = replace(access, width=1, is_shifted=False)
+            if isinstance(op, StoreOp) and self._flow.may_collide(op):
+                access = replace(access, may_collide=True)
             self._accesses[op] = access
         return self._accesses[op]
 
@@ -386,8 +389,7 @@ class Sweep:
         match op:
             case StoreOp():
                 with out.when(out.test(self._ownership(op))):
-                    access = self._access(op)
-                    out.store(self._read(op.value), access.memory, access.address)
+                    self._access(op).store(out, self._read(op.value))
             case ReduceOp():
                 tiles = self._context.accumulators[op, self._piece]
                 reducer = self._context.reducer(op)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fuser.dialects.common.expr import ONE, ZERO, Expr, delinearize, linearize, symbol
+from fuser.dialects.common.expr import ONE, ZERO, Expr, at_most, delinearize, linearize, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Shape, Tensor
 from fuser.dialects.fusion.ops import BroadcastOp, PermuteOp, ReshapeOp, SliceOp, ViewOp
+from fuser.passes.analysis.facts import Facts
 
 Index = tuple[Expr, ...]
 
@@ -96,3 +97,21 @@ def view_layout(op: ViewOp, source: Tensor, known: Simplifier) -> Tensor | None:
             plain[dim] = plain[dim + 1] * op.type.shape[dim + 1] if dim + 1 < len(plain) else ONE
     offset = known.compact(address.substitute(dict.fromkeys(names, ZERO)))
     return replace(op.type.logical(), strides=tuple(plain) or None, offset=offset)
+
+
+def same_layout(a: Tensor, b: Tensor, known: Simplifier) -> bool:
+    """Whether equal indices name equal addresses."""
+    if a.rank != b.rank or not all(map(known.same, (a.offset, *a.shape), (b.offset, *b.shape))):
+        return False
+    return all(size == 1 or known.same(x, y) for size, x, y in zip(a.shape, a.layout, b.layout))
+
+
+def may_overlap_itself(layout: Tensor, facts: Facts) -> bool:
+    """False if each dimension steps over all that the ones inside it span."""
+    pairs = [(size, stride) for size, stride in zip(layout.shape, layout.layout) if size != 1]
+    span = ONE
+    for size, stride in sorted(pairs, key=lambda pair: facts.estimate(pair[1])):
+        if not (layout.is_empty or facts.holds(at_most(span, stride))):
+            return True
+        span += (size - 1) * stride
+    return False

@@ -26,12 +26,13 @@ from fuser.dialects.fusion.ops import (
     PermuteOp,
     ReductionOp,
     ReshapeOp,
-    ViewOp,
 )
 from fuser.dialects.fusion.program import FuncOp, TensorsAttr
+from fuser.dialects.fusion.writes import ScatterOp, WriteOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import reshape_groups
 from fuser.passes.graph.graph_pass import GraphPass
+from fuser.passes.graph.written_memory import first_version, separate_written_memory
 
 Order = tuple[int, ...]
 """Dimensions from the outermost in memory to the innermost. Those left out have no preference."""
@@ -44,7 +45,7 @@ class PropagateLayoutsPass(GraphPass):
     name = "propagate-layouts"
 
     def rewrite(self, func: FuncOp, facts: Facts) -> None:
-        lay_out_results(func, Layouts(func, facts), facts)
+        lay_out_results(func, facts)
 
 
 def is_in_memory(value: SSAValue) -> bool:
@@ -61,12 +62,17 @@ class Layouts:
             if isinstance(op, GraphOp):
                 order = tuple(dim for dim in self._propagate(op) if op.type.shape[dim] != 1)
                 self._orders |= dict.fromkeys(op.results, order)
+        for op in func.block.ops:
+            if isinstance(op, UpdateOp) and isinstance((first := first_version(op)).owner, GraphOp):
+                self._orders[first] = self._order(op.target)
 
     def storage(self, value: SSAValue) -> Tensor:
         """The type of `value` once it is in memory."""
         kind = tensor(value)
         if not isinstance(value.owner, GraphOp) or kind.strides is not None:
             return kind
+        if isinstance(value.owner, ScatterOp) and kind.offset == 0:
+            return self.storage(value.owner.destination)
         if value not in self._storage:
             order = iter(preferred := self._order(value))
             dims = [next(order) if dim in preferred else dim for dim in range(kind.rank)]
@@ -104,6 +110,8 @@ class Layouts:
                 return self._through_reshape(op, orders[0])
             case GatherOp():
                 return tuple(range(rank))
+            case WriteOp() if orders[0] or isinstance(op, ScatterOp):
+                return orders[0]
         return max(orders, key=len, default=())
 
     def _through_reshape(self, op: ReshapeOp, order: Order) -> Order:
@@ -119,9 +127,10 @@ class Layouts:
         return tuple(result)
 
 
-def lay_out_results(func: FuncOp, layouts: Layouts, facts: Facts) -> None:
+def lay_out_results(func: FuncOp, facts: Facts) -> None:
+    separate_written_memory(func, facts)
+    layouts = Layouts(func, facts)
     end: Operation = func.terminator
-    detach_from_updated_inputs(func)
     for position, declared in enumerate(func.outputs.data):
         value = end.operands[position]
         has_layout = not isinstance(value.owner, GraphOp) or tensor(value).strides is not None
@@ -136,20 +145,6 @@ def lay_out_results(func: FuncOp, layouts: Layouts, facts: Facts) -> None:
         elif not has_layout:
             retype(value, kind)
     func.outputs = TensorsAttr(tuple(tensor(value) for value in end.operands))
-
-
-def detach_from_updated_inputs(func: FuncOp) -> None:
-    """Any input may overlap one that is updated, so what outlives the updates must be a copy."""
-    updates = [op for op in func.block.ops if isinstance(op, UpdateOp)]
-    for user in (*updates, func.terminator) if updates else ():
-        for position in (1,) if isinstance(user, UpdateOp) else range(len(user.operands)):
-            value = base = user.operands[position]
-            while isinstance(base.owner, ViewOp):
-                base = base.owner.input
-            if base.owner is func.block:
-                copy = inherit(CopyOp.get(value), value.owner)
-                func.block.insert_op_before(copy, user)
-                user.operands[position] = copy.result
 
 
 def satisfies(kind: Tensor, declared: Tensor, facts: Facts) -> bool:

@@ -12,7 +12,7 @@ from fuser.dialects.fusion.program import FuncOp, entry_of, named_sizes
 from fuser.passes.analysis.facts import Facts, state_requirements
 from fuser.passes.graph.concretize import ConcretizePass, extents_of
 from fuser.passes.graph.graph_pass import apply_patterns, erase_dead_ops, forward
-from fuser.passes.graph.layouts import Layouts, is_in_memory, lay_out_results
+from fuser.passes.graph.layouts import is_in_memory, lay_out_results
 from fuser.passes.graph.remove_empty import RemoveEmpty
 from fuser.passes.graph.trivial_reductions import SqueezeUnitDims
 
@@ -28,7 +28,7 @@ def legalize(ctx: Context, module: ModuleOp) -> Facts:
         facts = Facts(module)
     erase_dead_ops(entry)
     apply_patterns(entry, [RemoveEmpty(), SqueezeUnitDims(), LimitCatParts(), DropIdleBoundary()])
-    lay_out_results(entry, Layouts(entry, facts), facts)
+    lay_out_results(entry, facts)
     apply_patterns(entry, [RemoveEmpty()])  # the copies that layouts asked for
     erase_dead_ops(entry)
     return facts

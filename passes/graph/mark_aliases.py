@@ -18,10 +18,12 @@ from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ViewOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp, ReturnOp, entry_of
+from fuser.dialects.fusion.writes import ScatterOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import view_layout
 from fuser.passes.graph.graph_pass import GraphPass
-from fuser.passes.graph.layouts import Layouts, detach_from_updated_inputs, is_in_memory, satisfies
+from fuser.passes.graph.layouts import Layouts, is_in_memory, satisfies
+from fuser.passes.graph.written_memory import separate_written_memory
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,13 @@ class MarkAliasesPass(GraphPass):
     def rewrite(self, func: FuncOp, facts: Facts) -> None:
         if func is not entry_of(facts.module):
             return  # a segment writes its results where its caller says
-        detach_from_updated_inputs(func)
+        separate_written_memory(func, facts)
         layouts = Layouts(func, facts)
         declared = dict(zip(func.terminator.operands, func.outputs.data))
         # A result with declared strides may yet be copied, so it is no base.
         bases = {value for value, kind in declared.items() if kind.strides is None}
         bases |= {
-            op.result for op in func.block.ops if isinstance(op, BoundaryOp)
+            op.result for op in func.block.ops if isinstance(op, BoundaryOp | ScatterOp)
         } - declared.keys()
         for user in [op for op in func.block.ops if not isinstance(op, GraphOp | AliasOp)]:
             for position, value in enumerate(user.operands):

@@ -1,7 +1,7 @@
 """Leaves no op with an empty operand or result, so that no kernel has an empty space.
 
 An empty result is an allocation. A reduction of nothing is its identity, a pad of nothing is its
-fill, and a cat skips its empty parts.
+fill, a cat skips its empty parts, and a write of nothing is its destination.
 """
 
 from __future__ import annotations
@@ -23,8 +23,9 @@ from fuser.dialects.fusion.ops import (
     reduction_identity,
 )
 from fuser.dialects.fusion.program import AllocOp, FuncOp
+from fuser.dialects.fusion.writes import WriteOp
 from fuser.passes.analysis.facts import Facts
-from fuser.passes.graph.graph_pass import GraphPass, apply_patterns
+from fuser.passes.graph.graph_pass import GraphPass, apply_patterns, forward
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class RemoveEmpty(RewritePattern):
         elif isinstance(op, CatOp):
             parts = [part for part in op.parts if not tensor(part).is_empty]
             rewriter.replace(op, CatOp.of(parts, [op.type], dim=op.dim))
+        elif isinstance(op, WriteOp):
+            forward(op, op.destination, rewriter)
         elif isinstance(op, PadOp):
             rewriter.replace(op, _filled(op.fill, op.type))
         elif isinstance(op, ReductionOp):

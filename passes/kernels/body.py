@@ -13,7 +13,7 @@ from typing import cast
 from xdsl.ir import Block, Operation, SSAValue
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import ZERO, Condition, Expr, at_most, less, symbol
+from fuser.dialects.common.expr import ZERO, Condition, Expr, at_most, equal, less, symbol
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
@@ -31,6 +31,7 @@ from fuser.dialects.fusion.ops import (
     ViewOp,
     WhereOp,
 )
+from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.passes.analysis.index_maps import Index, normal_index, operand_index
 from fuser.passes.graph.cse import op_key
@@ -66,9 +67,12 @@ class BodyBuilder:
             argument.name_hint = source.name_hint
         for (value, kind), buffer in zip(segment.outputs, self.block.args[len(segment.inputs) :]):
             buffer.name_hint = "out"
-            index = homes.of_output(value, kind)
-            result = self._request((value, index, ()))
-            store = StoreOp.of([result, buffer], at=known.simplify(kind.address(index)))
+            if scatter := segment.scatter_of(value):
+                result, address = self._scatter(scatter, kind)
+            else:
+                index = homes.of_output(value, kind)
+                result, address = self._request((value, index, ())), kind.address(index)
+            store = StoreOp.of([result, buffer], at=known.simplify(address))
             self.block.add_op(inherit(store, value.owner))
 
     def answers_for(self, value: SSAValue) -> list[SSAValue]:
@@ -132,6 +136,12 @@ class BodyBuilder:
                 return (yield from self._cat(op, index, mask))
             case GatherOp():
                 return (yield from self._gather(op, index, mask))
+            case InsertSliceOp():
+                return (yield from self._insert_slice(op, index, mask))
+            case ScatterOp():
+                raise Unfusable(
+                    "the result of a scatter is complete only once its kernel has ended"
+                )
             case ReductionOp():
                 return (yield from self._reduce(op, op.results.index(value), index))
         raise Unfusable(f"{op} has no kernel")
@@ -200,10 +210,39 @@ class BodyBuilder:
             return self._emit(ConstantOp.get(0, op.type.dtype))
         return (yield from self._choose(choices, mask))
 
+    def _insert_slice(self, op: InsertSliceOp, index: Index, mask: Mask) -> Answer:
+        inner: list[Expr] = []
+        inside: list[Condition] = []
+        counts = tensor(op.update).shape
+        for dim, (start, step) in enumerate(zip(op.start.data, op.step.data)):
+            shifted = index[dim] - start
+            inner.append(shifted // step)
+            if start != 0 or step != 1 or counts[dim] != op.type.shape[dim]:
+                inside += at_most(0, shifted), less(shifted, counts[dim] * step)
+                inside.append(equal(shifted % step, 0))
+        choices = [(op.update, tuple(inner), tuple(inside)), (op.destination, index, ())]
+        return (yield from self._choose(choices, mask))
+
     def _gather(self, op: GatherOp, index: Index, mask: Mask) -> Answer:
         position = yield op.index, index, mask
         dim = op.dim.data
-        size = self._known.simplify(tensor(op.input).shape[dim])
+        subscript = self._subscript(op, position, tensor(op.input).shape[dim], mask)
+        return (yield (op.input, (*index[:dim], subscript, *index[dim + 1 :]), mask))
+
+    def _scatter(self, op: ScatterOp, layout: Tensor) -> tuple[SSAValue, Expr]:
+        """An element of the update, and its address in a destination of that layout."""
+        if op.destination not in self._arguments:
+            raise Unfusable("the destination of a scatter must be in memory first")
+        index, window = self._homes.of_scatter(op), op.window(layout)
+        place = list(index)
+        for dim, positions in zip(op.dims.data, op.indices):
+            position = self._request((positions, index, ()))
+            place[dim] = self._subscript(op, position, window.shape[dim], ())
+        return self._request((op.update, index, ())), window.address(place)
+
+    def _subscript(self, op: Operation, position: SSAValue, size: Expr, mask: Mask) -> Expr:
+        """A name for `position` in addresses, which is checked to be below `size`."""
+        size = self._known.simplify(size)
         key = position, size, mask
         if key not in self._subscripts:
             name = f"subscript.{len(self._subscripts)}"
@@ -211,7 +250,7 @@ class BodyBuilder:
             self._known.declare(name, size)
             subscript = SubscriptOp.of([position], named=name, below=size, mask=mask or None)
             self.block.add_op(inherit(subscript, op))
-        return (yield (op.input, (*index[:dim], self._subscripts[key], *index[dim + 1 :]), mask))
+        return self._subscripts[key]
 
     def _reduce(self, op: ReductionOp, result: int, index: Index) -> Answer:
         domain, axes = self._reductions[op]

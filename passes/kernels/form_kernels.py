@@ -2,12 +2,13 @@
 
 %y = fusion.call @segment0 %x : f32[n]   ->   %y = fusion.alloc : f32[n]
                                               sched.launch @segment0 %x, %y
+
+A result that the call ties to an operand gets neither an allocation nor a parameter of its own.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -19,11 +20,12 @@ from fuser.dialects.common.attributes import CountAttr
 from fuser.dialects.common.expr import at_most
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import GraphOp, PadOp
-from fuser.dialects.fusion.program import AllocOp, CallOp, FuncOp, entry_of, functions_of
+from fuser.dialects.fusion.program import AllocOp, CallOp, entry_of, functions_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
+from fuser.passes.kernels.ties import Ties, tie
 
 # Short of 2^31 by what a schedule's last tiles can overshoot an extent.
 MAX_32_BIT_INDEX = 2**31 - 2**27
@@ -44,16 +46,36 @@ class FormKernelsPass(ModulePass):
         facts, entry = Facts(op), entry_of(op)
         if any(isinstance(each, GraphOp) for each in entry.block.ops):
             raise PassFailedException("form-kernels needs a segmented module; run segment first")
+        calls = [each for each in entry.block.ops if isinstance(each, CallOp)]
+        ties = _ties_by_callee(calls)
         for func in functions_of(op)[1:]:
-            name, segment = func.sym_name.data, _segment_of(func)
-            kernel = _kernel_of(name, segment, facts)
+            name, segment = func.sym_name.data, Segment.of(func)
+            kernel = _kernel_of(name, segment, ties.get(name, {}), facts)
             kernel.index_bits = CountAttr(index_bits_for(segment, facts, self.index_bits))
             Rewriter.replace_op(func, kernel)
-        for call in [each for each in entry.block.ops if isinstance(each, CallOp)]:
-            allocs = [AllocOp.of((), [tensor(result)]) for result in call.results]
-            buffers = [alloc.result for alloc in allocs]
-            launch = LaunchOp.of([*call.args, *buffers], callee=call.callee)
-            Rewriter.replace_op(call, [*allocs, launch], buffers)
+        for call in calls:
+            _launch(call)
+
+
+def _ties_by_callee(calls: list[CallOp]) -> dict[str, Ties]:
+    found: dict[str, Ties] = {}
+    for call in calls:
+        name = call.callee.root_reference.data
+        ties = {result.index: operand for operand, result in call.ties.items()}
+        if found.setdefault(name, ties) != ties:
+            raise PassFailedException(f"the calls of @{name} must all have the same ties")
+    return found
+
+
+def _launch(call: CallOp) -> None:
+    tied = {result: call.args[operand] for operand, result in call.ties.items()}
+    allocs = {r: AllocOp.of((), [tensor(r)]) for r in call.results if r not in tied}
+    fresh = {result: alloc.result for result, alloc in allocs.items()}
+    launch = LaunchOp.of([*call.args, *fresh.values()], callee=call.callee)
+    buffers = tied | fresh
+    for result in tied:  # the operand keeps its name
+        result.name_hint = None
+    Rewriter.replace_op(call, [*allocs.values(), launch], [buffers[r] for r in call.results])
 
 
 def index_bits_for(segment: Segment, facts: Facts, forced: int | None) -> int:
@@ -73,23 +95,13 @@ def index_bits_for(segment: Segment, facts: Facts, forced: int | None) -> int:
     return 64
 
 
-def _kernel_of(name: str, segment: Segment, facts: Facts) -> KernelOp:
+def _kernel_of(name: str, segment: Segment, ties: Ties, facts: Facts) -> KernelOp:
     """Segmentation accepted the segment before the later guards were stated. Those can lead the
     search for homes astray, as when two sizes turn out equal, and fewer facts are just as true."""
     reasons = []
     for known_then in facts.history():
         try:
-            return build_kernel(name, segment, known_then)
+            return tie(build_kernel(name, segment, known_then), segment, ties, known_then)
         except Unfusable as reason:
             reasons.append(reason)
     raise PassFailedException(f"@{name} cannot be one kernel: {reasons[0]}")
-
-
-def _segment_of(func: FuncOp) -> Segment:
-    *ops, end = func.block.ops
-    for op in ops:
-        if not isinstance(op, GraphOp):
-            raise PassFailedException(f"{op.name} cannot be part of a kernel")
-    inputs = {arg: tensor(arg) for arg in func.block.args}
-    outputs = list(zip(end.operands, func.outputs.data))
-    return Segment(cast(list[GraphOp], ops), dict(inputs.items()), outputs)

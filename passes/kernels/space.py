@@ -17,6 +17,7 @@ from fuser.dialects.common.expr import ZERO, Expr, product, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Shape, Tensor, tensor
 from fuser.dialects.fusion.ops import GatherOp, GraphOp, PointwiseOp, ReductionOp, SliceOp, ViewOp
+from fuser.dialects.fusion.writes import ScatterOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import (
     Index,
@@ -41,10 +42,10 @@ class Space:
             self.reference = max(reductions, key=lambda op: facts.estimate(op.source.numel))
             self.shape = self.reference.source.shape
         else:
-            self.reference, kind = max(
-                segment.outputs, key=lambda output: facts.estimate(product(output[1].stored_shape))
+            stored = (_stored(segment, *output) for output in segment.outputs)
+            self.reference, self.shape = max(
+                stored, key=lambda pair: facts.estimate(product(pair[1]))
             )
-            self.shape = kind.stored_shape
         self.axes = {
             f"axis.{dim}": facts.known.simplify(size)
             for dim, size in enumerate(self.shape)
@@ -69,6 +70,13 @@ class Space:
         self.axes = dict(sorted(axes.items()))
         self.index = tuple(coordinate.substitute(splits) for coordinate in self.index)
         return bool(splits)
+
+
+def _stored(segment: Segment, output: SSAValue, layout: Tensor) -> tuple[SSAValue, Shape]:
+    """The value that the kernel stores for an output, and the shape of the elements it visits."""
+    if scatter := segment.scatter_of(output):
+        return scatter.update, tensor(scatter.update).shape
+    return output, layout.stored_shape
 
 
 class Homes:
@@ -96,6 +104,13 @@ class Homes:
             if self._is_one_to_one(index, kind.stored_shape):
                 return index
         raise Unfusable("an output does not fit the iteration space")
+
+    def of_scatter(self, op: ScatterOp) -> Index:
+        """An index that names each element of the update once, be it expanded or not."""
+        update = tensor(op.update)
+        if op.update is self._space.reference and update.shape == self._space.shape:
+            return self._space.index
+        return self.of_output(op.update, Tensor(update.dtype, update.shape))
 
     def of_reduction(self, op: ReductionOp) -> tuple[Index, frozenset[str]]:
         """The index of the reduction's input, and the axes that it folds."""

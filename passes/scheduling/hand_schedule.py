@@ -25,6 +25,7 @@ from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ReductionOp
 from fuser.dialects.fusion.program import AllocOp, FuncOp, ReturnOp, entry_of
+from fuser.dialects.fusion.writes import ScatterOp
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.sched.schedule import Binding, LoopsOp, ScheduleOp, SpaceOp
 from fuser.passes.analysis.facts import Facts
@@ -129,6 +130,8 @@ def _check_ops(entry: FuncOp) -> None:
     for op in entry.block.ops:
         if isinstance(op, BoundaryOp):
             _refuse("segment_set asks for a cut")
+        if isinstance(op, ScatterOp):
+            _refuse("a scatter needs its destination in memory first")
         if isinstance(op, LibraryOp) and op.operands:
             _refuse(f"{op.function.data} is a call into torch, and there is no MMA scheduling")
         if not isinstance(op, _IN_A_GRAPH):

@@ -6,7 +6,8 @@ computed again by every group that needs it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -14,16 +15,19 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.expr import Expr, Monomial
 from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import BoundaryOp, CatOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.layouts import Layouts
+from fuser.passes.graph.written_memory import first_version
 from fuser.passes.heuristics.choose import objection, reads_rows_again
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
+from fuser.passes.kernels.ties import Hazards
 from fuser.passes.segmentation.structure import Structures
 
 # Bounds the time that the CUDA compiler takes for a kernel, and that a trial merge takes here.
@@ -58,6 +62,8 @@ class RootedGraph:
         self.structures = Structures()
         self._verdicts: dict[Hashable, Verdict] = {}
         self._bytes: dict[SSAValue, int] = {}
+        updates = (op for op in self.ops if isinstance(op, UpdateOp))
+        self._updated = {first_version(update): update.target for update in updates}
 
     def bytes_of(self, value: SSAValue) -> int:
         if (size := self._bytes.get(value)) is None:
@@ -117,24 +123,37 @@ class RootedGraph:
     def verdict(self, roots: Iterable[Operation]) -> Verdict:
         """Equal segments are tried once. A trial leaves no guard, as a kernel is right for any
         sizes, and its schedule asks again what made it a good one."""
-        segment = self.segment(roots)
-        key = self.structures.of(segment).key
+        segment = self.segment(roots := list(roots))
+        overwritten = self._overwritten(segment, is_merged=len(roots) > 1)
+        structure = self.structures.of(segment)
+        key = structure.key, *((n, structure.inputs.index(old)) for n, old in overwritten.items())
         if key not in self._verdicts:
             with self.facts.trial():
-                self._verdicts[key] = self._judge(segment)
+                self._verdicts[key] = self._judge(segment, overwritten)
         return self._verdicts[key]
 
-    def _judge(self, segment: Segment) -> Verdict:
-        outcome = self._problem_of(segment)
+    def _overwritten(self, segment: Segment, is_merged: bool) -> dict[int, SSAValue]:
+        """By the position of an output, the input whose memory it is meant to take. If one root
+        alone cannot update its input in place, no cut is cheaper than the copy."""
+        found: dict[int, SSAValue] = {}
+        for position, (value, _) in enumerate(segment.outputs):
+            if scatter := segment.scatter_of(value):
+                found[position] = scatter.destination
+            elif is_merged and value in self._updated:
+                found[position] = self._updated[value]
+        return {position: old for position, old in found.items() if old in segment.inputs}
+
+    def _judge(self, segment: Segment, overwritten: Mapping[int, SSAValue]) -> Verdict:
+        outcome = self._problem_of(segment, overwritten)
         if isinstance(outcome, str):
             return Verdict(objection=outcome)
         return Verdict(reads_rows_again=reads_rows_again(outcome))
 
     def trial(self, roots: Iterable[Operation]) -> Problem | str:
         """The kernel that `roots` would make, or else the objection to it."""
-        return self._problem_of(self.segment(roots))
+        return self._problem_of(self.segment(roots), {})
 
-    def _problem_of(self, segment: Segment) -> Problem | str:
+    def _problem_of(self, segment: Segment, overwritten: Mapping[int, SSAValue]) -> Problem | str:
         if len(segment.ops) > MAX_OPS or len(segment.inputs) + len(segment.outputs) > MAX_TENSORS:
             return "the kernel would be too large"
         cats = [op for op in segment.ops if isinstance(op, CatOp)]
@@ -145,10 +164,16 @@ class RootedGraph:
         boundaries = {op for op in segment.ops if isinstance(op, BoundaryOp)}
         if any(operand.owner in boundaries for op in segment.ops for operand in op.operands):
             return "a boundary was asked for"
+        layouts = {position: segment.inputs[old] for position, old in overwritten.items()}
+        outputs = [(v, layouts.get(n, stored)) for n, (v, stored) in enumerate(segment.outputs)]
         try:
-            kernel = build_kernel("trial", segment, self.facts)
+            kernel = build_kernel("trial", replace(segment, outputs=outputs), self.facts)
         except Unfusable as reason:
             return str(reason)
+        hazards, inputs = Hazards(kernel, segment, self.facts), list(segment.inputs)
+        for position, old in overwritten.items():
+            if hazard := hazards.of(position, inputs.index(old)):
+                return f"a tensor could not be written in place, since {hazard}"
         if _parameter_count(kernel, self.facts) > MAX_PARAMETERS:
             return "the kernel would have too many parameters"
         problem = Problem(kernel, self.facts)

@@ -1,7 +1,8 @@
 """Chooses the roots, so that each alone is a legal kernel.
 
-An op is a root if the host needs its result, if it reduces, if a fence parts it from a user, or if
-several roots need it and it is cheaper to read than to compute again.
+An op is a root if the host needs its result, if it reduces, if it is a scatter or a scatter's
+destination, if a fence parts it from a user, or if several roots need it and it is cheaper to read
+than to compute again.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from fuser.dialects.fusion.ops import (
     ReductionOp,
     ViewOp,
 )
+from fuser.dialects.fusion.writes import ScatterOp
 from fuser.passes.segmentation.graph import MAX_OPS, RootedGraph, is_fence
 
 _MAX_RECOMPUTED_OPS = 16
@@ -36,6 +38,10 @@ def choose_roots(graph: RootedGraph) -> None:
     for op in graph.ops:
         if isinstance(op, ReductionOp | BoundaryOp):
             graph.roots.add(op)
+        elif isinstance(op, ScatterOp):
+            graph.roots.add(op)
+            if isinstance(op.destination.owner, GraphOp):
+                graph.roots.add(op.destination.owner)
         elif not isinstance(op, GraphOp):
             graph.roots.update(v.owner for v in op.operands if isinstance(v.owner, GraphOp))
     _root_before_fences(graph)

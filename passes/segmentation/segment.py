@@ -25,6 +25,7 @@ from fuser.dialects.common.locations import place
 from fuser.dialects.common.tensor import TensorType
 from fuser.dialects.fusion.ops import GatherOp, GraphOp
 from fuser.dialects.fusion.program import CallOp, FuncOp, ReturnOp, entry_of
+from fuser.dialects.fusion.writes import ScatterOp
 from fuser.dialects.sched.params import ParamsOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.passes.graph.layouts import Layouts
@@ -129,7 +130,7 @@ class _Outliner:
         """`moved` gives the host's values for the graph's, and gains the segment's outputs."""
         name, (key, inputs) = next(self._names), self._structures.of(segment)
         # The error for a bad index names a line, so that has to be equal too.
-        lines = frozenset(place(op) for op in segment.ops if isinstance(op, GatherOp))
+        lines = frozenset(place(op) for op in segment.ops if isinstance(op, GatherOp | ScatterOp))
         key = name if name in self._with_settings else (key, lines)
         if key not in self._functions:
             self._functions[key] = name, [inputs.index(value) for value in segment.inputs]

@@ -8,10 +8,10 @@ from xdsl.ir import Operation
 
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
-from fuser.dialects.fusion.program import AliasOp, ReturnOp, entry_of
+from fuser.dialects.fusion.program import AliasOp, CallOp, ReturnOp
 from fuser.passes.segmentation.reasons import Cut
 from fuser.runtime.compile.plan import Alias, LibraryCall, Update
-from fuser.runtime.explain.levels import Levels, Work
+from fuser.runtime.explain.levels import Levels, Part, Work
 
 Namer = Callable[[Work], str]
 
@@ -19,9 +19,9 @@ Namer = Callable[[Work], str]
 class Endings:
     def __init__(self, levels: Levels, name: Namer) -> None:
         self._levels, self._name = levels, name
-        self._parts = {part.op: part for part in levels.parts}
-        self._ops = list(entry_of(levels.segmented).block.ops)
-        self._cuts: dict[Operation, list[Cut]] = {}
+        self._parts: dict[Operation | None, Part] = {part.op: part for part in levels.parts}
+        self._ops = levels.by_position
+        self._cuts: dict[Operation | None, list[Cut]] = {}
         for cut in levels.cuts or ():
             self._cuts.setdefault(self._ops[cut.first], []).append(cut)
 
@@ -34,8 +34,13 @@ class Endings:
             case Alias():
                 return ["it is a view of a tensor in memory, so nothing runs"]
             case Update():
-                return ["an input is overwritten by a copy, once nothing needs its old value"]
+                update = self._levels.part_of(step).op
+                assert isinstance(update, UpdateOp)
+                why = update.because.data if update.because else "its kernel is as it was given"
+                return [f"an input is overwritten by a copy, and not in place: {why}"]
         part = self._levels.part_of(step)
+        if isinstance(part.op, CallOp) and part.op.because:
+            return [f"it copies the destination of a write, since {part.op.because.data}"]
         finishing = [
             f"a reduction spans the grid, so {self._name(later)} combines the blocks' results"
             for later in (part.steps[1:] if step is part.steps[0] else ())
@@ -58,7 +63,7 @@ class Endings:
 
     def _readers(self, op: Operation) -> list[str]:
         """A reason for each reader of the op's results that is not a kernel."""
-        reasons = []
+        reasons = ["it writes in place"] if isinstance(op, CallOp) and op.ties else []
         for user in (use.operation for result in op.results for use in result.uses):
             match user:
                 case LibraryOp() | CollectiveOp():

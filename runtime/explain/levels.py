@@ -17,6 +17,7 @@ from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, entry_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
+from fuser.passes.buffers.bufferize import BufferizePass
 from fuser.passes.segmentation.reasons import Cut, cuts_of
 from fuser.passes.segmentation.segment import SegmentPass
 from fuser.runtime.common.ir_lock import working_on_ir
@@ -49,6 +50,9 @@ class Levels:
         with working_on_ir():
             module = defined.clone()
             self._unsegmented: ModuleOp | None = None
+            self.by_position: list[Operation | None] = []
+            """The ops of `segmented` as `cuts` numbers them, which is before any were moved."""
+            as_segmented: list[Operation] = []
             for each in options.pipeline.passes(module):
                 if isinstance(each, LowerToGpuPass):
                     break
@@ -56,8 +60,12 @@ class Levels:
                     self._unsegmented = module.clone()
                 was_segmented = _has_calls(module)
                 run_passes(module, [each], options)
-                if isinstance(each, SegmentPass) or (_has_calls(module) and not was_segmented):
+                if isinstance(each, SegmentPass):
+                    as_segmented = list(entry_of(module).block.ops)
+                if isinstance(each, BufferizePass) or (_has_calls(module) and not was_segmented):
                     self.segmented = module.clone()
+                    clones = dict(zip(*(entry_of(m).block.ops for m in (module, self.segmented))))
+                    self.by_position = [clones.get(op) for op in as_segmented]
         self.kernels = {kernel.sym_name.data: kernel for kernel in kernels_of(module)}
         self.parts = _parts(self.segmented, plan)
         self._parts = {id(step): part for part in self.parts for step in part.steps}

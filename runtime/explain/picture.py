@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.locations import Place, place
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.fusion.program import FuncOp, entry_of
+from fuser.dialects.fusion.program import CallOp, FuncOp, entry_of
 from fuser.dialects.sched.body import StoreOp
 from fuser.runtime.compile.plan import Launch, LibraryCall
 from fuser.runtime.explain.analysis import Analysis
@@ -81,7 +81,10 @@ class Picture:
         """Labels each result that goes through memory to another step with its slot's name."""
         match step := part.steps[0]:
             case Launch():
-                slots = step.args[len(part.op.operands) :]
+                ties = part.op.ties if isinstance(part.op, CallOp) else {}
+                tied = {result: step.args[position] for position, result in ties.items()}
+                fresh = iter(step.args[len(part.op.operands) :])
+                slots = tuple(tied[r] if r in tied else next(fresh) for r in part.op.results)
             case LibraryCall():
                 slots = step.results
             case _:

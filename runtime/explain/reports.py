@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from xdsl.ir import Operation
@@ -178,11 +178,16 @@ class KernelReport(StepReport):
         accesses = []
         for n, (slot, parameter) in enumerate(zip(step.args, step.kernel.func.body.block.args)):
             type_ = analysis.plan.slots[slot]
-            if type_.passing is Passing.MEMORY and parameter.uses:
-                access = self._access(slot, slot in step.written)
-                access = access._replace(widths=access_widths(parameter, type_.dtype.itemsize))
+            if type_.passing is not Passing.MEMORY or not parameter.uses:
+                continue
+            widths = partial(access_widths, parameter, type_.dtype.itemsize)
+            directions = [slot in step.written]
+            if slot in step.written and widths(is_write=False):  # it is updated in place
+                directions = [False, True]
+            for is_write in directions:
+                access = self._access(slot, is_write)._replace(widths=widths(is_write))
                 if traffic:
-                    moved, needed = traffic.moved[n], traffic.needed[n]
+                    moved, needed = traffic.moved[n, is_write], traffic.needed[n, is_write]
                     access = access._replace(bytes_moved=moved, floor_bytes=needed)
                 accesses.append(access)
         return accesses

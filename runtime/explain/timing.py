@@ -7,9 +7,9 @@ from statistics import median
 from typing import NamedTuple
 
 from fuser.runtime.common.torch_types import Input
-from fuser.runtime.compile.plan import Launch, Plan, Update
 from fuser.runtime.launch.executable import BoundPlan
 from fuser.runtime.launch.gpu import peak_bandwidth
+from fuser.runtime.launch.written_inputs import written_inputs
 from fuser.runtime.measure import profiler
 from fuser.runtime.reference.input_copies import copy_of, keeping_random_state
 
@@ -24,7 +24,7 @@ class Timing(NamedTuple):
 
 def time_steps(bound: BoundPlan, inputs: Sequence[Input]) -> list[Timing]:
     """The median time of each launch and library call, in order, after a run that warms up."""
-    device, overwritten = bound.device, _overwritten(bound.plan)
+    device, overwritten = bound.device, written_inputs(bound.plan)
     calls: list[profiler.CallRecord] = []
     with keeping_random_state(device):
         for _ in range(1 + RUNS):
@@ -35,9 +35,3 @@ def time_steps(bound: BoundPlan, inputs: Sequence[Input]) -> list[Timing]:
     peak = peak_bandwidth(device.index) / 1e9 if device.type == "cuda" else 0.0
     steps = zip(*(call.kernels for call in calls[1:]))
     return [Timing(1e3 * median(run.time_ms for run in runs), peak) for runs in steps]
-
-
-def _overwritten(plan: Plan) -> set[int]:
-    launches = (step for step in plan.steps if isinstance(step, Launch))
-    by_kernels = {slot for step in launches for slot in plan.overwritten_inputs(step)}
-    return by_kernels | {step.target for step in plan.steps if isinstance(step, Update)}

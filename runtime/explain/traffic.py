@@ -16,21 +16,21 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from fuser.dialects import cuda
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.sched.body import LoadOp, StoreOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.dataflow import producer
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.schedule import KeepOp
 
 
 class KernelTraffic:
-    """The counters are keyed by the position of the argument."""
+    """The counters are keyed by the position of the argument, and by whether it is written."""
 
     def __init__(self, kernel: KernelOp, sizes: Mapping[str, int]) -> None:
         self._flow, self._sizes = kernel.dataflow(), sizes
         self._extents = {axis: extent.evaluate(sizes) for axis, extent in kernel.axes.items()}
         self._arguments = kernel.block.args
         self.needed = self._touched(self._flow.ops)
-        self.moved: Counter[int] = Counter()
+        self.moved: Counter[tuple[int, bool]] = Counter()
         flow, held = self._flow, set[Operation]()
         kept = {producer(op.value) for op in kernel.ops_of(KeepOp)}
         for stage in sorted({flow.stage[op] for op in flow.sinks}):
@@ -38,33 +38,35 @@ class KernelTraffic:
             self.moved += self._touched(walk)
             held.update(op for op in walk if op in kept or not flow.axes(op) & flow.swept)
 
-    def _touched(self, ops: Iterable[Operation]) -> Counter[int]:
-        counts: Counter[SSAValue] = Counter()
+    def _touched(self, ops: Iterable[Operation]) -> Counter[tuple[int, bool]]:
+        counts: Counter[tuple[SSAValue, bool]] = Counter()
         for op in ops:
-            if isinstance(op, StoreOp):  # a store covers its buffer, even a workspace
-                counts[op.buffer] += tensor(op.buffer).stored_bytes.evaluate(self._sizes)
-            elif isinstance(op, LoadOp):
-                points = prod(self._extents[axis] for axis in self._flow.domain[op])
-                counts[op.buffer] += points * tensor(op.buffer).dtype.itemsize
-        return Counter(
-            {
-                position: min(counts[buffer], tensor(buffer).stored_bytes.evaluate(self._sizes))
-                for position, buffer in enumerate(self._arguments)
-                if buffer in counts
-            }
-        )
+            if isinstance(op, LoadOp | StoreOp):
+                counts[op.buffer, isinstance(op, StoreOp)] += self._bytes_of(op)
+        total: Counter[tuple[int, bool]] = Counter()
+        for (buffer, is_write), count in counts.items():
+            whole = tensor(buffer).stored_bytes.evaluate(self._sizes)
+            total[self._arguments.index(buffer), is_write] = min(count, whole)
+        return total
+
+    def _bytes_of(self, op: LoadOp | StoreOp) -> int:
+        if any(isinstance(each, ReduceOp) and each.partial for each in self._flow.producers[op]):
+            return tensor(op.buffer).stored_bytes.evaluate(self._sizes)  # a row for each block
+        points = prod(self._extents[axis] for axis in self._flow.domain[op])
+        return points * tensor(op.buffer).dtype.itemsize
 
 
-def access_widths(parameter: SSAValue, itemsize: int) -> tuple[int, ...]:
-    """The bytes of each load and store through a parameter of a `gpu.func`, the widest first."""
+def access_widths(parameter: SSAValue, itemsize: int, is_write: bool) -> tuple[int, ...]:
+    """The bytes of each store, or of each load, through a parameter of a `gpu.func`. The widest
+    comes first."""
     widths = set()
     for op in (use.operation for use in parameter.uses):
         match op:
-            case memref.LoadOp() | vector.LoadOp() | cuda.ShiftedLoadOp():
+            case memref.LoadOp() | vector.LoadOp() | cuda.ShiftedLoadOp() if not is_write:
                 widths.add(_elements(op.results[0].type))
-            case memref.StoreOp() | vector.StoreOp():
+            case memref.StoreOp() | vector.StoreOp() if is_write:
                 widths.add(_elements(op.operands[0].type))
-            case cuda.AsyncCopyOp():
+            case cuda.AsyncCopyOp() if not is_write:
                 widths.add(op.width)
     return tuple(width * itemsize for width in sorted(widths, reverse=True))
 

@@ -23,6 +23,7 @@ from fuser.runtime.launch.host import (
     SimulatorWriter,
     Target,
 )
+from fuser.runtime.launch.written_inputs import with_checked_writes
 from fuser.runtime.simulator import Simulator
 
 
@@ -72,7 +73,8 @@ class BoundPlan:
         self.executable, self.values, self.device = executable, values, device
         is_simulated = device.type == "cpu" and not executable.plan.is_abstract
         self.simulator = Simulator(self.plan.slots, values) if is_simulated else None
-        self.run: Run = executable.binder(device)(values, self._target())
+        run = executable.binder(device)(values, self._target())
+        self.run: Run = with_checked_writes(run, self.plan, values)
 
     @property
     def plan(self) -> Plan:
@@ -85,7 +87,8 @@ class BoundPlan:
         """Like `run`, but calls `mark` before and after each kernel and library call."""
         target = self._target()
         target.mark = mark
-        return self.executable.binder(self.device, is_timed=True)(self.values, target)
+        run = self.executable.binder(self.device, is_timed=True)(self.values, target)
+        return with_checked_writes(run, self.plan, self.values)
 
     def _target(self) -> Target:
         return SimulatorTarget(self.simulator) if self.simulator else Target(self.device)

@@ -22,6 +22,7 @@ from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.program import entry_of
+from fuser.dialects.fusion.writes import ScatterOp
 from fuser.runtime.common.torch_types import Input, is_narrow
 from fuser.runtime.library.torch_elementwise import convert
 from fuser.runtime.reference.reference import MOVING_OPS, Evaluator, evaluation, rows_of, walk
@@ -113,6 +114,8 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
         radii = _of_reduction(op, args[0], values)
     elif isinstance(op, LibraryOp):
         radii = _of_library(evaluator, op, args, values)
+    elif isinstance(op, ScatterOp):
+        radii = [_of_scatter(evaluator, op, args, values[0])]
     elif isinstance(op, ops.CastOp) and not is_exact:
         radii = [_of_cast(args[0], values[0])]
     elif isinstance(op, (*MOVING_OPS, UpdateOp)) and not is_exact:
@@ -187,6 +190,25 @@ def _of_move(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> Tenso
         (picked,) = evaluator.compute(op, [radii[0], args[1].value])
         return picked.masked_fill(radii[1] > 0, math.inf)
     return evaluator.compute(op, radii)[0]
+
+
+def _of_scatter(
+    evaluator: Evaluator, op: ScatterOp, args: list[Estimate], value: Tensor
+) -> Tensor | None:
+    """Where several elements go to one place, a kernel may keep any of them."""
+    destination, update, *indices = args
+    if any(radius_of(index).any() for index in indices):
+        return torch.full_like(value, math.inf, dtype=torch.float64)
+    positions = [index.value for index in indices]
+    values = [_wide(destination.value), _wide(update.value), *positions]
+    memory, places = evaluator.scatter_places(op, values)
+    memory[places] = values[1]
+    doubt = distance(memory[places], values[1]) + radius_of(update)
+    if destination.radius is None and not doubt.any():
+        return None
+    worst = torch.zeros_like(memory, dtype=torch.float64)
+    worst.scatter_reduce_(0, places.flatten(), doubt.flatten(), "amax")
+    return evaluator.compute(op, [radius_of(destination), worst[places], *positions])[0]
 
 
 def _of_reduction(

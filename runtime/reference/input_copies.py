@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from fuser.runtime.common.signature import misalignment
+from fuser.runtime.common.copies import exact_copy, span_of
 from fuser.runtime.common.torch_types import Input
 
 
@@ -17,7 +17,7 @@ class InputCopies:
     def __init__(self, inputs: Sequence[Input]) -> None:
         self.values = [copy_of(x) for x in inputs]
         self._spans = [
-            (_span(copy), _span(original))
+            (span_of(copy), span_of(original))
             for copy, original in zip(self.values, inputs)
             if isinstance(copy, torch.Tensor) and isinstance(original, torch.Tensor)
         ]
@@ -39,17 +39,5 @@ def bytes_of(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape).copy_(x).view(-1).view(torch.uint8)
 
 
-def _span(x: torch.Tensor) -> torch.Tensor:
-    """The memory from the first element to the last."""
-    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    return x.detach().as_strided([reach + 1 if x.numel() else 0], [1])
-
-
 def copy_of(x: Input) -> Input:
-    """With the same strides and alignment, so that the same plan serves it."""
-    if not isinstance(x, torch.Tensor):
-        return x
-    span, shift = _span(x), misalignment(x)
-    memory = span.new_empty(shift + len(span))
-    memory[shift:] = span
-    return memory.as_strided(x.shape, x.stride(), shift)
+    return exact_copy(x) if isinstance(x, torch.Tensor) else x

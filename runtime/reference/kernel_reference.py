@@ -17,7 +17,7 @@ from xdsl.ir import Operation, SSAValue
 from fuser.dialects.common.expr import Atom, Expr
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion import ops
-from fuser.dialects.fusion.program import AllocOp, callee_of, entry_of, with_named_sizes
+from fuser.dialects.fusion.program import AliasOp, AllocOp, callee_of, entry_of, with_named_sizes
 from fuser.dialects.sched import body
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.text import IRError
@@ -44,12 +44,28 @@ def estimate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) ->
         if isinstance(op, LaunchOp):
             _Launch(op, evaluator, symbols, device).run(args)
             return []
-        results = propagate(evaluator, op, args)
-        return [*map(_with_radius, results)] if isinstance(op, AllocOp) else results
+        return [*map(_prepared, op.results, propagate(evaluator, op, args))]
 
     with evaluation(module, inputs, device) as (evaluator, args):
-        results = walk(entry, [Estimate(arg, None) for arg in args], partial(run, evaluator))
+        exact = map(_prepared, entry.block.args, (Estimate(arg, None) for arg in args))
+        results = walk(entry, [*exact], partial(run, evaluator))
     return [Estimate(value.clone(), radius) for value, radius in results]
+
+
+def _prepared(value: SSAValue, x: Estimate) -> Estimate:
+    """What a launch writes to needs memory of its own, for its bounds too."""
+    for use in value.uses:
+        if isinstance(use.operation, LaunchOp):
+            kernel = callee_of(use.operation, use.operation.callee)
+            assert isinstance(kernel, KernelOp)
+            users = (each.operation for each in kernel.block.args[use.index].uses)
+            if any(isinstance(user, body.StoreOp) and _is_memory(value) for user in users):
+                return _map(torch.clone, _with_radius(x))
+    return x
+
+
+def _is_memory(value: SSAValue) -> bool:
+    return tensor(value).passing is Passing.MEMORY
 
 
 class _Launch:
@@ -120,8 +136,8 @@ class _Launch:
 
     def _store(self, op: body.StoreOp, value: Estimate, memory: Estimate) -> None:
         target = self._op.args[self._kernel.block.args.index(op.buffer)]
-        if not isinstance(target.owner, AllocOp):
-            raise IRError.at(op, "the reference evaluates only stores to a fusion.alloc")
+        if isinstance(target.owner, AliasOp) and target.owner.base.has_more_than_one_use():
+            raise IRError.at(op, "the reference evaluates no store to one of several aliases")
         address = self._index(op.at.data).clamp(0, len(memory.value) - 1)
         for flat, part in zip(memory, _with_radius(value)):
             _bits(flat)[address] = _bits(part).expand(address.shape)

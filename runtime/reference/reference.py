@@ -13,7 +13,7 @@ from xdsl.traits import Pure
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
-from fuser.dialects.common.tensor import tensor
+from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.program import (
@@ -25,6 +25,7 @@ from fuser.dialects.fusion.program import (
     entry_of,
     with_named_sizes,
 )
+from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp, WriteOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.dialects.text import IRError
 from fuser.runtime.common.signature import Binding
@@ -40,7 +41,16 @@ from fuser.runtime.library.torch_elementwise import (
 
 T = TypeVar("T")
 Tensors = Sequence[torch.Tensor]
-MOVING_OPS = (ops.ViewOp, ops.IdentityOp, ops.PadOp, ops.CatOp, ops.GatherOp, ops.WhereOp, AliasOp)
+MOVING_OPS = (
+    ops.ViewOp,
+    ops.IdentityOp,
+    ops.PadOp,
+    ops.CatOp,
+    ops.GatherOp,
+    ops.WhereOp,
+    WriteOp,
+    AliasOp,
+)
 """Each element of their results is one of an operand's."""
 
 
@@ -153,8 +163,15 @@ class Evaluator:
             case ops.PermuteOp():
                 return args[0].permute(op.dims.data)
             case ops.SliceOp():
-                bounds = zip(self._numbers(op.start.data), shape, op.step.data)
-                return args[0][tuple(slice(a, a + n * step, step) for a, n, step in bounds)]
+                return args[0][self._slices(op, shape)]
+            case InsertSliceOp():
+                result = args[0].clone(memory_format=torch.contiguous_format)
+                result[self._slices(op, args[1].shape)] = args[1]
+                return result
+            case ScatterOp():
+                memory, places = self.scatter_places(op, args)
+                memory[places] = args[1]
+                return memory[self._places(_laid_out(op))]
             case ops.PadOp():
                 return _pad(args[0], args[1], self._numbers(op.low.data), shape)
             case ops.CatOp():
@@ -165,17 +182,48 @@ class Evaluator:
                 return self._alias(op, args[0], shape)
         return args[0].clone()
 
+    def _slices(self, op: ops.SliceOp | InsertSliceOp, shape: Sequence[int]) -> tuple[slice, ...]:
+        bounds = zip(self._numbers(op.start.data), shape, op.step.data)
+        return tuple(slice(start, start + count * step, step) for start, count, step in bounds)
+
     def _alias(self, op: AliasOp, base: torch.Tensor, shape: list[int]) -> torch.Tensor:
         before, after = tensor(op.base), tensor(op.result)
-        # A computed base has whatever layout torch gave it, and not yet the declared one.
-        memory = base.new_empty(max((before.end - before.offset).evaluate(self._symbols), 0))
-        steps = zip(base.shape, self._numbers(before.layout))
-        places = torch.zeros((), dtype=torch.long, device=base.device)
-        for size, stride in steps:
-            places = places[..., None] + stride * torch.arange(size, device=base.device)
-        memory[places] = base
-        shift = (after.offset - before.offset).evaluate(self._symbols)
-        return memory.as_strided(shape, self._numbers(after.layout), shift)
+        (offset,) = self._numbers([after.offset])
+        return self._memory(base, before).as_strided(shape, self._numbers(after.layout), offset)
+
+    def scatter_places(self, op: ScatterOp, args: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        """The destination's memory, and the place in it of each element of the update."""
+        destination, update, *indices = args
+        layout = _laid_out(op)
+        window = op.window(layout)
+        given = {dim: index.long() for dim, index in zip(op.dims.data, indices)}
+        places = torch.full_like(update, self._numbers([window.offset])[0], dtype=torch.long)
+        sizes, strides = self._numbers(window.shape), self._numbers(window.layout)
+        for dim, (count, size, stride) in enumerate(zip(update.shape, sizes, strides)):
+            if dim in given:
+                _check_range(given[dim], size)
+                places += stride * given[dim]
+            else:
+                steps = torch.arange(count, device=self._device)
+                places += stride * steps.view(count, *[1] * (update.ndim - dim - 1))
+        return self._memory(destination, layout), places
+
+    def _memory(self, value: torch.Tensor, layout: Tensor) -> torch.Tensor:
+        """A copy of `value` in that layout. A computed value has whatever layout torch gave it."""
+        memory = value.new_empty(max(self._numbers([layout.end])[0], 0))
+        memory[self._places(layout)] = value
+        return memory
+
+    def _places(self, layout: Tensor) -> torch.Tensor:
+        places = torch.tensor(self._numbers([layout.offset])[0], device=self._device)
+        for size, stride in zip(self._numbers(layout.shape), self._numbers(layout.layout)):
+            places = places[..., None] + stride * torch.arange(size, device=self._device)
+        return places
+
+
+def _laid_out(op: ScatterOp) -> Tensor:
+    """The layout of the destination, which only a `view` depends on."""
+    return tensor(op.destination) if op.view else Tensor(op.type.dtype, op.type.shape)
 
 
 def _pad(
@@ -189,9 +237,13 @@ def _pad(
     return result
 
 
+def _check_range(index: torch.Tensor, size: int) -> None:
+    if bool(((index < 0) | (index >= size)).any()):
+        raise IndexError(f"an index is out of range for a dimension of size {size}")
+
+
 def _gather(source: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    if bool(((index < 0) | (index >= source.shape[dim])).any()):
-        raise IndexError(f"an index is out of range for a dimension of size {source.shape[dim]}")
+    _check_range(index, source.shape[dim])
     return torch.gather(source, dim, index)
 
 

@@ -12,6 +12,9 @@ import numpy as np
 
 from fuser.runtime.simulator.scalars import Array
 
+COLLIDING_THREAD = 1 << 60
+"""Stands for all threads whose stores may collide."""
+
 
 class SimulationError(RuntimeError):
     """A kernel did something that is undefined on a GPU."""

@@ -14,7 +14,7 @@ from fuser.dialects import cuda
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.text import IRError
 from fuser.runtime.simulator.mbarriers import CLUSTER_OPS, ClusterExchange
-from fuser.runtime.simulator.memory import CheckedMemory, Races, SimulationError
+from fuser.runtime.simulator.memory import COLLIDING_THREAD, CheckedMemory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, numpy_type, semantics
 
 _NO_EFFECT = (
@@ -88,9 +88,7 @@ class BlockGroup:
             case memref.LoadOp() | vector.LoadOp():
                 return self._load(op, args[0], args[1])
             case memref.StoreOp() | vector.StoreOp():
-                return self._store(
-                    op.operands[1], args[1], args[2], args[0], _width(op.operands[0].type)
-                )
+                return self._store(op, args[1], args[2], args[0])
             case vector.ExtractOp():
                 return args[0][
                     ..., self._uniform(args[1]) if args[1:] else op.static_position.get_values()[0]
@@ -258,14 +256,20 @@ class BlockGroup:
         return self._spread(rows, width)
 
     def _store(
-        self, array: SSAValue, memory: CheckedMemory | _Local, at: Array, value: Array, width: int
+        self, op: Operation, memory: CheckedMemory | _Local, at: Array, value: Array
     ) -> None:
+        array, width = op.operands[1], _width(op.operands[0].type)
         if isinstance(memory, _Local):
             self._write_local(memory, self._uniform(at), value, width)
             return
         rows = self._of_active(value if width > 1 else value[..., None], width)
         at = self._of_active(at) * _width(cuda.element_type(array))
-        memory.write(at, rows, self._copy_of(array), self._of_active(self._threads), aligned=True)
+        threads = self._of_active(self._threads)
+        if cuda.MAY_COLLIDE in op.attributes:
+            # As if one more thread made them all: they race with any other access, but not among
+            # themselves.
+            threads = np.full_like(threads, COLLIDING_THREAD)
+        memory.write(at, rows, self._copy_of(array), threads, aligned=True)
 
     def _read_local(self, local: _Local, slot: int) -> Array:
         if not 0 <= slot < len(local.slots):

@@ -11,7 +11,7 @@ from fuser.dialects.fusion.ops import ElementwiseOp
 from fuser.dialects.text import make_context
 from fuser.tools.opt import PASSES
 
-PAGES = ["docs/architecture.md", "docs/explain.md", "docs/ir.md", "docs/tools.md"]
+PAGES = ["docs/architecture.md", "docs/explain.md", "docs/ir.md", "docs/passes.md", "docs/tools.md"]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # Programs written against the first release import these.

@@ -205,7 +205,7 @@ def test_timing_changes_neither_tensors_nor_random_state():
     timings = time_steps(fd._program().prepare([x]), [x])
     text = str(fd.explain([x]))
     assert len(timings) == 2 and all(timing.microseconds > 0 for timing in timings)
-    assert "update0" in text and "philox_state0" in text
+    assert "it writes in place" in text and "philox_state0" in text
     assert torch.equal(whole, before) and whole._version == 0
     assert all(map(torch.equal, states, random_states()))
 

@@ -296,6 +296,23 @@ def test_an_update_in_place_is_seen_by_autograd():
     assert y.tolist() == [-1] * 8
 
 
+def test_an_update_in_place_is_refused_where_torch_refuses_it():
+    with fuser.FusionDefinition() as fd:
+        handle = fd.from_pytorch(randn(8))
+        fd.add_output(fd.ops.neg(handle), alias_input=handle)
+    leaf = torch.ones(8, device=DEVICE, requires_grad=True)
+    with torch.no_grad():
+        fd.execute([leaf])
+    with torch.inference_mode():
+        inference = -torch.ones(8, device=DEVICE)
+    for x in (leaf, inference):
+        with pytest.raises(RuntimeError) as ours:
+            fd.execute([x])
+        assert x.tolist() == [-1] * 8
+        with pytest.raises(RuntimeError, match=str(ours.value)):
+            x.neg_()
+
+
 def views_and_sums(ops, x):
     wide = ops.broadcast_in_dim(ops.sum(x, [1, 2]), [x.size(0), 5], [0])
     return ops.neg(x), ops.permute(x, [2, 0, 1]), ops.slice(x, [1, 0, 0], [2, 3, 4]), wide, x

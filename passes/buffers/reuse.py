@@ -1,0 +1,83 @@
+"""Lets a kernel write a result over an operand that nothing reads afterwards.
+
+That saves an allocation and lowers the peak. A tie makes another kernel, so all the calls of a
+function get the same ties or none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterable
+
+from xdsl.ir import SSAValue
+
+from fuser.dialects.common.expr import product
+from fuser.dialects.common.tensor import Passing, tensor
+from fuser.dialects.fusion.program import CallOp
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.buffers.callees import Callees, signature_of
+from fuser.passes.buffers.order import StepOrder
+from fuser.passes.buffers.sharing import is_lent, reads_of
+from fuser.passes.kernels.ties import Hazards
+
+# Shorter rows are quickest through shared memory, which a tied parameter cannot use.
+_LONG_ROW = 256
+
+
+def reuse_dead_operands(
+    calls: Iterable[CallOp],
+    temporaries: Container[SSAValue],
+    order: StepOrder,
+    callees: Callees,
+    facts: Facts,
+) -> None:
+    """`temporaries` are the values whose memory the program itself allocated."""
+    groups: dict[Hashable, list[CallOp]] = {}
+    for call in calls:
+        groups.setdefault(signature_of(call), []).append(call)
+    for group in groups.values():
+        first = group[0]
+        dead = [
+            position
+            for position, operand in enumerate(first.args)
+            if operand.type in first.result_types and position not in first.ties
+            if all(_dies_at(call, position, temporaries, order) for call in group)
+        ]
+        if dead:
+            hazards = callees.hazards(first, [*map(tensor, first.results)])
+            for result, position in _choose(first, dead, hazards, facts):
+                for call in group:
+                    call.tie(result, position)
+
+
+def _dies_at(
+    call: CallOp, position: int, temporaries: Container[SSAValue], order: StepOrder
+) -> bool:
+    value = call.args[position]
+    if value not in temporaries or tensor(value).passing is not Passing.MEMORY:
+        return False
+    return all(
+        use.index == position
+        if use.operation is call
+        else order.precedes(use.operation, call) and not is_lent(use)
+        for use in reads_of(value)
+    )
+
+
+def _choose(call: CallOp, dead: list[int], hazards: Hazards, facts: Facts) -> list[tuple[int, int]]:
+    """Pairs of a result and an operand, where a tie costs the kernel no time."""
+    flow, axes = hazards.flow, hazards.axes
+    if flow.reductions:
+        row = facts.estimate(product(axes[axis] for axis in flow.reduced))
+        if flow.carried or next(reversed(axes)) not in flow.reduced or row < _LONG_ROW:
+            return []
+    pairs: list[tuple[int, int]] = []
+    free = list(dead)
+    for result in call.results:
+        if result in call.ties.values() or flow.domain[hazards.stores[result.index]] != flow.space:
+            continue
+        for position in free:
+            if call.args[position].type == result.type and hazards.is_free(result.index, position):
+                pairs.append((result.index, position))
+                free.remove(position)
+                break
+    return pairs
