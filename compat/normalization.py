@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from fuser.frontend.definition import FusionDefinition
 from fuser.frontend.graph.data_type import DataType
 from fuser.frontend.lru import LRUCache
+from fuser.runtime.common.torch_private import InstanceNorm
 
 __all__ = ["InstanceNorm1dNVFuser", "InstanceNorm2dNVFuser", "InstanceNorm3dNVFuser"]
 
@@ -107,7 +107,7 @@ class _InstanceNormFunction(torch.autograd.Function):
         return None, *gradients, None, None, None, None
 
 
-class _FusedInstanceNorm(_InstanceNorm):
+class _FusedInstanceNorm(InstanceNorm):
     def _apply_instance_norm(self, input: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = _InstanceNormFunction.apply(  # type: ignore[no-untyped-call]
             self.training or not self.track_running_stats,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fuser.runtime.common.devices import SIMULATOR, DeviceLike, parse_device
+from fuser.runtime.common.torch_private import FakeTensorMode
 from fuser.runtime.common.torch_types import Input
 
 Inputs = Iterable[Input | Sequence[Input]]
@@ -32,7 +33,5 @@ def target_of(inputs: Sequence[Input], device: DeviceLike = None) -> torch.devic
 
 def without_data(inputs: Sequence[Input]) -> list[Input]:
     """Fake tensors with the layouts of `inputs`, which keep no memory alive."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
     mode = FakeTensorMode()
     return [mode.from_tensor(v) if isinstance(v, torch.Tensor) else v for v in inputs]

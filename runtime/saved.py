@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from fuser.dialects.text import parse_module
-from fuser.runtime.cache.plan_cache import Variant, plan_from_json, plan_to_json
+from fuser.runtime.cache.plan_cache import Variant
 from fuser.runtime.cache.tunings import Edit, Tuning
 from fuser.runtime.common.diagnostics import trace, traced
 from fuser.runtime.common.encoding import decode, encode
@@ -24,6 +24,7 @@ from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.compile.disk_cache import write_atomically
 from fuser.runtime.compile.identity import COMPILER_ID, sources_are_unchanged
 from fuser.runtime.compile.nvrtc import Binary
+from fuser.runtime.compile.plan import plan_from_json, plan_to_json
 from fuser.runtime.launch.executable import Executable
 from fuser.runtime.program import Options, Program
 
@@ -118,7 +119,7 @@ def _options_from_json(data: Any) -> Options:
 def _plan_to_json(variant: Variant, executable: Executable) -> dict[str, Any]:
     compiled = {name: encode(each, Binary) for name, each in executable.binaries().items()}
     key = {"by_value": variant.by_value, "edits": [asdict(edit) for edit in variant.edits]}
-    return {**plan_to_json(executable.plan), **key, "binaries": compiled}
+    return {"plan": plan_to_json(executable.plan), **key, "binaries": compiled}
 
 
 def _definition_from_json(
@@ -133,9 +134,8 @@ def _definition_from_json(
 
 
 def _plan_from_json(data: Any) -> tuple[Variant, Executable]:
-    plan = plan_from_json(data)
+    plan = plan_from_json(data["plan"])
     compiled = {k.name: decode(data["binaries"][k.name], Binary) for k in plan.kernels}
     edits = tuple(Edit(**each) for each in data["edits"])
-    return Variant(plan.device_spec, tuple(data["by_value"]), edits=edits), Executable(
-        plan, compiled
-    )
+    variant = Variant(plan.device_spec, tuple(data["by_value"]), edits=edits)
+    return variant, Executable(plan, compiled)

@@ -28,10 +28,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from fuser import FusionDefinition
+from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.frontend.torch_backend import aten as translator
 from fuser.frontend.torch_backend.aten.nodes import UNDECLARED_VIEWS
 from fuser.frontend.torch_backend.aten.rules import RULES
-from fuser.frontend.torch_backend.nodes import is_mutation
+from fuser.frontend.torch_backend.graphs.nodes import is_mutation
+from fuser.frontend.torch_backend.graphs.subgraphs import extract
+from fuser.frontend.torch_backend.translation import translate
 
 aten = torch.ops.aten
 DTYPES = "float32 bfloat16 float16 float64 int64 int32 uint8 bool complex64".split()  # noqa: SIM905
@@ -205,7 +209,13 @@ def compile_graph(module):
             node.meta["val"] = node.args[0].meta["val"].clone()
             nodes.append(node)
         outputs.append(node)
-    return translator.translate(inputs, nodes, outputs), inputs, outputs
+    part = torch.fx.GraphModule(module, extract(inputs, nodes, outputs))
+    translated = translate(part, translator.device_of(outputs[0]), lambda node: True)
+    if any(isinstance(op, OpaqueOp) for op in translated.module.walk()):
+        raise LeftToAten("it is a view that the host makes")
+    with FusionDefinition() as definition:
+        definition.define_ir(str(translated.module))
+    return definition, inputs, outputs
 
 
 def is_given(node):

@@ -8,16 +8,19 @@ definition is compiled, each location is therefore wrapped in its origin, as in 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from xdsl.dialects.builtin import (
+    ArrayAttr,
     CallSiteLoc,
     FileLineColLoc,
+    FusedLoc,
     IntAttr,
     ModuleOp,
     NameLoc,
+    NoneAttr,
     StringAttr,
     UnknownLoc,
 )
@@ -59,6 +62,11 @@ def inherit(new: OpT, old: object) -> OpT:
     return new
 
 
+def fused_location(ops: Iterable[Operation]) -> FusedLoc:
+    """For an op that stands for several, as a call does for the ops of its segment."""
+    return FusedLoc(ArrayAttr(op.location for op in ops), NoneAttr())
+
+
 def defining_ops(module: ModuleOp) -> Iterator[Operation]:
     """The ops that origins count. Facts are left out, since passes add to them."""
     return (op for outer in module.ops if outer.regions for op in outer.walk())
@@ -72,6 +80,20 @@ def mark_origins(module: ModuleOp) -> None:
 
 
 def origin(op: Operation) -> int:
-    where = op.location
+    return _origin_at(op.location)
+
+
+def fused_origins(op: Operation) -> set[int]:
+    """The origins of all the ops that `op` stands for."""
+    found, pending = set[int](), list[Attribute]([op.location])
+    while pending:
+        where = pending.pop()
+        found.add(_origin_at(where))
+        if isinstance(where, FusedLoc):
+            pending += cast(ArrayAttr[Attribute], where.locations)
+    return found - {NO_ORIGIN}
+
+
+def _origin_at(where: Attribute) -> int:
     name = where.desc.data if isinstance(where, NameLoc) else ""
     return int(name) if name.isdecimal() else NO_ORIGIN

@@ -40,7 +40,7 @@ class Device:
 
 
 Leaf = Operand | Size | TorchConstant | Device | bool | int | float | complex | str | None
-Argument = Leaf | list["Argument"] | tuple["Argument", ...]
+Argument = Leaf | list["Argument"] | tuple["Argument", ...] | dict[str, "Argument"]
 
 _REFERENCE = re.compile(r"([xn])(\d+)")
 _NOT_FINITE = {"inf": math.inf, "nan": math.nan}
@@ -66,6 +66,8 @@ def leaves_of(argument: Argument) -> Iterator[Leaf]:
     if isinstance(argument, list | tuple):
         for item in argument:
             yield from leaves_of(item)
+    elif isinstance(argument, dict):
+        yield from leaves_of(list(argument.values()))
     else:
         yield argument
 
@@ -84,6 +86,8 @@ def _spell(argument: Argument) -> str:
             return f"complex({argument.real!r}, {argument.imag!r})"
         case list():
             return f"[{', '.join(map(_spell, argument))}]"
+        case dict():
+            return f"{{{', '.join(f'{key!r}: {_spell(v)}' for key, v in argument.items())}}}"
         case tuple():
             return f"({', '.join(map(_spell, argument))}{',' * (len(argument) == 1)})"
     return repr(argument)
@@ -118,6 +122,8 @@ def _read(node: ast.expr) -> Argument:
             return [*map(_read, items)]
         case ast.Tuple(items):
             return tuple(map(_read, items))
+        case ast.Dict(keys, values) if all(isinstance(key, ast.Constant) for key in keys):
+            return {str(_read(key)): _read(value) for key, value in zip(keys, values) if key}
         case ast.Name(name) if name in _NOT_FINITE:
             return _NOT_FINITE[name]
         case ast.Name(name) if found := _REFERENCE.fullmatch(name):

@@ -30,6 +30,8 @@ class OpaqueOp(ClauseOp):
     args = var_operand_def(TensorType)
     sizes = opt_prop_def(ExprsAttr)
     arguments = prop_def(StringAttr)
+    unpacks = opt_prop_def(UnitAttr)
+    """The operator returns a sequence, and each of its items is a result."""
     into = opt_prop_def(CountsAttr)
     """The operands that the operator overwrites. The last results are their new values."""
     shares = opt_prop_def(CountsAttr)
@@ -63,6 +65,8 @@ class OpaqueOp(ClauseOp):
             require(all(p < len(self.args) for p in positions), "a clause names no operand")
         written = len(self.into.data) if self.into else 0
         require(written <= len(self.results), "expected a result for each overwritten operand")
+        is_single = len(self.results) - written <= 1
+        require(is_single or self.unpacks, "an operator with several results needs `unpacks`")
         for position, result in self.ties.items():
             old = tensor(self.args[position])
             require(old.passing is Passing.MEMORY, f"operand {position} is not in memory")

@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.utils import counters, flatten_graph_inputs
-from torch._functorch import config as functorch_config
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._pytree import tree_leaves
 
 from fuser.frontend.torch_backend import aten, unused_outputs
-from fuser.frontend.torch_backend.cse import merge_equal_nodes
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
-from fuser.frontend.torch_backend.host import Boxed, HostWriter
+from fuser.frontend.torch_backend.graphs import streams, subgraphs
+from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
+from fuser.frontend.torch_backend.graphs.nodes import op_name, tensors_of
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.partition import partition
-from fuser.frontend.torch_backend.regions import Region, Split, split
-from fuser.frontend.torch_backend.runner import Runner
-from fuser.runtime import workers
+from fuser.frontend.torch_backend.runner import Boxed, Runner, in_aten, report_failure
+from fuser.frontend.torch_backend.translation import Translated, translate
+from fuser.runtime.common import torch_private
 from fuser.runtime.common.diagnostics import traced
 from fuser.runtime.common.ir_lock import garbage_collector_paused
+from fuser.runtime.compile import workers
 
 # Tracing a graph of this many nodes takes about as long as a worker takes to start.
 _LARGE_GRAPH = 50
@@ -44,53 +41,78 @@ class Compiler:
         self.backward: fx.GraphModule | None = None
         self._module, self._options = module, options
         examples = [n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes]
-        self._examples = [each for each in tree_leaves(examples) if isinstance(each, torch.Tensor)]
-        self._device_type = "cuda" if any(each.is_cuda for each in self._examples) else "cpu"
-        self._runners: dict[Hashable, Runner] = {}
+        self._examples = [x for x in torch_private.tree_leaves(examples) if torch.is_tensor(x)]
+        types = {each.device.type for each in self._examples}
+        self._device_type = next((each for each in ("cuda", "meta") if each in types), "cpu")
+        self._variants: unused_outputs.Variants | None = None
+        self._faulty_rules: dict[object, str] = {}
+        self._compile_part = cache(self._as_function)
 
     def compile(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self._device_type == "cpu" and not self._options.simulate:
+        if not self.can_run_on(self._device_type):
             return self._module.forward
         if any(isinstance(each, list | tuple | dict) for each in inputs):  # from compiled autograd
-            return flatten_graph_inputs(self._module, inputs, self._trace)
+            return torch_private.with_flat_inputs(self._module, inputs, self._trace)
         return self._trace(self._module, inputs)
+
+    def can_run_on(self, device_type: str) -> bool:
+        return device_type == "cuda" or (device_type == "cpu" and self._options.simulate)
 
     def objection(self, node: fx.Node) -> str | None:
         """Why `node` stays with ATen, if it does."""
+        op = aten.producer_of(node)
+        if op.target in self._faulty_rules:
+            return self._faulty_rules[op.target]
         try:
             reason = aten.objection(node)
-        except Exception:  # the node's region will fail alike, and report it with a repro
-            reason = None
+        except Exception as error:
+            report_failure(f"the op {op_name(op)}", error, self._options.strict)
+            return self._faulty_rules.setdefault(op.target, f"the compiler failed: {error!r}")
         if reason is None and (place := aten.device_of(node).type) != self._device_type:
             return f"its result is on the {place} device"
         return reason
 
-    def write_host(self, module: fx.GraphModule, kind: str) -> Boxed:
-        steps, runners = self.compile_regions(module)
-        run = HostWriter(module, steps, runners).compile()
-        if self._options.cuda_graphs:
-            return with_cuda_graphs(run, steps.flow, is_backward=kind == "backward")
+    def compile_graph(self, module: fx.GraphModule, kind: str) -> Boxed:
+        """`kind` is forward, backward or inference, or body for a part of another graph."""
+        with (
+            traced(f"the {kind} graph"),
+            torch_private.unset_fake_temporarily(),
+            garbage_collector_paused(),
+        ):
+            device = self._main_device(module.graph)
+            streams.unwrap_synchronization(module)
+            has_streams = kind != "body" and streams.switch_streams(module.graph)
+            subgraphs.compile_bodies(module, self._compile_part)
+            subgraphs.outline_spans(module, device, self._is_fusible, self._compile_part)
+            try:
+                translated = translate(module, device, self._is_fusible)
+            except Exception as error:
+                report_failure("a graph", error, self._options.strict)
+                run = in_aten(module)
+            else:
+                run = self.make_runner(module, translated, device, kind)
+        if has_streams:
+            run = _restoring_the_stream(run, device)
+        if self._options.cuda_graphs and kind != "body":
+            return with_cuda_graphs(run, module.graph, is_backward=kind == "backward")
         return run
 
-    def compile_regions(self, module: fx.GraphModule) -> tuple[Split, dict[Region, Runner]]:
-        steps = split(module.graph, self._is_fusible)
-        runners: dict[Region, Runner] = {}
-        for region in steps.regions:
-            if (key := region.key()) not in self._runners:
-                self._runners[key] = Runner(region, self._options.strict)
-            runners[region] = self._runners[key]
-        return steps, runners
+    def make_runner(
+        self, module: fx.GraphModule, translated: Translated, device: torch.device, kind: str
+    ) -> Boxed:
+        runner = Runner(module, translated, device, self._options.strict)
+        runner.compile_ahead()
+        return runner
 
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._device_type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
             workers.start()
-        # By this count DDP's graph splitter knows that our first call will return fake tensors.
-        counters["aot_autograd"]["total"] += 1
-        with functorch_config.patch(_AOT_SETTINGS), garbage_collector_paused():
-            run = aot_module_simplified(
+        with garbage_collector_paused():
+            run = torch_private.trace_with_aot_autograd(
                 module,
                 inputs,
-                fw_compiler=lambda graph, _: _boxed(self._compile_graph(graph, "forward")),
+                _AOT_SETTINGS,
+                fw_compiler=self._compile_forward,
                 bw_compiler=self._compile_backward,
                 inference_compiler=self._compile_inference,
                 partition_fn=self._partition,
@@ -102,8 +124,7 @@ class Compiler:
             run = unused_outputs.omitting_gradients(run) if can_omit else run
             if workers.are_ready():  # they can work on backward while forward runs
                 omitted = unused_outputs.likely_omitted(backward.graph) if can_omit else []
-                with _compiling("backward"):
-                    self.compile_regions(unused_outputs.with_zero_gradients(backward, omitted))
+                self._backward_variants(backward)(tuple(omitted))
         hidden: Callable[..., Any] = _hidden_from_dynamo(run)
         return hidden
 
@@ -115,27 +136,39 @@ class Compiler:
             forward, self.backward = partition(joint, inputs, self._is_fusible, **settings)
         return forward, self.backward
 
+    def _compile_forward(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+        return torch_private.boxed(partial(self.compile_graph(gm, "forward")))
+
     def _compile_inference(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         _prepare(gm.graph)
-        return _boxed(self._compile_graph(gm, "inference"))
+        return torch_private.boxed(partial(self.compile_graph(gm, "inference")))
 
     def _compile_backward(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
-        compile_graph = partial(self._compile_graph, kind="backward")
-        run = unused_outputs.for_given_gradients(gm, compile_graph)
-        return _boxed(_hidden_from_dynamo(run))
+        run = unused_outputs.for_given_gradients(gm, self._backward_variants(gm))
+        return torch_private.boxed(_hidden_from_dynamo(run))
 
-    def _compile_graph(self, module: fx.GraphModule, kind: str) -> Boxed:
-        with _compiling(kind):
-            return self.write_host(module, kind)
+    def _backward_variants(self, backward: fx.GraphModule) -> unused_outputs.Variants:
+        if self._variants is None:
+            compile_graph = partial(self.compile_graph, kind="backward")
+            self._variants = unused_outputs.variants(backward, compile_graph)
+        return self._variants
+
+    def _as_function(self, body: fx.GraphModule) -> Callable[..., Any]:
+        """Takes its arguments one by one, and gives its results as the graph's own code would."""
+        is_single = not isinstance(body.graph.output_node().args[0], list | tuple)
+        run = self.compile_graph(body, "body")
+        return lambda *args: run([*args])[0] if is_single else tuple(run([*args]))
+
+    def _main_device(self, graph: fx.Graph) -> torch.device:
+        places = Counter(x.device for node in graph.nodes for x in tensors_of(node))
+        ours = (place for place, _ in places.most_common() if place.type == self._device_type)
+        return next(ours, None) or next(
+            (x.device for x in self._examples if x.device.type == self._device_type),
+            torch.device("cpu"),
+        )
 
     def _is_fusible(self, node: fx.Node) -> bool:
         return self.objection(node) is None
-
-
-@contextmanager
-def _compiling(kind: str) -> Iterator[None]:
-    with traced(f"the {kind} graph"), unset_fake_temporarily(), garbage_collector_paused():
-        yield
 
 
 def _prepare(graph: fx.Graph) -> None:
@@ -143,6 +176,15 @@ def _prepare(graph: fx.Graph) -> None:
     merge_equal_nodes(graph)
 
 
-def _boxed(run: Boxed) -> Boxed:
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+def _restoring_the_stream(run: Boxed, device: torch.device) -> Boxed:
+    """An error must not leave the caller on a stream that the graph entered."""
+
+    def restoring(args: list[Any]) -> Sequence[Any]:
+        stream = torch.accelerator.current_stream(device)
+        try:
+            return run(args)
+        except BaseException:
+            torch.accelerator.set_stream(stream)
+            raise
+
+    return restoring

@@ -6,6 +6,7 @@ refers to those results, and until then another capture takes its place.
 
 from __future__ import annotations
 
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -15,11 +16,25 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
 
-from fuser.frontend.torch_backend.dataflow import Dataflow
-from fuser.frontend.torch_backend.host import Boxed, reinterpret
-from fuser.frontend.torch_backend.nodes import is_dense, is_static, op_name, tensors_of, value_of
+from fuser.frontend.torch_backend.graphs.nodes import (
+    is_dense,
+    is_static,
+    mutated_by,
+    op_name,
+    storages_of,
+    tensors_of,
+    value_of,
+)
+from fuser.frontend.torch_backend.runner import Boxed
+from fuser.runtime.common.torch_private import (
+    HigherOrderOperator,
+    OpOverload,
+    copy_each,
+    reinterpret,
+    storage_key,
+    storage_use_count,
+)
 
 MAX_CAPTURES = 8
 """For one set of sizes."""
@@ -27,15 +42,15 @@ MAX_SIZES = 16
 _WAITED = "called a synchronizing CUDA operation"
 
 
-def with_cuda_graphs(run: Boxed, flow: Dataflow, is_backward: bool) -> Boxed:
-    devices = {tensor.device for node in flow.nodes for tensor in tensors_of(node)}
+def with_cuda_graphs(run: Boxed, graph: fx.Graph, is_backward: bool) -> Boxed:
+    devices = {tensor.device for node in graph.nodes for tensor in tensors_of(node)}
     if not any(device.type == "cuda" for device in devices):
         return run
     if len(devices) > 1:
         return _refused(run, f"it has tensors on {' and '.join(sorted(map(str, devices)))}")
-    if node := next(filter(_cannot_be_captured, flow.nodes), None):
+    if node := next(filter(_cannot_be_captured, graph.nodes), None):
         return _refused(run, f"{op_name(node)} cannot be captured")
-    return Replayer(run, flow, is_backward, devices.pop())
+    return Replayer(run, graph, is_backward, devices.pop())
 
 
 def _refused(run: Boxed, reason: str) -> Boxed:
@@ -49,7 +64,7 @@ def _cannot_be_captured(node: fx.Node) -> bool:
         return "c10d" in target.namespace or torch.Tag.data_dependent_output in target.tags
     if isinstance(target, HigherOrderOperator):
         return not target.__name__.startswith("auto_functionalized")
-    return not all(map(is_dense, tensors_of(node)))
+    return target is operator.call or not all(map(is_dense, tensors_of(node)))
 
 
 @dataclass
@@ -64,15 +79,19 @@ class _Family:
 
 
 class Replayer:
-    def __init__(self, run: Boxed, flow: Dataflow, is_backward: bool, device: torch.device) -> None:
+    def __init__(
+        self, run: Boxed, graph: fx.Graph, is_backward: bool, device: torch.device
+    ) -> None:
         self._run, self._device = run, device
-        inputs = [node for node in flow.nodes if node.op == "placeholder"]
+        inputs = [node for node in graph.nodes if node.op == "placeholder"]
         self._dynamic = [p for p, node in enumerate(inputs) if not is_static(value_of(node))]
+        written = {key for node in graph.nodes for t in mutated_by(node) for key in storages_of(t)}
         # What backward reads lies in one of forward's few captures, and is too much to copy.
         self._never_copied = {
             position
             for position, node in enumerate(inputs)
-            if flow.is_mutated(node) or (is_backward and not node.name.startswith("tangents"))
+            if not written.isdisjoint(storages_of(node))
+            or (is_backward and not node.name.startswith("tangents"))
         }
         self._families: dict[Hashable, _Family] = {}
         self._has_waited = False
@@ -137,12 +156,14 @@ class _Capture:
             inputs[position] = reinterpret(buffer, like.shape, like.stride(), 0)
         self._replay, results = _record(run, inputs, device)
         theirs = {
-            _storage(arg): position
+            storage_key(arg): position
             for position, arg in enumerate(args)
             if isinstance(arg, torch.Tensor) and position not in copied
         }
         self._results = [_remaker(result, args, theirs) for result in results]
-        self._storages = {_storage(r) for r in results if isinstance(r, torch.Tensor)} - {*theirs}
+        self._storages = {storage_key(r) for r in results if isinstance(r, torch.Tensor)} - {
+            *theirs
+        }
         del results
         self._own_references = self._references()
 
@@ -153,14 +174,14 @@ class _Capture:
     def replay(self, args: list[Any]) -> list[Any]:
         if self._buffers:
             values = [_without_overlap(args[position]) for position in self._buffers]
-            torch._foreach_copy_(list(self._buffers.values()), values)
+            copy_each(list(self._buffers.values()), values)
         self._replay()
         results = [remake(args) for remake in self._results]
         args.clear()
         return results
 
     def _references(self) -> int:
-        return sum(map(torch._C._storage_Use_Count, self._storages))
+        return sum(map(storage_use_count, self._storages))
 
 
 def _remaker(
@@ -169,7 +190,7 @@ def _remaker(
     """Gives a replay's result as a tensor of its own, whose life shows in its storage's count."""
     if not isinstance(result, torch.Tensor):
         return lambda args: result
-    if (position := theirs.get(_storage(result))) is None:
+    if (position := theirs.get(storage_key(result))) is None:
         return lambda args: result.detach()
     if result is args[position]:
         return lambda args: args[position]
@@ -188,10 +209,6 @@ def _without_overlap(tensor: torch.Tensor) -> torch.Tensor:
 
 def _layout(value: Any) -> Hashable:
     return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def _record(

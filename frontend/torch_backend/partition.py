@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
-from torch._functorch import partitioners
 
 from fuser.frontend.torch_backend import aten
-from fuser.frontend.torch_backend.nodes import is_item, op_name, value_of
+from fuser.frontend.torch_backend.graphs.nodes import is_item, op_name, value_of
+from fuser.runtime.common.torch_private import min_cut_partition
 
 # Drawing a random number again costs about as much as storing a mask and reading it.
 _DEAR_OPS = frozenset({"fuser.uniform"})
@@ -45,7 +44,4 @@ class _OpTypes:
 def partition(
     joint: fx.GraphModule, inputs: Any, is_fusible: Callable[[fx.Node], bool], **settings: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    op_types = _OpTypes(partitioners.get_default_op_list(), is_fusible)
-    # The partitioner has no parameter for this. Dynamo compiles in one thread at a time.
-    with patch.object(partitioners, "get_default_op_list", lambda: op_types):
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+    return min_cut_partition(joint, inputs, lambda usual: _OpTypes(usual, is_fusible), **settings)

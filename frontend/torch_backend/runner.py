@@ -1,148 +1,138 @@
-"""Compiles a region and runs it. After a fault of the compiler, it runs in ATen."""
+"""Compiles one ATen graph to a plan, and runs it."""
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable, Sequence
-from threading import Event
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from torch import fx
+from xdsl.dialects.builtin import ModuleOp
 
-from fuser.dialects.common.tensor import ALIGNMENT
-from fuser.frontend.torch_backend import aten
-from fuser.frontend.torch_backend.host import assert_layout, with_plain_memory, with_strides
-from fuser.frontend.torch_backend.nodes import hint, is_static, value_of
-from fuser.frontend.torch_backend.regions import Region
-from fuser.frontend.torch_backend.repro import write_repro
-from fuser.runtime import workers
+from fuser.dialects.common.tensor import Passing
+from fuser.frontend.torch_backend.graphs.nodes import hint, value_of
+from fuser.frontend.torch_backend.translation import Translated
 from fuser.runtime.common.diagnostics import InternalError
-from fuser.runtime.common.python_source import Source, integer, listed
 from fuser.runtime.common.signature import InputError
-from fuser.runtime.compile import binaries
-from fuser.runtime.explain.explanation import Explanation
+from fuser.runtime.common.torch_private import below_autograd, tree_leaves
+from fuser.runtime.compile import workers
+from fuser.runtime.compile.plan import Plan
+from fuser.runtime.launch.executable import BoundPlan
+from fuser.runtime.library.layouts import in_declared_layouts
 from fuser.runtime.program import Program
+from fuser.runtime.reference import reference
 
-Run = Callable[[Sequence[Any]], Sequence[torch.Tensor]]
+T = TypeVar("T")
+Boxed = Callable[[list[Any]], Sequence[Any]]
+"""Takes its arguments in a list and empties it, so that it can free each after its last use."""
+
+
+def report_failure(what: str, error: Exception, strict: bool) -> None:
+    message = f"fuser failed on {what}. {type(error).__name__}: {error}"
+    if strict:
+        raise InternalError(message) from error
+    warnings.warn(f"{message}\nIt runs in ATen.", RuntimeWarning, stacklevel=1)
+
+
+def in_aten(module: fx.GraphModule) -> Boxed:
+    """Runs the graph node by node."""
+
+    def run(args: list[Any]) -> Sequence[Any]:
+        with torch.no_grad():
+            results: list[Any] = tree_leaves(fx.Interpreter(module).boxed_run(args))
+        return results
+
+    return run
 
 
 class Runner:
-    """Serves all the regions that have the same key."""
+    def __init__(
+        self, module: fx.GraphModule, translated: Translated, device: torch.device, strict: bool
+    ) -> None:
+        self.program = Program(translated.module, recover=self._recover, is_boxed=True)
+        self.device = device
+        self._module, self._constants, self._strict = module, translated.constants, strict
+        self._examples = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
+        self._has_failed = False
 
-    def __init__(self, region: Region, strict: bool) -> None:
-        self.run: Run = self._run_first
-        self.failure: str | None = None
-        self._region, self._strict, self._device = region, strict, region.device
-        self._program: Program
-        self._compiled: Event | None = None
-        try:
-            definition = aten.translate(region.inputs, region.nodes, region.outputs)
-            self._program = definition._program()
-            self._compile_ahead()
-        except Exception as error:
-            self._fail(error)
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        args += self._constants
+        if (bound := self._prepare(args)) is None:
+            del args[len(self._examples) :]
+            return in_aten(self._module)(args)
+        # AOTAutograd has done the work of autograd, and counts the versions of inputs too.
+        with below_autograd():
+            return bound.run(args)
 
-    def use_aten(self) -> None:
-        module = self._region.module()
-        values = map(value_of, self._region.outputs)
-        layouts = [value.stride() if is_static(value) else None for value in values]
-
-        def run(inputs: Sequence[Any]) -> list[torch.Tensor]:
-            results = zip(module.forward(*inputs), layouts)
-            return [with_strides(each, strides) if strides else each for each, strides in results]
-
-        self.run = run
-
-    def explain(self) -> Explanation | None:
-        """For the inputs that were traced, unless their sizes depend on data."""
-        if self._compiled:
-            self._compiled.wait()
-        examples = example_inputs(self._region)
-        return None if examples is None else Explanation(self._program, examples, self._device)
-
-    def _compile_ahead(self) -> None:
-        """Starts the passes now, so that all of a graph's regions compile side by side."""
-        if (examples := example_inputs(self._region)) is None:
+    def compile_ahead(self) -> None:
+        """For the traced sizes, if there are any. With workers, it goes on in the background."""
+        if (inputs := self.example_inputs()) is None:
             return
-        self._compiled = workers.compile_ahead(self._program, examples, self._device)
-        if not self._compiled:
-            plan, _ = self._program.plan(examples, self._device)
-            if self._device.type == "cuda":
-                binaries.request(self._program.lines.plan(plan).kernels, plan.device_spec.arch)
-                plan.ir.keep_only_text()
+        plan = partial(self.program.plan, inputs, self.device, for_gpu=self.device.type == "cuda")
+        if workers.are_ready():
+            # The first call meets any error again, and reports it.
+            threading.Thread(target=_ignoring_errors(plan), name="fuser-planner").start()
+        else:
+            self._surviving(plan)
 
-    def _run_first(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-        if self._compiled:
-            self._compiled.wait()
-        results = self._run_any(inputs := list(map(with_plain_memory, inputs)))
-        if self.failure is None:
-            self.run = self._run_any
-            values = map(value_of, self._region.inputs)
-            if all(is_static(value) and not value.is_complex() for value in values):
-                bound = self._program.prepare(inputs, self._device)
-                self.run = _guarded(inputs, bound.run, self._run_any)
-        return results
+    def plan(self, inputs: Sequence[Any]) -> Plan | None:
+        """None if the compiler fails on the graph as a whole."""
+        return self._surviving(lambda: self.program.plan(inputs, self.device)[0])
 
-    def _run_any(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+    def example_inputs(self) -> list[Any] | None:
+        """Meta tensors and numbers like the inputs. None if some depend on data."""
+        examples: list[Any] = []
+        for declared, value in zip(self.program.inputs, (*self._examples, *self._constants)):
+            if declared.passing is Passing.OBJECT:
+                examples.append(0)
+            elif declared.passing is Passing.HOST:
+                examples.append(torch.zeros((), dtype=value.dtype, device="cpu"))
+            else:
+                examples.append(hint(value) if declared.passing is Passing.SCALAR else _meta(value))
+        return None if any(example is None for example in examples) else examples
+
+    def _prepare(self, args: list[Any]) -> BoundPlan | None:
+        if self._has_failed:
+            return None
         try:
-            bound = self._program.prepare(inputs, self._device)
+            return self._surviving(lambda: self.program.prepare(args, self.device))
         except InputError:
-            if all(with_plain_memory(each) is each for each in inputs):
-                raise
-            return self._run_any(list(map(with_plain_memory, inputs)))
-        except (MemoryError, torch.OutOfMemoryError):
+            # A hook on saved tensors, or a loop's body, may give another layout than was traced.
+            args[:] = in_declared_layouts(self.program.inputs, args)
+        return self._surviving(lambda: self.program.prepare(args, self.device))
+
+    def _surviving(self, compile_graph: Callable[[], T]) -> T | None:
+        try:
+            return compile_graph()
+        except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            self._fail(error)
-            return self.run(inputs)
-        return bound.run(inputs)
-
-    def _fail(self, error: Exception) -> None:
-        self.failure = f"{type(error).__name__}: {error}"
-        message = f"fuser failed on a region. {self.failure}\n{write_repro(self._region)}"
-        if self._strict:
-            raise InternalError(message) from error
-        warnings.warn(f"{message}\nThe region runs in ATen.", RuntimeWarning, stacklevel=1)
-        self.use_aten()
-
-
-def example_inputs(region: Region) -> list[Any] | None:
-    """Meta tensors and numbers like the region's inputs. None if some depend on data."""
-    examples: list[Any] = []
-    for value in map(value_of, region.inputs):
-        if not isinstance(value, torch.Tensor):
-            examples.append(hint(value))
-            continue
-        sizes, strides = [*map(hint, value.shape)], [*map(hint, value.stride())]
-        if None in (*sizes, *strides, offset := hint(value.storage_offset())):
+            if self._strict and isinstance(error, InternalError):
+                raise
+            report_failure("a graph", error, self._strict)
+            self._has_failed = True
             return None
-        if value.device != region.device:  # a CPU scalar that goes along
-            examples.append(torch.zeros(sizes, dtype=value.dtype, device="cpu"))
-        else:
-            example = torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
-            examples.append(example.as_strided(sizes, strides, offset))
-    return None if any(example is None for example in examples) else examples
+
+    def _recover(self, segment: ModuleOp, error: Exception) -> Callable[[list[Any]], Sequence[Any]]:
+        report_failure("a segment", error, self._strict)
+        return lambda inputs: reference.evaluate(segment, inputs, self.device)
 
 
-def _guarded(examples: Sequence[torch.Tensor], fast: Run, general: Run) -> Run:
-    """Calls `fast` for tensors that are laid out like `examples`, which is quicker to check than a
-    signature is to build. Dynamo's guards cover neither alignment nor what ATen returns."""
-    if any(example.data_ptr() % ALIGNMENT for example in examples):
-        return general
-    source = Source()
-    names = [f"a{position}" for position in range(len(examples))]
-    check = source.constant("check", assert_layout)
-    fallback = f"return {source.constant('general', general)}(inputs)"
-    with source.block("def run(inputs)"):
-        if names:
-            source.line(f"{listed(names)} = inputs")
-            with source.block("try"):
-                for name, example in zip(names, examples):
-                    sizes = listed(map(integer, example.shape))
-                    strides = listed(map(integer, example.stride()))
-                    source.line(f"{check}({name}, {sizes}, {strides})")
-            source.line(f"except AssertionError: {fallback}")
-            addresses = " | ".join(f"{name}.data_ptr()" for name in names)
-            source.line(f"if ({addresses}) % {ALIGNMENT}: {fallback}")
-        source.line(f"return {source.constant('fast', fast)}(inputs)")
-    return source.compile("run")
+def _ignoring_errors(function: Callable[[], object]) -> Callable[[], None]:
+    def run() -> None:
+        with suppress(Exception):
+            function()
+
+    return run
+
+
+def _meta(value: torch.Tensor) -> torch.Tensor | None:
+    sizes, strides = [*map(hint, value.shape)], [*map(hint, value.stride())]
+    if None in (*sizes, *strides, offset := hint(value.storage_offset())):
+        return None
+    example = torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
+    return example.as_strided(sizes, strides, offset) if offset else example

@@ -14,11 +14,14 @@ from typing import Any
 import torch
 from torch import fx
 from torch.autograd.function import BackwardCFunction
-from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from fuser.frontend.torch_backend.host import Boxed, with_plain_memory
-from fuser.frontend.torch_backend.nodes import is_dense, value_of
+from fuser.frontend.torch_backend.graphs.nodes import is_dense, value_of
+from fuser.frontend.torch_backend.runner import Boxed
+from fuser.runtime.common import torch_private
+from fuser.runtime.library.layouts import with_plain_memory
+
+Variants = Callable[[tuple[int, ...]], Boxed]
+"""Gives the backward graph that does without the gradients at some positions."""
 
 
 def gradient_inputs(backward: fx.Graph) -> dict[int, fx.Node]:
@@ -32,7 +35,7 @@ def can_omit_gradients(backward: fx.Graph, tensors: Sequence[torch.Tensor]) -> b
     gradients, sizes = [*map(value_of, gradient_inputs(backward).values())], _sizes(backward)
     return (
         len(gradients) > 1
-        and not any(map(is_traceable_wrapper_subclass, tensors))
+        and not any(map(torch_private.is_traceable_wrapper_subclass, tensors))
         and all(map(is_dense, gradients))
         and all(type(n) is int or str(n) in sizes for each in gradients for n in each.shape)
     )
@@ -47,13 +50,16 @@ def likely_omitted(backward: fx.Graph) -> list[int]:
 
 def omitting_gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        started = torch._C._autograd._get_sequence_nr()
+        started = torch_private.next_sequence_number()
         outputs = forward(*args)
-        if not torch._dynamo.config.compiled_autograd:  # which traces the whole backward graph
+        if not torch_private.is_autograd_compiled():  # which traces the whole backward graph
             for output in outputs:
                 node: Any = getattr(output, "grad_fn", None)
                 # An input that is passed through has an older node.
-                if isinstance(node, BackwardCFunction) and node._sequence_nr() >= started:
+                if (
+                    isinstance(node, BackwardCFunction)
+                    and torch_private.sequence_number(node) >= started
+                ):
                     node.set_materialize_grads(False)
                     break
         return outputs
@@ -61,18 +67,19 @@ def omitting_gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def for_given_gradients(
+def variants(
     backward: fx.GraphModule, compile_graph: Callable[[fx.GraphModule], Boxed]
-) -> Boxed:
-    positions = list(gradient_inputs(backward.graph))
+) -> Variants:
+    return cache(lambda missing: compile_graph(with_zero_gradients(backward, missing)))
 
-    @cache
-    def variant(missing: tuple[int, ...]) -> Boxed:
-        return compile_graph(with_zero_gradients(backward, missing))
+
+def for_given_gradients(backward: fx.GraphModule, variant: Variants) -> Boxed:
+    positions = list(gradient_inputs(backward.graph))
 
     def run(args: list[Any]) -> Sequence[Any]:
         for position in positions:
-            args[position] = with_plain_memory(args[position])
+            if isinstance(gradient := args[position], torch.Tensor):
+                args[position] = with_plain_memory(gradient)
         return variant(tuple([position for position in positions if args[position] is None]))(args)
 
     return run
@@ -91,7 +98,7 @@ def with_zero_gradients(backward: fx.GraphModule, positions: Sequence[int]) -> f
             zeros = graph.call_function(torch.ops.aten.zeros.default, (shape,), settings)
         zeros.meta["val"] = value
         node.replace_all_uses_with(zeros)
-    return _LazyGraphModule(backward, graph)  # which writes no Python code
+    return torch_private.module_without_code(backward, graph)
 
 
 def _sizes(graph: fx.Graph) -> dict[str, fx.Node]:

@@ -11,6 +11,7 @@ from xdsl.rewriter import Rewriter
 
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import CopyOp, GraphOp, ViewOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.passes.analysis.facts import Facts
@@ -26,7 +27,9 @@ class CsePass(GraphPass):
     def rewrite(self, func: FuncOp, facts: Facts) -> None:
         first: dict[Hashable, Operation] = {}
         for op in list(func.block.ops):
-            if isinstance(op, GraphOp) and not isinstance(op, CopyOp):
+            if isinstance(op, OpaqueOp) and op.fence:
+                first.clear()  # memory may hold other values after it
+            elif isinstance(op, GraphOp) and not isinstance(op, CopyOp):
                 original = first.setdefault(op_key(op), op)
                 if original is not op:
                     _merge(op, original)

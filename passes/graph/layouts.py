@@ -149,6 +149,8 @@ def lay_out_results(func: FuncOp, facts: Facts) -> None:
 
 def satisfies(kind: Tensor, declared: Tensor, facts: Facts) -> bool:
     """Whether a tensor laid out as `kind` may be returned as a result that is `declared`."""
+    if kind.passing is Passing.OBJECT:
+        return True
     if kind.passing is not Passing.MEMORY or not kind.expanded <= declared.expanded:
         return False
     pairs = zip(kind.shape, kind.layout, declared.strides or ())

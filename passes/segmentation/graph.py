@@ -53,8 +53,10 @@ def is_fence(op: Operation) -> bool:
 
 
 class RootedGraph:
-    def __init__(self, func: FuncOp, layouts: Layouts, facts: Facts) -> None:
-        self.facts, self.layouts = facts, layouts
+    def __init__(
+        self, func: FuncOp, layouts: Layouts, facts: Facts, survives_trials: bool = False
+    ) -> None:
+        self.facts, self.layouts, self._survives_trials = facts, layouts, survives_trials
         self.ops = list(func.block.ops)
         self.position = {op: position for position, op in enumerate(self.ops)}
         self.roots: set[Operation] = set()
@@ -144,10 +146,15 @@ class RootedGraph:
         return {position: old for position, old in found.items() if old in segment.inputs}
 
     def _judge(self, segment: Segment, overwritten: Mapping[int, SSAValue]) -> Verdict:
-        outcome = self._problem_of(segment, overwritten)
-        if isinstance(outcome, str):
-            return Verdict(objection=outcome)
-        return Verdict(reads_rows_again=reads_rows_again(outcome))
+        try:
+            outcome = self._problem_of(segment, overwritten)
+            if isinstance(outcome, str):
+                return Verdict(objection=outcome)
+            return Verdict(reads_rows_again=reads_rows_again(outcome))
+        except Exception as error:
+            if not self._survives_trials:
+                raise
+            return Verdict(objection=f"the trial failed: {error!r}")
 
     def trial(self, roots: Iterable[Operation]) -> Problem | str:
         """The kernel that `roots` would make, or else the objection to it."""

@@ -21,7 +21,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.common.locations import place
+from fuser.dialects.common.locations import fused_location, place
 from fuser.dialects.common.tensor import TensorType
 from fuser.dialects.fusion.ops import GatherOp, GraphOp
 from fuser.dialects.fusion.program import CallOp, FuncOp, ReturnOp, entry_of
@@ -38,15 +38,16 @@ from fuser.passes.segmentation.seeds import choose_roots, make_legal
 
 @dataclass(frozen=True)
 class SegmentPass(ModulePass):
-    """Group ops into kernels, and outline each group as a function."""
+    """Group ops into kernels, and outline each group. `survive-trials` takes a crash for a no."""
 
     name = "segment"
+    survive_trials: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if is_scheduled_by_hand(op):
             raise PassFailedException("the graph has a schedule; run apply-hand-schedule instead")
         facts, entry = legalize(ctx, op), entry_of(op)
-        graph = RootedGraph(entry, Layouts(entry, facts), facts)
+        graph = RootedGraph(entry, Layouts(entry, facts), facts, self.survive_trials)
         outliner = _Outliner(op, graph)
         moved: dict[SSAValue, SSAValue] = {}
         host: list[Operation] = []
@@ -138,6 +139,7 @@ class _Outliner:
         callee, order = self._functions[key]
         operands = [moved.get(inputs[position], inputs[position]) for position in order]
         call = CallOp.of(operands, [stored for _, stored in segment.outputs], callee=callee)
+        call.location = fused_location(segment.ops)
         for (value, _), result in zip(segment.outputs, call.results):
             moved[value], result.name_hint = result, value.name_hint
         return call

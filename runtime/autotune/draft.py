@@ -14,7 +14,8 @@ from fuser.passes.scheduling.schedule import SchedulePass
 from fuser.runtime.common.diagnostics import leaving_repro
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.compile.compiler import Options, run_passes
-from fuser.runtime.compile.plan import Plan, plan_of
+from fuser.runtime.compile.plan import Plan
+from fuser.runtime.compile.reading import plan_of
 
 
 class Draft:

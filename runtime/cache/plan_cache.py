@@ -7,18 +7,18 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.runtime.cache.tunings import Edits, Tunings
 from fuser.runtime.common.diagnostics import trace
 from fuser.runtime.common.encoding import DecodeError, decode, encode
-from fuser.runtime.common.signature import Measures
+from fuser.runtime.common.signature import Measures, objection
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile import disk_cache
 from fuser.runtime.compile.identity import COMPILER_ID, digest, sources_are_unchanged
-from fuser.runtime.compile.plan import Guards, LoweredModule, Plan
+from fuser.runtime.compile.plan import Guards, Plan, plan_from_json, plan_to_json
 from fuser.runtime.launch.executable import Executable
 
 MAX_PLANS = 128
@@ -62,9 +62,13 @@ class PlanCache:
         return sorted(pairs, key=lambda pair: -pair[1].last_used)
 
     def edits_of(self, plan: Plan) -> Edits:
-        """Copies of a plan share its IR."""
         return next(
-            (variant.edits for variant, each in self.items() if each.plan.ir is plan.ir), ()
+            (
+                variant.edits
+                for variant, each in self.items()
+                if each.plan.identity is plan.identity
+            ),
+            (),
         )
 
     def add(self, variant: Variant, executable: Executable) -> None:
@@ -87,7 +91,7 @@ class PlanCache:
             head, _, body = data.partition(b"\n")
             try:
                 guards = decode(json.loads(head), Guards)
-                if guards.objection(inputs) is None:
+                if objection(guards.inputs, guards.conditions, inputs) is None:
                     plan = plan_from_json(json.loads(body))
                     if plan.guards != guards:
                         raise DecodeError("its plan has other guards")
@@ -109,19 +113,6 @@ class PlanCache:
 
     def _disk_key(self, variant: Variant) -> str:
         return digest("plan", COMPILER_ID, self._key, repr(variant))
-
-
-def plan_to_json(plan: Plan) -> dict[str, Any]:
-    return {"plan": encode(plan, Plan), "ir": plan.ir.text}
-
-
-def plan_from_json(data: Any) -> Plan:
-    """Raises `ValueError`."""
-    if not isinstance(data, dict) or not isinstance(data.get("ir"), str):
-        raise DecodeError("no valid Plan")
-    plan = decode(data.get("plan"), Plan)
-    plan.verify()
-    return plan.with_ir(LoweredModule(data["ir"]))
 
 
 _clock = count(1)

@@ -2,11 +2,14 @@
 
 Expressions go into a table, where an entry names earlier ones by position: `2*a + b/c` is
 `[[2, "a"], [1, ["div", 0, 1]]]` if `b` and `c` came first. So nothing is parsed or evaluated.
+An object that occurs a second time, as a kernel with many launches does, is a number there: the
+count of the objects that were complete before it.
 """
 
 from __future__ import annotations
 
 import base64
+from abc import ABC, abstractmethod
 from dataclasses import fields
 from enum import Enum, EnumType
 from functools import cache
@@ -16,10 +19,23 @@ from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 from fuser.dialects.common.expr import Atom, AtomKind, Expr, apply, product, symbol, total
 
 T = TypeVar("T")
+STORED = {"stored": True}
+"""A field that is not compared is left out, unless this is its metadata."""
 
 
 class DecodeError(ValueError):
     """The data does not describe a value of the type that was asked for."""
+
+
+class Text(ABC):
+    """An object that is stored as its text, and made again from that."""
+
+    @abstractmethod
+    def __init__(self, text: str) -> None: ...
+
+    @property
+    @abstractmethod
+    def text(self) -> str: ...
 
 
 def encode(value: T, kind: type[T]) -> dict[str, Any]:
@@ -37,7 +53,8 @@ def decode(data: Any, kind: type[T]) -> T:
 @cache
 def _field_types(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind)
-    return {field.name: hints[field.name] for field in fields(kind) if field.compare}
+    stored = (field for field in fields(kind) if field.compare or field.metadata == STORED)
+    return {field.name: hints[field.name] for field in stored}
 
 
 @cache
@@ -49,6 +66,7 @@ class _Encoder:
     def __init__(self) -> None:
         self.table: list[Any] = []
         self._positions: dict[Expr, int] = {}
+        self._objects: dict[int, int] = {}
 
     def value(self, value: Any, kind: Any) -> Any:
         if value is None or kind in (bool, int, float, str):
@@ -66,8 +84,15 @@ class _Encoder:
             return base64.b64encode(value).decode()
         if isinstance(value, Enum):
             return value.name
-        types = _field_types(kind)
-        return {name: self.value(getattr(value, name), each) for name, each in types.items()}
+        if (number := self._objects.get(id(value))) is not None:
+            return number
+        if isinstance(value, Text):
+            data: Any = value.text
+        else:
+            types = _field_types(kind).items()
+            data = {name: self.value(getattr(value, name), each) for name, each in types}
+        self._objects[id(value)] = len(self._objects)
+        return data
 
     def _expr(self, expr: Expr) -> int:
         if expr not in self._positions:
@@ -83,6 +108,7 @@ class _Encoder:
 class _Decoder:
     def __init__(self, table: Any) -> None:
         self._exprs: dict[int, Expr] = {}
+        self._objects: list[Any] = []
         for position, terms in enumerate(table):
             self._exprs[position] = total(
                 product(map(self._atom, atoms)) * self.value(coefficient, int)
@@ -109,8 +135,17 @@ class _Decoder:
             return base64.b64decode(data, validate=True)
         if isinstance(kind, EnumType):
             return kind[data]
-        types = _field_types(kind)
-        return kind(**{name: self.value(item, types[name]) for name, item in data.items()})
+        if type(data) is int:
+            if not isinstance(earlier := self._objects[data], kind):
+                raise TypeError(f"expected {kind.__name__}, got {type(earlier).__name__}")
+            return earlier
+        if issubclass(kind, Text):
+            made = kind(self.value(data, str))
+        else:
+            types = _field_types(kind)
+            made = kind(**{name: self.value(item, types[name]) for name, item in data.items()})
+        self._objects.append(made)
+        return made
 
     def _atom(self, data: Any) -> Expr:
         if isinstance(data, str):

@@ -36,6 +36,7 @@ class Source:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._globals: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
         self._depth = 0
 
     def line(self, text: str) -> None:
@@ -50,9 +51,10 @@ class Source:
 
     def constant(self, stem: str, value: object) -> str:
         """The name under which the code finds `value`."""
-        name = f"{stem}_{len(self._globals)}"
-        self._globals[name] = value
-        return name
+        if id(value) not in self._names:
+            name = self._names[id(value)] = f"{stem}_{len(self._globals)}"
+            self._globals[name] = value
+        return self._names[id(value)]
 
     def compile(self, function: str) -> Callable[..., Any]:
         exec(compile("\n".join(self.lines), f"<fuser {function}>", "exec"), self._globals)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.common.dtypes import Category, DType
 from fuser.dialects.common.expr import Condition, Expr
-from fuser.dialects.common.tensor import ALIGNMENT, Passing, Tensor
+from fuser.dialects.common.tensor import ALIGNMENT, OBJECT, Passing, Tensor
 from fuser.dialects.fusion.program import CheckOp, GuardOp, entry_of, with_named_sizes
 from fuser.dialects.text import place_of
+from fuser.runtime.common.torch_private import FakeTensor, FakeTensorMode
 from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
 
 _CATEGORIES = {
@@ -81,6 +81,26 @@ class Binding:
         return f" ({', '.join(parts)})" if parts else ""
 
 
+def objection(
+    declared: Sequence[Tensor], conditions: Sequence[Condition], inputs: Sequence[Input]
+) -> str | None:
+    """Why `inputs` do not fit these types and guards, unless they do."""
+    try:
+        binding = Binding(declared, inputs)
+        for condition in conditions:
+            binding.check(condition, "a guard fails")
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def without_objects(declared: Sequence[Tensor], inputs: Sequence[Input]) -> Sequence[Input]:
+    """`inputs` with 0 for each object, which has no say in where and how a call runs."""
+    if len(declared) != len(inputs) or OBJECT not in declared:
+        return inputs
+    return [0 if kind.passing is Passing.OBJECT else value for kind, value in zip(declared, inputs)]
+
+
 def misalignment(value: torch.Tensor) -> int:
     """The elements between the last aligned address and the tensor's first element."""
     if value.is_meta or isinstance(value, FakeTensor):
@@ -102,6 +122,8 @@ def fake_mode_of(inputs: Sequence[Input]) -> FakeTensorMode | None:
 
 def expectations(kind: Tensor) -> Iterator[tuple[Expr | None, str]]:
     """What each of an input's numbers must equal, if anything, and what the number is."""
+    if kind.passing is Passing.OBJECT:
+        return
     if kind.passing is Passing.SCALAR:
         yield kind.binds, "the value"
         return
@@ -119,6 +141,8 @@ def measure(declared: Sequence[Tensor], inputs: Sequence[Input]) -> Measures:
     numbers: list[int] = []
     matters: list[bool] = []
     for position, (kind, value) in enumerate(zip(declared, inputs)):
+        if kind.passing is Passing.OBJECT:
+            continue
         if kind.passing is Passing.SCALAR:
             _check_scalar(position, kind.dtype, value)
             numbers.append(0 if kind.binds is None else int(value.real))

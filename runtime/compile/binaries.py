@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from fuser.runtime.common.counters import COUNTERS
-from fuser.runtime.common.diagnostics import traced
+from fuser.runtime.common.diagnostics import leaving_repro, traced
 from fuser.runtime.common.encoding import decode, encode
 from fuser.runtime.compile import disk_cache
 from fuser.runtime.compile.identity import digest
@@ -31,6 +31,16 @@ def request(kernels: Sequence[Kernel], arch: int) -> list[Future[Binary]]:
             return [_request(kernel, arch, pool) for kernel in kernels]
     finally:
         pool.shutdown(wait=False)
+
+
+def wait_for(kernels: Sequence[Kernel], arch: int) -> dict[str, Binary]:
+    """By the kernels' names."""
+    return {k.name: _result(k, future) for k, future in zip(kernels, request(kernels, arch))}
+
+
+def _result(kernel: Kernel, future: Future[Binary]) -> Binary:
+    with leaving_repro(lambda: kernel.ir.text, passes=""):
+        return future.result()
 
 
 def forget() -> None:

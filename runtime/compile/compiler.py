@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,13 +16,11 @@ from fuser.dialects.fusion.program import HintOp, entry_of
 from fuser.dialects.sched.device import DeviceSpec, DeviceSpecOp
 from fuser.dialects.text import IRError, make_context, verify
 from fuser.lowering.pipeline import FusionToGpuPass
-from fuser.passes.analysis.facts import Facts
 from fuser.passes.pipeline import graph_passes
-from fuser.runtime.common.counters import COUNTERS
-from fuser.runtime.common.diagnostics import Dump, dump_root, leaving_repro, traced
+from fuser.runtime.common.diagnostics import Dump, leaving_repro, traced
 from fuser.runtime.common.ir_lock import working_on_ir
-from fuser.runtime.compile.identity import digest
-from fuser.runtime.compile.plan import Hint, Plan, abstract_plan_of, plan_of
+from fuser.runtime.compile.plan import Plan
+from fuser.runtime.compile.reading import abstract_plan_of, plan_of
 
 
 class Refusal(PassFailedException, RuntimeError):
@@ -88,25 +85,14 @@ def run_passes(
     return module
 
 
-def compile_plan(specialized: Callable[[], ModuleOp], options: Options) -> Plan:
-    """`specialized` gives a fresh module each time, since a repro needs one that no pass saw."""
-    spec = str(options.pipeline.spec())
-    with working_on_ir():
-        module, dump, start = specialized(), None, time.perf_counter()
-        hints = tuple(Hint(*pair) for pair in Facts(module).hints.items())
-        if root := dump_root():
-            text = str(module)
-            dump = Dump(root / f"fusion-{digest(text, spec)[:12]}", text, spec)
-        with leaving_repro(lambda: str(specialized()), spec):
-            run_passes(module, options.pipeline.passes(module), options, dump)
-            with traced("printing CUDA"):
-                plan = replace(plan_of(module), hints=hints)
-        if dump:
-            for kernel in plan.kernels:
-                dump.write(f"{kernel.name}.cu", kernel.source)
-        COUNTERS.compiles += 1
-        COUNTERS.compile_seconds += time.perf_counter() - start
-    return plan
+def lower(source: Callable[[], ModuleOp], options: Options) -> Plan:
+    """Runs all the passes that a module still needs. `source` gives a fresh copy each time, since
+    a repro needs one that no pass saw."""
+    with working_on_ir(), leaving_repro(lambda: str(source()), str(options.pipeline.spec())):
+        module = source()
+        run_passes(module, options.pipeline.passes(module), options)
+        with traced("printing CUDA"):
+            return plan_of(module)
 
 
 def infer_outputs(specialized: Callable[[], ModuleOp], options: Options) -> Plan:

@@ -9,33 +9,26 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
-from xdsl.dialects import gpu, memref, vector
-from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects import gpu
+from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects import cuda
 from fuser.dialects.common.expr import Condition, Expr
-from fuser.dialects.common.locations import NO_ORIGIN, Place, origin
-from fuser.dialects.common.tensor import Tensor, tensor
-from fuser.dialects.fusion.distributed import CollectiveOp
-from fuser.dialects.fusion.library import LibraryOp, UpdateOp
-from fuser.dialects.fusion.program import AliasOp, AllocOp, CheckOp, GuardOp, entry_of
-from fuser.dialects.sched.device import DeviceSpec, device_spec_of
-from fuser.dialects.text import IRError, parse_module
-from fuser.lowering.cuda.printer import print_source
-from fuser.lowering.cuda.spelling import type_name
+from fuser.dialects.common.locations import NO_ORIGIN, Place
+from fuser.dialects.common.tensor import Tensor
+from fuser.dialects.sched.device import DeviceSpec
+from fuser.dialects.text import parse_module
+from fuser.runtime.common.encoding import STORED, Text, decode, encode
 from fuser.runtime.common.ir_lock import working_on_ir
-from fuser.runtime.common.signature import Binding, InputError
-from fuser.runtime.common.torch_types import Input
 
 # The printer ends each variable's name in a number. A function's name is followed by a bracket.
 _STRING_OR_VARIABLE = re.compile(r'("[^"\n]*")|(?<![.:])\b(?:[A-Za-z]\w*_\d+|v\d+)\b(?![(<])')
-_STORES = memref.StoreOp, vector.StoreOp
 
 
-class LoweredModule:
-    """A plan's IR at the GPU level. Files hold its text, and only the simulator needs its ops."""
+class LoweredModule(Text):
+    """IR at the GPU level. Files hold its text, and only the simulator needs its ops."""
 
     def __init__(self, module: ModuleOp | str = "") -> None:
         self._text = module if isinstance(module, str) else None
@@ -74,7 +67,9 @@ class Kernel:
     """The origins of its index checks."""
     check_places: tuple[Place | None, ...] = field(default=(), repr=False, compare=False)
     """Only in one definition's copy of the plan; see `lines.py`."""
-    ir: LoweredModule = field(default_factory=LoweredModule, repr=False, compare=False)
+    ir: LoweredModule = field(
+        default_factory=LoweredModule, repr=False, compare=False, metadata=STORED
+    )
 
     @cached_property
     def func(self) -> gpu.FuncOp:
@@ -131,6 +126,23 @@ class LibraryCall:
 
 
 @dataclass(frozen=True)
+class OperatorCall(LibraryCall):
+    """A `fusion.opaque`. Its `function` is the operator's name, and its `options` the arguments."""
+
+    unpacks: bool = False
+    into: tuple[int, ...] = ()
+    is_fence: bool = False
+
+
+@dataclass(frozen=True)
+class Fallback(LibraryCall):
+    """Stands in for a segment that failed to compile. A plan with one is never stored."""
+
+    run: Callable[[list[Any]], Sequence[Any]] = field(default=list, compare=False)
+    """Takes the values of `args` and then those of `sizes`."""
+
+
+@dataclass(frozen=True)
 class Update:
     slot: int
     target: int
@@ -142,7 +154,7 @@ class Release:
     slots: tuple[int, ...]
 
 
-Step = Allocate | Alias | Launch | LibraryCall | Update | Release
+Step = Allocate | Alias | Launch | LibraryCall | OperatorCall | Update | Release
 
 
 @dataclass(frozen=True)
@@ -161,16 +173,6 @@ class Guards:
     def __post_init__(self) -> None:
         _require_bound(self.inputs, self.inputs, (each.expr for each in self.conditions))
 
-    def objection(self, inputs: Sequence[Input]) -> str | None:
-        """Why `inputs` do not fit, unless they do."""
-        try:
-            binding = Binding(self.inputs, inputs)
-            for condition in self.conditions:
-                binding.check(condition, "a guard fails")
-        except InputError as error:
-            return str(error)
-        return None
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -184,7 +186,8 @@ class Plan:
     """The sizes of the call that it was compiled for."""
     is_abstract: bool = False
     """If so, it computes nothing: it is for meta and fake tensors."""
-    ir: LoweredModule = field(default_factory=LoweredModule, repr=False, compare=False)
+    identity: object = field(default_factory=object, repr=False, compare=False)
+    """What the copies of a plan have in common."""
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -196,12 +199,18 @@ class Plan:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step.kernel for step in self.steps if isinstance(step, Launch)]
+        """Each once, however often it is launched."""
+        launches = (step for step in self.steps if isinstance(step, Launch))
+        return list({step.kernel.name: step.kernel for step in launches}.values())
+
+    @property
+    def has_fallbacks(self) -> bool:
+        return any(isinstance(step, Fallback) for step in self.steps)
 
     @cached_property
     def can_fail(self) -> bool:
-        """Whether the inputs' data can make a step raise an error."""
-        has_calls = any(isinstance(step, LibraryCall) for step in self.steps)
+        """Whether the inputs' data can make a step raise an error that should name a line."""
+        has_calls = any(type(step) is LibraryCall for step in self.steps)
         return has_calls or any(kernel.checks for kernel in self.kernels)
 
     def overwritten_inputs(self, step: Launch) -> list[int]:
@@ -216,18 +225,11 @@ class Plan:
                 roots[step.slot] = roots.get(step.base, step.base)
         return roots
 
-    def with_ir(self, ir: LoweredModule) -> Plan:
-        steps = tuple(
-            replace(step, kernel=replace(step.kernel, ir=ir)) if isinstance(step, Launch) else step
-            for step in self.steps
-        )
-        return replace(self, steps=steps, ir=ir)
-
     def verify(self) -> None:
         """Raises `ValueError` unless each slot and symbol has a value where it is used."""
         live, exprs = set(range(self.input_count)), list[Expr]()
         for step in self.steps:
-            used, defined = _slots_of(step)
+            used, defined = slots_of(step)
             if not live.issuperset(used) or not all(0 <= s < len(self.slots) for s in defined):
                 raise ValueError(f"a step of the kind {type(step).__name__} names a wrong slot")
             live.update(defined)
@@ -240,7 +242,7 @@ class Plan:
         _require_bound(self.guards.inputs, self.slots, exprs)
 
 
-def _slots_of(step: Step) -> tuple[Sequence[int], Sequence[int]]:
+def slots_of(step: Step) -> tuple[Sequence[int], Sequence[int]]:
     """Those that a step uses, and those that it defines."""
     match step:
         case Allocate():
@@ -257,6 +259,25 @@ def _slots_of(step: Step) -> tuple[Sequence[int], Sequence[int]]:
             return step.slots, ()
 
 
+def renumbered(step: Step, slots: Mapping[int, int]) -> Step:
+    def each(own: Sequence[int]) -> tuple[int, ...]:
+        return tuple(slots[slot] for slot in own)
+
+    match step:
+        case Allocate():
+            return Allocate(slots[step.slot])
+        case Alias():
+            return Alias(slots[step.slot], slots[step.base])
+        case Launch():
+            return replace(step, args=each(step.args), written=each(step.written))
+        case LibraryCall():
+            return replace(step, args=each(step.args), results=each(step.results))
+        case Update():
+            return Update(slots[step.slot], slots[step.target], slots[step.value])
+        case Release():
+            return Release(each(step.slots))
+
+
 def _require_bound(
     inputs: Sequence[Tensor], kinds: Sequence[Tensor], exprs: Iterable[Expr]
 ) -> None:
@@ -266,92 +287,12 @@ def _require_bound(
             raise ValueError(f"no input binds all the symbols of {expr}")
 
 
-def plan_of(module: ModuleOp) -> Plan:
-    """Reads the plan off a module at the GPU level."""
-    return _read(module, lambda op, slots: [_step(op, slots)]).with_ir(LoweredModule(module))
+def plan_to_json(plan: Plan) -> dict[str, Any]:
+    return encode(plan, Plan)
 
 
-def abstract_plan_of(module: ModuleOp) -> Plan:
-    """Reads the allocations and the views off a module that is segmented, or lower."""
-
-    def steps(op: Operation, slots: Mapping[SSAValue, int]) -> list[Step]:
-        if isinstance(op, AliasOp | UpdateOp):
-            return [_step(op, slots)]
-        return [Allocate(slots[result]) for result in op.results]
-
-    return replace(_read(module, steps), is_abstract=True)
-
-
-def _read(
-    module: ModuleOp, steps_of: Callable[[Operation, Mapping[SSAValue, int]], list[Step]]
-) -> Plan:
-    entry = entry_of(module)
-    *ops, end = entry.block.ops
-    values = [*entry.block.args, *(result for op in ops for result in op.results)]
-    slots: dict[SSAValue, int] = {value: slot for slot, value in enumerate(values)}
-    last_use = {operand: op for op in (*ops, end) for operand in op.operands}
-    steps: list[Step] = []
-    for op in ops:
-        steps += steps_of(op, slots)
-        done = (
-            v
-            for v in dict.fromkeys(op.operands)
-            if last_use[v] is op and v.owner is not entry.block
-        )
-        if released := tuple(slots[value] for value in done):
-            steps.append(Release(released))
-    return Plan(
-        device_spec=device_spec_of(module),
-        input_count=len(entry.block.args),
-        slots=tuple(map(tensor, values)),
-        conditions=tuple(
-            op.condition.data for op in module.ops if isinstance(op, GuardOp | CheckOp)
-        ),
-        steps=tuple(steps),
-        outputs=tuple(slots[value] for value in end.operands),
-    )
-
-
-def _step(op: Operation, slots: Mapping[SSAValue, int]) -> Step:
-    match op:
-        case AllocOp():
-            return Allocate(slots[op.result])
-        case AliasOp():
-            return Alias(slots[op.result], slots[op.base])
-        case UpdateOp():
-            return Update(slots[op.result], slots[op.target], slots[op.value])
-        case LibraryOp():
-            args, results = (tuple(slots[v] for v in values) for values in (op.args, op.results))
-            sizes, options = (
-                op.sizes.data if op.sizes else (),
-                op.options.data if op.options else "",
-            )
-            return LibraryCall(op.function.data, args, sizes, options, results, origin(op))
-        case CollectiveOp():
-            args, results = (tuple(slots[v] for v in values) for values in (op.args, op.results))
-            return LibraryCall(op.function, args, (), op.options, results, origin(op))
-        case cuda.LaunchOp():
-            args = tuple(slots[arg] for arg in op.args)
-            sizes = op.sizes.data if op.sizes else ()
-            func = op.func
-            written = tuple(s for s, arg in zip(args, func.body.block.args) if _is_written(arg))
-            return Launch(_kernel(func, len(args)), args, op.blocks.data, sizes, written)
-    raise IRError.at(op, "the host cannot run this op")
-
-
-def _is_written(parameter: SSAValue) -> bool:
-    stores = (use for use in parameter.uses if isinstance(use.operation, _STORES))
-    return any(use.index == 1 for use in stores)  # a scalar parameter can be what is stored
-
-
-def _kernel(func: gpu.FuncOp, tensor_count: int) -> Kernel:
-    scheduler = func.attributes.get(cuda.SCHEDULER)
-    return Kernel(
-        name=func.sym_name.data,
-        scheduler=scheduler.data if isinstance(scheduler, StringAttr) else "user",
-        source=print_source(func),
-        config=cuda.KernelConfig.of(func),
-        size_types=tuple(map(type_name, func.body.block.arg_types[tensor_count:])),
-        origins=tuple(map(origin, func.walk())),
-        checks=tuple(origin(op) for op in func.walk() if isinstance(op, cuda.CheckIndexOp)),
-    )
+def plan_from_json(data: Any) -> Plan:
+    """Raises `ValueError`."""
+    plan = decode(data, Plan)
+    plan.verify()
+    return plan

@@ -12,14 +12,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from itertools import count
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from fuser.runtime.collectives.world import Grid, RankError, World
+from fuser.runtime.common.torch_private import Store
 from fuser.runtime.compile.identity import digest
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
 
 _FAILURE = "failure"
 # The rest of the timeout is left for raising the error within it.

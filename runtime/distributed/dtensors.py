@@ -19,6 +19,7 @@ from fuser.dialects.common.sharding import (
     splits_of,
 )
 from fuser.runtime.common.signature import InputError
+from fuser.runtime.common.torch_private import waited_for
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -38,11 +39,9 @@ def has_dtensors(inputs: Sequence[object]) -> bool:
 
 
 def local_part(value: DTensor) -> torch.Tensor:
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
-
     with torch.no_grad():
         local = value.to_local()
-    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+    return waited_for(local)
 
 
 def sharding_of(value: DTensor, position: int) -> Sharding:

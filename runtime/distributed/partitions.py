@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
+import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument
 from xdsl.rewriter import Rewriter
@@ -31,27 +32,37 @@ from fuser.dialects.fusion.program import (
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.pipeline import partitioning_passes, whole_program_passes
 from fuser.passes.sharding.labels import draws_dropout
+from fuser.runtime.common.devices import DeviceLike
 from fuser.runtime.common.diagnostics import Dump, dump_root, traced
 from fuser.runtime.common.ir_lock import working_on_ir
-from fuser.runtime.common.signature import InputError, bind
+from fuser.runtime.common.signature import InputError, bind, objection
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile.compiler import Options, run_passes
 from fuser.runtime.compile.identity import digest
 from fuser.runtime.compile.plan import Guards
 
-if TYPE_CHECKING:
-    from fuser.runtime.program import Program
-
-Compile = Callable[[ModuleOp], "Program"]
 _MAX_PARTITIONS = 64
 
 
+class Runnable(Protocol):
+    """What this package needs of a program, which in turn needs this package."""
+
+    def __call__(self, inputs: Sequence[Input], device: DeviceLike) -> list[torch.Tensor]: ...
+
+    def prepare(self, inputs: Sequence[Input], device: DeviceLike) -> object: ...
+
+    def bind(self, inputs: Sequence[Input]) -> dict[str, int]: ...
+
+
+ProgramT = TypeVar("ProgramT", bound=Runnable)
+
+
 @dataclass(frozen=True)
-class Partition:
+class Partition(Generic[ProgramT]):
     guards: Guards
     """Over the whole tensors, as are the types of `outputs`."""
     outputs: tuple[Tensor, ...]
-    program: Program
+    program: ProgramT
     """What each rank runs. Its last inputs are the rank's coordinates."""
     collectives: tuple[tuple[str, tuple[Tensor, ...]], ...]
     """Each in words, and the types of its operands in `program`."""
@@ -59,7 +70,7 @@ class Partition:
     draws_dropout: bool
 
 
-class Partitions:
+class Partitions(Generic[ProgramT]):
     """Those of one module, for one shape of mesh and one sharding of each input."""
 
     def __init__(
@@ -69,7 +80,7 @@ class Partitions:
         shardings: Sequence[Sharding],
         options: Options,
     ) -> None:
-        self._options, self._known = options, list[Partition]()
+        self._options, self._known = options, list[Partition[ProgramT]]()
         with working_on_ir():
             self._module = module = with_dense_inputs(module)
             for op in [op for op in module.ops if isinstance(op, MeshOp | HintOp)]:
@@ -78,10 +89,12 @@ class Partitions:
             pairs = zip(entry_of(module).inputs, shardings)
             retype_inputs(module, [replace(kind, sharding=sharding) for kind, sharding in pairs])
 
-    def find(self, wholes: Sequence[Input], compile: Compile) -> Partition:
+    def find(
+        self, wholes: Sequence[Input], compile: Callable[[ModuleOp], ProgramT]
+    ) -> Partition[ProgramT]:
         """`wholes` are the inputs, with meta tensors of the global shapes."""
         for partition in self._known:
-            if partition.guards.objection(wholes) is None:
+            if objection(partition.guards.inputs, partition.guards.conditions, wholes) is None:
                 return partition
         with working_on_ir(), traced("partitioning"):
             try:
@@ -91,7 +104,9 @@ class Partitions:
         self._known = [partition, *self._known[: _MAX_PARTITIONS - 1]]
         return partition
 
-    def _partition(self, values: Mapping[str, int], compile: Compile) -> Partition:
+    def _partition(
+        self, values: Mapping[str, int], compile: Callable[[ModuleOp], ProgramT]
+    ) -> Partition[ProgramT]:
         module, dump = self._module.clone(), None
         _prepend(module, HintOp.of(values=[(name, as_expr(n)) for name, n in values.items()]))
         if root := dump_root():

@@ -7,12 +7,13 @@ rank's part as an ordinary program.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic
 
 import torch
+from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.common.attributes import format_list
 from fuser.dialects.common.expr import as_expr
@@ -27,20 +28,18 @@ from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
 from fuser.runtime.distributed import dtensors
 from fuser.runtime.distributed.agreement import agree, announce_failure, note_of
 from fuser.runtime.distributed.dtensors import has_dtensors, is_dtensor
-from fuser.runtime.distributed.partitions import Compile, Partition, Partitions
-
-if TYPE_CHECKING:
-    from fuser.runtime.program import Program
+from fuser.runtime.distributed.partitions import Partition, Partitions, ProgramT
+from fuser.runtime.planning.definition import Definition
 
 _MAX_CALLS = 1024
 
 
 @dataclass(frozen=True)
-class Call:
+class ShardedCall(Generic[ProgramT]):
     """All that calls have in common if their inputs differ only in data and strides."""
 
     seat: Seat
-    partition: Partition
+    partition: Partition[ProgramT]
     inputs: tuple[Sharding, ...]
     outputs: tuple[Sharding, ...]
     shapes: tuple[tuple[int, ...], ...]
@@ -60,15 +59,15 @@ class Call:
         return [*shards, *(self.seat.coordinates or (0,) * len(self.seat.grid.shape))]
 
 
-class ShardedProgram:
-    def __init__(self, whole: Program, compile: Compile) -> None:
+class ShardedProgram(Generic[ProgramT]):
+    def __init__(self, whole: Definition, compile: Callable[[ModuleOp], ProgramT]) -> None:
         self._whole, self._compile = whole, compile
         mesh = mesh_of(whole.module)
         self._declared = Grid(mesh.shape.data, mesh.members) if mesh else None
         self._seats: dict[Hashable, Seat] = {}
-        self._partitions: dict[Hashable, Partitions] = {}
-        self._calls: dict[Hashable, Call] = {}
-        self.last: Call | None = None
+        self._partitions: dict[Hashable, Partitions[ProgramT]] = {}
+        self._calls: dict[Hashable, ShardedCall[ProgramT]] = {}
+        self.last: ShardedCall[ProgramT] | None = None
 
     def __call__(self, inputs: Sequence[Input], device: DeviceLike) -> list[torch.Tensor]:
         shards = shards_of(inputs)
@@ -85,21 +84,21 @@ class ShardedProgram:
                 torch.autograd.graph.increment_version(value)
         return self._wrap(call, outputs)
 
-    def on_this_rank(self, inputs: Sequence[Input]) -> tuple[Program, list[Input]]:
+    def on_this_rank(self, inputs: Sequence[Input]) -> tuple[ProgramT, list[Input]]:
         call = self.describe(inputs)
         return call.partition.program, call.arguments(shards_of(inputs))
 
-    def agreed_call(self, inputs: Sequence[Input]) -> Call | None:
+    def agreed_call(self, inputs: Sequence[Input]) -> ShardedCall[ProgramT] | None:
         """All of a call but the running. A rank outside the mesh gets None."""
         return self._agreed_call(inputs, shards_of(inputs), None)
 
-    def describe(self, inputs: Sequence[Input]) -> Call:
+    def describe(self, inputs: Sequence[Input]) -> ShardedCall[ProgramT]:
         """Needs no other rank, and no process group."""
         return self._call(self._seat(inputs, current_world()), inputs, shards_of(inputs))
 
     def _agreed_call(
         self, inputs: Sequence[Input], shards: Sequence[Input], device: DeviceLike
-    ) -> Call | None:
+    ) -> ShardedCall[ProgramT] | None:
         seat = self._seat(inputs, joined_world())
         seat.world.require(seat.grid)
         if seat.coordinates is None:
@@ -127,7 +126,7 @@ class ShardedProgram:
         empty = [torch.empty(0, dtype=TORCH_DTYPES[kind.dtype], device=device) for kind in kinds]
         return self._wrap(self.describe(inputs), empty) if has_dtensors(inputs) else empty
 
-    def _wrap(self, call: Call, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _wrap(self, call: ShardedCall[ProgramT], outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if (mesh := call.seat.mesh) is None:
             return outputs
         described = zip(outputs, call.placements, call.shapes)
@@ -142,7 +141,9 @@ class ShardedProgram:
             seat = self._seats[mesh] = Seat(world, grid, mesh)
         return seat
 
-    def _call(self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input]) -> Call:
+    def _call(
+        self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input]
+    ) -> ShardedCall[ProgramT]:
         kinds = self._whole.inputs
         if len(inputs) != len(kinds):
             raise InputError(f"expected {len(kinds)} inputs, got {len(inputs)}")
@@ -154,7 +155,9 @@ class ShardedProgram:
             self._calls[key] = call
         return call
 
-    def _new_call(self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input]) -> Call:
+    def _new_call(
+        self, seat: Seat, inputs: Sequence[Input], shards: Sequence[Input]
+    ) -> ShardedCall[ProgramT]:
         grid, kinds = seat.grid, self._whole.inputs
         if self._declared not in (None, grid):
             raise InputError(
@@ -176,7 +179,7 @@ class ShardedProgram:
             for types in (partition.guards.inputs, partition.outputs)
         )
         shapes = tuple(tuple(size.evaluate(sizes) for size in k.shape) for k in partition.outputs)
-        call = Call(seat, partition, given, made, shapes, {"the mesh": str(grid)})
+        call = ShardedCall(seat, partition, given, made, shapes, {"the mesh": str(grid)})
         if seat.coordinates is not None or seat.mesh is None:
             call.facts.update(_facts(call, wholes, shards))
         return call
@@ -238,7 +241,9 @@ def _evaluated(kind: Tensor, sizes: dict[str, int], grid: Grid) -> Sharding:
     return map_blocks(sharding, lambda blocks: as_expr(blocks.evaluate(sizes)))
 
 
-def _facts(call: Call, wholes: Sequence[Input], shards: Sequence[Input]) -> dict[str, str]:
+def _facts(
+    call: ShardedCall[ProgramT], wholes: Sequence[Input], shards: Sequence[Input]
+) -> dict[str, str]:
     facts = {}
     for n, (whole, shard, sharding) in enumerate(zip(wholes, shards, call.inputs)):
         if isinstance(whole, torch.Tensor) and isinstance(shard, torch.Tensor):

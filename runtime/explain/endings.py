@@ -8,6 +8,7 @@ from xdsl.ir import Operation
 
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
+from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.program import AliasOp, CallOp, ReturnOp
 from fuser.passes.segmentation.reasons import Cut
 from fuser.runtime.compile.plan import Alias, LibraryCall, Update
@@ -66,7 +67,7 @@ class Endings:
         reasons = ["it writes in place"] if isinstance(op, CallOp) and op.ties else []
         for user in (use.operation for result in op.results for use in result.uses):
             match user:
-                case LibraryOp() | CollectiveOp():
+                case LibraryOp() | OpaqueOp() | CollectiveOp():
                     name = self._name(self._parts[user].steps[0])
                     reasons.append(f"{name} is a library call, which reads its result from memory")
                 case UpdateOp():

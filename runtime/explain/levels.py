@@ -1,4 +1,4 @@
-"""A plan's IR at each level. Plans keep only the last, so the passes run again."""
+"""A plan's IR at each level. Plans keep only that of their kernels, so the passes run again."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from xdsl.printer import Printer
 from fuser.dialects import cuda
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
+from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, entry_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
@@ -53,8 +54,10 @@ class Levels:
             self.by_position: list[Operation | None] = []
             """The ops of `segmented` as `cuts` numbers them, which is before any were moved."""
             as_segmented: list[Operation] = []
+            self._options, self._last_passes = options, []
             for each in options.pipeline.passes(module):
                 if isinstance(each, LowerToGpuPass):
+                    self._last_passes = [each]
                     break
                 if isinstance(each, SegmentPass):
                     self._unsegmented = module.clone()
@@ -66,12 +69,18 @@ class Levels:
                     self.segmented = module.clone()
                     clones = dict(zip(*(entry_of(m).block.ops for m in (module, self.segmented))))
                     self.by_position = [clones.get(op) for op in as_segmented]
+        self._scheduled = module
         self.kernels = {kernel.sym_name.data: kernel for kernel in kernels_of(module)}
         self.parts = _parts(self.segmented, plan)
         self._parts = {id(step): part for part in self.parts for step in part.steps}
 
     def part_of(self, step: Work) -> Part:
         return self._parts[id(step)]
+
+    @cached_property
+    def lowered(self) -> ModuleOp:
+        with working_on_ir():
+            return run_passes(self._scheduled.clone(), self._last_passes, self._options)
 
     @cached_property
     def cuts(self) -> list[Cut] | None:
@@ -87,7 +96,7 @@ def _has_calls(module: ModuleOp) -> bool:
 def _parts(segmented: ModuleOp, plan: Plan) -> list[Part]:
     """Pairs the entry's ops with the plan's steps, which also include the finishing launches."""
     bodies = {op.sym_name.data: op for op in segmented.ops if isinstance(op, FuncOp | KernelOp)}
-    op_types = (*_CALLS, LibraryOp, CollectiveOp, AliasOp, UpdateOp)
+    op_types = (*_CALLS, LibraryOp, OpaqueOp, CollectiveOp, AliasOp, UpdateOp)
     ops = [op for op in entry_of(segmented).block.ops if isinstance(op, op_types)]
     callees: dict[Operation, str] = {
         op: op.callee.root_reference.data for op in ops if isinstance(op, _CALLS)

@@ -28,7 +28,7 @@ class Listings:
 
     def whole(self) -> dict[str, Listing]:
         """The definition, and the host's side of the plan with its guards."""
-        lowered = self._analysis.plan.ir.module
+        lowered = self._levels.lowered
         host = [*(op for op in lowered.ops if not op.regions), entry_of(lowered)]
         return {
             "Graph": _listing(self._defined),

@@ -10,17 +10,24 @@ from xdsl.ir import Operation
 from fuser.dialects.common.locations import Place, place
 from fuser.dialects.common.tensor import Passing, tensor
 from fuser.dialects.fusion.library import LibraryOp
+from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import ConstantOp, SizeOp
 from fuser.dialects.fusion.program import ReturnOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.runtime.common.facade import Facade
-from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, Update
+from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, OperatorCall, Update
 from fuser.runtime.explain.analysis import Analysis
 from fuser.runtime.explain.levels import Work, printed
 from fuser.runtime.explain.traffic import KernelTraffic, access_widths
 
-_KINDS = {Launch: "kernel", LibraryCall: "library", Alias: "alias", Update: "update"}
+_KINDS = {
+    Launch: "kernel",
+    LibraryCall: "library",
+    OperatorCall: "library",
+    Alias: "alias",
+    Update: "update",
+}
 
 
 class OpReport(NamedTuple):
@@ -209,4 +216,6 @@ def is_shown(op: Operation) -> bool:
 def op_name(op: Operation) -> str:
     if isinstance(op, LibraryOp):
         return op.function.data
+    if isinstance(op, OpaqueOp):
+        return op.operator.data
     return op.kind.data if isinstance(op, ReduceOp) else op.name.partition(".")[2]

@@ -12,6 +12,7 @@ from fuser.dialects.common.expr import Condition
 from fuser.dialects.common.tensor import ALIGNMENT, Passing, Tensor
 from fuser.runtime.common.python_source import Arithmetic, Source, integer, listed
 from fuser.runtime.common.signature import Measures, expectations
+from fuser.runtime.common.torch_private import assert_layout
 from fuser.runtime.common.torch_types import Input
 
 Signature = Callable[[Sequence[Input], Hashable], Hashable]
@@ -20,22 +21,50 @@ Matcher = Callable[[Measures], dict[str, int] | None]
 _PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
-def signature_function(declared: Sequence[Tensor]) -> Signature:
+def signature_function(declared: Sequence[Tensor], trusts_inputs: bool = False) -> Signature:
     """From the inputs and the device, a key that is equal for calls which differ only in their
     data. It is None for unusual inputs, so that those are examined at every call."""
-    return _signature_function(
-        tuple((k.passing is Passing.SCALAR, k.dtype, k.binds is not None) for k in declared)
-    )
+    if trusts_inputs:
+        return _trusting_signature_function(declared)
+    return _signature_function(tuple((k.passing, k.dtype, k.binds is not None) for k in declared))
+
+
+def _trusting_signature_function(declared: Sequence[Tensor]) -> Signature:
+    """A model has hundreds of inputs. A constant layout is quicker to check than to hash."""
+    source = Source()
+    check = source.constant("check", assert_layout)
+    names = [f"a{position}" for position in range(len(declared))]
+    parts = ["device"]
+    with source.block("def signature(inputs, device)"):
+        source.line(f"{listed(names)} = inputs")
+        with source.block("try"):
+            for a, kind in zip(names, declared):
+                if kind.binds is not None:
+                    parts.append(a)
+                if kind.passing is not Passing.MEMORY:
+                    continue
+                sizes, strides = ([e.constant for e in each] for each in (kind.shape, kind.layout))
+                if None in (*sizes, *strides):
+                    parts += f"{a}.shape", f"{a}.stride()"
+                elif kind.rank:
+                    source.line(f"{check}({a}, {tuple(sizes)}, {tuple(strides)})")
+                parts.append(f"{a}.data_ptr() % {ALIGNMENT}")
+                parts += [f"{a}.is_conj()"] if kind.dtype.is_complex else []
+            source.line(f"return {listed(parts)}")
+        source.line("except AssertionError: return None")
+    return source.compile("signature")
 
 
 @lru_cache(maxsize=256)
-def _signature_function(kinds: tuple[tuple[bool, DType, bool], ...]) -> Signature:
+def _signature_function(kinds: tuple[tuple[Passing, DType, bool], ...]) -> Signature:
     source = Source()
     plain = source.constant("plain", _PLAIN_TENSORS)
     names = [f"a{position}" for position in range(len(kinds))]
     tests, parts = [], ["device"]
-    for a, (is_scalar, dtype, is_size) in zip(names, kinds):
-        if not is_scalar:
+    for a, (passing, dtype, is_size) in zip(names, kinds):
+        if passing is Passing.OBJECT:
+            continue
+        if passing is not Passing.SCALAR:
             tests.append(f"type({a}) in {plain}")
             parts += f"{a}.shape", f"{a}.stride()", f"{a}.dtype", f"{a}.device"
             parts += f"{a}.data_ptr() % {ALIGNMENT}", f"{a}.is_neg()"

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import torch
 
 from fuser.runtime.common.counters import COUNTERS
-from fuser.runtime.common.diagnostics import leaving_repro
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile import binaries
 from fuser.runtime.compile.nvrtc import Binary
 from fuser.runtime.compile.plan import Plan
-from fuser.runtime.launch.dispatch import match_function
+from fuser.runtime.launch.dispatch import Matcher, match_function
 from fuser.runtime.launch.gpu import GpuWriter
 from fuser.runtime.launch.host import (
     Binder,
@@ -30,10 +30,13 @@ from fuser.runtime.simulator import Simulator
 class Executable:
     def __init__(self, plan: Plan, compiled: Mapping[str, Binary] | None = None) -> None:
         self.plan = plan
-        self.match = match_function(plan.inputs, plan.conditions)
         self.last_used = 0
         self._binaries = compiled
         self._binders: dict[tuple[torch.device, bool], Binder] = {}
+
+    @cached_property
+    def match(self) -> Matcher:
+        return match_function(self.plan.inputs, self.plan.conditions)
 
     @property
     def binaries_at_hand(self) -> Mapping[str, Binary] | None:
@@ -43,9 +46,7 @@ class Executable:
         """By the kernels' names. Waits for NVRTC if need be."""
         if self._binaries is None:
             plan, start = self.plan, time.perf_counter()
-            with leaving_repro(lambda: plan.ir.text, passes=""):
-                futures = binaries.request(plan.kernels, plan.device_spec.arch)
-                self._binaries = {k.name: f.result() for k, f in zip(plan.kernels, futures)}
+            self._binaries = binaries.wait_for(plan.kernels, plan.device_spec.arch)
             COUNTERS.compile_seconds += time.perf_counter() - start
         return self._binaries
 
@@ -68,12 +69,16 @@ class BoundPlan:
     __slots__ = ("device", "executable", "run", "simulator", "values")
 
     def __init__(
-        self, executable: Executable, values: Mapping[str, int], device: torch.device
+        self,
+        executable: Executable,
+        values: Mapping[str, int],
+        device: torch.device,
+        is_boxed: bool = False,
     ) -> None:
         self.executable, self.values, self.device = executable, values, device
         is_simulated = device.type == "cpu" and not executable.plan.is_abstract
         self.simulator = Simulator(self.plan.slots, values) if is_simulated else None
-        run = executable.binder(device)(values, self._target())
+        run = executable.binder(device)(values, self._target(is_boxed))
         self.run: Run = with_checked_writes(run, self.plan, values)
 
     @property
@@ -90,5 +95,7 @@ class BoundPlan:
         run = self.executable.binder(self.device, is_timed=True)(self.values, target)
         return with_checked_writes(run, self.plan, self.values)
 
-    def _target(self) -> Target:
-        return SimulatorTarget(self.simulator) if self.simulator else Target(self.device)
+    def _target(self, is_boxed: bool = False) -> Target:
+        target = SimulatorTarget(self.simulator) if self.simulator else Target(self.device)
+        target.is_boxed = is_boxed
+        return target

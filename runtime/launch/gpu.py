@@ -16,6 +16,7 @@ from cuda.bindings import driver
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Passing
+from fuser.runtime.common import torch_private
 from fuser.runtime.common.diagnostics import traced
 from fuser.runtime.common.python_source import integer
 from fuser.runtime.common.torch_types import TORCH_DTYPES
@@ -43,25 +44,25 @@ class GpuWriter(LauncherWriter):
 
     def body(self) -> None:
         source, index = self.source, integer(self._index)
-        # The public forms of these cost microseconds. Inductor's launchers call the same ones.
-        enter = source.constant("enter", torch.cuda._exchange_device)
-        leave = source.constant("leave", torch.cuda._maybe_exchange_device)
-        current_stream = source.constant("stream", torch._C._cuda_getCurrentRawStream)
+        enter, leave = (source.constant("switch", f) for f in torch_private.device_switches())
         source.line(f"previous = {enter}({index})")
         with source.block("try"):
-            source.line(f"stream = {current_stream}({index})")
+            self.after_fence()
             super().body()
         with source.block("finally"):
             source.line(f"if previous != {index}: {leave}(previous)")
 
+    def after_fence(self) -> None:
+        current_stream = self.source.constant("stream", torch_private.raw_stream_getter())
+        self.source.line(f"stream = {current_stream}({integer(self._index)})")
+
     def allocator(self) -> str:
-        guards: Any = torch._C._dynamo.guards
-        return self.source.constant("empty", guards._empty_strided_cuda)
+        return self.source.constant("empty", torch_private.cuda_allocator())
 
     def launch(self, step: Launch) -> None:
         source, kernel, config = self.source, step.kernel, step.kernel.config
         parameters = [
-            *map(self._argument, step.args),
+            *map(self._parameter, step.args),
             *(self._size(*pair, config.index_bits) for pair in zip(step.sizes, kernel.size_types)),
         ]
         block = _ParameterBlock([layout for layout, _ in parameters])
@@ -85,7 +86,7 @@ class GpuWriter(LauncherWriter):
             source.line(f"status = {source.constant('launch', launch)}({args})[0]")
             source.line(f"if status: {recover}(status, {args})")
 
-    def _argument(self, slot: int) -> Parameter:
+    def _parameter(self, slot: int) -> Parameter:
         kind, name = self.plan.slots[slot], variable(slot)
         if kind.passing is Passing.MEMORY:
             if kind.offset == 0:

@@ -15,24 +15,32 @@ def bind(values, target):            # once for each set of sizes
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from keyword import iskeyword
 from typing import Any
 
 import torch
 
+from fuser.dialects.common.tensor import ALIGNMENT, Passing
+from fuser.dialects.fusion.arguments import Argument, Operand, Size, parse_arguments
 from fuser.runtime.common.python_source import Arithmetic, Source, integer, listed
-from fuser.runtime.common.signature import misalignment
+from fuser.runtime.common.torch_private import reinterpret
 from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
 from fuser.runtime.compile.plan import (
     Alias,
     Allocate,
+    Fallback,
     Launch,
     LibraryCall,
+    OperatorCall,
     Plan,
     Release,
     Step,
     Update,
+    slots_of,
 )
 from fuser.runtime.library.functions import call_library
+from fuser.runtime.library.layouts import conform
+from fuser.runtime.library.operators import constant_of, find_operator
 from fuser.runtime.simulator import Simulator
 
 Run = Callable[[Sequence[Input]], list[torch.Tensor]]
@@ -48,6 +56,14 @@ class LauncherWriter:
         self.source = Source()
         self._ahead: list[str] = []
         self.sizes = Arithmetic(self._ahead.append)
+        self._returned = set(plan.outputs)
+        self._addressed = {
+            slot
+            for step in plan.steps
+            if isinstance(step, Launch | Alias | Fallback)
+            for slot in slots_of(step)[0]
+            if plan.slots[slot].passing is Passing.MEMORY
+        }
 
     def compile(self) -> Binder:
         source, inputs = self.source, self.plan.inputs
@@ -58,6 +74,7 @@ class LauncherWriter:
             start = len(source.lines)
             with source.block("def run(inputs)"):
                 source.line(f"{listed(map(variable, range(len(inputs))))} = inputs")
+                source.line("if target.is_boxed: inputs.clear()")
                 self.body()
             source.line("return run")
         source.lines[start:start] = [f"    {line}" for line in self._ahead]
@@ -72,6 +89,9 @@ class LauncherWriter:
 
     def outputs(self) -> str:
         return f"[{', '.join(map(variable, self.plan.outputs))}]"
+
+    def after_fence(self) -> None:
+        """A fence may have changed the current stream."""
 
     def allocator(self) -> str:
         return "target.allocate"
@@ -92,23 +112,83 @@ class LauncherWriter:
             case Alias(slot, base):
                 shift = self.sizes.value(slots[slot].offset - slots[base].offset)
                 args = f"{variable(base)}, {self._layout(slot)}, {shift}"
-                line(f"{variable(slot)} = {constant('alias', _alias)}({args})")
+                make = _alias if slot in self._returned else reinterpret
+                line(f"{variable(slot)} = {constant('alias', make)}({args})")
             case Launch():
                 self.launch(step)
                 for slot in self.plan.overwritten_inputs(step):
                     bump = constant("bump", torch.autograd.graph.increment_version)
                     line(f"{bump}({variable(slot)})")
+            case OperatorCall():
+                self._call_operator(step)
             case LibraryCall():
                 call = constant("library", _library_function(step, self._device))
-                layouts = self.sizes.local(listed(f"({self._layout(r)})" for r in step.results))
                 args = f"{listed(map(variable, step.args))}, {self.sizes.values(step.sizes)}"
-                line(f"{listed(map(variable, step.results))} = {call}({args}, {layouts})")
+                line(f"{listed(map(variable, step.results))} = {call}({args})")
+                for slot in step.results:
+                    self._conform(slot, step.function)
             case Update(slot, target, value):
                 # A detached tensor shares the version counter, so autograd sees the change.
                 line(f"{variable(target)}.detach().copy_({variable(value)}.detach())")
                 line(f"{variable(slot)} = {variable(target)}")
             case Release(released):
                 line(f"del {listed(map(variable, released))}")
+
+    def _call_operator(self, step: OperatorCall) -> None:
+        operator = find_operator(step.function, may_write=bool(step.into) or step.is_fence)
+        arguments = parse_arguments(step.options)
+        words = [self._argument(each, step) for each in arguments.positional]
+        for name, each in arguments.named:
+            value = self._argument(each, step)
+            is_plain = name.isascii() and name.isidentifier() and not iskeyword(name)
+            quoted = self.source.constant("name", name)
+            words.append(f"{name}={value}" if is_plain else f"**{{{quoted}: {value}}}")
+        call = f"{self.source.constant('operator', operator)}({', '.join(words)})"
+        count = len(step.results) - len(step.into)
+        returned, overwritten = step.results[:count], step.results[count:]
+        if step.unpacks:
+            self.source.line(f"{listed(map(variable, returned))} = {call}")
+        else:
+            self.source.line(f"{variable(returned[0])} = {call}" if returned else call)
+        for slot, position in zip(overwritten, step.into):
+            self.source.line(f"{variable(slot)} = {variable(step.args[position])}")
+        for slot in returned:
+            if slot in self._addressed:
+                self._conform(slot, step.function)
+        if step.is_fence:
+            self.after_fence()
+
+    def _argument(self, argument: Argument, step: OperatorCall) -> str:
+        match argument:
+            case Operand(position):
+                return variable(step.args[position])
+            case Size(position):
+                return self.sizes.value(step.sizes[position])
+            case list():
+                return f"[{', '.join(self._argument(item, step) for item in argument)}]"
+            case tuple():
+                return listed(self._argument(item, step) for item in argument)
+            case dict():
+                pairs = (self._argument(pair, step) for pair in argument.items())
+                return f"dict({listed(pairs)})"
+            case None | bool() | int():
+                return repr(argument)
+        return self.source.constant("constant", constant_of(argument))
+
+    def _conform(self, slot: int, function: str) -> None:
+        """Kernels and aliases trust a call's result to be what its type says."""
+        declared, name = self.plan.slots[slot], variable(slot)
+        sizes, strides = self.sizes.values(declared.shape), self.sizes.values(declared.layout)
+        dtype = self.source.constant("dtype", TORCH_DTYPES[declared.dtype])
+        # A lazy zero has no address.
+        differs = (
+            f"{name}.stride() != {strides} or {name}.shape != {sizes}"
+            f" or {name}.dtype is not {dtype} or ({name}.data_ptr() or 1) % {ALIGNMENT}"
+        )
+        fix, blamed = self.source.constant("conform", conform), self.source.constant("of", function)
+        self.source.line(
+            f"if {differs}: {name} = {fix}({name}, {sizes}, {strides}, {dtype}, {blamed})"
+        )
 
     def _layout(self, slot: int) -> str:
         kind = self.plan.slots[slot]
@@ -123,6 +203,8 @@ class Target:
     """What a launcher runs on. This one only allocates, which is all that meta tensors need."""
 
     mark: Callable[[], None]
+    is_boxed = False
+    """Whether a run empties the list of its inputs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -153,25 +235,19 @@ class SimulatorWriter(LauncherWriter):
 
 
 def _alias(base: torch.Tensor, sizes: Sizes, strides: Sizes, shift: int) -> torch.Tensor:
+    """The caller gets this one, so it shares the version counter of its base."""
     return base.detach().as_strided(sizes, strides, base.storage_offset() + shift)
 
 
-def _library_function(step: LibraryCall, device: torch.device) -> Callable[..., object]:
-    def call(args: Sequence[Any], sizes: Sizes, layouts: Sequence[tuple[Sizes, Sizes]]) -> object:
+def _library_function(step: LibraryCall, device: torch.device) -> Callable[..., Sequence[Any]]:
+    def call(args: Sequence[Any], sizes: Sizes) -> Sequence[Any]:
+        if isinstance(step, Fallback):
+            return step.run([*args, *sizes])
         try:
-            results = call_library(step.function, list(args), list(sizes), step.options, device)
+            return call_library(step.function, list(args), list(sizes), step.options, device)
         except (IndexError, RuntimeError) as error:
             if step.place:
                 error.args = (f"{step.place}: {error}",)
             raise
-        return [_conform(result, *layout) for result, layout in zip(results, layouts)]
 
     return call
-
-
-def _conform(result: torch.Tensor, sizes: Sizes, strides: Sizes) -> torch.Tensor:
-    """`result`, copied if need be into the layout that later kernels were compiled for."""
-    steps = zip(sizes, strides, result.stride())
-    if all(size < 2 or a == b for size, a, b in steps) and not misalignment(result):
-        return result
-    return result.new_empty_strided(sizes, strides).copy_(result)

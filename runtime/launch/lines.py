@@ -7,7 +7,7 @@ is copied for a definition if it can fail while it runs, or if a profiler wants 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -67,7 +67,8 @@ class Lines:
     def plan(self, shared: Plan) -> Plan:
         if not (self._has_line_tables or shared.can_fail):
             return shared
-        return replace(shared, steps=tuple(map(self._step, shared.steps)))
+        kernels = {kernel.name: self.kernel(kernel) for kernel in shared.kernels}
+        return replace(shared, steps=tuple(self._step(step, kernels) for step in shared.steps))
 
     def executable(self, shared: Executable) -> Executable:
         if not (self._has_line_tables or shared.plan.can_fail):
@@ -89,15 +90,19 @@ class Lines:
                 error.args = (f"{error} (in the fusion that starts at {first})",)
             raise
 
-    def _step(self, step: Step) -> Step:
-        if isinstance(step, LibraryCall):
+    def _step(self, step: Step, kernels: Mapping[str, Kernel]) -> Step:
+        if type(step) is LibraryCall:
             return replace(step, place=self.place(step.origin))
-        if not isinstance(step, Launch) or not (self._has_line_tables or step.kernel.checks):
-            return step
-        kernel = step.kernel
+        if isinstance(step, Launch) and (kernel := kernels[step.kernel.name]) is not step.kernel:
+            return replace(step, kernel=kernel)
+        return step
+
+    def kernel(self, kernel: Kernel) -> Kernel:
+        if not (self._has_line_tables or kernel.checks):
+            return kernel
         places = tuple(map(self.place, kernel.checks))
         if self._has_line_tables:
             source = self.marked_source(kernel)
         else:
             source = with_check_places(kernel.source, places)
-        return replace(step, kernel=replace(kernel, source=source, check_places=places))
+        return replace(kernel, source=source, check_places=places)

@@ -17,7 +17,7 @@ def written_inputs(plan: Plan) -> list[int]:
     for step in plan.steps:
         if isinstance(step, Launch):
             written += plan.overwritten_inputs(step)
-        elif isinstance(step, Update):
+        elif isinstance(step, Update) and step.target < plan.input_count:
             written.append(step.target)
     return list(dict.fromkeys(written))
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fuser.dialects.fusion.library import KEYWORDS
 from fuser.runtime.collectives.ops import COLLECTIVES
+from fuser.runtime.common import torch_private
 from fuser.runtime.common.torch_types import BITS, is_narrow
 from fuser.runtime.library import attention
 from fuser.runtime.library.philox import take_state
@@ -61,7 +62,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     if _suits_grouped_kernel(a, b):
-        return torch._grouped_mm(a, b, offsets)
+        return torch_private.grouped_mm(a, b, offsets)
     ends, length = offsets.tolist(), a.shape[0] if b.ndim == 3 else b.shape[a.ndim - 2]
     if any(start > end for start, end in pairwise([0, *ends, length])):
         raise RuntimeError(f"grouped_mm: offsets must ascend from 0 to at most {length}: {ends}")

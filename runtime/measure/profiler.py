@@ -12,6 +12,7 @@ import torch
 
 from fuser.dialects.common.tensor import Passing
 from fuser.runtime.common.counters import COUNTERS
+from fuser.runtime.common.torch_private import spin
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile.plan import Launch, LibraryCall
 from fuser.runtime.launch.executable import BoundPlan
@@ -93,7 +94,7 @@ class _EventClock:
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a call cannot be profiled while a CUDA graph is captured")
             # Otherwise the device would wait for the host between two events.
-            torch.cuda._sleep(_SLEEP_CYCLES * (steps + 1))  # type: ignore[no-untyped-call]
+            spin(_SLEEP_CYCLES * (steps + 1))
 
     def mark(self) -> None:
         event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fuser.dialects.common.tensor import Passing
+from fuser.runtime.common.torch_private import spin
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.launch.executable import BoundPlan
 
@@ -65,7 +66,7 @@ class Stopwatch:
         device woke before the host had queued them."""
         while True:
             pairs = [[_cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-            _cuda._sleep(self._sleep)
+            spin(self._sleep)
             for start, end in pairs:
                 if self._reset:
                     self._reset()

@@ -32,8 +32,13 @@ class Simulator:
 
     def check_written(self, outputs: Sequence[torch.Tensor]) -> None:
         for position, value in enumerate(outputs):
-            written = self._written.get(value.untyped_storage())
-            if written is not None and value.numel():
+            is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+            written = self._written.get(value.untyped_storage()) if is_dense else None
+            if (
+                written is not None
+                and value.numel()
+                and len(written) * value.itemsize == value.untyped_storage().nbytes()
+            ):
                 flags = torch.from_numpy(written)
                 if not flags.as_strided(value.shape, value.stride(), value.storage_offset()).all():
                     raise SimulationError(f"output {position} has unwritten elements")

@@ -5,17 +5,18 @@ import re
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, needs_gpu, randn
-from support.backend import (  # noqa: F401
+from support.backend import (
     OPTIONS,
     assert_like_eager,
     aten_calls,
     compiled,
-    fresh_dynamo,
+    fresh_dynamo,  # noqa: F401
 )
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
@@ -24,8 +25,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fuser
+from fuser.dialects.text import make_context, parse_module
 from fuser.frontend.torch_backend import aten, backend
+from fuser.lowering.pipeline import FusionToGpuPass
+from fuser.passes.scheduling.schedule import SchedulePass
+from fuser.passes.segmentation import graph as segmentation
 from fuser.passes.segmentation.segment import SegmentPass
+from fuser.runtime.program import clear_caches
 
 
 def mlp(x, w, b):
@@ -194,7 +200,7 @@ def test_an_op_that_returns_other_strides_or_sizes_than_it_promised():
         assert_close(run(x, torch.tensor(how)), (x + 1, x.view(-1, 2) @ x[:2]))
     with pytest.raises(RuntimeError, match=r"expected .*size"):
         run(x, torch.tensor(2))
-    with pytest.raises(AssertionError, match="expected size"):
+    with pytest.raises(RuntimeError, match=r"misdescribed.* expected a result of size \[4, 6\]"):
         compiled(lambda x, how: misdescribed(x, how).t() @ x)(x, torch.tensor(2))
 
 
@@ -343,60 +349,77 @@ def test_an_index_out_of_range_is_the_callers_error():
         run(torch.tensor([1, 4]), table)
 
 
-def break_(monkeypatch, stage, ask=aten.objection):
-    def fail(*args, **kwargs):
-        raise KeyError("planted")
+def fail(*args, **kwargs):
+    raise KeyError("planted")
 
-    if stage == "pass":
-        monkeypatch.setattr(SegmentPass, "apply", fail)
-    else:
-        monkeypatch.setattr(aten, "translate", fail)
+
+def failing_on_sines(original):
+    """A pass that fails on the segments with a sine."""
+    return lambda self, ctx, op: fail() if "fusion.sin" in str(op) else original(self, ctx, op)
+
+
+def break_(monkeypatch, stage, ask=aten.objection):
+    if stage == "rule":
         monkeypatch.setattr(aten, "objection", lambda n: fail() if n.name == "sin" else ask(n))
+    elif stage == "segment":
+        monkeypatch.setattr(SchedulePass, "apply", failing_on_sines(SchedulePass.apply))
+    elif stage == "trial":
+        build = segmentation.build_kernel
+
+        def build_without_sines(segment, *args, **kwargs):
+            has_sine = any(op.name == "fusion.sin" for op in segment.ops)
+            return fail() if has_sine else build(segment, *args, **kwargs)
+
+        monkeypatch.setattr(segmentation, "build_kernel", build_without_sines)
+        monkeypatch.setattr(SchedulePass, "apply", failing_on_sines(SchedulePass.apply))
+    else:
+        monkeypatch.setattr(SegmentPass, "apply", fail)
 
 
 def never_compiled_before(x):
     return (x @ x).t().sin() * 0.8125, x.sum(0) * 0.8125
 
 
-@pytest.mark.parametrize("stage", ["translation", "pass"])
-def test_a_failed_region_warns_and_runs_in_aten(stage, monkeypatch, tmp_path):
+@pytest.mark.parametrize("stage", ["rule", "segment", "trial", "graph"])
+def test_a_failure_warns_and_costs_only_its_own_part(stage, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    clear_caches()
     break_(monkeypatch, stage)
-    inputs = [randn(5, 5)]
-    with pytest.warns(RuntimeWarning, match=r"(?s)planted.*fuser-repro-\w+\.py.*runs in ATen"):
-        assert_like_eager(
-            never_compiled_before, inputs, compiled(never_compiled_before, strict=False)
-        )
+    inputs, run = [randn(5, 5)], compiled(never_compiled_before, strict=False)
+    repro = "" if stage == "rule" else r"fuser-repro-\w+\.mlir.*"
+    with pytest.warns(RuntimeWarning, match=rf"(?s)planted.*{repro}runs in ATen"):
+        assert_like_eager(never_compiled_before, inputs, run)
+        run(*inputs)
+    with aten_calls() as calls:
+        run(*inputs)
+    assert calls["sin"] == 1 and calls["sum"] == (stage == "graph")
     with pytest.raises(BackendCompilerFailed, match="planted"):
         compiled(never_compiled_before)(*inputs)
-    if stage == "pass":
-        script = min(tmp_path.glob("fuser-repro-*.py"))
-        subprocess.run([sys.executable, script], check=True)
+    monkeypatch.undo()
+    for file in tmp_path.glob("fuser-repro-*.mlir"):
+        module = parse_module(file.read_text())
+        FusionToGpuPass().apply(make_context(), module)
+        assert "gpu.func" in str(module)
 
 
-def test_the_report():
-    model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Dropout()).to(DEVICE)
-    x, state = randn(32, 8), copy.deepcopy(model.state_dict())
-    random_state = torch.get_rng_state()
-    report = fuser.report(model, x)
-    forward, backward = report.graphs
-    assert (forward.kind, backward.kind) == ("forward", "backward")
-    assert any("aten.gelu" in region.ops and region.kernels for region in forward.regions)
-    assert any(call.op == "aten.addmm" and call.reason for call in forward.left_to_aten)
-    assert "aten.mm" in str(backward) and report.bytes_saved > 0
-    assert_close(model.state_dict(), state)
-    assert torch.equal(torch.get_rng_state(), random_state)
+def test_a_failed_segment_still_updates_its_input(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    break_(monkeypatch, "segment")
+    x = randn(4, 4)
+    expected = (x * 0.8125).sin()
+    with pytest.warns(RuntimeWarning, match="planted"):
+        result = compiled(lambda x: x.mul_(0.8125).sin_() @ x, strict=False)(x)
+    assert_close((x, result), (expected, expected @ expected))
 
 
-def test_reports_count_bytes_and_never_run_out_of_recompiles():
-    for length in range(100, 110):
-        (graph,) = fuser.report(lambda x: x.sin().cos(), randn(length)).graphs
-        assert (graph.kind, graph.bytes_saved) == ("inference", 2 * 4 * length)
-    rows = torch.tensor([1, 5], device=DEVICE)
-    (graph,) = fuser.report(lambda table: table[rows], randn(1000, 8)).graphs
-    assert [(each.unfused_bytes, each.fused_bytes) for each in graph.regions] == [(144, 144)]
-    with pytest.raises(TypeError, match="expected a module or a function"):
-        fuser.report(randn(2))
+def test_a_models_ir_is_dumped_and_replays(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSER_DUMP", str(tmp_path))
+    compiled(mlp)(*mlp_inputs())
+    (folder,) = tmp_path.iterdir()
+    first, *_, last = sorted(folder.glob("*.mlir"))
+    assert 'fusion.opaque "aten.mm.default"' in first.read_text()
+    command = [Path(sys.executable).with_name("fuser-opt"), first, "-p", "fusion-to-gpu"]
+    assert subprocess.check_output(command, text=True).strip() in last.read_text()
 
 
 @needs_gpu

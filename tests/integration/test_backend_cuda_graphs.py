@@ -6,7 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, needs_gpu, randn
-from support.backend import compiled, fresh_dynamo  # noqa: F401
+from support.backend import (
+    compiled,
+    fresh_dynamo,  # noqa: F401
+)
 from torch import nn
 from torch.testing import assert_close
 

@@ -11,7 +11,11 @@ import torch
 from huggingface_hub import hf_hub_download
 from model_zoo import MODELS
 from support import DEVICE
-from support.backend import aten_calls, compiled, fresh_dynamo  # noqa: F401
+from support.backend import (
+    aten_calls,
+    compiled,
+    fresh_dynamo,  # noqa: F401
+)
 
 # All that may run in ATen during a step. No pointwise op and no reduction is among it.
 LIBRARY = {"mm", "bmm", "addmm", "convolution", "max_pool2d_with_indices", "embedding_dense"}

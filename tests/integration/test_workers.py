@@ -5,11 +5,13 @@ import time
 import pytest
 import torch
 from support import DEVICE, randn
-from support.backend import assert_like_eager, fresh_dynamo  # noqa: F401
+from support.backend import (
+    assert_like_eager,
+    fresh_dynamo,  # noqa: F401
+)
 
 import fuser
-from fuser.runtime import workers
-from fuser.runtime.compile import compiler
+from fuser.runtime.compile import segments, workers
 
 
 @pytest.fixture
@@ -27,8 +29,8 @@ def worker(monkeypatch):
 
 
 def test_a_worker_runs_the_passes_and_its_death_loses_nothing(worker, monkeypatch):
-    local, compile_plan = [], compiler.compile_plan
-    monkeypatch.setattr(compiler, "compile_plan", lambda *a: local.append(a) or compile_plan(*a))
+    local, lower = [], segments.lower
+    monkeypatch.setattr(segments, "lower", lambda *a: local.append(a) or lower(*a))
     rows, before = torch.tensor([3, 0, 1], device=DEVICE), fuser.stats().compiles
 
     def function(x):

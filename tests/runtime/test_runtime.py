@@ -29,7 +29,7 @@ from fuser.runtime.common import limits
 from fuser.runtime.common.encoding import decode, encode
 from fuser.runtime.common.signature import InputError, measure
 from fuser.runtime.compile import binaries
-from fuser.runtime.compile.plan import Guards
+from fuser.runtime.compile.plan import Guards, Launch
 from fuser.runtime.launch.dispatch import match_function
 from fuser.runtime.launch.executable import Executable
 from fuser.runtime.measure import profiler
@@ -215,7 +215,8 @@ def test_equal_segments_are_compiled_once_and_others_side_by_side(monkeypatch):
 
     monkeypatch.setattr(binaries, "compile_source", meet_and_compile)
     with counting() as grown:
-        assert len(Executable(plan).binaries()) == 5
+        assert len(Executable(plan).binaries()) == 2
+    assert sum(isinstance(step, Launch) for step in plan.steps) == 5
     assert grown.kernel_compiles == 2
 
 

@@ -1,6 +1,6 @@
-"""Translates ATen graphs into the `fusion` dialect, with torch's semantics."""
+"""Rules that write ATen's ops in the `fusion` dialect, with torch's semantics."""
 
-from fuser.frontend.torch_backend.aten import (  # noqa: F401  (each fills the table of rules)
+from fuser.frontend.torch_backend.aten import (  # noqa: F401  (they register their rules)
     factories,
     indexing,
     norms,
@@ -9,22 +9,21 @@ from fuser.frontend.torch_backend.aten import (  # noqa: F401  (each fills the t
     views,
 )
 from fuser.frontend.torch_backend.aten.decompose import decompositions
-from fuser.frontend.torch_backend.aten.nodes import device_of, is_matched_exactly, is_view
-from fuser.frontend.torch_backend.aten.objections import objection
-from fuser.frontend.torch_backend.aten.random import draw_keys, share_random_keys
-from fuser.frontend.torch_backend.aten.translation import (
-    translate,
-    unbound_symbols,
+from fuser.frontend.torch_backend.aten.nodes import (
+    device_of,
+    is_matched_exactly,
+    is_view,
+    producer_of,
 )
+from fuser.frontend.torch_backend.aten.objections import objection
+from fuser.frontend.torch_backend.aten.random import share_random_keys
 
 __all__ = [
     "decompositions",
     "device_of",
-    "draw_keys",
     "is_matched_exactly",
     "is_view",
     "objection",
+    "producer_of",
     "share_random_keys",
-    "translate",
-    "unbound_symbols",
 ]

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 
 from fuser.frontend.torch_backend.aten.random import RANDOM_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.rules import overloads
+from fuser.runtime.common.torch_private import OpOverload, decompositions_of_torch
 
 _BY_TORCH = """
     _log_softmax _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward
@@ -58,7 +57,9 @@ _MEAN = 1  # of torch's enum of reductions
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     """The table for AOTAutograd."""
     table = {
-        op: decomposition_table[op] for op in overloads(_BY_TORCH) if op in decomposition_table
+        op: decompositions_of_torch()[op]
+        for op in overloads(_BY_TORCH)
+        if op in decompositions_of_torch()
     }
     ours: dict[str, Callable[..., Any]] = {
         **RANDOM_DECOMPOSITIONS,

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from fuser.frontend.torch_backend.aten.rules import overloads
-from fuser.frontend.torch_backend.nodes import is_item, tensors_of
+from fuser.frontend.torch_backend.graphs.nodes import is_item, tensors_of
+from fuser.runtime.common.torch_private import OpOverload
 
 UNDECLARED_VIEWS = overloads("_unsafe_view unsafe_split unsafe_split_with_sizes")
 

@@ -10,10 +10,15 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xdsl.utils.exceptions import VerifyException
 
-from fuser.frontend.torch_backend.aten.nodes import examples_of, is_view, producer_of
-from fuser.frontend.torch_backend.aten.rules import RULES, Untranslatable
-from fuser.frontend.torch_backend.aten.translation import Translation
-from fuser.frontend.torch_backend.nodes import is_dense, tensors_of
+from fuser.dialects.common.expr import Expr
+from fuser.dialects.common.tensor import Passing, TensorType
+from fuser.frontend.torch_backend.aten.application import apply_rule
+from fuser.frontend.torch_backend.aten.nodes import device_of, examples_of, is_view, producer_of
+from fuser.frontend.torch_backend.aten.rules import RULES, Untranslatable, refuse_if
+from fuser.frontend.torch_backend.aten.sizes import Sizes
+from fuser.frontend.torch_backend.aten.types import Types
+from fuser.frontend.torch_backend.aten.values import Body, Value
+from fuser.frontend.torch_backend.graphs.nodes import is_dense, tensors_of, value_of
 
 _MAX_OBJECTIONS = 4096
 _objections: dict[Hashable, str | None] = {}
@@ -21,7 +26,7 @@ _objections: dict[Hashable, str | None] = {}
 
 
 def objection(node: Node) -> str | None:
-    """Why `node` stays with ATen, or None if it can be translated."""
+    """Why `node` stays with ATen, or None if it can be translated. Raises a rule's own fault."""
     node = producer_of(node)
     if node.op != "call_function" or node.target not in RULES:
         return "no translation for this op"
@@ -37,16 +42,39 @@ def objection(node: Node) -> str | None:
 
 def _try_translating(node: Node) -> str | None:
     try:
-        translation = Translation(node.all_input_nodes, [node], ())
-        for op in translation.body.block.ops:
+        _check_operands(node)
+        body, sizes = Body(), Sizes()
+        types = Types(sizes, device_of(node))
+        operands = {each: _stand_in(each, body, sizes, types) for each in node.all_input_nodes}
+        apply_rule(node, body, types, operands.__getitem__)
+        for op in body.block.ops:
             op.verify_()
-        for example in () if is_view(node) else tensors_of(node):
-            translation.declare(example)
     except (Untranslatable, VerifyException) as error:
         return str(error)
-    except Exception:
-        return None  # a fault in a rule, which the backend reports when the region meets it again
     return None
+
+
+def _stand_in(node: Node, body: Body, sizes: Sizes, types: Types) -> Value | Expr:
+    example = value_of(node)
+    if isinstance(example, int | torch.SymInt) and not isinstance(example, bool):
+        return sizes(example)
+    declared = types.declare(example)
+    argument = body.block.insert_arg(TensorType(declared), len(body.block.args))
+    return Value(body, argument, declared.dtype, declared.passing is Passing.SCALAR)
+
+
+def _check_operands(node: Node) -> None:
+    results = tensors_of(node)
+    refuse_if(not results, "the result is no tensor")
+    operands = [example for source in node.all_input_nodes for example in tensors_of(source)]
+    refuse_if(node.kwargs.get("pin_memory"), "its result is pinned")
+    is_complex = any(example.is_complex() for example in (*operands, *results))
+    takes_complex = RULES[node.target].takes_complex  # type: ignore[index]
+    refuse_if(is_complex and not takes_complex, "no translation for complex numbers")
+    for example in operands:
+        is_passed_by_value = example.is_cpu and example.ndim == 0
+        is_elsewhere = example.device != results[0].device and not is_passed_by_value
+        refuse_if(is_elsewhere, "it copies between devices")
 
 
 def _is_addressed(node: Node) -> bool:

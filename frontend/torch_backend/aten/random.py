@@ -20,9 +20,9 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import product
 from fuser.frontend.torch_backend.aten.rules import Result, rule
 from fuser.frontend.torch_backend.aten.values import Value
+from fuser.runtime.library.operators import KEY_RANGE, draw_keys
 from fuser.runtime.library.philox import philox
 
-_KEY_RANGE = -(2**63), 2**63 - 1
 _WORD_BITS = 32
 _PRECISION = {4: 24, 8: 53}
 """The bits of a fraction, by the bytes of its dtype."""
@@ -36,11 +36,6 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *
     torch.library.register_fake(f"fuser::{name}", fake, lib=_library)
 
 
-def draw_keys(count: int, device: torch.device) -> Sequence[Tensor]:
-    """`fuser.keys` in one kernel. The op itself copies, as its results may share no memory."""
-    return torch.randint(*_KEY_RANGE, (count, 2), device=device).unbind()
-
-
 def _uniform_in_torch(key: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
     words, bits = dtype.itemsize // 4, _PRECISION[dtype.itemsize]
     first = torch.arange(math.prod(size), device=key.device) * words
@@ -52,6 +47,7 @@ def _uniform_in_torch(key: Tensor, size: Sequence[int], dtype: torch.dtype) -> T
     return (top.to(dtype) * 2.0**-bits).view(size)
 
 
+# An op's results may share no memory, so this one copies. A plan calls `draw_keys` itself.
 _define(
     "keys(int count, Device device) -> Tensor[]",
     lambda count, device: [key.clone() for key in draw_keys(count, device)],
@@ -98,7 +94,7 @@ def share_random_keys(graph: Graph) -> None:
 
 
 def _fractions(size: Sequence[int], dtype: torch.dtype, device: torch.device | None) -> Tensor:
-    key = torch.randint(*_KEY_RANGE, (2,), device=device)
+    key = torch.randint(*KEY_RANGE, (2,), device=device)
     wide = torch.float64 if dtype is torch.float64 else torch.float32
     fractions: Tensor = torch.ops.fuser.uniform(key, size, wide)
     return fractions

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.tensor import Shape
 from fuser.frontend.torch_backend.aten.values import Body, Operand, Value
+from fuser.runtime.common.torch_private import OpOverload, has_own_kernel, schema_of
 
 SETTLED = frozenset(
     "dtype layout device pin_memory memory_format non_blocking implicit sparse_grad".split()  # noqa: SIM905
@@ -76,12 +76,7 @@ def overloads(names: str) -> list[OpOverload]:
 
 
 def _is_functional(op: OpOverload) -> bool:
-    """Ops of TorchScript alone have no kernel, and composite ones are gone once traced."""
-    return (
-        not op._schema.is_mutable
-        and torch._C._dispatch_has_kernel(op._name)
-        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    )
+    return not schema_of(op).is_mutable and has_own_kernel(op)
 
 
 def refuse_if(condition: object, reason: str) -> None:

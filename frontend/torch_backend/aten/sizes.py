@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import count
 from typing import Any
 
 import sympy
@@ -11,6 +12,7 @@ import torch
 
 from fuser.dialects.common.expr import Expr, as_expr, maximum, minimum, product, symbol, total
 from fuser.frontend.torch_backend.aten.rules import Untranslatable, refuse_if
+from fuser.frontend.torch_backend.graphs.nodes import expressions_in
 
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": lambda *terms: total(terms),
@@ -25,38 +27,48 @@ _DIVISIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 class Sizes:
-    """Numbers symbols by first use, so that the equal regions of a model's layers get equal IR."""
+    """Numbers symbols by first use, so that equal graphs get equal IR."""
 
-    def __init__(self) -> None:
-        self._symbols: dict[sympy.Symbol, Expr] = {}
+    def __init__(self, given: Sequence[Any] | None = None) -> None:
+        """If example inputs are `given`, only the symbols that they bind can be expressed."""
+        self._known: dict[sympy.Expr, Expr] = {}
+        self._count, self._is_open = count(), given is None
+        numbers = list(dict.fromkeys(expressions_in(given)))
+        for expr in (expr for expr in numbers if expr.is_Symbol):
+            self._bind(expr)
+        for expr in numbers:  # a size such as `u0 + 3` can come without its symbol
+            if not expr.free_symbols <= self._known.keys():
+                self._bind(expr)
 
     def __call__(self, size: int | torch.SymInt) -> Expr:
-        if isinstance(size, int):
-            return as_expr(size)
-        refuse_if(not size.node.has_hint(), "a size depends on the data")
-        return self._convert(size.node.expr)
+        return as_expr(size) if isinstance(size, int) else self._expression(size.node.expr)
+
+    def can_express(self, size: int | torch.SymInt) -> bool:
+        try:
+            self(size)
+        except Untranslatable:
+            return False
+        return not isinstance(size, bool)
+
+    def _bind(self, expr: sympy.Expr) -> Expr:
+        return self._known.setdefault(expr, symbol(f"s{next(self._count)}"))
+
+    def _expression(self, expr: sympy.Expr) -> Expr:
+        if expr not in self._known:
+            self._known[expr] = self._convert(expr)
+        return self._known[expr]
 
     def _convert(self, expr: sympy.Expr) -> Expr:
         if expr.is_Integer:
             return as_expr(int(expr))
         if expr.is_Symbol and expr.is_integer:
-            return self._symbols.setdefault(expr, symbol(f"s{len(self._symbols)}"))
+            refuse_if(not self._is_open, "a size is known only once its op has run")
+            return self._bind(expr)
         name = type(expr).__name__
         if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*map(self._convert, expr.args))
+            return _FUNCTIONS[name](*map(self._expression, expr.args))
         if name in _DIVISIONS and not expr.args[1].is_negative:
-            return _DIVISIONS[name](*map(self._convert, expr.args))
+            return _DIVISIONS[name](*map(self._expression, expr.args))
         if name in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
-            return product([self._convert(expr.args[0])] * int(expr.args[1]))
+            return product([self._expression(expr.args[0])] * int(expr.args[1]))
         raise Untranslatable(f"the size {expr} is no integer expression")
-
-
-def expressions_in(value: Any, with_strides: bool) -> Iterator[sympy.Expr]:
-    """The symbolic integers of a node's example value."""
-    if isinstance(value, torch.SymInt):
-        yield value.node.expr
-    elif isinstance(value, torch.Tensor):
-        yield from expressions_in([*value.shape, *(value.stride() if with_strides else ())], False)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from expressions_in(item, with_strides)

@@ -6,9 +6,15 @@ from collections.abc import Hashable
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
-from fuser.frontend.torch_backend.nodes import is_item, is_mutation, op_name, storages_of
+from fuser.frontend.torch_backend.graphs.nodes import (
+    is_fence,
+    is_item,
+    op_name,
+    storages_of,
+    stream_of,
+)
+from fuser.runtime.common.torch_private import OpOverload
 
 _UNREPEATABLE = {
     torch.Tag.nondeterministic_seeded,
@@ -18,14 +24,15 @@ _UNREPEATABLE = {
 
 
 def merge_equal_nodes(graph: fx.Graph) -> None:
-    """Results of the graph keep memory of their own, and nothing merges across a mutation."""
+    """Results of the graph keep memory of their own, and nothing merges across a fence."""
     returned = {s for node in graph.output_node().all_input_nodes for s in storages_of(node)}
     known: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
-        if is_mutation(node):
+        if is_fence(node) or op_name(node) == "control_deps":
             known.clear()
         elif _is_pure(node) and returned.isdisjoint(storages_of(node)):
-            key = node.target, repr((node.args, node.kwargs)), node.meta.get("recompute")
+            arguments = repr((node.args, node.kwargs))
+            key = node.target, arguments, node.meta.get("recompute"), stream_of(node)
             if (first := known.setdefault(key, node)) is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)

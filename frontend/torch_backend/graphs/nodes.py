@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import prod
-from operator import getitem
+from operator import attrgetter, getitem
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
-from torch._ops import OpOverload
+
+from fuser.runtime.common.torch_private import OpOverload, schema_of, storage_key
+from fuser.runtime.library.operators import FUNCTIONS
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
-_NUMBERS = (*SYMBOLIC, int, float)
+_STREAM_SWITCHES = FUNCTIONS["stream.enter"], FUNCTIONS["stream.leave"]
 _UNKNOWN_SIZE = 1024  # stands for a size that depends on data, where bytes are only compared
 
 
@@ -54,20 +57,45 @@ def is_static(value: Any) -> bool:
 
 def storages_of(node: fx.Node) -> set[int]:
     """Values that alias each other have a storage in common."""
-    return {each.untyped_storage()._cdata for each in tensors_of(node) if is_dense(each)}
+    return {storage_key(each) for each in tensors_of(node) if is_dense(each)}
 
 
-def kind_of(node: fx.Node) -> str:
-    """Equal for values that differ only in their data."""
+def overlaps_itself(value: Any) -> bool:
+    """Whether a tensor, or one of a list, is expanded."""
+    if isinstance(value, list | tuple):
+        return any(map(overlaps_itself, value))
+    if not is_dense(value) or 0 not in (strides := [*map(hint, value.stride())]):
+        return False
+    return any(
+        stride == 0 and hint(size) not in (0, 1) for size, stride in zip(value.shape, strides)
+    )
 
-    def kind(value: Any) -> object:
-        if not isinstance(value, torch.Tensor):
-            return type(value).__name__, value if isinstance(value, _NUMBERS) else None
-        layout = value.stride() if is_dense(value) else value.layout
-        return value.dtype, value.device, value.shape, layout, value.is_conj(), value.is_neg()
 
-    value = value_of(node)
-    return repr([*map(kind, value)] if isinstance(value, tuple | list) else kind(value))
+def expressions_in(value: Any) -> Iterator[sympy.Expr]:
+    """The symbolic integers of an example value: sizes first, and then strides."""
+    if isinstance(value, torch.SymInt):
+        yield value.node.expr
+    elif is_dense(value):
+        yield from expressions_in([*value.shape, *value.stride()])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            if type(item) is not int:
+                yield from expressions_in(item)
+
+
+def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
+    return {each for expr in expressions_in(value_of(node)) for each in expr.free_symbols}
+
+
+def attribute_of(module: fx.GraphModule, node: Any) -> Any:
+    """What a `get_attr` node names."""
+    return attrgetter(str(node.target))(module)
+
+
+def stream_of(node: fx.Node) -> int | None:
+    """Dynamo's number for the stream that the user chose."""
+    stream: int | None = node.meta.get("custom", {}).get("stream")
+    return stream
 
 
 def is_item(node: fx.Node) -> bool:
@@ -75,12 +103,29 @@ def is_item(node: fx.Node) -> bool:
 
 
 def is_mutation(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
+
+
+def is_fence(node: fx.Node) -> bool:
+    """Whether it may have an effect that the graph's edges do not show."""
+    if isinstance(node.target, OpOverload):
+        is_for_its_effect = value_of(node) is None and node.target.namespace != "aten"
+        return is_mutation(node) or is_for_its_effect
+    return op_name(node) == "with_effects" or node.target in _STREAM_SWITCHES
+
+
+def returns_fresh_memory(node: fx.Node) -> bool:
+    """Only ATen's ops are known to keep no reference to an operand or a result."""
+    return (
+        isinstance(node.target, OpOverload)
+        and node.target.namespace == "aten"
+        and not is_mutation(node)
+    )
 
 
 def mutated_by(node: fx.Node) -> Iterator[fx.Node]:
     if isinstance(node.target, OpOverload) and is_mutation(node):
-        for position, formal in enumerate(node.target._schema.arguments):
+        for position, formal in enumerate(schema_of(node.target).arguments):
             if formal.alias_info and formal.alias_info.is_write:
                 given = node.args[position : position + 1], node.kwargs.get(formal.name)
                 found: list[fx.Node] = []

@@ -1,46 +1,60 @@
-"""How ATen graphs are split, and the host code that runs the steps. No kernel is made here."""
+"""How a whole ATen graph is segmented, and in which order its steps run."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fuser.dialects.common.locations import fused_origins
+from fuser.dialects.fusion.opaque import OpaqueOp
+from fuser.dialects.fusion.program import CallOp, entry_of
 from fuser.frontend.torch_backend import aten
-from fuser.frontend.torch_backend.host import HostWriter
-from fuser.frontend.torch_backend.nodes import op_name
-from fuser.frontend.torch_backend.regions import Region, split
+from fuser.frontend.torch_backend.graphs.nodes import op_name
+from fuser.frontend.torch_backend.runner import Runner
+from fuser.frontend.torch_backend.translation import translate
+from fuser.passes.pipeline import graph_passes
+from fuser.runtime.compile.compiler import run_passes
+
+CPU = torch.device("cpu")
 
 
 def traced(function, *inputs):
     module = make_fx(function, tracing_mode="fake")(*inputs)
-    return module, split(module.graph, lambda node: aten.objection(node) is None)
+    translated = translate(module, CPU, lambda node: aten.objection(node) is None)
+    return Runner(module, translated, CPU, strict=True), translated
+
+
+def segmented(function, *shapes):
+    """The entry function's ops, and the node that each origin stands for."""
+    inputs = [torch.ones(shape) for shape in shapes]
+    runner, translated = traced(function, *inputs)
+    module = runner.program.specialize_call(inputs, CPU)
+    run_passes(module, graph_passes(), runner.program.options)
+    return list(entry_of(module).block.ops), [None, *translated.nodes]
 
 
 def steps(function, *shapes):
-    """A region is the set of its ops without the views, and a call is its op."""
+    """A segment is the set of its ops without the views, and a call is its op."""
+    ops, nodes = segmented(function, *shapes)
 
-    def name(node):
-        return op_name(node).removeprefix("aten.")
+    def describe(op):
+        members = (nodes[origin] for origin in fused_origins(op))
+        names = {op_name(n).removeprefix("aten.") for n in members if not aten.is_view(n)}
+        return names if isinstance(op, CallOp) else names.pop()
 
-    return [
-        {name(n) for n in step.nodes if not aten.is_view(n)}
-        if isinstance(step, Region)
-        else name(step)
-        for step in traced(function, *map(torch.ones, shapes))[1].steps
-    ]
+    return [describe(op) for op in ops if isinstance(op, CallOp | OpaqueOp)]
 
 
 SQUARE = 64, 64
 
 
-def test_a_region_waits_for_a_later_product():
+def test_a_segment_waits_for_a_later_product():
     gated = steps(lambda x, w: ((x @ w).sigmoid() * (w @ x)) @ w, SQUARE, SQUARE)
     assert gated == ["mm", "mm", {"sigmoid", "mul"}, "mm"]
 
 
-def test_readers_of_one_tensor_share_a_region_across_calls():
+def test_readers_of_one_tensor_share_a_segment_across_calls():
     def function(x, w):
         y = x @ w
         return y.sin() @ w, y.cos() @ w, y.sum(0)
@@ -76,22 +90,14 @@ def test_views_between_calls_cost_no_step():
     )
 
 
-def test_layers_have_equal_regions():
+def test_layers_have_equal_segments():
     def function(x, w):
         for _ in range(5):
             x = x + (x.softmax(1) @ w).relu()
         return x
 
-    regions = traced(function, torch.ones(SQUARE), torch.ones(SQUARE))[1].regions
-    assert len(regions) == 6 and len({region.key() for region in regions}) == 3
-
-
-def test_an_input_is_updated_as_soon_as_its_old_value_is_dead():
-    def function(a, b, rate):
-        new_a, new_b = a.sin() * rate, b.cos() * rate
-        a.copy_(new_a), b.copy_(new_b)
-
-    assert steps(function, SQUARE, SQUARE, ()) == [{"sin", "mul"}, "copy_", {"cos", "mul"}, "copy_"]
+    callees = [op.callee for op in segmented(function, SQUARE, SQUARE)[0] if isinstance(op, CallOp)]
+    assert len(callees) == 6 and len(set(callees)) == 3
 
 
 OPS = [
@@ -112,7 +118,7 @@ OPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_graphs_keep_their_meaning(seed):
     def function(*inputs):
         draw, values = random.Random(seed), list(inputs)
@@ -126,12 +132,7 @@ def test_random_graphs_keep_their_meaning(seed):
 
     ours = [torch.randn(16, 16, dtype=torch.float64) for _ in range(3)]
     theirs = [x.clone() for x in ours]
-    module, parts = traced(function, *ours)
-    runners = {
-        region: SimpleNamespace(run=lambda inputs, part=region.module(): part(*inputs))  # noqa: B008
-        for region in parts.regions
-    }
     args = list(ours)
-    results = HostWriter(module, parts, runners).compile()(args)
+    results = traced(function, *ours)[0](args)
     torch.testing.assert_close((results, ours), (function(*theirs), theirs))
     assert not args

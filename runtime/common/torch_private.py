@@ -1,0 +1,245 @@
+"""All that we use of torch's private API, so that a new version of torch breaks one file.
+
+`tests/runtime/test_torch_private.py` pins what each name does. Dynamo and AOTAutograd are imported
+on first use, since they take seconds and a `FusionDefinition` needs neither.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import CodeType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, fx
+from torch._C._distributed_c10d import Store
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "InstanceNorm",
+    "OpOverload",
+    "Store",
+    "TorchDispatchMode",
+    "is_traceable_wrapper_subclass",
+    "tree_leaves",
+    "unset_fake_temporarily",
+]
+
+_guards: Any = torch._C._dynamo.guards
+
+# Tensors and memory
+
+assert_layout: Callable[[Tensor, Sequence[int], Sequence[int]], bool] = _guards.assert_size_stride
+"""Raises `AssertionError` unless a tensor has these sizes and, where they matter, strides."""
+reinterpret: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = (
+    _guards._reinterpret_tensor
+)
+"""`as_strided` without the dispatcher. Its offset counts from the tensor's own."""
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share a storage, even fake ones."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def storage_use_count(key: int) -> int:
+    return int(torch._C._storage_Use_Count(key))
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Autograd makes such tensors, which have no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return torch._grouped_mm(a, b, offsets)
+
+
+def cudnn_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """The kernel behind `scaled_dot_product_attention` on an H100."""
+    attend = torch._scaled_dot_product_cudnn_attention
+    return attend(query, key, value, bias, True, dropout, is_causal, scale=scale)[0]
+
+
+def waited_for(tensor: Tensor) -> Tensor:
+    """The result of a functional collective, which may still be on its way."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+# CUDA. The public forms of these cost microseconds at each launch. A build of torch without CUDA
+# lacks them, so each is looked up only when it is needed.
+
+
+def device_switches() -> tuple[Callable[[int], int], Callable[[int], int]]:
+    """One makes a device current, and gives the previous one. The other goes back to that."""
+    return torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    return torch._C._cuda_getCurrentRawStream
+
+
+def cuda_allocator() -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
+    """`empty_strided` on the current device."""
+    allocate: Callable[..., Tensor] = _guards._empty_strided_cuda
+    return allocate
+
+
+def spin(cycles: int) -> None:
+    """Keeps the current stream busy."""
+    torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
+
+
+# Operators
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def unboxed(op: OpOverload) -> Callable[..., Any]:
+    """Skips a Python frame. A subclass has work of its own in `__call__`."""
+    return op._op if type(op) is OpOverload else op
+
+
+def has_own_kernel(op: OpOverload) -> bool:
+    """Ops of TorchScript alone have no kernel, and composite ones are gone once traced."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(op._name) and not op.has_kernel_for_dispatch_key(composite)
+
+
+def decompositions_of_torch() -> Mapping[Any, Callable[..., Any]]:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table
+
+
+# Autograd
+
+
+below_autograd: Callable[[], AbstractContextManager[None]] = (
+    torch._C._AutoDispatchBelowADInplaceOrView
+)
+"""In it, ops record no graph and bump no version."""
+
+
+def preserving_versions(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+    """At its end, the tensors' version counters are as they were."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))  # type: ignore[attr-defined]
+
+
+def next_sequence_number() -> int:
+    """That of the next autograd node that this thread makes."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+# Dynamo and AOTAutograd
+
+
+def is_autograd_compiled() -> bool:
+    return bool(torch._dynamo.config.compiled_autograd)
+
+
+def with_flat_inputs(
+    module: fx.GraphModule, inputs: Sequence[Any], compile_flat: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Compiles a graph that takes lists as one that takes their items."""
+    from torch._dynamo.utils import flatten_graph_inputs
+
+    return flatten_graph_inputs(module, inputs, compile_flat)
+
+
+def trace_with_aot_autograd(
+    module: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any], **hooks: Any
+) -> Callable[..., Any]:
+    from torch._dynamo.utils import counters
+    from torch._functorch import config
+    from torch._functorch.aot_autograd import aot_module_simplified
+
+    # By this count DDP's graph splitter knows that our first call will return fake tensors.
+    counters["aot_autograd"]["total"] += 1
+    with config.patch(dict(settings)):
+        return aot_module_simplified(module, inputs, **hooks)
+
+
+def min_cut_partition(
+    joint: fx.GraphModule, inputs: Any, op_types: Callable[[Any], Any], **settings: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """`op_types` is given the partitioner's own lists of ops, and returns those to use."""
+    from torch._functorch import partitioners
+
+    ours = op_types(partitioners.get_default_op_list())
+    # The partitioner has no parameter for this. Dynamo compiles in one thread at a time.
+    with patch.object(partitioners, "get_default_op_list", lambda: ours):
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd that `run` takes its arguments in a list."""
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def module_without_code(root: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    """It writes its Python only if it is called."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    return _LazyGraphModule(root, graph)
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The module that `torch.compile` was given, if `model` is its result."""
+    return getattr(model, "_orig_mod", model)
+
+
+def code_being_traced() -> CodeType:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().f_code
+
+
+def ends_in_graph_break(module: fx.GraphModule) -> bool:
+    """Whether the function that Dynamo took this graph from goes on after it."""
+    reason: Any = module.compile_subgraph_reason
+    return bool(reason.graph_break)
+
+
+def forget_compiled(code: CodeType) -> None:
+    from torch._C._dynamo.eval_frame import reset_code
+
+    reset_code(code)
+
+
+def stream_by_index(index: int) -> torch.Stream:
+    """Dynamo gives the user's streams numbers, which are valid while its compiled code runs."""
+    from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+
+    stream: torch.Stream = get_external_object_by_index(index)
+    return stream
