@@ -16,6 +16,7 @@ from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
+from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.program import (
     AliasOp,
     AllocOp,
@@ -115,6 +116,8 @@ class Evaluator:
             sizes = self._numbers(op.sizes.data if op.sizes else ())
             options = op.options.data if op.options else ""
             return call_library(op.function.data, args, sizes, options, self._device)
+        if isinstance(op, OpaqueOp):
+            raise IRError.at(op, "results cannot be checked across an opaque call")
         if isinstance(op, UpdateOp):
             return [args[1].clone()]
         if isinstance(op, ops.ReductionOp):

@@ -1,0 +1,224 @@
+"""What we rely on in each private function of torch's. A new version of torch fails here first."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from support import DEVICE, needs_gpu, randn
+from torch import fx
+from torch.testing import assert_close
+
+from fuser.runtime.common import torch_private as private
+
+aten = torch.ops.aten
+needs_dynamo = pytest.mark.slow
+
+
+def test_each_name_has_a_test():
+    module = ast.parse(inspect.getsource(private))
+    names = {node.name for node in module.body if isinstance(node, ast.FunctionDef)}
+    names |= {node.target.id for node in module.body if isinstance(node, ast.AnnAssign)}
+    text = Path(__file__).read_text()
+    public = (name for name in {*names, *private.__all__} if not name.startswith("_"))
+    assert [name for name in public if f"private.{name}" not in text] == []
+
+
+def test_classes():
+    assert isinstance(aten.mm.default, private.OpOverload)
+    assert isinstance(torch.ops.higher_order.cond, private.HigherOrderOperator)
+    assert isinstance(torch.nn.InstanceNorm2d(2), private.InstanceNorm)
+    assert isinstance(dist.HashStore(), private.Store)
+    assert not private.is_traceable_wrapper_subclass(torch.ones(1))
+    assert private.tree_leaves({"a": [1, (None, 2)]}) == [1, None, 2]
+
+
+def test_fake_tensors():
+    with private.FakeTensorMode() as mode:
+        assert isinstance(x := torch.ones(2), private.FakeTensor) and x.fake_mode is mode
+        with private.unset_fake_temporarily():
+            assert type(torch.ones(2)) is torch.Tensor
+
+
+def test_a_dispatch_mode_sees_ops():
+    seen = []
+
+    class Recorder(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    x = torch.ones(2)
+    with Recorder():
+        x.neg_()
+    assert seen == [aten.neg_.default]
+
+
+def test_layouts():
+    x = torch.arange(12.0).view(3, 1, 4)
+    private.assert_layout(x, (3, 1, 4), (4, 99, 1))
+    for sizes, strides in (((3, 1, 4), (1, 4, 3)), ((3, 1, 5), (4, 4, 1)), ((12,), (1,))):
+        with pytest.raises(AssertionError):
+            private.assert_layout(x, sizes, strides)
+    assert private.reinterpret(x[1], (2,), (2,), 1).tolist() == [5, 7]
+
+
+def test_storages():
+    key = private.storage_key(x := torch.ones(4))
+    assert private.storage_key(x[1:]) == key != private.storage_key(x.clone())
+    before, view = private.storage_use_count(key), x[1:]
+    assert private.storage_use_count(key) == before + 1 and view.numel()
+
+
+def test_lazy_zeros():
+    assert private.is_lazy_zero(torch._efficientzerotensor(2))
+    assert not private.is_lazy_zero(torch.zeros(2))
+
+
+def test_copy_each():
+    targets, sources = [randn(2), randn(3)], [randn(2), randn(3)]
+    private.copy_each(targets, sources)
+    assert_close(targets, sources)
+
+
+def test_grouped_mm():
+    a, b = randn(8, 16).bfloat16(), randn(2, 16, 16).bfloat16().mT
+    offsets = torch.tensor([3, 8], dtype=torch.int32, device=DEVICE)
+    assert_close(private.grouped_mm(a, b, offsets), torch.cat([a[:3] @ b[0], a[3:] @ b[1]]))
+
+
+def test_cudnn_attention_on_meta_tensors():
+    q, k = (torch.ones(1, n, 16, 64, device="meta", requires_grad=True) for n in (4, 2))
+    private.cudnn_attention(q, k, k, None, 0.0, True, None).sum().backward()
+    assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
+
+
+def test_waited_for():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    x = torch.ones(2)
+    assert private.waited_for(x) is x
+    assert type(private.waited_for(AsyncCollectiveTensor(x))) is torch.Tensor
+
+
+@needs_gpu
+def test_devices_streams_and_allocation():
+    enter, leave = private.device_switches()
+    leave(previous := enter(0))
+    assert previous == torch.cuda.current_device()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.raw_stream_getter()(0) == stream.cuda_stream
+        private.spin(100_000_000)
+        assert not stream.query()
+    x = private.cuda_allocator()((2, 3), (1, 2), torch.half)
+    assert (x.shape, x.stride(), x.dtype, x.is_cuda) == ((2, 3), (1, 2), torch.half, True)
+
+
+def test_operators():
+    assert private.schema_of(aten.add_.Tensor).is_mutable
+    assert private.unboxed(aten.neg.default)(torch.tensor(2)) == -2
+    assert private.has_own_kernel(aten.mm.default)
+    assert not private.has_own_kernel(aten.linear.default)
+    x = randn(3)
+    assert_close(private.decompositions_of_torch()[aten.silu.default](x), F.silu(x))
+
+
+def test_versions():
+    x = torch.ones(2, requires_grad=True)
+    with private.below_autograd():
+        assert not x.mul_(2).sin().requires_grad
+    with private.preserving_versions([x]):
+        x.detach().mul_(2)
+    assert x._version == 0 and x.tolist() == [4, 4]
+
+
+def test_sequence_numbers():
+    x, expected = torch.ones(2, requires_grad=True), private.next_sequence_number()
+    assert private.sequence_number(x.sin().grad_fn) == expected
+
+
+def test_a_module_without_code_can_be_called():
+    traced = fx.symbolic_trace(lambda x: x + 1)
+    assert private.module_without_code(traced, traced.graph)(1) == 2
+
+
+@needs_dynamo
+def test_dynamos_frames():
+    def function(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    seen = []
+
+    def backend(module, examples):
+        seen.append((private.code_being_traced(), private.ends_in_graph_break(module)))
+        return module.forward
+
+    run = torch.compile(function, backend=backend)
+    run(torch.ones(2))
+    assert seen[0] == (function.__code__, True) and not seen[1][1]
+    private.forget_compiled(function.__code__)
+    run(torch.ones(2))
+    assert len(seen) > 2 and not private.is_autograd_compiled()
+    assert private.uncompiled(torch.compile(model := torch.nn.ReLU())) is model
+
+
+@needs_dynamo
+def test_aot_autograd_takes_our_hooks():
+    asked, arguments = [], []
+
+    class Lists:
+        def __init__(self, usual):
+            self._usual = usual
+
+        def __getattr__(self, name):
+            asked.append(name)
+            return getattr(self._usual, name)
+
+    def compile_graph(module, examples):
+        return private.boxed(lambda args: arguments.append(type(args)) or module(*args))
+
+    def partition(joint, inputs, **settings):
+        return private.min_cut_partition(joint, inputs, Lists, **settings)
+
+    def backend(module, examples):
+        hooks = {"fw_compiler": compile_graph, "partition_fn": partition}
+        return private.trace_with_aot_autograd(module, examples, {"cse": False}, **hooks)
+
+    x = torch.ones(2, requires_grad=True)
+    torch.compile(lambda x: x.sin().sin(), backend=backend)(x).sum().backward()
+    assert_close(x.grad, x.sin().cos() * x.cos())
+    assert arguments == [list, list] and {"is_fusible", "is_recomputable"} <= set(asked)
+
+
+@needs_dynamo
+def test_with_flat_inputs():
+    module = fx.symbolic_trace(lambda pair: pair[0] - pair[1])
+    pair, counts = [torch.ones(1), torch.zeros(1)], []
+
+    def compile_flat(flat, inputs):
+        counts.append(len(inputs))
+        return lambda args: flat(*args)
+
+    assert private.with_flat_inputs(module, [pair], compile_flat)(pair) == 1 and counts == [2]
+
+
+@needs_gpu
+def test_stream_by_index():
+    stream, found = torch.cuda.Stream(), []
+
+    def backend(module, examples):
+        marks = (node.meta.get("custom", {}).get("stream") for node in module.graph.nodes)
+        index = next(mark for mark in marks if mark is not None)
+        return lambda *args: found.append(private.stream_by_index(index)) or module(*args)
+
+    def function(x):
+        with torch.cuda.stream(stream):
+            return x.sin()
+
+    torch.compile(function, backend=backend, fullgraph=True)(randn(2))
+    assert found == [stream]
