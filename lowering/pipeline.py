@@ -18,6 +18,7 @@ from fuser.passes.pipeline import (
     kernel_passes,
     sharding_passes,
 )
+from fuser.passes.scheduling.prune_guards import PruneGuardsPass
 from fuser.passes.segmentation.segment import is_scheduled_by_hand
 
 
@@ -30,7 +31,7 @@ class FusionToGpuPass(ModulePass):
     exact: bool = False
 
     def passes(self, module: ModuleOp) -> list[ModulePass]:
-        late = [*kernel_passes(self.index_bits), LowerToGpuPass(self.exact)]
+        late = [*kernel_passes(self.index_bits), LowerToGpuPass(self.exact), PruneGuardsPass()]
         if is_scheduled_by_hand(module):
             return [*hand_passes(self.index_bits), *late]
         late = [*buffer_passes(), *late]

@@ -28,6 +28,7 @@ from fuser.passes.pipeline import (
     kernel_passes,
     sharding_passes,
 )
+from fuser.passes.scheduling.prune_guards import PruneGuardsPass
 from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
 PASSES: dict[str, type[ModulePass]] = {
@@ -37,6 +38,7 @@ PASSES: dict[str, type[ModulePass]] = {
         *buffer_passes(),
         *kernel_passes(),
         LowerToGpuPass(),
+        PruneGuardsPass(),
         FusionToGpuPass(),
         *hand_passes(),
         *sharding_passes(),

@@ -39,7 +39,7 @@ from fuser.dialects.common.attributes import (
     NamesAttr,
 )
 from fuser.dialects.common.base import ClauseOp, exprs_of, require
-from fuser.dialects.common.expr import Expr
+from fuser.dialects.common.expr import Expr, as_expr
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 
 
@@ -269,16 +269,42 @@ class AllocOp(ClauseOp):
 
 @irdl_op_definition
 class HintOp(ClauseOp):
-    """Example values of the symbols. Passes learn from them by adding guards."""
+    """Example values of the symbols. Passes learn from them by adding guards.
+
+    `varying_by [n = 8]` says that `n` keeps changing, and has always been a multiple of 8. The
+    heuristics then schedule for a wide range of values around the example.
+    """
 
     name = "fusion.hint"
     LEADING: ClassVar = "values"
     values = prop_def(BindingsAttr)
+    varying_by = opt_prop_def(BindingsAttr)
     traits = traits_def(HasParent(ModuleOp))
+
+    @classmethod
+    def get(cls, values: Mapping[str, int], steps: Mapping[str, int]) -> Self:
+        """The `steps` of symbols that have no value are left out."""
+        varying = [(name, as_expr(steps[name])) for name in values if name in steps]
+        hints = [(name, as_expr(value)) for name, value in values.items()]
+        return cls.of(values=hints, varying_by=varying or None)
+
+    @property
+    def examples(self) -> dict[str, int]:
+        return {name: value.constant or 0 for name, value in self.values.data}
+
+    @property
+    def steps(self) -> dict[str, int]:
+        pairs = self.varying_by.data if self.varying_by else ()
+        return {name: step.constant or 0 for name, step in pairs}
 
     def verify_(self) -> None:
         for name, value in self.values.data:
             require(value.constant is not None, f"the hint for {name} must be a number")
+        examples = self.examples
+        for name, step in self.steps.items():
+            require(name in examples, f"{name} varies, but has no example value")
+            require(step > 0, f"the step of {name} must be a positive number")
+            require(examples[name] % step == 0, f"the hint for {name} is no multiple of {step}")
 
 
 @irdl_op_definition

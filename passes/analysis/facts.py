@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -15,6 +16,7 @@ from xdsl.utils.exceptions import PassFailedException
 from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.batch import Batches
 from fuser.dialects.common.expr import (
+    ZERO,
     Condition,
     Expr,
     ExprLike,
@@ -37,6 +39,7 @@ from fuser.dialects.fusion.program import (
     with_named_sizes,
 )
 from fuser.dialects.sched.device import device_spec_of
+from fuser.passes.analysis.ranges import Range, range_around, range_of
 
 
 @dataclass
@@ -50,23 +53,31 @@ class _Trial:
 
 class Facts:
     """Answers questions from the module's guards and checks, or else from its hints. An answer
-    from the hints becomes a guard, so that the module is never used where it would be wrong."""
+    from the hints becomes a guard, so that the module is never used where it would be wrong.
+
+    `holds` and `divides` are exact. `reaches`, `keeps_dividing`, `bucket` and `bound` are for
+    choices that only affect speed: they give one answer for the whole range of a varying size.
+    """
 
     def __init__(self, module: ModuleOp) -> None:
         self.module = module
         self.device = device_spec_of(module)
         self.hints: dict[str, int] = {}
+        self.steps: dict[str, int] = {}
+        """The symbols that keep changing, each with a number that divides all its values."""
         for op in module.ops:
             if isinstance(op, HintOp):
-                self.hints |= {name: value.constant or 0 for name, value in op.values.data}
+                self.hints |= op.examples
+                self.steps |= op.steps
         self.hints = with_named_sizes(module, self.hints)
         self.batches = Batches(module)
         self.hints |= self._largest_entries()
         inputs = [source for func in functions_of(module)[:1] for source in func.inputs]
         sizes = {size.name for source in inputs for size in source.shape}
         scalars = {name for source in inputs if source.binds for name in source.binds.names}
-        self._signed = frozenset(scalars - sizes)
-        self.known = Simplifier(self._stated(), signed=self._signed)
+        self.signed = frozenset(scalars - sizes)
+        """The symbols that may be negative."""
+        self.known = Simplifier(self._stated(), signed=self.signed)
         self._symbols = {name for source in inputs for name in source.names}
         self._symbols.update(self.batches.by_symbol)
         # Facts stand before the first function.
@@ -110,7 +121,7 @@ class Facts:
         stated = self._stated()
         for length in reversed(range(len(stated))):
             earlier = copy(self)
-            earlier.known = Simplifier(stated[:length], signed=self._signed)
+            earlier.known = Simplifier(stated[:length], signed=self.signed)
             yield earlier
 
     def holds(self, condition: Condition) -> bool:
@@ -144,21 +155,66 @@ class Facts:
             for rest in remainders
         )
 
+    def varies(self, expr: Expr) -> bool:
+        return not self.steps.keys().isdisjoint(expr.names)
+
+    def reaches(self, expr: Expr, limit: int) -> bool:
+        """Whether `expr` is at least `limit`. If it varies, the middle of its range decides. Of a
+        batch, the largest entry does, since it takes the most time."""
+        if self.batches.varies(expr):
+            return self.estimate(expr) >= limit
+        condition = at_most(limit, expr)
+        if not self.varies(expr) or self.known.proves(condition) or self.known.refutes(condition):
+            return self.holds(condition)
+        low, middle, high = self._range(expr)
+        if middle >= limit:
+            self.guard(at_most(min(limit, low), expr))
+        else:
+            self.guard(at_most(expr, max(limit - 1, high)))
+        return middle >= limit
+
+    def keeps_dividing(self, factor: int, expr: Expr) -> bool:
+        """Like `divides`, but no where a varying size is a multiple only by chance."""
+        if self.varies(expr):
+            typical = {
+                name: self.steps[name] * symbol(name) if name in self.steps else self._example(name)
+                for name in expr.names
+            }
+            terms = self.known.compact(self.known.simplify(expr)).terms.items()
+            remainders = (Expr({monomial: coefficient}) % factor for monomial, coefficient in terms)
+            unproved = (rest for rest in remainders if not self.known.same(rest, ZERO))
+            if any(self.varies(rest.substitute(typical)) for rest in unproved):
+                return False
+        return self.divides(factor, expr)
+
     def bucket(self, expr: Expr, limits: Sequence[int]) -> int | None:
-        """The first of the ascending `limits` that `expr` does not exceed."""
-        value = self.estimate(expr)
-        position = next((p for p, limit in enumerate(limits) if value <= limit), len(limits))
-        for limit in limits[max(position - 1, 0) : position + 1]:
-            self.holds(at_most(expr, limit))
-        return limits[position] if position < len(limits) else None
+        """The first of the ascending `limits` that `expr` does not exceed in all its range."""
+        low, _, high = self._range(expr)
+        position = bisect_left(limits, high)
+        if position and not self.batches.varies(expr):
+            self.guard(at_most(min(limits[position - 1] + 1, low), expr))
+        if position == len(limits):
+            return None
+        self.holds(at_most(expr, limits[position]))
+        return limits[position]
 
     def bound(self, expr: Expr) -> int:
         """The least of 1, 2, ... 8, 10, 12, 14, 16, 20, ... that `expr` does not exceed."""
-        value = max(self.estimate(expr), 1)
+        value = max(self._range(expr).high, 1)
         step = 1 << max((value - 1).bit_length() - 3, 0)
         limit = round_up(value, step)
         self.bucket(expr, [limit - step, limit])
         return limit
+
+    def _range(self, expr: Expr) -> Range:
+        value = self.estimate(expr)
+        if not self.varies(expr):
+            return Range(value, value, value)
+        ranges = {name: range_around(self.hints[name]) for name in expr.names & self.steps.keys()}
+        return range_of(expr, ranges, self.hints)
+
+    def _example(self, name: str) -> Expr:
+        return as_expr(self.estimate(symbol(name)))
 
     def estimate(self, expr: ExprLike) -> int:
         """The value under the hints, without a guard: only to rank correct choices."""
@@ -170,10 +226,11 @@ class Facts:
                 f"symbol {name} has no example value; add `fusion.hint [{name} = ...]`"
             ) from None
 
-    def guard(self, condition: Condition) -> None:
-        """Restricts the module to inputs that meet `condition`, unless all of them do already."""
-        if not self.known.proves(condition):
-            self.state(GuardOp.of(condition=condition.map(self.known.compact)))
+    def guard(self, *conditions: Condition) -> None:
+        """Restricts the module to inputs that meet `conditions`, unless all of them do already."""
+        for condition in conditions:
+            if not self.known.proves(condition):
+                self.state(GuardOp.of(condition=condition.map(self.known.compact)))
 
     def state(self, op: GuardOp | CheckOp) -> None:
         if trial := self._trial:

@@ -17,7 +17,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.common.attributes import BindingsAttr, ExprMap
+from fuser.dialects.common.attributes import ExprMap
 from fuser.dialects.common.base import exprs_of, map_exprs
 from fuser.dialects.common.expr import Condition, Expr, common_factor, equal, less, symbol
 from fuser.dialects.fusion.program import CheckOp, GuardOp, HintOp, entry_of
@@ -110,8 +110,8 @@ class Unifier:
                     seen.add(op.condition.data)
         used = names_in(self.func)
         for hint in [op for op in self.module.ops if isinstance(op, HintOp)]:
-            if values := tuple(pair for pair in hint.values.data if pair[0] in used):
-                hint.values = BindingsAttr(values)
+            if values := {name: value for name, value in hint.examples.items() if name in used}:
+                hint.properties = HintOp.get(values, hint.steps).properties
             else:
                 self.module.body.block.erase_op(hint)
 

@@ -55,6 +55,22 @@ def short_rows(problem: Problem) -> Tiling | None:
     if has_whole_vectors and problem.bound(length) in powers_of_two(_MAX_ROW_VECTORS):
         return None
 
+    with problem.facts.trial() as asked:
+        outer, inner = _block_of_rows(problem, vectorization)
+        fits = _blocks_in_shared(problem, outer, inner) >= _MIN_BLOCKS_PER_SM
+    row_count = problem.extent(problem.kept)
+    if not (fits and problem.at_least(row_count, problem.device.sms * outer.threads)):
+        return None
+    problem.facts.guard(*asked)
+    if problem.walks_rows_again:
+        keep = Memory.REGISTERS
+        return Tiling(Scheduler.INNER_PERSISTENT, outer, inner, keep=keep, is_buffered=True)
+    return Tiling(Scheduler.INNER_REDUCTION, outer, inner, is_buffered=True)
+
+
+def _block_of_rows(problem: Problem, vectorization: Vectorization) -> tuple[Dimension, Dimension]:
+    """How one block covers the rows, and how it covers each."""
+    vector_bytes = vectorization.width * problem.itemsize
     vectors = problem.bound(problem.vectors(problem.reduced, vectorization))
     registers = len(problem.bulk_loads) * max(vector_bytes // REGISTER_BYTES, 1)
     max_unroll = min(_MAX_OPERAND_BYTES // vector_bytes, _HELD_REGISTERS // max(registers, 1))
@@ -65,14 +81,7 @@ def short_rows(problem: Problem) -> Tiling | None:
     row_bytes = unroll * problem.loaded_bytes(vectorization)
     rows_per_thread = previous_power_of_two(_MIN_OPERAND_BYTES // row_bytes)
     outer = Dimension(problem.kept, threads=block_threads // threads, unroll=rows_per_thread)
-    if not problem.at_least(problem.extent(problem.kept), problem.device.sms * outer.threads):
-        return None
-    if _blocks_in_shared(problem, outer, inner) < _MIN_BLOCKS_PER_SM:
-        return None
-    if problem.walks_rows_again:
-        keep = Memory.REGISTERS
-        return Tiling(Scheduler.INNER_PERSISTENT, outer, inner, keep=keep, is_buffered=True)
-    return Tiling(Scheduler.INNER_REDUCTION, outer, inner, is_buffered=True)
+    return outer, inner
 
 
 def short_columns(problem: Problem) -> Tiling | None:

@@ -159,7 +159,7 @@ def _blocks_per_column(
     wanted = ceil_div(grid_blocks, outer.phases)
     if not problem.at_least(chunks, 2) or problem.at_least(spans, wanted // 2 + 1):
         return None
-    return minimum(chunks, as_expr(wanted) // spans)
+    return problem.at_least_one(minimum(chunks, as_expr(wanted) // spans))
 
 
 def _persistent(problem: Problem, outer: Dimension, inner: Dimension) -> Tiling:

@@ -111,12 +111,14 @@ def inner_outer(problem: Problem) -> Tiling | None:
 def _best_row(problem: Problem) -> Dimension | None:
     """Long rows are peeled, for the sake of whole vectors."""
     columns, rows = problem.reduced, problem.kept
-    row = _row(problem, problem.column_vectorization(columns, rows))
     has_narrow_elements = problem.itemsize < REGISTER_BYTES
-    is_long = has_narrow_elements and problem.at_least(problem.extent(columns), _LONG_ROW)
-    if row is None or row.cluster >= _LARGE_CLUSTER or is_long:
-        return _row(problem, problem.column_vectorization(columns, rows, peel_below=ALIGNMENT))
-    return row
+    if not (has_narrow_elements and problem.at_least(problem.extent(columns), _LONG_ROW)):
+        with problem.facts.trial() as asked:
+            row = _row(problem, problem.column_vectorization(columns, rows))
+        if row and row.cluster < _LARGE_CLUSTER:
+            problem.facts.guard(*asked)
+            return row
+    return _row(problem, problem.column_vectorization(columns, rows, peel_below=ALIGNMENT))
 
 
 def _blocks_per_phase(phases: int, slots: int) -> int:

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from xdsl.ir import Operation
 
-from fuser.dialects.common.expr import ZERO, Expr, at_most, product
+from fuser.dialects.common.expr import ZERO, Expr, at_most, maximum, product
 from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.body import LoadOp, MaskedOp, ReduceOp, StoreOp
@@ -162,10 +162,13 @@ class Problem:
         return self.facts.known.simplify(self.extent(axes) // vectorization.width)
 
     def at_least(self, expr: Expr, limit: int) -> bool:
-        """Of a batch, the largest entry decides, since it takes the most time."""
-        if self.facts.batches.varies(expr):
-            return self.facts.estimate(expr) >= limit
-        return self.facts.holds(at_most(limit, expr))
+        """For speed only: where `expr` varies, the answer may be wrong for some of its values."""
+        return self.facts.reaches(expr, limit)
+
+    def at_least_one(self, count: Expr) -> Expr:
+        """`count`, which `at_least` has found positive, in a form that is so for all values."""
+        may_be_zero = self.facts.varies(count) or self.facts.batches.varies(count)
+        return maximum(count, 1) if may_be_zero else count
 
     def bucket(self, expr: Expr, limits: Sequence[int]) -> int | None:
         return self.facts.bucket(expr, limits)
@@ -174,7 +177,7 @@ class Problem:
         return self.facts.bound(expr)
 
     def divides(self, factor: int, expr: Expr) -> bool:
-        return self.facts.divides(factor, expr)
+        return self.facts.keeps_dividing(factor, expr)
 
     def is_launch_bound(self) -> bool:
         """Whether the kernel takes about as long as its launch."""

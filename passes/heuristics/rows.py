@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.dialects.common.expr import maximum, minimum
+from fuser.dialects.common.expr import minimum
 from fuser.dialects.common.integers import (
     ceil_div,
     largest_power_of_two_dividing,
@@ -90,11 +90,15 @@ def fills_device(problem: Problem) -> bool:
 
 
 def holds_rows(problem: Problem) -> bool:
-    """Whether a row would stay on the chip, so that walking it once more costs no read."""
-    vectorization = _vectorization(problem)
-    if _in_registers(problem, vectorization):
-        return True
-    return problem.walks_rows_again and _in_shared(problem, vectorization) is not None
+    """Whether a row would stay on the chip, so that walking it once more costs no read.
+
+    It leaves no guard. The schedule asks again where the row goes, and so fixes its length.
+    """
+    with problem.facts.trial():
+        vectorization = _vectorization(problem)
+        if _in_registers(problem, vectorization):
+            return True
+        return problem.walks_rows_again and _in_shared(problem, vectorization) is not None
 
 
 def _vectorization(problem: Problem) -> Vectorization:
@@ -207,6 +211,5 @@ def _looped(problem: Problem, vectorization: Vectorization) -> Dimension:
     chunks = vectors // (threads * unroll * _MIN_GRID_ITERATIONS)
     if not problem.at_least(chunks, _MIN_GRID_BLOCKS) or problem.at_least(row_count, wanted_blocks):
         return row
-    if problem.facts.batches.varies(chunks):  # A short entry needs a block too.
-        chunks = maximum(chunks, 1)
-    return replace(row, blocks=minimum(chunks, (row_count + wanted_blocks - 1) // row_count))
+    blocks = minimum(chunks, (row_count + wanted_blocks - 1) // row_count)
+    return replace(row, blocks=problem.at_least_one(blocks))

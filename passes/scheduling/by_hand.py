@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from fuser.dialects.common.base import require
-from fuser.dialects.common.expr import Expr
+from fuser.dialects.common.expr import Expr, at_most
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CastOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp
@@ -212,7 +212,7 @@ class HandSchedule:
             binding = order.get(loop.name, Binding.SERIAL)
             if binding.needs_constant_extent and loop.extent.constant is None:
                 count = self._facts.estimate(loop.extent)
-                self._facts.bucket(loop.extent, [count - 1, count])
+                self._facts.guard(at_most(count, loop.extent), at_most(loop.extent, count))
                 self._add(BoundOp.of(loop=loop.name, to=count))
 
     def _learn_widths(self, order: Order, problem: Problem) -> None:

@@ -1,6 +1,7 @@
 """Configures lit. Each `.mlir` file below this folder is a test."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -20,3 +21,5 @@ config.environment["FUSER_CACHE_MB"] = "0"  # a test must not see what an earlie
 config.environment["PYTHONPATH"] = str(
     here.parents[1]
 )  # test this checkout, whichever is installed
+# lit's own diff overwrites PYTHONPATH for the commands that follow it.
+config.substitutions.append((r"\| diff ", f"| {shutil.which('diff') or 'diff'} "))

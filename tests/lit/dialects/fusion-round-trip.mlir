@@ -3,7 +3,7 @@
 // RUN: fuser-opt %s | grep . | diff %t -
 // RUN: fuser-opt %s --print-op-generic | fuser-opt | grep . | diff %t -
 builtin.module {
-  fusion.hint [m = 4, n = 8, k = -2]
+  fusion.hint [m = 4, n = 8, k = -2] varying_by [n = 4]
   fusion.let [half = n/2]
   fusion.guard n mod 8 == 0
   fusion.guard m*n <= 1024

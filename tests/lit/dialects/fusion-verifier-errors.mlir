@@ -177,3 +177,15 @@ fusion.func @f() -> () {
 // -----
 // CHECK: error: fusion.hint: the hint for m must be a number
 fusion.hint [m = n]
+
+// -----
+// CHECK: error: fusion.hint: n varies, but has no example value
+fusion.hint [m = 4] varying_by [n = 1]
+
+// -----
+// CHECK: error: fusion.hint: the step of m must be a positive number
+fusion.hint [m = 4] varying_by [m = 0]
+
+// -----
+// CHECK: error: fusion.hint: the hint for m is no multiple of 8
+fusion.hint [m = 4] varying_by [m = 8]
