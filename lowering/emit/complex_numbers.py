@@ -1,7 +1,8 @@
 """Elementwise ops on complex numbers, as real arithmetic on their parts.
 
 The square root, `tanh` and the inverse functions take Kahan's forms, which do not cancel and
-which let the sign of a zero choose the side of a branch cut.
+which let the sign of a zero choose the side of a branch cut. Infinite and NaN parts give the values
+of the C standard's Annex G, as torch's GPU kernels do.
 """
 
 from __future__ import annotations
@@ -50,11 +51,18 @@ class _Real:
     def __or__(self, other: _Real) -> _Real:
         return _Real(self.m, self.m.logic.apply("bitwise_or", self.value, other.value))
 
+    def __invert__(self) -> _Real:
+        return _Real(self.m, self.m.logic.apply("bitwise_not", self.value))
+
     def choose(self, if_true: _Real | float, if_false: _Real | float) -> _Real:
         return _Real(self.m, self.m.where(self.value, _operand(if_true), _operand(if_false)))
 
     def number(self, number: float) -> _Real:
         return _Real(self.m, self.m.value(number))
+
+
+def _with_sign_of(sign: _Real, magnitude: float) -> _Real:
+    return sign.number(magnitude)("copysign", sign)
 
 
 def _operand(x: _Real | float) -> SSAValue | float:
@@ -82,6 +90,9 @@ class _Complex(NamedTuple):
 
     def is_zero(self) -> _Real:
         return self.re("eq", 0) & self.im("eq", 0)
+
+    def is_infinite(self) -> _Real:
+        return self.re("isinf") | self.im("isinf")
 
     def unless(self, condition: _Real, re: _Real | float, im: _Real | float) -> _Complex:
         return _Complex(condition.choose(re, self.re), condition.choose(im, self.im))
@@ -127,7 +138,14 @@ def _times_sine(size: _Real, angle: _Real) -> _Real:
 
 def _exp(z: _Complex) -> _Complex:
     size = z.re("exp")
-    return _Complex(size * z.im("cos"), _times_sine(size, z.im))
+    turned = _Complex(size * z.im("cos"), _times_sine(size, z.im))
+    # At the limits the size is 0 or infinite, whatever the angle.
+    return turned.unless(z.re("isinf") & ~z.im("isfinite"), size, size * 0)
+
+
+def _sigmoid(z: _Complex) -> _Complex:
+    divisor = _exp(z.negated()).shifted(1)
+    return _reciprocal(divisor).unless(divisor.is_infinite(), 0, 0)
 
 
 def _expm1(z: _Complex) -> _Complex:
@@ -166,11 +184,16 @@ def _sqrt(z: _Complex) -> _Complex:
 
 
 def _sinh(z: _Complex) -> _Complex:
-    return _Complex(z.re("sinh") * z.im("cos"), _times_sine(z.re("cosh"), z.im))
+    x, y = z
+    usual = _Complex(x("sinh") * y("cos"), _times_sine(x("cosh"), y))
+    return usual.unless((x("eq", 0) | x("isinf")) & ~y("isfinite"), x("abs"), math.nan)
 
 
 def _cosh(z: _Complex) -> _Complex:
-    return _Complex(z.re("cosh") * z.im("cos"), _times_sine(z.re("sinh"), z.im))
+    x, y = z
+    usual = _Complex(x("cosh") * y("cos"), _times_sine(x("sinh"), y))
+    limit = _Complex(x("isinf").choose(math.inf, math.nan), x("eq", 0).choose(0, math.nan))
+    return usual.unless(~y("isfinite"), *limit)
 
 
 def _tanh(z: _Complex) -> _Complex:
@@ -180,32 +203,49 @@ def _tanh(z: _Complex) -> _Complex:
     divisor = stretch * sine * sine + 1
     near = _Complex(stretch * x("cosh") * sine / divisor, tangent / divisor)
     tail = tangent / stretch * 4 * (x("abs") * -2)("exp")
-    return near.unless(x("abs")("gt", _TANH_IS_ONE), x("sign"), tail)
+    usual = near.unless(x("abs")("gt", _TANH_IS_ONE), x("sign"), tail)
+    return _keeping_zeros(z, usual.unless(x("isinf") & ~y("isfinite"), x("sign"), 0))
+
+
+def _keeping_zeros(z: _Complex, result: _Complex) -> _Complex:
+    """For a function that maps each axis to itself, even where the other part is NaN."""
+    return _Complex(*(old("eq", 0).choose(old, new) for old, new in zip(z, result)))
 
 
 def _asin(z: _Complex) -> _Complex:
     a, b = _sqrt(z.negated().shifted(1)), _sqrt(z.shifted(1))
-    return _Complex(z.re("atan2", a.re * b.re - a.im * b.im), (a.re * b.im - a.im * b.re)("asinh"))
+    x, y = z
+    usual = _Complex(x("atan2", a.re * b.re - a.im * b.im), (a.re * b.im - a.im * b.re)("asinh"))
+    re, im = usual.unless(z.is_infinite(), x("atan2", y("abs")), _with_sign_of(y, math.inf))
+    return _Complex(x("eq", 0).choose(x, re), im)
 
 
 def _acos(z: _Complex) -> _Complex:
     a, b = _sqrt(z.negated().shifted(1)), _sqrt(z.shifted(1))
-    return _Complex(a.re("atan2", b.re) * 2, (b.re * a.im - b.im * a.re)("asinh"))
+    x, y = z
+    usual = _Complex(a.re("atan2", b.re) * 2, (b.re * a.im - b.im * a.re)("asinh"))
+    re, im = usual.unless(z.is_infinite(), y("abs")("atan2", x), -_with_sign_of(y, math.inf))
+    return _Complex(x("eq", 0).choose(math.pi / 2, re), im)
 
 
 def _acosh(z: _Complex) -> _Complex:
     a, b = _sqrt(z.shifted(-1)), _sqrt(z.shifted(1))
-    return _Complex((a.re * b.re + a.im * b.im)("asinh"), a.im("atan2", b.re) * 2)
+    usual = _Complex((a.re * b.re + a.im * b.im)("asinh"), a.im("atan2", b.re) * 2)
+    re, im = usual.unless(z.is_infinite(), math.inf, z.im("atan2", z.re))
+    return _Complex(re, z.re("eq", 0).choose(_with_sign_of(z.im, math.pi / 2), im))
 
 
 def _atanh(z: _Complex) -> _Complex:
     a, b = _log1p(z), _log1p(z.negated())
-    return _Complex((a.re - b.re) * 0.5, (a.im - b.im) * 0.5)
+    x, y = z
+    is_flat = z.is_infinite() | x("eq", 0)
+    re = is_flat.choose(_with_sign_of(x, 0), (a.re - b.re) * 0.5)
+    return _Complex(re, y("isinf").choose(_with_sign_of(y, math.pi / 2), (a.im - b.im) * 0.5))
 
 
 def _rotated(function: Callable[[_Complex], _Complex]) -> Callable[[_Complex], _Complex]:
-    """`f(iz) / i`, which turns a hyperbolic function into a circular one, and back."""
-    return lambda z: function(z.times_i()).times_i().negated()
+    """`i f(z / i)`, which turns a hyperbolic function into a circular one, and back."""
+    return lambda z: function(z.times_i().negated()).times_i()
 
 
 def _on_each_part(name: str) -> Callable[[_Complex], _Complex]:
@@ -219,7 +259,7 @@ _FORMULAS: dict[str, Callable[..., _Complex | _Real]] = {
     "abs": _Complex.norm,
     "sign": _sign,
     "isnan": lambda z: z.re("isnan") | z.im("isnan"),
-    "isinf": lambda z: z.re("isinf") | z.im("isinf"),
+    "isinf": _Complex.is_infinite,
     "isfinite": lambda z: z.re("isfinite") & z.im("isfinite"),
     "eq": lambda a, b: a.re("eq", b.re) & a.im("eq", b.im),
     "ne": lambda a, b: a.re("ne", b.re) | a.im("ne", b.im),
@@ -238,7 +278,7 @@ _FORMULAS: dict[str, Callable[..., _Complex | _Real]] = {
     "log2": lambda z: _log(z).each(lambda part: part / math.log(2)),
     "log10": lambda z: _log(z).each(lambda part: part / math.log(10)),
     "log1p": _log1p,
-    "sigmoid": lambda z: _reciprocal(_exp(z.negated()).shifted(1)),
+    "sigmoid": _sigmoid,
     "silu": lambda z: _div(z, _exp(z.negated()).shifted(1)),
     "sinh": _sinh,
     "cosh": _cosh,

@@ -201,6 +201,15 @@ def test_complex(dtype):
     check_cases(cases, a, b, arch=80, ulps=64)
 
 
+@pytest.mark.parametrize("name", "exp sqrt log sin cosh tanh asin acos acosh atan atanh".split())  # noqa: SIM905
+def test_complex_functions_of_infinite_and_nan_parts(name):
+    a = torch.complex(*pairs_of(torch.tensor([0, 0.5, -2, math.inf, -math.inf, math.nan])))
+    # For one element torch calls the C library, whose values the standard lays down.
+    expected = torch.cat([getattr(torch, name)(z[None]) for z in a])
+    (actual,) = run(lambda ops, z: [getattr(ops, name)(z)], a)
+    torch.testing.assert_close(*map(torch.view_as_real, (actual, expected)), equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
 def test_complex_at_extremes(dtype):
     a = torch.complex(*pairs_of(torch.tensor(SPECIAL, dtype=dtype.to_real())))
