@@ -3,7 +3,8 @@
     %s = fusion.sum %x dims [1, 2] : f32[m]   ->   %r = fusion.reshape %x : f32[m, n]
     with %x: f32[m, n, 1]                          %s = fusion.sum %r dims [1] : f32[m]
 
-With no dimension left to reduce, only the reshape remains.
+With no dimension left to reduce, only the reshape remains. A sum of floats still adds its initial
+0.0, which turns -0.0 into 0.0.
 """
 
 from __future__ import annotations
@@ -13,7 +14,16 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, CopyOp, ReductionOp, ReshapeOp, WelfordOp
+from fuser.dialects.fusion.ops import (
+    ELEMENTWISE_OPS,
+    ConstantOp,
+    CopyOp,
+    GraphOp,
+    ReductionOp,
+    ReshapeOp,
+    SumOp,
+    WelfordOp,
+)
 from fuser.dialects.fusion.program import FuncOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.graph_pass import GraphPass, apply_patterns
@@ -40,7 +50,14 @@ class SqueezeUnitDims(RewritePattern):
         if rest := [position for position, dim in enumerate(stay) if dim in dims]:
             rewriter.replace(op, type(op).get(squeezed, rest))
             return
-        results: list[SSAValue] = [rewriter.insert(CopyOp.get(squeezed)).result]
+        dtype = op.type.dtype
+        first: GraphOp
+        if isinstance(op, SumOp) and (dtype.is_float or dtype.is_complex):
+            zero = rewriter.insert(ConstantOp.get(0, dtype)).result
+            first = ELEMENTWISE_OPS["add"].get(squeezed, zero)
+        else:
+            first = CopyOp.get(squeezed)
+        results: list[SSAValue] = [rewriter.insert(first).results[0]]
         if isinstance(op, WelfordOp):  # the deviation is 0, or NaN for what is not finite
             results.append(rewriter.insert(ELEMENTWISE_OPS["sub"].get(squeezed, squeezed)).result)
         rewriter.replace(op, (), results)

@@ -12,12 +12,14 @@ from typing import cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO, Condition, Expr, at_most, equal, less, symbol
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import (
+    ELEMENTWISE_OPS,
     CastOp,
     CatOp,
     ConstantOp,
@@ -227,7 +229,8 @@ class BodyBuilder:
         position = yield op.index, index, mask
         dim = op.dim.data
         subscript = self._subscript(op, position, tensor(op.input).shape[dim], mask)
-        return (yield (op.input, (*index[:dim], subscript, *index[dim + 1 :]), mask))
+        element = yield op.input, (*index[:dim], subscript, *index[dim + 1 :]), mask
+        return element if self._is_used(subscript) else self._checking(subscript, element)
 
     def _scatter(self, op: ScatterOp, layout: Tensor) -> tuple[SSAValue, Expr]:
         """An element of the update, and its address in a destination of that layout."""
@@ -238,7 +241,12 @@ class BodyBuilder:
         for dim, positions in zip(op.dims.data, op.indices):
             position = self._request((positions, index, ()))
             place[dim] = self._subscript(op, position, window.shape[dim], ())
-        return self._request((op.update, index, ())), window.address(place)
+        element = self._request((op.update, index, ()))
+        address = self._known.simplify(window.address(place))
+        for dim in op.dims.data:
+            if place[dim].name not in address.names:
+                element = self._checking(place[dim], element)
+        return element, address
 
     def _subscript(self, op: Operation, position: SSAValue, size: Expr, mask: Mask) -> Expr:
         """A name for `position` in addresses, which is checked to be below `size`."""
@@ -251,6 +259,17 @@ class BodyBuilder:
             subscript = SubscriptOp.of([position], named=name, below=size, mask=mask or None)
             self.block.add_op(inherit(subscript, op))
         return self._subscripts[key]
+
+    def _checking(self, subscript: Expr, value: SSAValue) -> SSAValue:
+        """Makes `value` depend on a subscript, which is checked only if something does. No address
+        does if the indexed dimension has size 1 or is expanded."""
+        position = self._emit(IndexOp.of((), [Tensor(DType.i64)], value=subscript))
+        is_true = self._emit(ELEMENTWISE_OPS["eq"].get(position, position))
+        return self._emit(WhereOp.get(is_true, value, value))
+
+    def _is_used(self, subscript: Expr) -> bool:
+        exprs = (expr for op in reversed(self.block.ops) for expr in exprs_of(op))
+        return any(subscript.name in expr.names for expr in exprs)
 
     def _reduce(self, op: ReductionOp, result: int, index: Index) -> Answer:
         domain, axes = self._reductions[op]

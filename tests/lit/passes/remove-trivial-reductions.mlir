@@ -20,6 +20,17 @@ fusion.func @all(%x: f32[m, 1]) -> (f32[m]) {
 }
 
 // -----
+// A sum starts from 0.0, so the sum of one -0.0 is 0.0.
+// CHECK-LABEL: @sum_of_one
+// CHECK-NEXT:    %[[FLAT:.*]] = fusion.reshape %x : f32[m]
+// CHECK-NEXT:    %[[ZERO:.*]] = fusion.constant 0.0
+// CHECK-NEXT:    fusion.add %[[FLAT]], %[[ZERO]]
+fusion.func @sum_of_one(%x: f32[m, 1]) -> (f32[m]) {
+  %sum = fusion.sum %x dims [1] : f32[m]
+  fusion.return %sum
+}
+
+// -----
 // Equal elements still add up.
 // CHECK-LABEL: @expanded
 // CHECK-NEXT:    fusion.sum %x dims [1]
