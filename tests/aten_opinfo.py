@@ -4,10 +4,12 @@
     python tests/aten_opinfo.py --only 'layer_norm|softmax' --dtypes float32 bfloat16
 
 Each sample runs forward and backward in eager torch, which shows the ATen calls that it makes.
-Those that we translate or decompose are traced, compiled and compared one by one.
+Those that we translate or decompose are traced, compiled and compared one by one, also with
+operands of other layouts and dtypes. A call that raises on an error input must raise here too.
 """
 
 import argparse
+import logging
 import multiprocessing
 import random
 import re
@@ -18,7 +20,7 @@ import zlib
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
 
@@ -26,14 +28,14 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuser import FusionDefinition
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.frontend.torch_backend import aten as translator
 from fuser.frontend.torch_backend.aten.nodes import UNDECLARED_VIEWS
 from fuser.frontend.torch_backend.aten.rules import RULES
-from fuser.frontend.torch_backend.graphs.nodes import is_mutation
+from fuser.frontend.torch_backend.graphs.nodes import hint, is_mutation
 from fuser.frontend.torch_backend.graphs.subgraphs import extract
 from fuser.frontend.torch_backend.translation import translate
 
@@ -76,6 +78,8 @@ class Call:
     op: torch._ops.OpOverload
     args: tuple
     kwargs: dict
+    is_error: bool = False
+    """Eager raises."""
 
     def __str__(self):
         def describe(x):
@@ -87,7 +91,7 @@ class Call:
     @property
     def key(self):
         """Calls that differ only in ordinary values count as one."""
-        is_finite = [bool(x.isfinite().all()) for x in self.tensors if x.itemsize > 1]
+        is_finite = [bool(x.flatten().isfinite().all()) for x in self.tensors if x.itemsize > 1]
         return f"{self}{is_finite}"
 
     @property
@@ -95,14 +99,16 @@ class Call:
         return tensors_in((self.args, self.kwargs))
 
     def on(self, *tensors):
-        leaves, spec = tree_flatten((self.args, self.kwargs))
-        fresh = iter(tensors)
-        leaves = [next(fresh) if isinstance(x, torch.Tensor) else x for x in leaves]
-        args, kwargs = tree_unflatten(leaves, spec)
-        results = tensors_in(self.op(*args, **kwargs))
+        call = self.with_tensors(tensors)
+        results = tensors_in(self.op(*call.args, **call.kwargs))
         # A view is translated only for a kernel to read through it.
         is_view = self.op.is_view or self.op in UNDECLARED_VIEWS
         return [result.clone() for result in results] if is_view else results
+
+    def with_tensors(self, tensors):
+        fresh = iter(tensors)
+        args, kwargs = tree_map_only(torch.Tensor, lambda _: next(fresh), (self.args, self.kwargs))
+        return Call(self.op, args, kwargs)
 
 
 def tensors_in(tree):
@@ -136,7 +142,7 @@ def is_plain(x):
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.failed_calls = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         call = Call(*as_traced(op, args), kwargs or {})
@@ -145,7 +151,11 @@ class Recorder(TorchDispatchMode):
         )
         if is_wanted:
             call = Call(call.op, *tree_map_only(torch.Tensor, snapshot, (call.args, call.kwargs)))
-        result = op(*args, **(kwargs or {}))
+        try:
+            result = op(*args, **(kwargs or {}))
+        except Exception:
+            self.failed_calls += [replace(call, is_error=True)] if is_wanted else []
+            raise
         self.calls += [call] if is_wanted else []
         return result
 
@@ -176,6 +186,63 @@ def run_sample(info, sample, recorder):
         grads = [torch.randn_like(y) for y in outputs]
         with recorder:
             torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
+
+
+def transposed(x):
+    dims = list(reversed(range(x.ndim)))
+    return x.permute(dims).contiguous().permute(dims)
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 2 else x
+
+
+def with_gaps(x):
+    return torch.stack([x, x], -1)[..., 1]
+
+
+def expanded(x):
+    return x[:1].clone().expand(x.shape) if x.ndim else x
+
+
+def of_another_dtype(x):
+    others = {torch.float32: torch.float64, torch.int64: torch.int32, torch.bool: torch.bool}
+    return x.to(others.get(x.dtype, torch.float32)) if not x.is_complex() else x
+
+
+VARIATIONS = transposed, channels_last, with_gaps, expanded, of_another_dtype
+
+
+def variants_of(call):
+    """The call with its first tensor varied, and with all others, where torch accepts that."""
+    first, others = call.tensors[:1], call.tensors[1:]
+    variants = {}
+    for vary in VARIATIONS:
+        for tensors in ([*map(vary, first), *others], [*first, *map(vary, others)]):
+            variant = call.with_tensors(tensors)
+            if str(variant) != str(call) and not raises(variant.on, *tensors):
+                variants[str(variant)] = variant
+    return list(variants.values())
+
+
+def raises(function, *args):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            function(*args)
+    except Exception:
+        return True
+    return False
+
+
+def error_calls_of(info, device):
+    """The calls to translated ops that raise in the error inputs of `info`."""
+    recorder = Recorder()
+    with warnings.catch_warnings(action="ignore"), suppress(Exception):
+        for error in info.error_inputs(device) if info.error_inputs_func else ():
+            sample = error.sample_input
+            with suppress(Exception), recorder:
+                info.op(sample.input, *sample.args, **sample.kwargs)
+    return recorder.failed_calls
 
 
 class LeftToAten(Exception):
@@ -222,21 +289,65 @@ def is_given(node):
     return node.op != "call_function" or node.target is aten.randint.low
 
 
-def check(call, is_dynamic=False):
+def check_error(call):
+    """Tracing must raise, or a kernel, or an op that stays with ATen."""
+    try:
+        module = trace(call.on, call.tensors)
+        definition, inputs, outputs = compile_graph(module)
+        given = dict(zip(module.graph.find_nodes(op="placeholder"), call.tensors))
+        operands = [given.get(node, node) for node in inputs]
+        operands = [x if torch.is_tensor(x) else x.target(*x.args, **x.kwargs) for x in operands]
+        definition.execute(operands, device=outputs[0].meta["val"].device)
+    except LeftToAten:
+        assert raises(module, *call.tensors), "eager raises, and the traced graph does not"
+    except Exception:
+        return
+    else:
+        raise AssertionError("eager raises, and the kernel does not")
+
+
+def check_metadata(call, module, expected):
+    """A traced graph's example values decide the dtypes, strides and aliasing of the results."""
+    examples = [node.meta["val"] for node in module.graph.output_node().args[0]]
+    operands = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    for position, (ours, theirs) in enumerate(zip(examples, expected, strict=True)):
+        if call.op is not aten._native_batch_norm_legit_functional.default:  # see `compare`
+            assert ours.dtype == theirs.dtype, f"result {position} is {ours.dtype}"
+        assert [*map(hint, ours.shape)] == [*theirs.shape], f"result {position} is {ours.shape}"
+        if "backward" not in str(call.op):  # autograd takes a gradient in any layout
+            assert has_strides(theirs, ours.stride()), f"{ours.stride()}, not {theirs.stride()}"
+        is_fresh = not is_alias(theirs, [*call.tensors, *expected[:position]])
+        assert not (is_fresh and is_alias(ours, [*operands, *examples[:position]])), "an alias"
+
+
+def has_strides(x, strides):
+    return not x.numel() or all(
+        n == 1 or a == hint(b) for n, a, b in zip(x.shape, x.stride(), strides)
+    )
+
+
+def is_alias(x, others):
+    return any(x.untyped_storage() is other.untyped_storage() for other in others)
+
+
+def check(call, is_dynamic=False, is_compiled=True):
     """Raises `AssertionError` if the compiled call differs from torch's, or `LeftToAten`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        if call.is_error:
+            return check_error(call)
         expected = call.on(*call.tensors)
         module = trace(call.on, call.tensors, is_dynamic)
         if not expected:
             raise LeftToAten("it has no results")
+        check_metadata(call, module, expected)
+        if not is_compiled:
+            return
         definition, inputs, outputs = compile_graph(module)
         eager = torch.fx.Interpreter(module, garbage_collect_values=False)
         by_nodes = eager.run(*call.tensors)
         actual = definition.execute([eager.env[n] for n in inputs], device=expected[0].device)
         if torch.Tag.nondeterministic_seeded in call.op.tags:
-            for theirs, ours in zip(expected, by_nodes, strict=True):
-                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             expected = by_nodes  # from the same key
         compare(call, actual, expected, [node.meta["val"] for node in outputs])
 
@@ -249,9 +360,8 @@ def compare(call, actual, expected, examples):
         if call.op is aten._native_batch_norm_legit_functional.default:
             ours = ours.to(theirs.dtype)  # a traced graph has float32 statistics, and casts them
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"result {position}"
-        strides = zip(ours.shape, ours.stride(), example.stride())
-        assert not ours.numel() or all(n == 1 or a == int(b) for n, a, b in strides), "strides"
-        assert not any(torch._C._is_alias_of(ours, x) for x in call.tensors), "an alias"
+        assert has_strides(ours, example.stride()), "the kernel's strides"
+        assert not is_alias(ours, call.tensors), "the kernel's result is an alias"
         try:
             torch.testing.assert_close(ours, theirs, equal_nan=True)
         except AssertionError:
@@ -287,10 +397,10 @@ def is_as_accurate(ours, theirs, exact, position):
     return bool((is_torchs | close(exact.to(ours.dtype), atol=atol + 2 * float(worst))).all())
 
 
-def outcome(call, is_dynamic):
+def outcome(call, is_dynamic, is_compiled=True):
     """`("passed", "")`, `("left", why)` or `("failed", how)`."""
     try:
-        check(call, is_dynamic)
+        check(call, is_dynamic, is_compiled)
     except LeftToAten as reason:
         return "left", f"{call.op}, for {reason}"
     except Exception as error:
@@ -302,26 +412,42 @@ def outcome(call, is_dynamic):
 _seen = set()
 
 
-def run_opinfo(options, name):
-    """The outcomes of the calls that this process has not yet made."""
-    torch.set_num_threads(1)
-    outcomes = []
+def chosen_calls(options, info):
+    """The calls to check, without those that this process has already made."""
+
+    def is_new(call):
+        return call.key not in _seen and re.search(options.ops, str(call.op))
+
+    if options.errors:
+        yield from filter(is_new, error_calls_of(info, options.device))
+        return
     for dtype in (getattr(torch, each) for each in options.dtypes):
-        if time.time() > options.deadline:
-            break
-        calls = calls_of(opinfos()[name], dtype, options.device, options.samples, options.extreme)
+        calls = calls_of(info, dtype, options.device, options.samples, options.extreme)
         random.Random(options.seed).shuffle(calls)
+        if options.variants:  # a layout shows only where several dimensions have a size above 1
+            calls.sort(key=lambda call: -long_dimensions(call))
         counts = Counter()
-        for call in calls:
-            text = call.key
-            if text in _seen or not re.search(options.ops, str(call.op)):
-                continue
+        for call in filter(is_new, calls):
             counts[call.op] += 1
-            if counts[call.op] <= options.calls and time.time() < options.deadline:
-                _seen.add(text)
-                is_dynamic = zlib.crc32(text.encode(), options.seed) % 3 == 0
-                outcomes.append((str(call.op), *outcome(call, is_dynamic)))
-    return outcomes if time.time() < options.deadline else [*outcomes, (name, "unfinished", "")]
+            if counts[call.op] <= options.calls:
+                yield from filter(is_new, variants_of(call)) if options.variants else [call]
+
+
+def long_dimensions(call):
+    return sum(size > 1 for x in call.tensors if x.numel() for size in x.shape)
+
+
+def run_opinfo(options, name):
+    torch.set_num_threads(1)
+    logging.disable(logging.ERROR)  # torch logs each call that it refuses to trace
+    outcomes, calls = [], chosen_calls(options, opinfos()[name])
+    while time.time() < options.deadline:
+        if (call := next(calls, None)) is None:
+            return outcomes
+        _seen.add(call.key)
+        is_dynamic = zlib.crc32(call.key.encode(), options.seed) % 3 == 0
+        outcomes.append((str(call.op), *outcome(call, is_dynamic, not options.trace_only)))
+    return [*outcomes, (name, "unfinished", "")]
 
 
 def parse_arguments():
@@ -333,6 +459,9 @@ def parse_arguments():
     add("--only", default="", metavar="REGEX", help="the OpInfos to take samples from")
     add("--ops", default="", metavar="REGEX", help="the ATen ops to check")
     add("--extreme", action="store_true", help="add OpInfo's odd layouts, infinities and NaN")
+    add("--variants", action="store_true", help="vary the layouts and dtypes of the operands")
+    add("--errors", action="store_true", help="check OpInfo's error inputs instead")
+    add("--trace-only", action="store_true", help="compare dtypes, strides and aliasing only")
     add("--samples", type=int, help="at most this many for each OpInfo and dtype")
     add("--calls", type=int, default=sys.maxsize, help="at most this many to each op from those")
     add("--seconds", type=float, default=float("inf"), help="start nothing new after this time")

@@ -13,11 +13,14 @@ from aten_opinfo import (
     calls_of,
     check,
     compile_graph,
+    error_calls_of,
+    long_dimensions,
     opinfos,
     outcome,
     tensors_in,
     trace,
     translated_ops,
+    variants_of,
 )
 from support import DEVICE, randn
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
@@ -151,6 +154,24 @@ def test_one_call_of_each_op(dtype):
     left = [detail for verdict, detail in results if verdict == "left"]
     assert len(results) - len(left) > 100
     assert dtype.is_complex or len(left) <= 5, left  # many rules take no complex numbers
+
+
+def test_one_call_of_each_op_with_another_layout_or_dtype():
+    chance, results = random.Random(0), []
+    for calls in calls_by_op(torch.float32).values():
+        if variants := variants_of(shortened(max(calls, key=long_dimensions))):
+            is_compiled = chance.random() < 0.2
+            results.append(outcome(chance.choice(variants), False, is_compiled))
+    assert len(results) > 200
+    assert not [detail for verdict, detail in results if verdict == "failed"]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a device-side assertion ends the CUDA context")
+def test_error_inputs_raise():
+    calls = {call.key: call for info in opinfos().values() for call in error_calls_of(info, DEVICE)}
+    results = [outcome(call, False) for call in calls.values()]
+    assert len(results) > 100
+    assert not [detail for verdict, detail in results if verdict == "failed"]
 
 
 @pytest.mark.parametrize("op", OWN_SAMPLES, ids=str)

@@ -1,72 +1,146 @@
-"""The ops that are broken up while tracing.
+"""The ops that are decomposed while tracing.
 
-Ops with a rule stay whole, since tracing a decomposition takes longer than applying a rule. So do
-those with a good library kernel. Losses are broken up so that the partitioner can save a model's
-logits, and compute their log-softmax again, where torch would save that too.
+An op with a rule or a good library kernel stays whole, since tracing a decomposition takes longer
+than applying a rule. Losses are decomposed so that the partitioner can save a model's logits and
+recompute their log-softmax, which eager saves as a second tensor of that size.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fuser.frontend.torch_backend.aten import results
 from fuser.frontend.torch_backend.aten.random import RANDOM_DECOMPOSITIONS
+from fuser.frontend.torch_backend.aten.results import Decomposition
 from fuser.frontend.torch_backend.aten.rules import overloads
 from fuser.runtime.common.torch_private import OpOverload, decompositions_of_torch
 
-_BY_TORCH = """
-    _log_softmax _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward
-    _weight_norm_interface addr binary_cross_entropy binary_cross_entropy_backward
-    binary_cross_entropy_with_logits celu channel_shuffle count_nonzero deg2rad elu_backward glu
-    glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward
-    hardtanh_backward heaviside huber_loss huber_loss_backward leaky_relu_backward linalg_cross
-    log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward logsumexp
-    mish mish_backward.default mse_loss mse_loss_backward nan_to_num nansum nll_loss2d_forward
-    nll_loss_forward pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d reflection_pad2d
-    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d roll rot90 sinc
-    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus
-    softplus_backward softshrink special_entr special_xlog1py trace xlogy
+_LAYOUTS: dict[results.Layout, str] = {
+    results.elementwise: """
+        _prelu_kernel celu deg2rad glu hardshrink hardsigmoid hardswish heaviside huber_loss
+        logaddexp logaddexp2 logit mish mse_loss rad2deg sinc smooth_l1_loss soft_margin_loss
+        softplus softshrink special_entr special_xlog1py xlogy
+    """,
+    results.like_input: """
+        bernoulli.Tensor binary_cross_entropy nan_to_num native_dropout.default
+        normal_functional.default uniform.default
+    """,
+    results.like_input_if_in_place: "bernoulli.p",
+    results.like_input_on_gpu: "log_sigmoid_forward",
+    results.contiguous: """
+        _log_softmax _weight_norm_interface bernoulli.default linalg_cross nll_loss2d_forward
+        nll_loss_forward rand.default randn.default reflection_pad1d replication_pad1d trace
+    """,
+    results.memory_format_on_cpu: """
+        channel_shuffle pixel_shuffle pixel_unshuffle reflection_pad2d reflection_pad3d
+        replication_pad2d replication_pad3d
+    """,
+    # These call the ops that eager calls, or choose a layout by their arguments.
+    results.any_layout: """
+        addr binary_cross_entropy_with_logits count_nonzero logsumexp nansum rand_like.default
+        randn_like.default roll rot90
+    """,
+}
+"""The ops that are decomposed, by the layout of eager's results."""
+_GRADIENTS = """
+    _log_softmax_backward_data _prelu_kernel_backward binary_cross_entropy_backward elu_backward
+    glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss_backward
+    leaky_relu_backward log_sigmoid_backward logit_backward mish_backward.default mse_loss_backward
+    native_dropout_backward.default nll_loss2d_backward nll_loss_backward smooth_l1_loss_backward
+    soft_margin_loss_backward softplus_backward
 """
-_NAMESAKES = """
+"""These are decomposed too. Autograd takes a gradient in any layout, so none is transposed."""
+_LAYOUTS_OF_RULES: dict[results.Layout, str] = {
+    results.elementwise: "copysign div.Scalar_mode div.Tensor_mode floor_divide",
+    results.like_input: "zero",
+    results.like_input_if_in_place: "masked_fill tril triu",
+    results.contiguous: "pow.Scalar",
+}
+"""The ops with a rule for which torch infers another layout than eager's."""
+_KEEPING_STRIDES = "copy.default diagonal_scatter select_scatter slice_scatter"
+"""The ops whose result has the strides of their first operand, unless that is expanded."""
+_DTYPE_OF_ARGUMENT = {
+    "huber_loss soft_margin_loss": 0,
+    """huber_loss_backward mish_backward.default mse_loss_backward smooth_l1_loss_backward
+    soft_margin_loss_backward""": 1,
+}
+"""The ops whose result has the dtype of one argument, and not the promoted one."""
+_FOREACH_OPS = """
     abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp
     lgamma log log10 log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
     tan tanh trunc
 """
 _PER_TENSOR: dict[str, Callable[..., Tensor]] = {
-    **{f"_foreach_{name}": getattr(torch, name) for name in _NAMESAKES.split()},
+    **{f"_foreach_{name}": getattr(torch, name) for name in _FOREACH_OPS.split()},
     "_foreach_addcmul.Scalar _foreach_addcmul.ScalarList": (
         lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value)
     ),
     "_foreach_addcdiv.Scalar _foreach_addcdiv.ScalarList": (
         lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value)
     ),
-    "_foreach_maximum": torch.clamp_min,  # which takes scalars too
+    "_foreach_maximum": torch.clamp_min,  # unlike `maximum`, it takes a scalar too
     "_foreach_minimum": torch.clamp_max,
     "_foreach_norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
     "_foreach_copy": torch.ops.aten.copy,
     "_foreach_zero": torch.zeros_like,
 }
-_MEAN = 1  # of torch's enum of reductions
+_MEAN = 1  # in torch's enum of reductions
+_Entry = TypeVar("_Entry")
 
 
 @cache
-def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+def decompositions() -> dict[OpOverload, Decomposition]:
     """The table for AOTAutograd."""
-    table = {
-        op: decompositions_of_torch()[op]
-        for op in overloads(_BY_TORCH)
-        if op in decompositions_of_torch()
-    }
-    ours: dict[str, Callable[..., Any]] = {
-        **RANDOM_DECOMPOSITIONS,
-        "nll_loss_backward nll_loss2d_backward": _nll_loss_backward,
-        **{names: partial(_for_each, function) for names, function in _PER_TENSOR.items()},
-    }
-    return table | {op: function for names, function in ours.items() for op in overloads(names)}
+    ours: dict[OpOverload, Decomposition] = _by_op(
+        {
+            **RANDOM_DECOMPOSITIONS,
+            "addr": _addr,
+            "binary_cross_entropy": _binary_cross_entropy,
+            "nan_to_num": _nan_to_num,
+            "nll_loss_backward nll_loss2d_backward": _nll_loss_backward,
+        }
+    )
+    dtypes = _by_op(_DTYPE_OF_ARGUMENT)
+    table: dict[OpOverload, Decomposition]
+    table = _by_op({names: partial(_for_each, each) for names, each in _PER_TENSOR.items()})
+    for layout, names in [*_LAYOUTS.items(), (results.any_layout, _GRADIENTS)]:
+        for op in overloads(names):
+            if decomposition := ours.get(op) or decompositions_of_torch().get(op):
+                table[op] = results.conforming(decomposition, layout, dtypes.get(op))
+    for layout, names in _LAYOUTS_OF_RULES.items():
+        for op in overloads(names):
+            table[op] = results.conforming(results.whole(op), layout, dtype_of=None)
+    return table | {op: results.unexpanded(op) for op in overloads(_KEEPING_STRIDES)}
+
+
+def _by_op(by_names: Mapping[str, _Entry]) -> dict[OpOverload, _Entry]:
+    return {op: entry for names, entry in by_names.items() for op in overloads(names)}
+
+
+def _addr(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:
+    """Eager broadcasts `x` before it promotes, so the dtype of a 0-dim tensor counts too."""
+    x = x.expand(a.shape[0], b.shape[0])
+    return decompositions_of_torch()[torch.ops.aten.addr.default](x, a, b, **factors)
+
+
+def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_valid = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    message = "all elements of input and target should be between 0 and 1"
+    torch.ops.aten._assert_async.msg(is_valid.all(), message)
+    op = torch.ops.aten.binary_cross_entropy.default
+    return decompositions_of_torch()[op](x, target, *args, **kwargs)
+
+
+def _nan_to_num(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch's decomposition takes no complex numbers."""
+    if x.is_complex():
+        return NotImplemented
+    return decompositions_of_torch()[torch.ops.aten.nan_to_num.default](x, *args, **kwargs)
 
 
 def _nll_loss_backward(
@@ -78,7 +152,7 @@ def _nll_loss_backward(
     ignore_index: int,
     total_weight: Tensor,
 ) -> Tensor:
-    """Compares each class with the target, where torch scatters into zeros."""
+    """Compares each class with the target. torch's scatter into zeros would not fuse."""
     dim = min(x.ndim - 1, 1)
     target = target.reshape(()) if x.ndim == 1 else target
     is_counted = target != ignore_index
@@ -92,7 +166,7 @@ def _nll_loss_backward(
 
 
 def _for_each(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
-    """A list gives each call one item, and any other argument goes to all."""
+    """Calls `function` for each position in the lists. Other arguments go to every call."""
     count = next(len(arg) for arg in args if isinstance(arg, Sequence))
     columns = [arg if isinstance(arg, Sequence) else [arg] * count for arg in args]
     return [function(*row, **kwargs) for row in zip(*columns)]

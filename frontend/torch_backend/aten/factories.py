@@ -5,21 +5,24 @@ from __future__ import annotations
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
 from fuser.frontend.torch_backend.aten.rules import Result, rule
+from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
 from fuser.frontend.torch_backend.aten.values import Operand, Value
 
 
-@rule("full.default full_like new_full scalar_tensor prims::scalar_tensor fill", takes_complex=True)
+@rule("full.default full_like new_full fill", takes_complex=True)
 def _full(out: Result, *args: Operand) -> Value:
+    refuse_overflow(out.dtype, args[-1])
     return out.of(args[-1])
 
 
+rule("scalar_tensor prims::scalar_tensor", takes_complex=True)(lambda out, value: out.of(value))
 rule("zeros.default zeros_like new_zeros zero", takes_complex=True)(lambda out, *_: out.of(0))
 rule("ones.default ones_like new_ones", takes_complex=True)(lambda out, *_: out.of(1))
 
 
 @rule("arange.start arange.start_step")
 def _arange(out: Result, start: Operand, end: Operand, step: Operand = 1) -> Value:
-    """torch computes in 64 bits, but for narrow floats."""
+    """torch computes narrow floats in 32 bits, and all other dtypes in 64."""
     positions = out.body.iota(out.shape[0])
     if out.dtype.is_float and not all(isinstance(x, int | Expr) for x in (start, step)):
         positions = positions.to(DType.f32 if out.dtype.is_narrow_float else DType.f64)

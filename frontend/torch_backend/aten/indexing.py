@@ -14,7 +14,7 @@ def _with_dimensions(x: Value) -> Value:
 
 
 def _take(x: Value, dim: int, index: Value) -> Value:
-    """`x` with the dimensions of `index`, at least one, in place of `dim`."""
+    """Replaces `dim` by the dimensions of `index`. A 0-dim index counts as having size 1."""
     index = _with_dimensions(index)
     before, after, last = x.shape[:dim], x.shape[dim + 1 :], dim + index.rank - 1
     places = [*range(dim), *range(last, last + len(after) + 1)]
@@ -59,9 +59,10 @@ def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
     position = wrapped[dims[0]]
     for dim in dims[1:]:
         position = position * x.shape[dim] + wrapped[dim]
-    for dim in dims[1:]:  # an index past its own dimension must not land in a neighbour
-        position = where((wrapped[dim] >= 0) & (wrapped[dim] < x.shape[dim]), position, -1)
-    # Indexed dimensions that are apart go first.
+    if len(dims) > 1:  # a bad index could land in another row, or overflow into the tensor
+        for dim in dims:
+            position = where((wrapped[dim] >= 0) & (wrapped[dim] < x.shape[dim]), position, -1)
+    # If the indexed dimensions are not adjacent, the indices' dimensions come first.
     place = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     others = [dim for dim in range(x.rank) if dim not in dims]
     sizes = [x.shape[dim] for dim in others]

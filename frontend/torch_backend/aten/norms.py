@@ -1,4 +1,4 @@
-"""Softmax and the normalisations, in forms that the segmenter makes few kernels of."""
+"""Softmax and the normalizations, written so that the segmenter needs few kernels for them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _softmax(out: Result, x: Value, dim: int, _: object = None) -> Value:
 
 @rule("_safe_softmax")
 def _safe_softmax(out: Result, x: Value, dim: int) -> Value:
-    """A row that is all masked gives zeros."""
+    """A fully masked row gives zeros."""
     x = out.of(x).wide()
     is_masked = x.reduce(MaxOp, reduced_dims(x, dim), keepdim=True).eq(-math.inf)
     return where(is_masked, 0, _softmax(out, x, dim))
@@ -57,7 +57,7 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 
 def _input_gradient(grad: Value, normal: Value, rstd: Value, dims: Sequence[int]) -> Value:
-    """From the gradient of `normal`, whose statistics were taken over `dims`."""
+    """`grad` is the gradient of `normal`, which is the input normalized over `dims`."""
     return (grad - (grad.mean(dims) + normal * (grad * normal).mean(dims))) * rstd
 
 
@@ -70,7 +70,7 @@ def _reshaped(out: Result, values: Sequence[Value]) -> Values:
 
 
 def _refuse_empty(x: Value) -> None:
-    refuse_if(x.count(range(x.rank)) == 0, "the statistics of no elements are torch's to choose")
+    refuse_if(x.count(range(x.rank)) == 0, "the input is empty")
 
 
 @rule("native_layer_norm")
@@ -122,12 +122,12 @@ def _rms_norm_backward(
 
 
 def _grouped(x: Value, groups: int) -> Value:
-    """[batch, channels, ...] as [batch, groups, channels of a group, ...]."""
+    """Splits [batch, channels, ...] into [batch, groups, channels of a group, ...]."""
     return x.wide().reshape([x.shape[0], as_expr(groups), x.shape[1] // groups, *x.shape[2:]])
 
 
 def _per_channel(values: Value | None, like: Value) -> Value | None:
-    return values and values.placed([1], like.rank)
+    return None if values is None else values.placed([1], like.rank)
 
 
 @rule("native_group_norm")
@@ -197,7 +197,10 @@ def _batch_norm(
         mean, squares = x.moments(_batch_dims(x), keepdim=False)
         variance, share = squares / count, out.body.value(momentum, x.dtype)
         batch = mean, squares / (count - 1)
-        running = [old and new * share + old * (1 - share) for old, new in zip(running, batch)]
+        running = [
+            None if old is None else new * share + old * (1 - share)
+            for old, new in zip(running, batch)
+        ]
     rstd = (variance + eps).rsqrt()
     normal = _Statistics(mean.placed([1], x.rank), rstd.placed([1], x.rank)).normalize(x)
     return [_affine(normal, _per_channel(weight, x), _per_channel(bias, x)), mean, rstd, *running]
@@ -207,7 +210,9 @@ def _batch_norm(
 def _batch_norm_without_statistics(
     out: Result, x: Value, weight: Value, bias: Value, _: bool, momentum: Operand, eps: Operand
 ) -> Values:
-    return _batch_norm(out, x, weight, bias, None, None, True, momentum, eps)
+    return _batch_norm(
+        out, x, weight, bias, None, None, is_training=True, momentum=momentum, eps=eps
+    )
 
 
 @rule("_native_batch_norm_legit_no_training")
@@ -234,7 +239,7 @@ def _batch_norm_backward(
         mean, rstd = running_mean, (running_var + eps).rsqrt()
     grad, dims = grad.wide(), _batch_dims(x)
     normal = _Statistics(mean.placed([1], x.rank), rstd.placed([1], x.rank)).normalize(x)
-    # The weight is the same over all of `dims`, so its gradient's sums serve the input's too.
+    # The weight is constant over `dims`, so these two sums also give the input's gradient.
     sums = _affine_gradients(grad, normal, dims)
     if is_training:
         slope, shift = ((each / x.count(dims)).placed([1], x.rank) for each in sums)

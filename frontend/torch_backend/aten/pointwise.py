@@ -13,6 +13,7 @@ import torch
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
+from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
 from fuser.frontend.torch_backend.aten.values import Operand, Value, apply, compute_type, where
 from fuser.runtime.common.torch_types import DTYPES, TORCH_DTYPES
 
@@ -21,17 +22,18 @@ _Formula = Callable[..., Value]
 
 
 def _pointwise(
-    names: str, formula: _Formula, *, jumps: bool = False, takes_complex: bool = False
+    names: str, formula: _Formula, *, is_discontinuous: bool = False, takes_complex: bool = False
 ) -> None:
-    """An op that `jumps` at some value would turn a skipped rounding into a large error, so its
-    operands, scalars too, are rounded as torch's are."""
+    """A discontinuous op would turn a skipped rounding into a large error, so its operands are
+    rounded as torch's are, even the scalars."""
 
     @rule(names, takes_complex)
     def translate(out: Result, *args: Any) -> Value:
-        return formula(*(_operand(out, arg, out.dtype, jumps) for arg in args))
+        return formula(*(_operand(out, arg, out.dtype, is_discontinuous) for arg in args))
 
 
 def _operand(out: Result, arg: Any, dtype: DType, is_rounded: bool) -> Any:
+    """`arg` in the type in which torch computes an op on `dtype`."""
     if arg is None or isinstance(arg, str):
         return arg
     has_dimensions = isinstance(arg, Value) and arg.rank > 0
@@ -65,6 +67,15 @@ def _result_type(a: Operand, b: Operand) -> DType:
     return DTYPES[dtype]
 
 
+def _with_factor(names: str, formula: _Formula) -> None:
+    """For ops whose last argument is a factor, such as `alpha`, which must fit their dtype."""
+
+    @rule(names, takes_complex=True)
+    def translate(out: Result, *args: Operand) -> Value:
+        refuse_overflow(compute_type(out.dtype), args[-1])
+        return formula(*(_operand(out, arg, out.dtype, is_rounded=False) for arg in args))
+
+
 def _logical(names: str, formula: _Formula) -> None:
     rule(names, takes_complex=True)(lambda out, *args: formula(*map(out.of, args)))
 
@@ -83,27 +94,16 @@ def _copysign(a: Value, b: Value) -> Value:
     return where(b.signbit(), -a.abs(), a.abs())
 
 
-def _power(x: Value, exponent: Value) -> Value:
-    number = exponent.number
-    if number in _POWERS and not x.dtype.is_complex:
-        return _POWERS[number](x)
-    return x.pow(exponent)
-
-
 _POWERS: dict[Any, _Formula] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     0.5: lambda x: x.sqrt(),
     -0.5: lambda x: x.rsqrt(),
-    -1: lambda x: x.reciprocal() if x.dtype.is_float else x.pow(-1),
-    -2: lambda x: (x * x).reciprocal() if x.dtype.is_float else x.pow(-2),
+    -1: lambda x: x.reciprocal(),
+    -2: lambda x: (x * x).reciprocal(),
 }
-
-
-def _clamp(x: Value, low: Operand | None, high: Operand | None) -> Value:
-    x = x if low is None else x.maximum(low)
-    return x if high is None else x.minimum(high)
+"""torch's shortcuts for a scalar exponent. Its roots differ from `pow` at -0.0 and -inf."""
 
 
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
@@ -158,18 +158,18 @@ for _name in """erf erfc erfinv lgamma silu relu atan2 minimum maximum gcd bitwi
     bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift""".split():  # noqa: SIM905
     _pointwise(_name, partial(apply, _name))
 for _name in ("ceil", "floor", "trunc", "round.default", "frac", "sign", "fmod", "remainder"):
-    _pointwise(_name, partial(apply, _name.partition(".")[0]), jumps=True)
-for _name in "eq ne lt le gt ge isnan isinf isneginf isposinf signbit abs complex".split():  # noqa: SIM905
+    _pointwise(_name, partial(apply, _name.partition(".")[0]), is_discontinuous=True)
+for _name in "eq ne lt le gt ge isnan isinf isneginf isposinf signbit abs".split():  # noqa: SIM905
     _on_operand_type(_name, partial(apply, _name))
 
-_pointwise("add", lambda a, b, alpha: a + _scaled(b, alpha), takes_complex=True)
-_pointwise("sub", lambda a, b, alpha: a - _scaled(b, alpha), takes_complex=True)
-_pointwise("rsub", lambda a, b, alpha: b - _scaled(a, alpha), takes_complex=True)
+_with_factor("add", lambda a, b, alpha: a + _scaled(b, alpha))
+_with_factor("sub", lambda a, b, alpha: a - _scaled(b, alpha))
+_with_factor("rsub", lambda a, b, alpha: b - _scaled(a, alpha))
 _pointwise("div.Tensor div.Scalar", operator.truediv, takes_complex=True)
-_pointwise("addcmul", lambda a, b, c, value: a + _scaled(b, value) * c, takes_complex=True)
-_pointwise("addcdiv", lambda a, b, c, value: a + _scaled(b / c, value), takes_complex=True)
-_pointwise("sgn", lambda x: x.sign(), jumps=True, takes_complex=True)
-_pointwise("pow", _power)
+_with_factor("addcmul", lambda a, b, c, value: a + _scaled(b, value) * c)
+_with_factor("addcdiv", lambda a, b, c, value: a + _scaled(b / c, value))
+_pointwise("sgn", lambda x: x.sign(), is_discontinuous=True, takes_complex=True)
+_pointwise("pow.Tensor_Tensor pow.Scalar", partial(apply, "pow"))
 _pointwise("__lshift__", partial(apply, "bitwise_left_shift"))
 _pointwise("__rshift__", partial(apply, "bitwise_right_shift"))
 _pointwise("copysign", _copysign)
@@ -184,8 +184,9 @@ _pointwise("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
 _pointwise("tanh_backward", lambda grad, y: grad * (1 - y * y))
 _pointwise("elu", _elu)
 _pointwise("leaky_relu", lambda x, slope: where(x > 0, x, x * slope))
-_pointwise("threshold", lambda x, limit, value: where(x <= limit, value, x), jumps=True)
-_pointwise("threshold_backward", lambda grad, x, limit: where(x <= limit, 0, grad), jumps=True)
+_pointwise(
+    "threshold_backward", lambda grad, x, limit: where(x <= limit, 0, grad), is_discontinuous=True
+)
 _logical("logical_not", operator.invert)
 _logical("logical_and", operator.and_)
 _logical("logical_or", operator.or_)
@@ -194,26 +195,46 @@ _logical("logical_xor", operator.xor)
 
 @rule("div.Tensor_mode div.Scalar_mode floor_divide")
 def _divide(out: Result, a: Operand, b: Operand, mode: str | None = "floor") -> Value:
-    # torch divides by a scalar as it is, and not rounded to the tensor's dtype.
-    x, y = (_operand(out, v, out.dtype, isinstance(v, Value) and not v.is_scalar) for v in (a, b))
+    # torch does not round a scalar to the tensor's dtype before it divides.
+    x, y = (
+        _operand(out, each, out.dtype, is_rounded=isinstance(each, Value) and not each.is_scalar)
+        for each in (a, b)
+    )
     if mode == "floor":
         return _floored_quotient(x, y)
     quotient = apply("div", x, y)
     return quotient.trunc() if mode == "trunc" else quotient
 
 
+@rule("pow.Tensor_Scalar")
+def _power(out: Result, x: Value, exponent: Operand) -> Value:
+    base, power = (_operand(out, each, out.dtype, is_rounded=False) for each in (x, exponent))
+    if out.dtype.is_integer:
+        refuse_overflow(out.dtype, exponent)
+        is_negative = isinstance(exponent, int) and exponent < 0
+        refuse_if(is_negative, "an integer has no negative powers")
+    if power.number in _POWERS and (out.dtype.is_float or power.number > 0):
+        return _POWERS[power.number](base)
+    return apply("pow", base, power)
+
+
+@rule("threshold")
+def _threshold(out: Result, *args: Operand) -> Value:
+    refuse_overflow(out.dtype, *args)
+    x, limit, value = (_operand(out, arg, out.dtype, is_rounded=True) for arg in args)
+    return where(x <= limit, value, x)
+
+
 @rule("clamp hardtanh")
-def _clamp_between(out: Result, x: Value, low: Operand | None, high: Operand | None) -> Value:
-    def bound(limit: Operand | None) -> Any:
-        if isinstance(limit, int | float) and out.dtype.is_integer:  # it must not wrap
-            limit = min(max(limit, out.dtype.limits[0].real), out.dtype.limits[1].real)
-        return _operand(out, limit, out.dtype, is_rounded=False)
-
-    return _clamp(bound(x), bound(low), bound(high))
+def _clamp(out: Result, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    refuse_overflow(compute_type(out.dtype), low, high)
+    x, low, high = (_operand(out, each, out.dtype, is_rounded=False) for each in (x, low, high))
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
 
 
-rule("clamp_min")(lambda out, x, low: _clamp_between(out, x, low, None))
-rule("clamp_max")(lambda out, x, high: _clamp_between(out, x, None, high))
+rule("clamp_min")(lambda out, x, low: _clamp(out, x, low, None))
+rule("clamp_max")(lambda out, x, high: _clamp(out, x, None, high))
 
 
 @rule("nextafter")
@@ -229,6 +250,7 @@ def _where(out: Result, condition: Value, a: Operand, b: Operand) -> Value:
 
 @rule("masked_fill", takes_complex=True)
 def _masked_fill(out: Result, x: Value, mask: Value, fill: Operand) -> Value:
+    refuse_overflow(out.dtype, fill)
     return _where(out, mask, fill, x)
 
 
@@ -239,8 +261,14 @@ def _convert(out: Result, x: Value) -> Value:
 
 @rule("copy", takes_complex=True)
 def _copy(out: Result, target: Value, source: Operand) -> Value:
-    value = out.of(source)
+    value = out.of(source)  # it may have extra leading dimensions of size 1
     return value.reshape(value.shape[max(value.rank - target.rank, 0) :])
+
+
+@rule("complex", takes_complex=True)
+def _complex(out: Result, real: Value, imag: Value) -> Value:
+    refuse_if(real.dtype is not imag.dtype, "its parts have different dtypes")
+    return real.complex(imag)
 
 
 @rule("_conj_physical", takes_complex=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import product
+from fuser.dialects.common.expr import ONE, ZERO, product
 from fuser.frontend.torch_backend.aten.rules import Result, rule
 from fuser.frontend.torch_backend.aten.values import Value
 from fuser.runtime.library.operators import KEY_RANGE, draw_keys
@@ -25,7 +25,7 @@ from fuser.runtime.library.philox import philox
 
 _WORD_BITS = 32
 _PRECISION = {4: 24, 8: 53}
-"""The bits of a fraction, by the bytes of its dtype."""
+"""The number of random bits in a fraction, by the item size of its dtype."""
 
 _library = torch.library.Library("fuser", "FRAGMENT")  # type: ignore[no-untyped-call]
 
@@ -41,9 +41,10 @@ def _uniform_in_torch(key: Tensor, size: Sequence[int], dtype: torch.dtype) -> T
     first = torch.arange(math.prod(size), device=key.device) * words
     top = philox(key[0], key[1], first)
     if words == 1:
-        top = top >> _WORD_BITS - bits
+        top = top >> (_WORD_BITS - bits)
     else:
-        top = top << bits - _WORD_BITS | philox(key[0], key[1], first + 1) >> 2 * _WORD_BITS - bits
+        low = philox(key[0], key[1], first + 1)
+        top = (top << (bits - _WORD_BITS)) | (low >> (2 * _WORD_BITS - bits))
     return (top.to(dtype) * 2.0**-bits).view(size)
 
 
@@ -64,8 +65,7 @@ _define(
 @rule("fuser::uniform")
 def _uniform(out: Result, key: Value, _: object) -> Value:
     """Fractions in [0, 1), of float32 or float64."""
-    one = key.shape[0] // 2
-    seed, offset = (key.narrow(0, one * place, one).reshape(()) for place in (0, 1))
+    seed, offset = (key.narrow(0, start, ONE).reshape(()) for start in (ZERO, ONE))
     words, bits = out.dtype.itemsize // 4, _PRECISION[out.dtype.itemsize]
     first = out.body.iota(product(out.shape)).reshape(out.shape) * words
     drawn = seed.philox(offset, first)
@@ -101,7 +101,7 @@ def _fractions(size: Sequence[int], dtype: torch.dtype, device: torch.device | N
 
 
 def _fractions_like(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Neighbours in memory share a Philox block."""
+    """Draws in the memory order of `x`, so that the elements of a vector share a Philox block."""
     order = list(x.dim_order())
     fractions = _fractions([x.shape[dim] for dim in order], dtype, x.device)
     if order == sorted(order):
@@ -118,12 +118,12 @@ def _between(fractions: Tensor, dtype: torch.dtype, low: float = 0, high: float 
 
 
 def _gaussian(u: Tensor, v: Tensor) -> Tensor:
-    """By the transform of Box and Muller."""
+    """The Box-Muller transform."""
     return (torch.log(1 - u) * -2).sqrt() * (v * math.tau).cos()
 
 
 def _factory(make: Callable[[Callable[[], Tensor], torch.dtype], Tensor]) -> Callable[..., Any]:
-    """For `rand` and `rand_like`, and their normal twins."""
+    """The decomposition of `rand` and `rand_like`, or of `randn` and `randn_like`."""
 
     def decompose(
         model: Tensor | Sequence[int],
@@ -157,20 +157,25 @@ def _dropout_backward(grad: Tensor, is_kept: Tensor, scale: float) -> Tensor:
     return grad * is_kept * scale
 
 
+def _is_descending(low: object, high: object) -> bool:
+    """An op with such a parameter stays with ATen, which raises torch's error."""
+    return isinstance(low, int | float) and isinstance(high, int | float) and not low <= high
+
+
 def _bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: object = None) -> Any:
-    if generator is not None:
+    if generator is not None or _is_descending(0, p) or _is_descending(p, 1):
         return NotImplemented
     return (_fractions_like(x) < (x if p is None else p)).to(x.dtype)
 
 
 def _uniform_like(x: Tensor, low: float = 0, high: float = 1, *, generator: object = None) -> Any:
-    if generator is not None or not x.is_floating_point():
+    if generator is not None or not x.is_floating_point() or _is_descending(low, high):
         return NotImplemented
     return _between(_fractions_like(x, x.dtype), x.dtype, low, high)
 
 
 def _normal_like(x: Tensor, mean: float = 0, std: float = 1, *, generator: object = None) -> Any:
-    if generator is not None or not x.is_floating_point():
+    if generator is not None or not x.is_floating_point() or _is_descending(0, std):
         return NotImplemented
     standard = _gaussian(_fractions_like(x, x.dtype), _fractions_like(x, x.dtype))
     return (standard * std + mean).to(x.dtype)

@@ -16,7 +16,7 @@ Dims = int | Sequence[int] | None
 
 
 def reduced_dims(x: Value, dims: Dims) -> list[int]:
-    """None and an empty list mean all."""
+    """None and an empty list stand for all dimensions."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted(map(x.dim, listed)) if x.rank else []
 
@@ -37,29 +37,29 @@ def _prod(out: Result, x: Value, dims: Dims = None, keepdim: bool = False) -> Va
 
 
 def _extreme(
-    kind: type[ReductionOp], out: Result, x: Value, dims: Dims = None, keepdim: bool = False
+    reduction: type[ReductionOp], out: Result, x: Value, dims: Dims = None, keepdim: bool = False
 ) -> Value:
-    return x.reduce(kind, reduced_dims(x, dims), keepdim)
+    return x.reduce(reduction, reduced_dims(x, dims), keepdim)
 
 
 def _quantify(
-    kind: type[ReductionOp], out: Result, x: Value, dims: Dims = None, keepdim: bool = False
+    reduction: type[ReductionOp], out: Result, x: Value, dims: Dims = None, keepdim: bool = False
 ) -> Value:
-    """Here an empty list means no dimension."""
-    return x.to(DType.i1).reduce(kind, [] if dims == [] else reduced_dims(x, dims), keepdim)
+    """`any` and `all`, for which an empty list stands for no dimension."""
+    return x.to(DType.i1).reduce(reduction, [] if dims == [] else reduced_dims(x, dims), keepdim)
 
 
 def _locate(
-    kind: type[ReductionOp], out: Result, x: Value, dim: int | None, keepdim: bool
+    reduction: type[ReductionOp], out: Result, x: Value, dim: int | None, keepdim: bool
 ) -> list[Value]:
-    """The extreme, and the first place that holds it or a NaN."""
+    """The maximum or minimum, and the first index that holds it or a NaN."""
     x = x.rounded()
     if dim is None or not x.rank:
         x, dim = x.reshape([x.count(range(x.rank))]), 0
     dim = x.dim(dim)
-    best = x.reduce(kind, [dim], keepdim=True)
-    places = where(x.eq(best) | x.isnan(), x.positions(dim), x.shape[dim])
-    return [each.reshape(out.shape) for each in (best, places.reduce(MinOp, [dim], False))]
+    best = x.reduce(reduction, [dim], keepdim=True)
+    indices = where(x.eq(best) | x.isnan(), x.positions(dim), x.shape[dim])
+    return [each.reshape(out.shape) for each in (best, indices.reduce(MinOp, [dim], keepdim=False))]
 
 
 rule("amax max.default")(partial(_extreme, MaxOp))
@@ -81,10 +81,9 @@ def _var_mean(
     if x.count(reduced) == ZERO:
         return [out.of(math.nan)] * 2
     mean, squares = x.moments(reduced, keepdim)
-    freedom = out.body.value(x.count(reduced), mean.dtype) - (
-        1 if correction is None else correction
-    )
-    return [squares / freedom.maximum(0), mean]
+    count = out.body.value(x.count(reduced), mean.dtype)
+    degrees_of_freedom = count - (1 if correction is None else correction)
+    return [squares / degrees_of_freedom.maximum(0), mean]
 
 
 @rule("std_mean.correction")

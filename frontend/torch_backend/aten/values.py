@@ -40,7 +40,7 @@ class Body:
             if operand.constant is None:
                 return self.add(ops.SizeOp.get(operand)).to(dtype)
             operand = operand.constant
-        key = repr(operand), dtype  # as text, -0.0 is not 0.0
+        key = repr(operand), dtype  # `repr` tells -0.0 from 0.0
         if key not in self._constants:
             self._constants[key] = self.add(ops.ConstantOp.get(operand, dtype))
         return self._constants[key]
@@ -62,9 +62,9 @@ class Value:
     body: Body
     ssa: SSAValue
     dtype: DType
-    """As torch sees it. Until a narrow float is rounded, `ssa` is an f32."""
+    """The dtype that torch sees. Until a narrow float is rounded, `ssa` is an f32."""
     is_scalar: bool = False
-    """A Python number that is known only at run time."""
+    """The value is a Python number that is known only at run time."""
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -103,6 +103,7 @@ class Value:
         return (*self.shape[:dim], size, *self.shape[dim + 1 :])
 
     def held_as(self, dtype: DType) -> SSAValue:
+        """`ssa`, cast to `dtype` without first rounding it to the dtype that torch sees."""
         if tensor(self.ssa).dtype is dtype:
             return self.ssa
         return self.body.add(ops.CastOp.get(self.ssa, dtype)).ssa
@@ -120,6 +121,7 @@ class Value:
         return self.to(compute_type(self.dtype))
 
     def _moved(self, op: ops.GraphOp) -> Value:
+        """Adds an op that only moves elements, and so keeps the dtype that torch sees."""
         return replace(self.body.add(op), dtype=self.dtype)
 
     def broadcast(self, shape: Sequence[Expr], dims: Sequence[int]) -> Value:
@@ -131,7 +133,7 @@ class Value:
         return self.broadcast(shape, range(len(shape) - self.rank, len(shape)))
 
     def placed(self, dims: Sequence[int], rank: int) -> Value:
-        """With its dimensions at `dims`, among new ones of size 1."""
+        """Puts the dimensions at the positions `dims`, and adds ones of size 1 up to `rank`."""
         sizes = dict(zip(dims, self.shape))
         return self.broadcast([sizes.get(dim, ONE) for dim in range(rank)], dims)
 
@@ -169,24 +171,26 @@ class Value:
         return product(self.shape[dim] for dim in dims)
 
     def sum(self, dims: Sequence[int], keepdim: bool = True) -> Value:
+        if not dims:  # a sum starts from 0.0, which turns -0.0 into 0.0
+            return self.wide() + 0
         return self.wide().reduce(ops.SumOp, dims, keepdim)
 
     def mean(self, dims: Sequence[int], keepdim: bool = True) -> Value:
         return self.sum(dims, keepdim) / self.count(dims)
 
-    def reduce(self, kind: type[ops.ReductionOp], dims: Sequence[int], keepdim: bool) -> Value:
-        return self._reduce(kind, dims, keepdim)[0] if dims else self
+    def reduce(self, reduction: type[ops.ReductionOp], dims: Sequence[int], keepdim: bool) -> Value:
+        return self._reduce(reduction, dims, keepdim)[0] if dims else self
 
     def moments(self, dims: Sequence[int], keepdim: bool = True) -> list[Value]:
         """The mean, and the sum of squared deviations from it."""
         if not dims:
-            return self.unsqueeze(0).moments([0], False)
+            return self.unsqueeze(0).moments([0], keepdim=False)
         return self.wide()._reduce(ops.WelfordOp, dims, keepdim)
 
     def _reduce(
-        self, kind: type[ops.ReductionOp], dims: Sequence[int], keepdim: bool
+        self, reduction: type[ops.ReductionOp], dims: Sequence[int], keepdim: bool
     ) -> list[Value]:
-        self.body.add(op := kind.get(self.ssa, dims))
+        self.body.add(op := reduction.get(self.ssa, dims))
         results = [Value(self.body, result, self.dtype) for result in op.results]
         return [each.placed(op.kept_dims, self.rank) for each in results] if keepdim else results
 
@@ -204,7 +208,7 @@ def apply(name: str, *operands: Operand) -> Value:
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
-    """In the dtype of the first tensor of `a` and `b`."""
+    """The result has the dtype of `a`, or of `b` if only that is a tensor."""
     dtype, body = _first_tensor([a, b]).dtype, condition.body
     flags, *branches = _broadcast([condition, body.value(a, dtype), body.value(b, dtype)])
     return branches[0]._moved(ops.WhereOp.get(flags.ssa, *_held_alike(branches)))
@@ -232,4 +236,6 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     padded = [(ONE,) * (rank - len(shape)) + shape for shape in shapes]
     # A symbolic size may yet be 1, so a constant is the safer choice.
-    return tuple(min(sizes, key=lambda s: (s == 1, s.constant is None)) for sizes in zip(*padded))
+    return tuple(
+        min(sizes, key=lambda size: (size == 1, size.constant is None)) for sizes in zip(*padded)
+    )
