@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend.torch_backend import aten, unused_outputs
+from fuser.frontend.torch_backend import aten, unused_outputs, version_checks
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.graphs import streams, subgraphs
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
@@ -45,6 +45,7 @@ class Compiler:
         types = {each.device.type for each in self._examples}
         self._device_type = next((each for each in ("cuda", "meta") if each in types), "cpu")
         self._variants: unused_outputs.Variants | None = None
+        self._version_checks: list[version_checks.VersionCheck] = []
         self._faulty_rules: dict[object, str] = {}
         self._compile_part = cache(self._as_function)
 
@@ -122,6 +123,7 @@ class Compiler:
         if backward := self.backward:
             can_omit = unused_outputs.can_omit_gradients(backward.graph, self._examples)
             run = unused_outputs.omitting_gradients(run) if can_omit else run
+            run = version_checks.recording_versions(run, self._version_checks)
             if workers.are_ready():  # they can work on backward while forward runs
                 omitted = unused_outputs.likely_omitted(backward.graph) if can_omit else []
                 self._backward_variants(backward)(tuple(omitted))
@@ -131,9 +133,9 @@ class Compiler:
     def _partition(
         self, joint: fx.GraphModule, inputs: Any, **settings: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        _prepare(joint.graph)
         with traced("partitioning the joint graph"):
-            forward, self.backward = partition(joint, inputs, self._is_fusible, **settings)
+            parts = partition(joint, inputs, _prepare, self._is_fusible, **settings)
+        forward, self.backward, self._version_checks = parts
         return forward, self.backward
 
     def _compile_forward(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
@@ -145,6 +147,7 @@ class Compiler:
 
     def _compile_backward(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         run = unused_outputs.for_given_gradients(gm, self._backward_variants(gm))
+        run = version_checks.checking_versions(run, gm.graph)
         return torch_private.boxed(_hidden_from_dynamo(run))
 
     def _backward_variants(self, backward: fx.GraphModule) -> unused_outputs.Variants:

@@ -4,24 +4,71 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.graphs.nodes import is_item, op_name, value_of
-from fuser.runtime.common.torch_private import min_cut_partition
+from fuser.frontend.torch_backend.overwrites import Overwrites
+from fuser.frontend.torch_backend.version_checks import VersionCheck
+from fuser.runtime.common import torch_private
 
 # Drawing a random number again costs about as much as storing a mask and reading it.
-_DEAR_OPS = frozenset({"fuser.uniform"})
+_EXPENSIVE_OPS = frozenset({"fuser.uniform"})
+
+
+class Partition(NamedTuple):
+    forward: fx.GraphModule
+    backward: fx.GraphModule
+    version_checks: list[VersionCheck]
+
+
+def partition(
+    joint: fx.GraphModule,
+    inputs: Any,
+    simplify: Callable[[fx.Graph], None],
+    is_fusible: Callable[[fx.Node], bool],
+    **settings: Any,
+) -> Partition:
+    """`settings` are those that AOTAutograd gives a partitioner."""
+    static_inputs = settings.get("static_lifetime_input_indices") or ()
+    # Only the graph as it was traced shows what eager saves.
+    overwrites = Overwrites(joint.graph, settings["num_fwd_outputs"], static_inputs)
+    simplify(joint.graph)
+    is_fusible = cache(is_fusible)
+
+    def is_cheap(node: fx.Node) -> bool:
+        """Ops with several results, such as norms, return the statistics that backward needs."""
+        return (
+            isinstance(value_of(node), torch.Tensor)
+            and is_fusible(node)
+            and op_name(node) not in _EXPENSIVE_OPS
+            and not aten.is_matched_exactly(node)
+        )
+
+    banned = overwrites.ban_recomputation(is_cheap)
+    forward, backward = torch_private.min_cut_partition(
+        joint,
+        inputs,
+        lambda usual: _OpTypes(usual, is_fusible, lambda n: n not in banned and is_cheap(n)),
+        **settings,
+    )
+    overwrites.copy_saved_tensors(forward, backward)
+    return Partition(forward, backward, overwrites.version_checks(forward))
 
 
 class _OpTypes:
     """Stands in for the partitioner's lists of ops, which describe Inductor."""
 
-    def __init__(self, usual: Any, is_fusible: Callable[[fx.Node], bool]) -> None:
-        self._usual, self._is_ours = usual, cache(is_fusible)
+    def __init__(
+        self,
+        usual: Any,
+        is_fusible: Callable[[fx.Node], bool],
+        is_recomputable: Callable[[fx.Node], bool],
+    ) -> None:
+        self._usual, self._is_fusible, self._is_recomputable = usual, is_fusible, is_recomputable
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._usual, name)
@@ -30,18 +77,11 @@ class _OpTypes:
         return bool(self._usual.is_view(node)) or (aten.is_view(node) and not is_item(node))
 
     def is_fusible(self, node: fx.Node) -> bool:
-        if not isinstance(value_of(node), torch.Tensor | tuple | list):
-            return bool(self._usual.is_fusible(node))
-        return self._is_ours(node)
+        if isinstance(value_of(node), torch.Tensor | tuple | list):
+            return self._is_fusible(node)
+        return bool(self._usual.is_fusible(node))
 
     def is_recomputable(self, node: fx.Node) -> bool:
-        """Ops with several results, such as norms, return the statistics that backward needs."""
-        is_single = not isinstance(value_of(node), tuple | list)
-        is_cheap = self.is_fusible(node) and is_single and op_name(node) not in _DEAR_OPS
-        return is_cheap and not aten.is_matched_exactly(node)
-
-
-def partition(
-    joint: fx.GraphModule, inputs: Any, is_fusible: Callable[[fx.Node], bool], **settings: Any
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    return min_cut_partition(joint, inputs, lambda usual: _OpTypes(usual, is_fusible), **settings)
+        if isinstance(value_of(node), torch.Tensor | tuple | list):
+            return self._is_recomputable(node)
+        return bool(self._usual.is_fusible(node))  # arithmetic on sizes

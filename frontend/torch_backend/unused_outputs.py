@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd.function import BackwardCFunction
 
 from fuser.frontend.torch_backend.graphs.nodes import is_dense, value_of
 from fuser.frontend.torch_backend.runner import Boxed
@@ -50,21 +50,28 @@ def likely_omitted(backward: fx.Graph) -> list[int]:
 
 def omitting_gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        started = torch_private.next_sequence_number()
-        outputs = forward(*args)
-        if not torch_private.is_autograd_compiled():  # which traces the whole backward graph
-            for output in outputs:
-                node: Any = getattr(output, "grad_fn", None)
-                # An input that is passed through has an older node.
-                if (
-                    isinstance(node, BackwardCFunction)
-                    and torch_private.sequence_number(node) >= started
-                ):
-                    node.set_materialize_grads(False)
-                    break
-        return outputs
+        results, node = call_and_find_node(forward, args)
+        if node and not torch_private.is_autograd_compiled():  # it traces all of backward
+            node.set_materialize_grads(False)
+        return results
 
     return run
+
+
+def call_and_find_node(forward: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
+    """The results of a graph from AOTAutograd, and the autograd node that runs its backward pass.
+    That node may be behind the views among the results, or behind the update of an input."""
+    started = torch_private.next_sequence_number()
+    results = forward(*args)
+    for value in chain(results, args):
+        pending = [getattr(value, "grad_fn", None)]
+        while pending:
+            node = pending.pop()
+            if node is not None and torch_private.sequence_number(node) >= started:
+                if torch_private.runs_aot_graph(node):
+                    return results, node
+                pending += (earlier for earlier, _ in node.next_functions)
+    return results, None
 
 
 def variants(

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -160,6 +160,20 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def running_autograd_node() -> Any:
+    """The node whose backward pass this thread is in, or None."""
+    return torch._C._current_autograd_node()
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each in-place op on the tensor or on a view of it."""
+    return tensor._version
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 # Dynamo and AOTAutograd
 
 
@@ -199,6 +213,69 @@ def min_cut_partition(
     # The partitioner has no parameter for this. Dynamo compiles in one thread at a time.
     with patch.object(partitioners, "get_default_op_list", lambda: ours):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def runs_aot_graph(node: Any) -> bool:
+    """Whether an autograd node is the one that AOTAutograd makes for a call of its graph."""
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+class Port(NamedTuple):
+    """An argument or a result of the function that AOTAutograd returns."""
+
+    is_input: bool
+    position: int
+
+
+def joint_inputs(joint: fx.Graph) -> dict[fx.Node, Port | None]:
+    """The inputs of forward. One port feeds several if it takes a tensor subclass."""
+    inputs = joint.find_nodes(op="placeholder")
+    return {node: _port(node.meta["desc"]) for node in inputs if node.name.startswith("primals")}
+
+
+def joint_results(joint: fx.Graph) -> list[tuple[fx.Node, Port]]:
+    """What forward returns. The port is an input's if AOTAutograd copies the value to it."""
+    end = joint.output_node()
+    ports = zip(tree_leaves(end.args), map(_port, end.meta["desc"]), strict=True)
+    return [(node, port) for node, port in ports if isinstance(node, fx.Node) and port]
+
+
+def differentiated_inputs(joint: fx.Graph) -> set[Port | None]:
+    outputs = joint.output_node().meta["desc"]
+    whole = (getattr(each, "base", each) for each in outputs)  # a subclass returns its parts
+    return {_port(each.grad_of) for each in whole if hasattr(each, "grad_of")}
+
+
+def _port(descriptor: Any) -> Port | None:
+    from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+
+    if isinstance(descriptor, PlainAOTInput | PlainAOTOutput):
+        return Port(isinstance(descriptor, PlainAOTInput), descriptor.idx)
+    for field in ("base", "base_of", "mutated_input"):
+        if hasattr(descriptor, field):
+            return _port(getattr(descriptor, field))
+    return None
+
+
+def backward_nodes(joint: fx.Graph) -> set[fx.Node]:
+    """The incoming gradients, and the nodes that were traced during the backward pass. Those of
+    an autograd function have no tag, so they are found through their neighbours."""
+    tags = {node: node.meta.get("partitioner_tag") or "" for node in joint.nodes}
+    found: set[fx.Node] = set()
+    for node, tag in tags.items():
+        is_gradient = node.op == "placeholder" and node.name.startswith("tangents")
+        if is_gradient or tag.endswith("backward") or found.intersection(node.all_input_nodes):
+            found.add(node)
+    found.discard(joint.output_node())
+    for node, tag in reversed(tags.items()):
+        if not tag and node.op == "call_function" and found.intersection(node.users):
+            found.add(node)
+    return found
+
+
+def is_saved_without_version(node: fx.Node) -> bool:
+    """As an autograd function saves a tensor with `ctx.x = x`."""
+    return bool(node.meta.get("saved_tensor_with_no_vc_check"))
 
 
 def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

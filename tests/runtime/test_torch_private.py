@@ -207,6 +207,60 @@ def test_with_flat_inputs():
     assert private.with_flat_inputs(module, [pair], compile_flat)(pair) == 1 and counts == [2]
 
 
+def test_versions_and_hooks():
+    x = torch.ones(2)
+    before = private.version(x)
+    x[0].neg_()
+    assert private.version(x) > before and not private.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert private.has_saved_tensor_hooks()
+
+
+def test_running_autograd_node():
+    y, seen = torch.ones((), requires_grad=True).sin(), []
+    y.grad_fn.register_prehook(lambda _: seen.append(private.running_autograd_node()))
+    y.backward()
+    assert seen == [y.grad_fn] and private.running_autograd_node() is None
+
+
+class Stashing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor.exp()
+        return x * ctx.factor
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor.sin(), None
+
+
+@needs_dynamo
+def test_what_a_joint_graph_tells():
+    def function(x, factor):
+        return Stashing.apply(x.mul_(2), factor)
+
+    def partition(joint, inputs, **settings):
+        graph, x, factor = joint.graph, private.Port(True, 0), private.Port(True, 1)
+        assert [*private.joint_inputs(graph).values()] == [x, factor]
+        assert [port for _, port in private.joint_results(graph)] == [x, private.Port(False, 0)]
+        assert private.differentiated_inputs(graph) == {x}
+        (exp,) = graph.find_nodes(op="call_function", target=aten.exp.default)
+        assert [user in private.backward_nodes(graph) for user in exp.users] == [False, True]
+        assert private.is_saved_without_version(exp)
+        return private.min_cut_partition(joint, inputs, lambda usual: usual, **settings)
+
+    def backend(module, inputs):
+        def as_it_is(graph, _):
+            return private.boxed(lambda args: graph(*args))
+
+        hooks = {"fw_compiler": as_it_is, "partition_fn": partition}
+        return private.trace_with_aot_autograd(module, inputs, {}, **hooks)
+
+    x = torch.ones(2, requires_grad=True) * 1
+    y = torch.compile(function, backend=backend, fullgraph=True)(x, torch.ones(2))
+    assert private.runs_aot_graph(y.grad_fn) and not private.runs_aot_graph(x.grad_fn)
+
+
 @needs_gpu
 def test_stream_by_index():
     stream, found = torch.cuda.Stream(), []

@@ -16,10 +16,11 @@ from fuser.frontend.torch_backend.aten.nodes import (
     producer_of,
 )
 from fuser.frontend.torch_backend.aten.objections import objection
-from fuser.frontend.torch_backend.aten.random import share_random_keys
+from fuser.frontend.torch_backend.aten.random import define_op, share_random_keys
 
 __all__ = [
     "decompositions",
+    "define_op",
     "device_of",
     "is_matched_exactly",
     "is_view",

@@ -228,9 +228,10 @@ def _threshold(out: Result, *args: Operand) -> Value:
 @rule("clamp hardtanh")
 def _clamp(out: Result, x: Value, low: Operand | None, high: Operand | None) -> Value:
     refuse_overflow(compute_type(out.dtype), low, high)
-    x, low, high = (_operand(out, each, out.dtype, is_rounded=False) for each in (x, low, high))
-    x = x if low is None else x.maximum(low)
-    return x if high is None else x.minimum(high)
+    x = _operand(out, x, out.dtype, is_rounded=False)
+    low, high = (_operand(out, limit, out.dtype, is_rounded=False) for limit in (low, high))
+    x = x if low is None else apply("maximum", x, low)
+    return x if high is None else apply("minimum", x, high)
 
 
 rule("clamp_min")(lambda out, x, low: _clamp(out, x, low, None))

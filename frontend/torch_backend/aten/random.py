@@ -30,7 +30,9 @@ _PRECISION = {4: 24, 8: 53}
 _library = torch.library.Library("fuser", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> None:
+def define_op(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any
+) -> None:
     name = _library.define(schema, tags=tags)  # type: ignore[no-untyped-call]
     _library.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"fuser::{name}", fake, lib=_library)
@@ -49,13 +51,13 @@ def _uniform_in_torch(key: Tensor, size: Sequence[int], dtype: torch.dtype) -> T
 
 
 # An op's results may share no memory, so this one copies. A plan calls `draw_keys` itself.
-_define(
+define_op(
     "keys(int count, Device device) -> Tensor[]",
     lambda count, device: [key.clone() for key in draw_keys(count, device)],
     lambda count, device: [torch.empty(2, dtype=torch.int64, device=device) for _ in range(count)],
     torch.Tag.nondeterministic_seeded,
 )
-_define(
+define_op(
     "uniform(Tensor key, SymInt[] size, ScalarType dtype) -> Tensor",
     _uniform_in_torch,
     lambda key, size, dtype: key.new_empty(size, dtype=dtype),
