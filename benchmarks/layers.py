@@ -16,7 +16,7 @@ import transformers
 
 from fuser.frontend.torch_backend.compiler import Compiler
 from fuser.frontend.torch_backend.options import Options
-from fuser.frontend.torch_backend.report.meta_attention import use_library_attention
+from fuser.frontend.torch_backend.report.meta_tensors import as_on_a_gpu
 from fuser.frontend.torch_backend.runner import Runner
 from fuser.runtime.compile.plan import Launch
 from fuser.runtime.program import clear_caches
@@ -58,13 +58,13 @@ def measure(name, layers):
     with torch.device("meta"):
         model = MODELS[name](layers).bfloat16().train()
         tokens = torch.zeros(4, 1024, dtype=torch.long)
-    compilers = []
+    model.loss_type, compilers = "ForCausalLM", []
 
     def stop(*inputs):
         raise Compiled
 
     def backend(module, examples):
-        use_library_attention(module)
+        as_on_a_gpu(module)
         compilers.append(compiler := TimedCompiler(module))
         compiler.compile(examples)
         compiler.compile_graph(compiler.backward, "backward")
@@ -73,7 +73,9 @@ def measure(name, layers):
     torch.compiler.reset()
     clear_caches()
     with suppress(Compiled):
-        torch.compile(model, backend=backend, fullgraph=True)(tokens, labels=tokens)
+        torch.compile(model, backend=backend, fullgraph=True)(
+            tokens, labels=tokens, use_cache=False
+        )
     return compilers[0]
 
 

@@ -6,8 +6,8 @@ on first use, since they take seconds and a `FusionDefinition` needs neither.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -16,7 +16,12 @@ import torch
 from torch import Tensor, fx
 from torch._C._distributed_c10d import Store
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+    fake_tensor_tls,
+    unset_fake_temporarily,
+)
 from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
@@ -179,6 +184,17 @@ def has_saved_tensor_hooks() -> bool:
 
 def is_autograd_compiled() -> bool:
     return bool(torch._dynamo.config.compiled_autograd)
+
+
+@contextmanager
+def allowing_real_tensors() -> Iterator[None]:
+    """In it, tracing takes a tensor that is not fake for a constant."""
+    previous = fake_tensor_tls.allow_non_fake_inputs_override
+    fake_tensor_tls.allow_non_fake_inputs_override = True
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = previous
 
 
 def with_flat_inputs(

@@ -89,7 +89,7 @@ def test_a_large_model_is_previewed_on_meta_tensors():
     with torch.device("meta"):
         model = LlamaModel(LlamaConfig(num_hidden_layers=2, **sizes)).bfloat16()
         tokens = torch.zeros(4, 2048, dtype=torch.long)
-    forward, backward = fuser.report(model, tokens, use_cache=False).graphs
+    forward, backward = fuser.report(model, tokens).graphs
     attention = "aten._scaled_dot_product_cudnn_attention"
     assert [call.count for call in forward.left_to_aten if call.op == attention] == [2]
     assert min(forward.bytes_saved, backward.bytes_saved) > 10**9

@@ -40,7 +40,9 @@ def test_fake_tensors():
     with private.FakeTensorMode() as mode:
         assert isinstance(x := torch.ones(2), private.FakeTensor) and x.fake_mode is mode
         with private.unset_fake_temporarily():
-            assert type(torch.ones(2)) is torch.Tensor
+            assert type(real := torch.ones(2)) is torch.Tensor
+        with private.allowing_real_tensors():
+            assert isinstance(x + real, private.FakeTensor)
 
 
 def test_a_dispatch_mode_sees_ops():

@@ -13,7 +13,7 @@ from torch import fx
 from fuser.frontend.torch_backend.compiler import Compiler
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.report.describing import GraphDescription
-from fuser.frontend.torch_backend.report.meta_attention import use_library_attention
+from fuser.frontend.torch_backend.report.meta_tensors import as_on_a_gpu
 from fuser.frontend.torch_backend.report.reports import GraphReport, Report
 from fuser.frontend.torch_backend.report.undo import undoable
 from fuser.frontend.torch_backend.runner import Boxed, Runner
@@ -45,7 +45,7 @@ def report(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repor
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         is_whole = torch_private.code_being_traced() is call.__code__
         traced.add(torch_private.code_being_traced())
-        use_library_attention(module)
+        as_on_a_gpu(module)
         graphs.extend(_Reporter(module).describe(examples))
         if is_whole and not torch_private.ends_in_graph_break(module):
             return _stop
@@ -57,6 +57,7 @@ def report(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repor
         restoring.callback(lambda: [*map(torch_private.forget_compiled, {call.__code__, *traced})])
         for buffer in model.buffers() if isinstance(model, torch.nn.Module) else ():
             restoring.callback(buffer.data.copy_, buffer.detach().clone())
+        restoring.enter_context(torch_private.allowing_real_tensors())  # see `as_on_a_gpu`
         torch.compile(call, backend=backend, dynamic=False)()
     return Report(tuple(graphs))
 
