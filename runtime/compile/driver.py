@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,11 +17,14 @@ from fuser.passes.segmentation.segment import SegmentPass
 from fuser.runtime.common.counters import COUNTERS
 from fuser.runtime.common.diagnostics import Dump, InternalError, dump_root, leaving_repro, traced
 from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.compile import workers
 from fuser.runtime.compile.compiler import Options, run_passes
 from fuser.runtime.compile.identity import digest
 from fuser.runtime.compile.plan import Hint, Plan
 from fuser.runtime.compile.reading import plan_of
 from fuser.runtime.compile.segments import Build, Recover, can_link, compile_and_link
+
+_compiling_here = threading.Lock()
 
 
 def compile_plan(
@@ -31,13 +35,20 @@ def compile_plan(
 ) -> Plan:
     """`source` gives a fresh module each time, since a repro needs one that no pass saw."""
     start = time.perf_counter()
+    is_alone = _compiling_here.acquire(blocking=False)
     try:
-        plan = _Compilation(source, options).run(build, recover)
+        compilation = _Compilation(source, options)
+        # Threads would take turns, so a model's backward graph is better off in another process.
+        plan = None if is_alone else compilation.run_in_a_worker(build)
+        plan = plan or compilation.run(build, recover)
     except InternalError:
         if not recover:
             raise
         # The crash may have been a trial's. The segment that is to blame then fails by itself.
         plan = _Compilation(source, options, survives_trials=True).run(build, recover)
+    finally:
+        if is_alone:
+            _compiling_here.release()
     COUNTERS.compiles += 1
     COUNTERS.compile_seconds += time.perf_counter() - start
     return plan
@@ -76,6 +87,15 @@ class _Compilation:
             for kernel in plan.kernels:
                 dump.write(f"{kernel.name}.cu", kernel.source)
         return replace(plan, hints=self._hints)
+
+    def run_in_a_worker(self, build: Build | None) -> Plan | None:
+        """None if there is no worker, or on any failure, which `run` then traces to its segment."""
+        with working_on_ir():
+            job = None if self._dump else workers.submit(self._module, self._options)
+        if (plan := job.result() if job else None) is None:
+            return None
+        has_failed = build and any(binary.exception() for binary in build(plan.kernels))
+        return None if has_failed else replace(plan, hints=self._hints)
 
     def _lower_whole(self) -> Plan:
         with working_on_ir(), self._leaving_repro():

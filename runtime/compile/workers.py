@@ -1,6 +1,6 @@
-"""Other processes that lower segments, so that a model's kernels compile side by side.
+"""Other processes that lower modules, so that a model's segments and graphs compile side by side.
 
-Whatever goes wrong in one, the caller then lowers that segment itself, and raises the errors. A job
+Whatever goes wrong in one, the caller then lowers that module itself, and raises the errors. A job
 and its plan are a line of JSON each. A worker needs no torch, so it starts within a second.
 """
 
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
-from fuser.dialects.common.locations import mark_origins
+from fuser.dialects.common.locations import Place, defining_ops, location_at, mark_origins, place
 from fuser.dialects.text import parse_module
 from fuser.runtime.common.diagnostics import log, trace
 from fuser.runtime.common.encoding import decode, encode
@@ -82,7 +82,7 @@ class _Pool:
                         if "plan" in answer:
                             plan = plan_from_json(answer["plan"])
                         else:
-                            trace(f"a worker failed on a segment: {answer['error']}")
+                            trace(f"a worker failed on a module: {answer['error']}")
                     finally:
                         job.result.set_result(plan)
         finally:
@@ -114,7 +114,11 @@ def submit(module: ModuleOp, options: Options) -> Future[Plan | None] | None:
     """Gives a worker a module to lower, if one is ready. A failure there gives no plan."""
     if not are_ready():
         return None
-    job = _Job(json.dumps({"ir": str(module), "options": encode(options, Options)}), Future())
+    # Passes only ask which ops come from the same line, so a number stands for each.
+    numbers: dict[Place | None, int] = {}
+    lines = [numbers.setdefault(place(op), len(numbers)) for op in defining_ops(module)]
+    request = {"ir": str(module), "lines": lines, "options": encode(options, Options)}
+    job = _Job(json.dumps(request), Future())
     return job.result if _pool.submit(job) else None
 
 
@@ -141,7 +145,10 @@ def _exchange(process: subprocess.Popen[str], request: str | None) -> str:
 
 def _answer(job: dict[str, Any]) -> dict[str, Any]:
     try:
-        mark_origins(module := parse_module(job["ir"], "<job>"))
+        module = parse_module(job["ir"], "<job>")
+        for op, line in zip(defining_ops(module), job["lines"], strict=True):
+            op.location = location_at("<job>", line)
+        mark_origins(module)
         return {"plan": plan_to_json(lower(module.clone, decode(job["options"], Options)))}
     except Exception as error:
         return {"error": repr(error)}

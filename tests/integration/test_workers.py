@@ -11,7 +11,8 @@ from support.backend import (
 )
 
 import fuser
-from fuser.runtime.compile import segments, workers
+from fuser.runtime.compile import driver, segments, workers
+from fuser.runtime.compile.compiler import run_passes
 
 
 @pytest.fixture
@@ -38,6 +39,11 @@ def test_a_worker_runs_the_passes_and_its_death_loses_nothing(worker, monkeypatc
 
     assert_like_eager(function, [randn(7, 7)])
     assert fuser.stats().compiles > before and not local
+
+    with driver._compiling_here:  # as if by another thread
+        monkeypatch.setattr(driver, "run_passes", None)
+        assert_like_eager(function, [randn(8, 8)])
+        monkeypatch.setattr(driver, "run_passes", run_passes)
 
     worker.kill()
     assert_like_eager(function, [randn(9, 9)])
