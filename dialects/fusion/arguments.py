@@ -2,8 +2,9 @@
 
     x0, [x1, None], [n0, 64], alpha=0.5, dtype=torch.float32, device=device('cuda:0')
 
-`x0` is the call's first operand, and `n0` the first of its sizes. The rest are constants. The text
-is parsed into plain data and never evaluated.
+`x0` is the call's first operand, and `n0` the first of its sizes. The rest are constants.
+`view(x0, [2, n0], [n0, 1], 8)` is the memory of `x0` with those sizes and strides, from 8 elements
+after its first. The text is parsed into plain data and never evaluated.
 """
 
 from __future__ import annotations
@@ -39,8 +40,20 @@ class Device:
     name: str
 
 
+@dataclass(frozen=True)
+class View:
+    base: Operand
+    shape: list[Argument]
+    strides: list[Argument]
+    shift: Argument
+
+    @property
+    def parts(self) -> tuple[Argument, ...]:
+        return self.base, self.shape, self.strides, self.shift
+
+
 Leaf = Operand | Size | TorchConstant | Device | bool | int | float | complex | str | None
-Argument = Leaf | list["Argument"] | tuple["Argument", ...] | dict[str, "Argument"]
+Argument = Leaf | View | list["Argument"] | tuple["Argument", ...] | dict[str, "Argument"]
 
 _REFERENCE = re.compile(r"([xn])(\d+)")
 _NOT_FINITE = {"inf": math.inf, "nan": math.nan}
@@ -53,6 +66,19 @@ class Arguments:
 
     def leaves(self) -> Iterator[Leaf]:
         return leaves_of((*self.positional, *(value for _, value in self.named)))
+
+    def replacing(self, old: Operand, new: Argument) -> Arguments:
+        """Inside a `View`, `old` stays."""
+
+        def replaced(argument: Argument) -> Argument:
+            if isinstance(argument, list | tuple):
+                return type(argument)(map(replaced, argument))
+            if isinstance(argument, dict):
+                return {key: replaced(value) for key, value in argument.items()}
+            return new if argument == old else argument
+
+        named = tuple((name, replaced(value)) for name, value in self.named)
+        return Arguments(tuple(map(replaced, self.positional)), named)
 
     def __str__(self) -> str:
         named = (
@@ -68,6 +94,8 @@ def leaves_of(argument: Argument) -> Iterator[Leaf]:
             yield from leaves_of(item)
     elif isinstance(argument, dict):
         yield from leaves_of(list(argument.values()))
+    elif isinstance(argument, View):
+        yield from leaves_of(argument.parts)
     else:
         yield argument
 
@@ -82,6 +110,8 @@ def _spell(argument: Argument) -> str:
             return f"torch.{name}"
         case Device(name):
             return f"device({name!r})"
+        case View():
+            return f"view{_spell(argument.parts)}"
         case complex():
             return f"complex({argument.real!r}, {argument.imag!r})"
         case list():
@@ -134,6 +164,9 @@ def _read(node: ast.expr) -> Argument:
             return TorchConstant(name)
         case ast.Call(ast.Name("device"), [ast.Constant(str(name))], []):
             return Device(name)
+        case ast.Call(ast.Name("view"), [base, ast.List(shape), ast.List(strides), shift], []):
+            if isinstance(memory := _read(base), Operand) and len(shape) == len(strides):
+                return View(memory, [*map(_read, shape)], [*map(_read, strides)], _read(shift))
         case ast.Call(ast.Name("complex"), [first, second], []):
             real, imaginary = _read(first), _read(second)
             if isinstance(real, float) and isinstance(imaginary, float):

@@ -259,6 +259,13 @@ class AliasOp(ClauseOp):
         require(base.dtype is result.dtype, f"an alias of {base.dtype} cannot be {result.dtype}")
 
 
+def base_of(value: SSAValue) -> SSAValue:
+    """The value whose memory `value` is, through any aliases."""
+    while isinstance(value.owner, AliasOp):
+        value = value.owner.base
+    return value
+
+
 @irdl_op_definition
 class AllocOp(ClauseOp):
     """Memory that nothing has written yet."""

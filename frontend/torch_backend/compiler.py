@@ -86,7 +86,7 @@ class Compiler:
             subgraphs.compile_bodies(module, self._compile_part)
             subgraphs.outline_spans(module, device, self._is_fusible, self._compile_part)
             try:
-                translated = translate(module, device, self._is_fusible)
+                translated = translate(module, device, self._is_fusible, kind == "inference")
             except Exception as error:
                 report_failure("a graph", error, self._options.strict)
                 run = in_aten(module)

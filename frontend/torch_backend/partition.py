@@ -15,8 +15,10 @@ from fuser.frontend.torch_backend.overwrites import Overwrites
 from fuser.frontend.torch_backend.version_checks import VersionCheck
 from fuser.runtime.common import torch_private
 
-# Drawing a random number again costs about as much as storing a mask and reading it.
-_EXPENSIVE_OPS = frozenset({"fuser.uniform"})
+# Drawing a random number again costs about as much as storing a mask and reading it. A scatter
+# takes a kernel of its own, and may choose differently among repeated indices the second time.
+_SCATTERS = "_unsafe_index_put", "index_copy", "index_fill", "index_put", "scatter"
+_EXPENSIVE_OPS = frozenset({"fuser.uniform", *(f"aten.{name}" for name in _SCATTERS)})
 
 
 class Partition(NamedTuple):

@@ -37,6 +37,7 @@ from fuser.dialects.fusion.program import (
     CallOp,
     FuncOp,
     ReturnOp,
+    base_of,
     entry_of,
 )
 from fuser.passes.analysis.facts import Facts
@@ -44,7 +45,7 @@ from fuser.passes.analysis.index_maps import may_overlap_itself, same_layout
 from fuser.passes.buffers.callees import Callees
 from fuser.passes.buffers.order import StepOrder
 from fuser.passes.buffers.reuse import reuse_dead_operands
-from fuser.passes.buffers.sharing import base_of, has_own_memory, reads_of
+from fuser.passes.buffers.sharing import has_own_memory, reads_of
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,8 @@ class _Bufferizer:
         if base in self._inside:
             if self._bound_for.get(result) is not self._inside[base]:
                 return "the destination is an input that must keep its value"
+            if not same_layout(tensor(old), tensor(self._inside[base]), self._facts.known):
+                return "the destination is an input in another layout"
         elif base not in self._temporaries:
             return "the destination's memory may belong to another tensor"
         if not same_layout(tensor(old), tensor(result), self._facts.known):

@@ -9,13 +9,7 @@ from xdsl.ir import Operation, SSAValue, Use
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
-from fuser.dialects.fusion.program import AliasOp, AllocOp, CallOp
-
-
-def base_of(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, AliasOp):
-        value = value.owner.base
-    return value
+from fuser.dialects.fusion.program import AliasOp, AllocOp, CallOp, base_of
 
 
 def has_own_memory(op: Operation) -> bool:

@@ -62,9 +62,12 @@ class Layouts:
             if isinstance(op, GraphOp):
                 order = tuple(dim for dim in self._propagate(op) if op.type.shape[dim] != 1)
                 self._orders |= dict.fromkeys(op.results, order)
-        for op in func.block.ops:
+        for op in reversed(func.block.ops):
             if isinstance(op, UpdateOp) and isinstance((first := first_version(op)).owner, GraphOp):
                 self._orders[first] = self._order(op.target)
+            elif isinstance(op, ScatterOp) and (op.type.strides or op.result in self._storage):
+                # A scatter's result is its destination's memory, so they need the same layout.
+                self._storage[op.destination] = self._storage.get(op.result, op.type)
 
     def storage(self, value: SSAValue) -> Tensor:
         """The type of `value` once it is in memory."""

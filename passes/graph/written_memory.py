@@ -10,7 +10,9 @@ Made this early, such a copy fuses: here one kernel stores both `%y` and `%x`.
 from __future__ import annotations
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.rewriter import Rewriter
 
+from fuser.dialects.common.base import retype
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion.library import UpdateOp
@@ -46,6 +48,7 @@ def separate_written_memory(func: FuncOp, facts: Facts) -> None:
     if func is not entry_of(facts.module):
         return
     updates = [op for op in func.block.ops if isinstance(op, UpdateOp)]
+    _absorb_copies(func, {value for update in updates for value in versions(update)})
     targets = {update.target for update in updates}
     for position, value in enumerate(func.terminator.operands if updates else ()):
         if _viewed(value) in targets:  # the caller gets the old value
@@ -59,8 +62,19 @@ def separate_written_memory(func: FuncOp, facts: Facts) -> None:
     for op in [op for op in func.block.ops if isinstance(op, ScatterOp) and not op.view]:
         old, layout = op.destination, tensor(op.destination)
         is_kept_input = isinstance(old, BlockArgument) and bound_for.get(op.result) is not old
-        if is_kept_input or layout.expanded or layout.passing is not Passing.MEMORY:
+        is_whole = not isinstance(old.owner, AliasOp) and not layout.expanded
+        if is_kept_input or not is_whole or layout.passing is not Passing.MEMORY:
             _copy_operand(op, 0, _dense(old))
+
+
+def _absorb_copies(func: FuncOp, in_inputs: set[SSAValue]) -> None:
+    """A copy that only gives a scatter's result a layout goes, and the scatter takes the layout."""
+    for copy in [op for op in func.block.ops if isinstance(op, CopyOp) and op.type.strides]:
+        scatter = copy.input.owner
+        if not isinstance(scatter, ScatterOp) or scatter.view or scatter.type.strides:
+            continue
+        if not (copy.input in in_inputs or is_seen(copy.input) or copy.type.expanded):
+            Rewriter.replace_op(copy, [], [retype(copy.input, copy.type)])
 
 
 def _needs_own_memory(value: SSAValue, taken: set[SSAValue]) -> bool:

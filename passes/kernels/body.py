@@ -73,8 +73,9 @@ class BodyBuilder:
                 result, address = self._scatter(scatter, kind)
             else:
                 index = homes.of_output(value, kind)
-                result, address = self._request((value, index, ())), kind.address(index)
-            store = StoreOp.of([result, buffer], at=known.simplify(address))
+                result = self._request((value, index, ()))
+                address = known.simplify(kind.address(index))
+            store = StoreOp.of([result, buffer], at=address)
             self.block.add_op(inherit(store, value.owner))
 
     def answers_for(self, value: SSAValue) -> list[SSAValue]:
@@ -241,12 +242,13 @@ class BodyBuilder:
         for dim, positions in zip(op.dims.data, op.indices):
             position = self._request((positions, index, ()))
             place[dim] = self._subscript(op, position, window.shape[dim], ())
-        element = self._request((op.update, index, ()))
         address = self._known.simplify(window.address(place))
         for dim in op.dims.data:
+            # The subscript of a dimension of size 1 drops out of the address. A term that is always
+            # 0 keeps it, so that it is checked and the store is known to collide.
             if place[dim].name not in address.names:
-                element = self._checking(place[dim], element)
-        return element, address
+                address += place[dim] // window.shape[dim]
+        return self._request((op.update, index, ())), address
 
     def _subscript(self, op: Operation, position: SSAValue, size: Expr, mask: Mask) -> Expr:
         """A name for `position` in addresses, which is checked to be below `size`."""

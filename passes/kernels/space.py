@@ -17,7 +17,7 @@ from fuser.dialects.common.expr import ZERO, Expr, product, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Shape, Tensor, tensor
 from fuser.dialects.fusion.ops import GatherOp, GraphOp, PointwiseOp, ReductionOp, SliceOp, ViewOp
-from fuser.dialects.fusion.writes import ScatterOp
+from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import (
     Index,
@@ -77,6 +77,13 @@ def _stored(segment: Segment, output: SSAValue, layout: Tensor) -> tuple[SSAValu
     if scatter := segment.scatter_of(output):
         return scatter.update, tensor(scatter.update).shape
     return output, layout.stored_shape
+
+
+def _operand_in_step(op: GraphOp) -> SSAValue | None:
+    """The operand of a gather or an insertion that is read at the index of the result."""
+    if isinstance(op, GatherOp):
+        return op.index
+    return op.destination if isinstance(op, InsertSliceOp) else None
 
 
 class Homes:
@@ -166,13 +173,14 @@ class Homes:
         is_whole = not tensor(value).expanded
         if isinstance(owner, PointwiseOp):
             yield from ((operand, index) for operand in owner.operands if tensor(operand).rank)
+        elif isinstance(owner, InsertSliceOp):
+            yield owner.destination, index
         elif isinstance(owner, ViewOp) and not isinstance(owner, SliceOp):
             yield owner.input, operand_index(owner, index, self._known)
         for user in self._users.get(value, ()):
-            if isinstance(user, PointwiseOp) and user.type.rank == len(index):
+            is_pointwise = isinstance(user, PointwiseOp) and user.type.rank == len(index)
+            if is_pointwise or value is _operand_in_step(user):
                 yield user.results[0], index
-            elif isinstance(user, GatherOp) and user.index is value:
-                yield user.result, index
             elif isinstance(user, ViewOp):
                 if (image := result_index(user, index, self._known)) is not None:
                     yield user.result, image

@@ -28,6 +28,7 @@ from fuser.passes.heuristics.problem import Problem
 from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.ties import Hazards
+from fuser.passes.segmentation.old_values import OldValues
 from fuser.passes.segmentation.structure import Structures
 
 # Bounds the time that the CUDA compiler takes for a kernel, and that a trial merge takes here.
@@ -64,6 +65,7 @@ class RootedGraph:
         self.structures = Structures()
         self._verdicts: dict[Hashable, Verdict] = {}
         self._bytes: dict[SSAValue, int] = {}
+        self.old_values = OldValues(self.ops, self.bytes_of)
         updates = (op for op in self.ops if isinstance(op, UpdateOp))
         self._updated = {first_version(update): update.target for update in updates}
 
@@ -125,7 +127,9 @@ class RootedGraph:
     def verdict(self, roots: Iterable[Operation]) -> Verdict:
         """Equal segments are tried once. A trial leaves no guard, as a kernel is right for any
         sizes, and its schedule asks again what made it a good one."""
-        segment = self.segment(roots := list(roots))
+        if len(roots := list(roots)) > 1 and self.old_values.forbid(roots):
+            return Verdict("it would need a tensor both before and after a write to it")
+        segment = self.segment(roots)
         overwritten = self._overwritten(segment, is_merged=len(roots) > 1)
         structure = self.structures.of(segment)
         key = structure.key, *((n, structure.inputs.index(old)) for n, old in overwritten.items())

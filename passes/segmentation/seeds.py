@@ -1,8 +1,8 @@
 """Chooses the roots, so that each alone is a legal kernel.
 
 An op is a root if the host needs its result, if it reduces, if it is a scatter or a scatter's
-destination, if a fence parts it from a user, or if several roots need it and it is cheaper to read
-than to compute again.
+destination, if a fence or a write parts it from a user, or if several roots need it and it is
+cheaper to read than to compute again.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ def choose_roots(graph: RootedGraph) -> None:
         elif not isinstance(op, GraphOp):
             graph.roots.update(v.owner for v in op.operands if isinstance(v.owner, GraphOp))
     _root_before_fences(graph)
+    graph.roots.update(graph.old_values.last_readers(graph.roots))
     _root_shared_ops(graph, _cheap_ops(graph))
 
 

@@ -60,6 +60,11 @@ def storage_use_count(key: int) -> int:
     return int(torch._C._storage_Use_Count(key))
 
 
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that autograd takes `tensor` to be a view of, or else `tensor`."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_lazy_zero(tensor: Tensor) -> bool:
     """Autograd makes such tensors, which have no memory."""
     return bool(tensor._is_zerotensor())
@@ -134,6 +139,23 @@ def has_own_kernel(op: OpOverload) -> bool:
     """Ops of TorchScript alone have no kernel, and composite ones are gone once traced."""
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel(op._name) and not op.has_kernel_for_dispatch_key(composite)
+
+
+def mutated_views(
+    op: OpOverload, kwargs: Mapping[str, Any], describe: Callable[[int, Tensor], Any]
+) -> dict[str, Any]:
+    """The arguments that `op` writes to, given the `kwargs` of an `auto_functionalized_v2` around
+    it. `describe` is applied to each tensor, after the position of the base that it views."""
+    from torch._higher_order_ops import auto_functionalize
+
+    def described(view: Any) -> Any:
+        if isinstance(view, list):
+            return [*map(described, view)]
+        return view and describe(view.base_index, view.regenerate_view(bases))
+
+    bases, (names, types) = kwargs["_all_bases"], auto_functionalize.get_mutable_args(op)
+    views = auto_functionalize.read_view_information_from_args(names, types, dict(kwargs), bases)
+    return {name: described(view) for name, view in views.items()}
 
 
 def decompositions_of_torch() -> Mapping[Any, Callable[..., Any]]:

@@ -133,6 +133,12 @@ class OperatorCall(LibraryCall):
     into: tuple[int, ...] = ()
     is_fence: bool = False
 
+    @property
+    def ties(self) -> dict[int, int]:
+        """For each result that is the new value of an operand, the slot of that operand."""
+        new_values = self.results[len(self.results) - len(self.into) :]
+        return {slot: self.args[position] for slot, position in zip(new_values, self.into)}
+
 
 @dataclass(frozen=True)
 class Fallback(LibraryCall):
@@ -213,16 +219,28 @@ class Plan:
         has_calls = any(type(step) is LibraryCall for step in self.steps)
         return has_calls or any(kernel.checks for kernel in self.kernels)
 
-    def overwritten_inputs(self, step: Launch) -> list[int]:
-        roots = (self._roots.get(slot, slot) for slot in step.written)
+    def overwritten_inputs(self, step: Step) -> list[int]:
+        written: Iterable[int] = ()
+        match step:
+            case Launch():
+                written = step.written
+            case OperatorCall():
+                written = step.ties.values()
+            case Update():
+                written = [step.target]
+        roots = (self.roots.get(slot, slot) for slot in written)
         return [root for root in dict.fromkeys(roots) if root < self.input_count]
 
     @cached_property
-    def _roots(self) -> dict[int, int]:
+    def roots(self) -> dict[int, int]:
+        """Maps each slot that has no memory of its own to the slot that owns the memory."""
         roots: dict[int, int] = {}
         for step in self.steps:
-            if isinstance(step, Alias):
-                roots[step.slot] = roots.get(step.base, step.base)
+            if isinstance(step, Alias | Update):
+                base = step.base if isinstance(step, Alias) else step.target
+                roots[step.slot] = roots.get(base, base)
+            elif isinstance(step, OperatorCall):
+                roots |= {new: roots.get(old, old) for new, old in step.ties.items()}
         return roots
 
     def verify(self) -> None:

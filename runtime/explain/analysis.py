@@ -15,7 +15,7 @@ from fuser.runtime.common.signature import is_abstract
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile import binaries
 from fuser.runtime.compile.nvrtc import Binary
-from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, Update
+from fuser.runtime.compile.plan import Launch, LibraryCall
 from fuser.runtime.explain.endings import Endings
 from fuser.runtime.explain.levels import Levels, Work
 from fuser.runtime.explain.timing import Timing, time_steps
@@ -99,16 +99,6 @@ class Analysis:
         between = (slot for slot in range(len(plan.slots)) if slot not in names)
         names |= {slot: f"t{n}" for n, slot in enumerate(between)}
         return [names[slot] for slot in range(len(plan.slots))]
-
-    @cached_property
-    def roots(self) -> dict[int, int]:
-        """Maps each slot that has no memory of its own to the slot that owns the memory."""
-        roots: dict[int, int] = {}
-        for step in self.steps:
-            if isinstance(step, Alias | Update):
-                base = step.base if isinstance(step, Alias) else step.target
-                roots[step.slot] = roots.get(base, base)
-        return roots
 
     def bytes_of(self, type_: Tensor) -> int:
         return type_.stored_bytes.evaluate(self.sizes) if type_.passing is Passing.MEMORY else 0

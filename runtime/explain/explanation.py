@@ -44,10 +44,10 @@ class Explanation(Facade[Analysis]):
     def floor_bytes(self) -> int:
         """What one ideal kernel would move: the inputs that are needed and the outputs, once."""
         analysis, plan = self._state, self._state.plan
-        outputs = {analysis.roots.get(slot, slot) for slot in plan.outputs}
+        outputs = {plan.roots.get(slot, slot) for slot in plan.outputs}
         needed: Counter[tuple[int, bool]] = Counter()
         for access in (access for step in self.steps for access in step.accesses):
-            slot = analysis.roots.get(access.slot, access.slot)
+            slot = plan.roots.get(access.slot, access.slot)
             if slot < plan.input_count or (access.is_write and slot in outputs):
                 needed[slot, access.is_write] += access.floor_bytes
         return sum(min(n, analysis.bytes_of(plan.slots[slot])) for (slot, _), n in needed.items())

@@ -79,7 +79,7 @@ class BoundPlan:
         is_simulated = device.type == "cpu" and not executable.plan.is_abstract
         self.simulator = Simulator(self.plan.slots, values) if is_simulated else None
         run = executable.binder(device)(values, self._target(is_boxed))
-        self.run: Run = with_checked_writes(run, self.plan, values)
+        self.run: Run = with_checked_writes(run, self.plan, values, is_boxed)
 
     @property
     def plan(self) -> Plan:
@@ -93,7 +93,7 @@ class BoundPlan:
         target = self._target()
         target.mark = mark
         run = self.executable.binder(self.device, is_timed=True)(self.values, target)
-        return with_checked_writes(run, self.plan, self.values)
+        return with_checked_writes(run, self.plan, self.values, is_boxed=False)
 
     def _target(self, is_boxed: bool = False) -> Target:
         target = SimulatorTarget(self.simulator) if self.simulator else Target(self.device)

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from fuser.dialects.common.tensor import ALIGNMENT, Passing
-from fuser.dialects.fusion.arguments import Argument, Operand, Size, parse_arguments
+from fuser.dialects.fusion.arguments import Argument, Operand, Size, View, parse_arguments
 from fuser.runtime.common.python_source import Arithmetic, Source, integer, listed
 from fuser.runtime.common.torch_private import reinterpret
 from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
@@ -118,7 +118,8 @@ class LauncherWriter:
                 self.launch(step)
                 for slot in self.plan.overwritten_inputs(step):
                     bump = constant("bump", torch.autograd.graph.increment_version)
-                    line(f"{bump}({variable(slot)})")
+                    # AOTAutograd counts versions itself, and knows which writes do not count.
+                    line(f"if not target.is_boxed: {bump}({variable(slot)})")
             case OperatorCall():
                 self._call_operator(step)
             case LibraryCall():
@@ -144,14 +145,13 @@ class LauncherWriter:
             quoted = self.source.constant("name", name)
             words.append(f"{name}={value}" if is_plain else f"**{{{quoted}: {value}}}")
         call = f"{self.source.constant('operator', operator)}({', '.join(words)})"
-        count = len(step.results) - len(step.into)
-        returned, overwritten = step.results[:count], step.results[count:]
+        returned = [slot for slot in step.results if slot not in step.ties]
         if step.unpacks:
             self.source.line(f"{listed(map(variable, returned))} = {call}")
         else:
             self.source.line(f"{variable(returned[0])} = {call}" if returned else call)
-        for slot, position in zip(overwritten, step.into):
-            self.source.line(f"{variable(slot)} = {variable(step.args[position])}")
+        for new, old in step.ties.items():
+            self.source.line(f"{variable(new)} = {variable(old)}")
         for slot in returned:
             if slot in self._addressed:
                 self._conform(slot, step.function)
@@ -164,6 +164,8 @@ class LauncherWriter:
                 return variable(step.args[position])
             case Size(position):
                 return self.sizes.value(step.sizes[position])
+            case View():
+                return self.source.constant("alias", _alias) + self._argument(argument.parts, step)
             case list():
                 return f"[{', '.join(self._argument(item, step) for item in argument)}]"
             case tuple():

@@ -87,6 +87,7 @@ NO_OPINFO = {
         "unsafe_split_with_sizes": lambda: (randn(2, 5), [1, 0, 4], -1),
         "_reshape_alias _reshape_alias_copy": lambda: (randn(3, 4), [2, 6], [6, 1]),
         "_unsafe_index": lambda: (randn(3, 4), [None, ints(3, 0)]),
+        "_unsafe_index_put": lambda: (randn(3, 4), [None, ints(3, 0)], randn(2)),
         "prims::broadcast_in_dim": lambda: (randn(3, 1), [2, 3, 4], [1, 2]),
         "prims::convert_element_type": lambda: (randn(5), torch.bfloat16),
         "prims::scalar_tensor": lambda: (2.5, {"dtype": torch.float16, "device": DEVICE}),
@@ -213,6 +214,7 @@ def test_the_docs_list_exactly_the_ops():
     cells = " ".join(re.findall(r"^\|[^|]*\| `([^`]*)`", tables, re.MULTILINE))
     names = {op.overloadpacket.__name__ for op in (*RULES, *decompositions())}
     twins = {name for name in names if name.removesuffix("_copy") in names - {name}}
+    twins.remove("index_copy")  # it is a write, and no copy of `index`
     per_tensor = {name for name in names if name.startswith("_foreach_")}
     assert set(cells.split()) == names - twins - per_tensor
     assert all(name.removeprefix("_foreach_") in page for name in per_tensor)

@@ -50,7 +50,7 @@ def test_a_copy_of_a_whole_tensor_is_counted():
     rows = torch.tensor([1], device=DEVICE)
     update = lambda x: x.masked_scatter(x > 0, x).scatter_reduce(0, rows, x[:1], "prod")  # noqa: E731
     (graph,) = fuser.report(update, randn(1000)).graphs
-    assert graph.copied_bytes >= 2 * 4000 and graph.bytes_saved < 0
+    assert graph.copied_bytes == 2 * 4000 and graph.bytes_saved < 0  # the second needs no clone
 
 
 @pytest.mark.parametrize("has_break", [False, True])

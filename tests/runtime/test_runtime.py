@@ -306,7 +306,7 @@ def test_an_update_in_place_is_refused_where_torch_refuses_it():
         fd.execute([leaf])
     with torch.inference_mode():
         inference = -torch.ones(8, device=DEVICE)
-    for x in (leaf, inference):
+    for x in (leaf, leaf[:], inference):
         with pytest.raises(RuntimeError) as ours:
             fd.execute([x])
         assert x.tolist() == [-1] * 8

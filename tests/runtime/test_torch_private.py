@@ -36,6 +36,33 @@ def test_classes():
     assert private.tree_leaves({"a": [1, (None, 2)]}) == [1, None, 2]
 
 
+def test_view_base():
+    x = torch.ones(2, 2)
+    assert private.view_base(x[0][1:]) is private.view_base(x) is x
+
+
+@needs_dynamo
+def test_mutated_views():
+    @torch.library.custom_op("private::clear", mutates_args=["rows", "absent"])
+    def clear(rows: list[torch.Tensor], absent: torch.Tensor | None) -> None: ...
+
+    def describe(base, view):
+        return base, view.shape, view.storage_offset()
+
+    def inspect_graph(module, inputs):
+        (node,) = [node for node in module.graph.nodes if "_all_bases" in node.kwargs]
+        examples = fx.map_arg(node.kwargs, lambda each: each.meta["val"])
+        found.update(private.mutated_views(node.args[0], examples, describe))
+        return private.boxed(lambda args: module(*args))
+
+    def backend(module, inputs):
+        return private.trace_with_aot_autograd(module, inputs, {}, fw_compiler=inspect_graph)
+
+    found = {}
+    torch.compile(lambda x: clear([x[1], x[2:]], None), backend=backend)(torch.ones(4, 3))
+    assert found == {"rows": [(0, (3,), 3), (0, (2, 3), 6)], "absent": None}
+
+
 def test_fake_tensors():
     with private.FakeTensorMode() as mode:
         assert isinstance(x := torch.ones(2), private.FakeTensor) and x.fake_mode is mode

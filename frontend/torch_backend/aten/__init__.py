@@ -7,6 +7,7 @@ from fuser.frontend.torch_backend.aten import (  # noqa: F401  (they register th
     pointwise,
     reductions,
     views,
+    writes,
 )
 from fuser.frontend.torch_backend.aten.decompose import decompositions
 from fuser.frontend.torch_backend.aten.nodes import (
@@ -15,13 +16,14 @@ from fuser.frontend.torch_backend.aten.nodes import (
     is_view,
     producer_of,
 )
-from fuser.frontend.torch_backend.aten.objections import objection
+from fuser.frontend.torch_backend.aten.objections import fills_storage, objection
 from fuser.frontend.torch_backend.aten.random import define_op, share_random_keys
 
 __all__ = [
     "decompositions",
     "define_op",
     "device_of",
+    "fills_storage",
     "is_matched_exactly",
     "is_view",
     "objection",

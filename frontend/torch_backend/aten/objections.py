@@ -30,9 +30,10 @@ def objection(node: Node) -> str | None:
     node = producer_of(node)
     if node.op != "call_function" or node.target not in RULES:
         return "no translation for this op"
-    if not is_view(node) and _is_addressed(node) and not all(map(_fills_storage, tensors_of(node))):
+    if not is_view(node) and _is_addressed(node) and not all(map(fills_storage, tensors_of(node))):
         return "as_strided reads the storage around its result"
-    key = node.target, repr(map_arg((node, node.args, node.kwargs), _describe))
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    key = node.target, is_deterministic, repr(map_arg((node, node.args, node.kwargs), _describe))
     if key not in _objections:
         if len(_objections) >= _MAX_OBJECTIONS:
             _objections.clear()
@@ -84,7 +85,7 @@ def _is_addressed(node: Node) -> bool:
     )
 
 
-def _fills_storage(example: torch.Tensor) -> bool:
+def fills_storage(example: torch.Tensor) -> bool:
     """`copy` and the `_scatter` ops keep the gaps and the offset of their first operand."""
     return statically_known_true(
         example.numel() * example.itemsize == example.untyped_storage().nbytes()

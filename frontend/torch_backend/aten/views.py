@@ -50,7 +50,7 @@ def _transpose(out: Result, x: Value, a: int = 0, b: int = -1) -> Value:
     return x.permute([swapped.get(dim, dim) for dim in range(x.rank)])
 
 
-def _start(index: Expr | None, size: Expr) -> Expr:
+def slice_start(index: Expr | None, size: Expr) -> Expr:
     """A negative index counts from the end."""
     if index is None:
         return ZERO
@@ -58,7 +58,7 @@ def _start(index: Expr | None, size: Expr) -> Expr:
     return maximum(index + is_negative * size, 0)
 
 
-def _step(step: Expr) -> int:
+def slice_step(step: Expr) -> int:
     if step.constant is None:
         raise Untranslatable("step is symbolic")
     return step.constant
@@ -67,13 +67,13 @@ def _step(step: Expr) -> int:
 @_view("slice")
 def _slice(out: Result, x: Value, dim: int, start: Expr | None, _: object, step: Expr) -> Value:
     dim = x.dim(dim)
-    return x.narrow(dim, _start(start, x.shape[dim]), out.shape[dim], _step(step))
+    return x.narrow(dim, slice_start(start, x.shape[dim]), out.shape[dim], slice_step(step))
 
 
 @_view("select")
 def _select(out: Result, x: Value, dim: int, index: Expr) -> Value:
     dim = x.dim(dim)
-    return x.narrow(dim, _start(index, x.shape[dim]), ONE).reshape(out.shape)
+    return x.narrow(dim, slice_start(index, x.shape[dim]), ONE).reshape(out.shape)
 
 
 @_view("split split_with_sizes unsafe_split unsafe_split_with_sizes")
@@ -126,32 +126,15 @@ def _slice_backward(
     out: Result, grad: Value, _: object, dim: int, start: Expr, end: Expr, step: Expr
 ) -> Value:
     dim = grad.dim(dim)
-    return _spread(grad, out.shape, dim, _start(start, out.shape[dim]), _step(step))
+    return _spread(grad, out.shape, dim, slice_start(start, out.shape[dim]), slice_step(step))
 
 
 @rule("select_backward", takes_complex=True)
 def _select_backward(out: Result, grad: Value, _: object, dim: int, index: Expr) -> Value:
-    return _select_scatter(out, out.of(0).expand(out.shape), grad, dim, index)
-
-
-@rule("slice_scatter", takes_complex=True)
-def _slice_scatter(
-    out: Result, x: Value, source: Value, dim: int, start: Expr | None, _: object, step: Expr
-) -> Value:
-    dim = x.dim(dim)
-    first = _start(start, x.shape[dim])
-    offsets = x.positions(dim) - first
-    is_inside = (offsets >= 0) & (offsets < source.shape[dim] * step)
-    if step != 1:
-        is_inside &= offsets.fmod(step).eq(0)
-    return where(is_inside, _spread(out.of(source), x.shape, dim, first, _step(step)), x)
-
-
-@rule("select_scatter", takes_complex=True)
-def _select_scatter(out: Result, x: Value, source: Value, dim: int, index: Expr) -> Value:
-    dim = x.dim(dim)
-    is_chosen = x.positions(dim).eq(_start(index, x.shape[dim]))
-    return where(is_chosen, out.of(source).unsqueeze(dim), x)
+    dim %= len(out.shape)
+    size = out.shape[dim]
+    is_chosen = out.body.iota(size, dim, len(out.shape)).eq(slice_start(index, size))
+    return where(is_chosen, out.of(grad).unsqueeze(dim), 0)
 
 
 def _above_diagonal(x: Value, row: int = -2, column: int = -1) -> Value:

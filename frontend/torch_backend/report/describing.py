@@ -35,6 +35,8 @@ class GraphDescription:
         _, *ops = defining_ops(translated.module)
         self._by_origin = [None, *translated.nodes]
         calls = {node for op, node in zip(ops, translated.nodes) if isinstance(op, OpaqueOp)}
+        pairs = zip(ops, translated.nodes)
+        self._in_place = {node for op, node in pairs if isinstance(op, OpaqueOp) and op.into}
         working = [node for node in graph.nodes if _does_work(node)]
         self._calls = [node for node in working if node in calls]
         self._fused = [node for node in working if node not in calls and not is_mutation(node)]
@@ -54,11 +56,12 @@ class GraphDescription:
             )
         updates = [step.bytes_moved for step in explanation.steps if step.kind == "update"]
         copies = [AtenReport(len(updates), "aten.copy_", "it updates an input")] if updates else []
+        clones = (_bytes_copied(call) for call in self._calls if call not in self._in_place)
         return GraphReport(
             kind,
             tuple(regions.values()),
             (*self._left_to_aten(self._calls), *copies),
-            copied_bytes=sum(updates) + sum(map(_bytes_copied, self._calls)),
+            copied_bytes=sum(updates) + sum(clones),
             explanation=explanation,
         )
 
@@ -96,6 +99,8 @@ class GraphDescription:
     def _reason(self, node: fx.Node) -> str:
         if is_mutation(node):
             return "it updates an input in place"
+        if node in self._in_place:
+            return f"{self._objection(node)}; it writes in place"
         if node.target is torch.ops.fuser.keys.default:
             return "it draws the seeds from torch's generator"
         if _LIBRARY_OP.search(op_name(node)):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -18,11 +19,27 @@ from fuser.dialects.fusion.arguments import (
     Operand,
     Size,
     TorchConstant,
+    View,
 )
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.graphs.nodes import is_fence, returns_fresh_memory
+from fuser.runtime.common.torch_private import OpOverload
 from fuser.runtime.library.operators import name_of
+
+
+class Window(NamedTuple):
+    shape: Sequence[Expr]
+    strides: Sequence[Expr]
+    shift: Expr
+
+
+@dataclass(frozen=True)
+class Overwritten:
+    """An argument that is one of the tensors which a call writes to, or a view of it."""
+
+    position: int
+    window: Window | None = None
 
 
 class CallWriter:
@@ -33,6 +50,8 @@ class CallWriter:
         self, provide: Callable[[fx.Node], SSAValue | Expr], hold: Callable[[object], SSAValue]
     ) -> None:
         self._provide, self._hold = provide, hold
+        self._overwritten: list[SSAValue] = []
+        """These operands come first. Each has a position of its own, even if two are equal."""
         self._operands: dict[SSAValue, Operand] = {}
         self._sizes: dict[Expr, Size] = {}
 
@@ -48,6 +67,26 @@ class CallWriter:
         clauses = {"unpacks": unpacks, "shares": shares, "fence": is_fence(node)}
         return self._op(name, arguments, results, **clauses)
 
+    def of_mutation(
+        self,
+        op: OpOverload,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        overwritten: Sequence[SSAValue],
+        results: Sequence[Tensor],
+    ) -> OpaqueOp:
+        """The new values of `overwritten` follow the op's own `results`."""
+        self._overwritten = list(overwritten)
+        arguments = self._arguments(args, kwargs)
+        return self._op(
+            str(op),
+            arguments,
+            [*results, *map(tensor, overwritten)],
+            unpacks=len(results) > 1,
+            into=range(len(overwritten)),
+            shares=None if op.namespace == "aten" else self._in_memory(),
+        )
+
     def of_identity(self, value: object, result: Tensor) -> OpaqueOp:
         """Gives any argument as a value of the IR."""
         arguments = self._arguments([value], {})
@@ -57,7 +96,7 @@ class CallWriter:
         self, name: str, arguments: Arguments, results: Sequence[Tensor], **clauses: Any
     ) -> OpaqueOp:
         sizes = tuple(self._sizes) or None
-        operands = list(self._operands)
+        operands = [*self._overwritten, *self._operands]
         return OpaqueOp.of(
             operands, results, operator=name, sizes=sizes, arguments=str(arguments), **clauses
         )
@@ -77,7 +116,13 @@ class CallWriter:
             arg = self._provide(arg)
         match arg:
             case SSAValue():
-                return self._operands.setdefault(arg, Operand(len(self._operands)))
+                position = len(self._overwritten) + len(self._operands)
+                return self._operands.setdefault(arg, Operand(position))
+            case Overwritten(position, None):
+                return Operand(position)
+            case Overwritten(position, Window(shape, strides, shift)):
+                sizes, steps = ([*map(self._argument, each)] for each in (shape, strides))
+                return View(Operand(position), sizes, steps, self._argument(shift))
             case Expr() if arg.constant is not None:
                 return arg.constant
             case Expr():

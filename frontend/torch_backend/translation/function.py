@@ -7,7 +7,7 @@ traced layout by a `fusion.copy`, and a view of it is a `fusion.alias` with the 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,15 +22,17 @@ from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import CopyOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp, ReturnOp
 from fuser.frontend.graph.locations import from_stack_trace
+from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.aten.application import apply_rule
 from fuser.frontend.torch_backend.aten.sizes import Sizes
 from fuser.frontend.torch_backend.aten.types import Types
 from fuser.frontend.torch_backend.aten.values import Body, Value
 from fuser.frontend.torch_backend.graphs.nodes import attribute_of, is_item, value_of
 from fuser.frontend.torch_backend.translation.calls import CallWriter
+from fuser.frontend.torch_backend.translation.mutations import Mutation, Mutations, NewValues
 from fuser.frontend.torch_backend.translation.roles import Role, Roles
 from fuser.passes.graph.graph_pass import erase_dead_ops
-from fuser.runtime.common.torch_private import tree_leaves
+from fuser.runtime.common.torch_private import schema_of, tree_leaves
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,13 @@ class Translated:
 
 
 def translate(
-    module: fx.GraphModule, device: torch.device, is_fusible: Callable[[fx.Node], bool]
+    module: fx.GraphModule,
+    device: torch.device,
+    is_fusible: Callable[[fx.Node], bool],
+    is_inference: bool = False,
 ) -> Translated:
     """`is_fusible` says which nodes have a rule that takes them."""
-    return _FunctionWriter(module, device, is_fusible).write()
+    return _FunctionWriter(module, device, is_fusible).write(is_inference)
 
 
 class _FunctionWriter:
@@ -58,16 +63,17 @@ class _FunctionWriter:
         self._sizes = Sizes(given=[value_of(node) for node in self._inputs])
         self._types = Types(self._sizes, device)
         self._roles = Roles(self._graph, self._sizes, self._types, is_fusible)
+        self._mutations = Mutations(self._roles, self._sizes, self._types)
         self._body = Body()
         self._constants: dict[int, tuple[Any, SSAValue]] = {}
         self._values: dict[fx.Node, Any] = {}
         """As rules take them: a `Value`, an expression, or a list of values."""
         self._held: dict[fx.Node, SSAValue] = {}
         """As the host holds them."""
-        self._items: dict[fx.Node, list[SSAValue]] = {}
+        self._items: dict[fx.Node, list[Any]] = {}
         self._nodes: dict[Operation, fx.Node] = {}
 
-    def write(self) -> Translated:
+    def write(self, is_inference: bool) -> Translated:
         block = self._body.block
         for node in self._inputs:
             self._define(node, self._argument(value_of(node)))
@@ -75,6 +81,8 @@ class _FunctionWriter:
         for node in nodes:
             if node.op != "placeholder":
                 self._within(node, self._write_node)
+        if is_inference:
+            self._return_inputs_for_their_values()
         outputs = self._outputs(end)
         block.add_op(ReturnOp.of(outputs))
         func = FuncOp.get("graph", block, map(tensor, outputs))
@@ -170,18 +178,38 @@ class _FunctionWriter:
         new = self._value(source).to(tensor(old).dtype).expand(tensor(old).shape).rounded()
         (updated,) = self._add(UpdateOp.of([old, new.ssa], [tensor(old)]))
         self._held[target] = self._held[node] = updated
-        for stale in [each for each in target.users if self._roles.of.get(each) in _VIEWS]:
-            self._forget_aliases(stale)
+        self._forget_aliases(target)
 
-    def _forget_aliases(self, view: fx.Node) -> None:
-        self._held.pop(view, None)
-        for user in view.users:
+    def _return_inputs_for_their_values(self) -> None:
+        """A result that is an input's new value, or a view of it, stands for a view of that input.
+        So it needs no memory of its own, as a tensor that is saved for backward would."""
+        for node in [node for node, role in self._roles.of.items() if role is Role.UPDATE]:
+            source, updated = node.all_input_nodes[-1], self._held[node]
+            base, new = self._roles.base(source), value_of(source)
+            is_alike = self._types.of(new) == self._types.of(value_of(node))
+            is_whole = base is source or aten.fills_storage(new)
+            if is_alike and is_whole and self._roles.of[base] is not Role.GIVEN:
+                shift = self._sizes(value_of(base).storage_offset() - new.storage_offset())
+                offset = tensor(updated).offset + shift
+                layout = replace(self._types.of(value_of(base)), offset=offset)
+                (self._held[base],) = self._add(AliasOp.of([updated], [layout]))
+                self._forget_aliases(base)
+
+    def _forget_aliases(self, node: fx.Node) -> None:
+        for user in node.users:
             if self._roles.of.get(user) in _VIEWS:
+                self._held.pop(user, None)
                 self._forget_aliases(user)
 
     def _call(self, node: fx.Node) -> None:
         if is_item(node) and (items := self._items.get(node.all_input_nodes[0])) is not None:
-            self._define(node, items[node.args[1]])  # type: ignore[index]
+            if isinstance(item := items[node.args[1]], list):  # type: ignore[index]
+                self._items[node] = item
+            elif item is not None:
+                self._define_in_traced_layout(node, item)
+            return
+        if mutation := self._mutations.of(node):
+            self._mutate(node, mutation)
             return
         example = value_of(node)
         unpacks = isinstance(example, list | tuple) and all(map(is_item, node.users))
@@ -196,6 +224,32 @@ class _FunctionWriter:
             self._items[node] = values
         elif values:
             self._define(node, *values)
+
+    def _mutate(self, node: fx.Node, mutation: Mutation) -> None:
+        is_wrapped = isinstance(mutation.new_values, Sequence)
+        examples = value_of(node)[: len(schema_of(mutation.op).returns)] if is_wrapped else ()
+        results = [self._types.of_result(each, node in self._roles.unreliable) for each in examples]
+        old: Any = [self._on_host(each) for each in mutation.overwritten]
+        call = self._writer().of_mutation(mutation.op, mutation.args, mutation.kwargs, old, results)
+        values = self._add(call)
+
+        def new(positions: NewValues) -> Any:
+            if isinstance(positions, Sequence):
+                return [*map(new, positions)]
+            return None if positions is None else values[len(results) + positions]
+
+        if is_wrapped:  # an op without results counts as returning None
+            own = values[: len(results)] if results else [None]
+            self._items[node] = [*own, *new(mutation.new_values)]
+        else:
+            self._define_in_traced_layout(node, new(mutation.new_values))
+
+    def _define_in_traced_layout(self, node: fx.Node, value: SSAValue) -> None:
+        """An operand's new value has the operand's layout, and the traced one may be dense."""
+        traced = self._layout_of(node)
+        if node in self._roles.stored and tensor(value).layout != traced.layout:
+            (value,) = self._add(CopyOp.of([value], [traced]))
+        self._define(node, value)
 
     def _writer(self) -> CallWriter:
         return CallWriter(self._on_host, self._hold)

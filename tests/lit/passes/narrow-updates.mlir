@@ -46,3 +46,30 @@ fusion.func @computed_destination(%x: f32[4, 8], %k: f32[1, 8]) -> () {
   %done = fusion.update %x, %all : f32[4, 8]
   fusion.return
 }
+
+// -----
+// CHECK-LABEL: @call_on_a_row
+// CHECK-NEXT:    %[[ALL:.*]] = fusion.opaque "my.fill.default" %x arguments "view(x0, [8], [1], 24)" into [0] : f32[4, 8]
+// CHECK-NEXT:    fusion.update %x, %[[ALL]]
+fusion.func @call_on_a_row(%x: f32[4, 8]) -> () {
+  %row = fusion.alias %x : f32[8] offset 24
+  %new = fusion.opaque "my.fill.default" %row arguments "x0" into [0] : f32[8] offset 24
+  %back = fusion.reshape %new : f32[1, 8]
+  %all = fusion.insert_slice %x, %back start [3, 0] step [1, 1] : f32[4, 8]
+  %done = fusion.update %x, %all : f32[4, 8]
+  fusion.return
+}
+
+// -----
+// The copy only asks for the layout that the input has anyway.
+// CHECK-LABEL: @idle_copy
+// CHECK-NEXT:    %[[ALL:.*]] = fusion.scatter %x, %k
+// CHECK-NEXT:    fusion.opaque "aten.sum.default" %[[ALL]]
+// CHECK-NEXT:    fusion.update %x, %[[ALL]]
+fusion.func @idle_copy(%x: f32[4, 8], %k: f32[1, 8]) -> (f32) {
+  %all = fusion.insert_slice %x, %k start [3, 0] step [1, 1] : f32[4, 8]
+  %stored = fusion.copy %all : f32[4, 8] strides [8, 1]
+  %sum = fusion.opaque "aten.sum.default" %stored arguments "x0" : f32
+  %done = fusion.update %x, %stored : f32[4, 8]
+  fusion.return %sum
+}
