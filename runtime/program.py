@@ -3,6 +3,9 @@
 1. Its signature was seen before: a dictionary holds the launcher.
 2. A plan's guards hold: the plan's launcher is bound to the new sizes.
 3. A plan is read from the disk, or compiled.
+
+If the sizes keep changing, that plan is a general one. Sizes that then prove steady go the second
+and third way once more, for a plan of their own.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakSet
 
@@ -32,6 +36,7 @@ from fuser.runtime.distributed.sharded import ShardedProgram
 from fuser.runtime.launch.dispatch import signature_function
 from fuser.runtime.launch.executable import BoundPlan
 from fuser.runtime.measure import profiler
+from fuser.runtime.planning.history import SizeHistory, must_specialise
 from fuser.runtime.planning.planner import Planner
 
 __all__ = ["MAX_SIGNATURES", "Options", "Program", "clear_caches"]
@@ -41,6 +46,17 @@ _DEFAULTS = Options()
 _recording = profiler.RECORDS.get
 _lock = threading.Lock()
 _programs: WeakSet[Program] = WeakSet()
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    """What serves one signature."""
+
+    bound: BoundPlan
+    is_general: bool
+    is_steady: bool
+    is_final: bool
+    """Steady and not general, so that its calls need no more counting."""
 
 
 class Program(Planner):
@@ -58,7 +74,7 @@ class Program(Planner):
         self._has_mesh = is_sharded(module)
         self._signature = signature_function(self.inputs, trusts_inputs=is_boxed)
         self._is_boxed = is_boxed
-        self._calls: dict[Hashable, BoundPlan] = {}
+        self._calls: dict[Hashable, _Call] = {}
         self._last: BoundPlan | None = None
         with _lock:
             _programs.add(self)
@@ -66,12 +82,20 @@ class Program(Planner):
     def __call__(self, inputs: Sequence[Input], device: DeviceLike = None) -> list[torch.Tensor]:
         if device is not None:
             device = parse_device(device)
-        bound = self._calls.get(self._signature(inputs, device))
-        if bound is None or _recording() is not None:
+        call = self._calls.get(self._signature(inputs, device))
+        if call is None or _recording() is not None or not (call.is_final or self._repeats(call)):
             return self._call_slowly(inputs, device)
         COUNTERS.signature_hits += 1
-        self._last = bound
+        bound = self._last = call.bound
         return bound.run(inputs)
+
+    def _repeats(self, call: _Call) -> bool:
+        """Counts a call, and says whether its plan should serve it once more."""
+        if not call.is_steady:
+            is_forced = call.is_general and must_specialise(call.bound.device)
+            call.is_steady = is_forced or self._history.note_repeat(call)
+            call.is_final = call.is_steady and not call.is_general
+        return not (call.is_steady and call.is_general)
 
     def _call_slowly(self, inputs: Sequence[Input], device: DeviceLike) -> list[torch.Tensor]:
         if self.is_sharded_for(inputs):
@@ -102,19 +126,25 @@ class Program(Planner):
         """All of a call but the running."""
         device = None if device is None else parse_device(device)
         key = self._signature(inputs, device)
-        if bound := self._calls.get(key):
+        known = self._calls.get(key)
+        if known and (known.is_final or self._repeats(known)):
             COUNTERS.signature_hits += 1
-            return bound
+            return known.bound
         measures, place = measure(self.inputs, inputs), self._device_for(inputs, device)
         has_no_data = is_abstract(without_objects(self.inputs, inputs))
         variant = self._variant(inputs, measures, place, has_no_data)
-        shared, values = self._match(inputs, measures, variant, place.type == "cuda")
+        is_final, is_general = known is not None or key is None or has_no_data, False
+        if is_final:
+            shared, values = self._match(inputs, measures, variant, place.type == "cuda")
+        else:
+            self._history.note_new_sizes(measures.numbers)
+            (shared, values), is_general = self._match_new_sizes(inputs, measures, variant, place)
         bound = BoundPlan(self.lines.executable(shared), values, place, self._is_boxed)
         if key is not None:
             with _lock:
                 if len(self._calls) >= MAX_SIGNATURES:
                     del self._calls[next(iter(self._calls))]
-                self._calls[key] = bound
+                self._calls[key] = _Call(bound, is_general, is_final, is_final)
         return bound
 
     @property
@@ -148,6 +178,7 @@ def clear_caches() -> None:
     with _lock:
         for program in _programs:
             program._calls.clear()
+            program._history = SizeHistory(program.inputs)
     plan_cache.forget()
     segments.forget()
     binaries.forget()

@@ -309,9 +309,10 @@ class HintOp(ClauseOp):
             require(value.constant is not None, f"the hint for {name} must be a number")
         examples = self.examples
         for name, step in self.steps.items():
-            require(name in examples, f"{name} varies, but has no example value")
             require(step > 0, f"the step of {name} must be a positive number")
-            require(examples[name] % step == 0, f"the hint for {name} is no multiple of {step}")
+            require(
+                examples.get(name, 0) % step == 0, f"the hint for {name} is no multiple of {step}"
+            )
 
 
 @irdl_op_definition

@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr
 from xdsl.ir import Block, Operation
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Condition, as_expr, at_most, symbol
+from fuser.dialects.common.expr import Condition, at_most, symbol
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.program import (
     CheckOp,
@@ -62,11 +62,11 @@ class Extractor:
             # A scalar may be negative, but what it stands for here may not.
             if self._facts.known.proves(is_natural := at_most(0, symbol(scalar))):
                 conditions.append(is_natural)
-        hints = [(each, as_expr(self._facts.hints[each])) for each in sorted(symbols)]
+        hints = {each: self._facts.hints[each] for each in sorted(symbols)}
         return ModuleOp(
             [
                 DeviceSpecOp.get(self._facts.device),
-                *([HintOp.of(values=hints)] if hints else []),
+                *([HintOp.get(hints, self._facts.steps)] if hints else []),
                 *(GuardOp.of(condition=each) for each in conditions),
                 *(op.clone() for op in self._params if op.kernel == name),
                 entry,

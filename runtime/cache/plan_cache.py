@@ -27,6 +27,8 @@ MAX_DEFINITIONS = 256
 """Besides those that are still in use."""
 
 Match = tuple[Executable, dict[str, int]]
+Steps = tuple[tuple[str, int], ...]
+"""The symbols that keep changing, as in the `varying_by` of a `fusion.hint`."""
 
 
 class Variant(NamedTuple):
@@ -38,6 +40,8 @@ class Variant(NamedTuple):
     is_abstract: bool = False
     edits: Edits = ()
     """The settings that autotuning found for the call."""
+    steps: Steps = ()
+    """If there are any, the plan is a general one."""
 
 
 class PlanCache:
@@ -78,7 +82,11 @@ class PlanCache:
             for other, each in self.items()[: MAX_PLANS - 1]:
                 if other != variant or each.plan.guards != executable.plan.guards:
                     plans[other] = (*plans.get(other, ()), each)
-            self._plans = plans
+            # A saved file's general plans stand among the others, and must not hide them.
+            self._plans = {
+                other: tuple(sorted(each, key=lambda executable: executable.plan.is_general))
+                for other, each in plans.items()
+            }
 
     def clear(self) -> None:
         with self.compiling:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import gcd
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.base import retype
-from fuser.dialects.common.expr import ZERO, as_expr
+from fuser.dialects.common.expr import ZERO
 from fuser.dialects.common.tensor import Passing, tensor
 from fuser.dialects.fusion.program import HintOp, entry_of
 from fuser.dialects.sched.device import DeviceSpec, DeviceSpecOp
@@ -46,17 +47,24 @@ class Options:
 
 
 def specialize(
-    module: ModuleOp, values: Mapping[str, int], device_spec: DeviceSpec, by_value: Sequence[int]
+    module: ModuleOp,
+    values: Mapping[str, int],
+    device_spec: DeviceSpec,
+    by_value: Sequence[int],
+    steps: Iterable[tuple[str, int]] = (),
 ) -> ModuleOp:
+    """The symbols in `steps` are hinted to vary, as are those of which `module` says so."""
     with working_on_ir():
         module = module.clone()
         block = module.body.block
+        varying = dict(steps)
         for op in [op for op in module.ops if isinstance(op, HintOp | DeviceSpecOp)]:
+            varying |= op.steps if isinstance(op, HintOp) else {}
             block.erase_op(op)
-        hints = [(name, as_expr(value)) for name, value in values.items()]
+        varying = {name: gcd(step, values.get(name, 0)) for name, step in varying.items()}
         assert block.first_op is not None
         block.insert_ops_before(
-            [DeviceSpecOp.get(device_spec), HintOp.of(values=hints)], block.first_op
+            [DeviceSpecOp.get(device_spec), HintOp.get(values, varying)], block.first_op
         )
         for position in by_value:
             argument = entry_of(module).block.args[position]

@@ -61,7 +61,10 @@ class _Compilation:
         self._source, self._options, self._spec = source, options, str(options.pipeline.spec())
         with working_on_ir():
             self._module = module = source()
-            self._hints = tuple(Hint(*pair) for pair in Facts(module).hints.items())
+            facts = Facts(module)
+            self._hints = tuple(
+                Hint(name, value, facts.steps.get(name, 0)) for name, value in facts.hints.items()
+            )
             passes = options.pipeline.passes(module)
             self._dump: Dump | None = None
             if root := dump_root():

@@ -167,6 +167,8 @@ Step = Allocate | Alias | Launch | LibraryCall | OperatorCall | Update | Release
 class Hint:
     name: str
     value: int
+    step: int = 0
+    """Not 0 for a symbol that was taken to keep changing."""
 
 
 @dataclass(frozen=True)
@@ -208,6 +210,10 @@ class Plan:
         """Each once, however often it is launched."""
         launches = (step for step in self.steps if isinstance(step, Launch))
         return list({step.kernel.name: step.kernel for step in launches}.values())
+
+    @property
+    def is_general(self) -> bool:
+        return any(hint.step for hint in self.hints)
 
     @property
     def has_fallbacks(self) -> bool:

@@ -17,9 +17,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from fuser.dialects.common.locations import NO_ORIGIN, defining_ops, mark_origins, origin
-from fuser.dialects.fusion.program import CallOp, FuncOp, entry_of
+from fuser.dialects.fusion.program import CallOp, FuncOp, HintOp, entry_of
 from fuser.dialects.sched.params import ParamsOp
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.guards import necessary
 from fuser.passes.segmentation.standalone import Extractor
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.compile import workers
@@ -68,8 +69,8 @@ def compile_and_link(
     with working_on_ir():
         plan = plan_of(module, {op: part.plan for op, part in parts.items()})
         asked = (each for part in distinct.values() for each in part.plan.conditions)
-        new = [each for each in dict.fromkeys(asked) if not facts.known.proves(each)]
-        return replace(plan, conditions=tuple(dict.fromkeys((*plan.conditions, *new))))
+        conditions = necessary(dict.fromkeys((*plan.conditions, *asked)), (), facts.signed)
+        return replace(plan, conditions=tuple(conditions))
 
 
 def forget() -> None:
@@ -91,7 +92,10 @@ class _Part:
         self._origins = {NO_ORIGIN: NO_ORIGIN} | dict(enumerate(map(origin, defining_ops(module))))
         mark_origins(module)
         code = (op for op in module.ops if op.regions or isinstance(op, ParamsOp))
-        self._key = "\n".join(map(str, code)), options, facts.device
+        steps = tuple(
+            pair for op in module.ops if isinstance(op, HintOp) for pair in op.steps.items()
+        )
+        self._key = "\n".join(map(str, code)), options, facts.device, steps
         with _lock:
             kept = list(_compiled.get(self._key, ()))
         self._known = next((plan for plan in kept if _holds(plan, facts)), None)

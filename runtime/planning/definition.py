@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -49,10 +49,14 @@ class Definition:
         return bind(self.module, inputs)
 
     def specialize(
-        self, inputs: Sequence[Input], device_spec: DeviceSpec, by_value: Sequence[int] = ()
+        self,
+        inputs: Sequence[Input],
+        device_spec: DeviceSpec,
+        by_value: Sequence[int] = (),
+        steps: Iterable[tuple[str, int]] = (),
     ) -> ModuleOp:
         """A copy of the module with the hints and the device that a pipeline needs."""
-        return compiler.specialize(self.module, self.bind(inputs), device_spec, by_value)
+        return compiler.specialize(self.module, self.bind(inputs), device_spec, by_value, steps)
 
     def lower(self, module: ModuleOp) -> ModuleOp:
         return compiler.run_passes(module, self.options.pipeline.passes(module), self.options)

@@ -11,7 +11,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.common.tensor import Passing
 from fuser.dialects.sched.device import DeviceSpecOp, device_spec_of
-from fuser.dialects.sched.params import add_params
+from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.params import ParamsOp, add_params
+from fuser.passes.segmentation.segment import is_scheduled_by_hand
 from fuser.runtime.cache import plan_cache
 from fuser.runtime.cache.plan_cache import Match, PlanCache, Variant
 from fuser.runtime.cache.tunings import Occasion, by_kernel
@@ -34,6 +36,7 @@ from fuser.runtime.compile.segments import Recover
 from fuser.runtime.launch.executable import Executable
 from fuser.runtime.launch.lines import Lines
 from fuser.runtime.planning.definition import Definition
+from fuser.runtime.planning.history import SizeHistory, must_specialise
 
 
 class Planner(Definition):
@@ -46,6 +49,8 @@ class Planner(Definition):
         self._with_fallbacks = PlanCache(self.key)  # which equal definitions must not get
         is_declared = any(isinstance(op, DeviceSpecOp) for op in module.ops)
         self._device_spec = options.device_spec or (device_spec_of(module) if is_declared else None)
+        self._history = SizeHistory(self.inputs)
+        self._can_generalise = _leaves_schedules_open(module)
 
     def plan(
         self, inputs: Sequence[Input], device: torch.device, for_gpu: bool = False
@@ -54,7 +59,10 @@ class Planner(Definition):
         `for_gpu`, NVRTC starts on its kernels."""
         measures = measure(self.inputs, inputs)
         variant = self._variant(inputs, measures, device)
-        executable, values = self._match(inputs, measures, variant, for_gpu)
+        found = self._find(variant, measures)
+        if not found and self._wants_general(variant, device):
+            found = self._find_general(variant, measures)
+        executable, values = found or self._match(inputs, measures, variant, for_gpu)
         return executable.plan, values
 
     @property
@@ -64,7 +72,7 @@ class Planner(Definition):
     def is_compiled(self, inputs: Sequence[Input], device: DeviceLike = None) -> bool:
         measures = measure(self.inputs, inputs)
         variant = self._variant(inputs, measures, self._device_for(inputs, device))
-        return self.cache.find(variant, measures) is not None
+        return any(self.cache.find(each, measures) for each in (variant, *self._general(variant)))
 
     def specialize_call(
         self, inputs: Sequence[Input], device: torch.device, is_tuned: bool = True
@@ -78,14 +86,15 @@ class Planner(Definition):
         pairs = enumerate(zip(self.inputs, plan.inputs))
         by_value = [position for position, (a, b) in pairs if a.passing is not b.passing]
         values = {hint.name: hint.value for hint in plan.hints}
-        module = compiler.specialize(self.module, values, plan.device_spec, by_value)
+        steps = [(hint.name, hint.step) for hint in plan.hints if hint.step]
+        module = compiler.specialize(self.module, values, plan.device_spec, by_value, steps)
         return add_params(module, by_kernel(self.cache.edits_of(plan)))
 
     def _device_for(self, inputs: Sequence[Input], wanted: DeviceLike) -> torch.device:
         return choose_device(without_objects(self.inputs, inputs), wanted)
 
     def _specialize(self, inputs: Sequence[Input], variant: Variant) -> ModuleOp:
-        module = self.specialize(inputs, variant.device_spec, variant.by_value)
+        module = self.specialize(inputs, variant.device_spec, variant.by_value, variant.steps)
         return add_params(module, by_kernel(variant.edits))
 
     def _variant(
@@ -114,6 +123,35 @@ class Planner(Definition):
         self, inputs: Sequence[Input], measures: Measures, device: torch.device
     ) -> Occasion:
         return Occasion(name_of(device), tuple(measures.numbers), self._by_value(inputs, device))
+
+    def _match_new_sizes(
+        self, inputs: Sequence[Input], measures: Measures, variant: Variant, device: torch.device
+    ) -> tuple[Match, bool]:
+        """For sizes that are not known to be steady. Also says whether the plan is a general one,
+        which only stands in until they are."""
+        history, for_gpu = self._history, device.type == "cuda"
+        found = self._find(variant, measures)
+        if not found and self._wants_general(variant, device):
+            if general := self._find_general(variant, measures):
+                return general, True
+            if steps := history.steps():
+                general = self._match(inputs, measures, variant._replace(steps=steps), for_gpu)
+                history.general_steps[steps] = None
+                return general, True
+        found = found or self._match(inputs, measures, variant, for_gpu)
+        history.note_specialised(found[0])
+        return found, False
+
+    def _wants_general(self, variant: Variant, device: torch.device) -> bool:
+        is_open = self._can_generalise and not variant.edits
+        return is_open and not (self._history.has_allowance or must_specialise(device))
+
+    def _general(self, variant: Variant) -> list[Variant]:
+        """The variants under which this program's general plans are kept."""
+        return [variant._replace(steps=each) for each in list(self._history.general_steps)]
+
+    def _find_general(self, variant: Variant, measures: Measures) -> Match | None:
+        return next(filter(None, (self._find(v, measures) for v in self._general(variant))), None)
 
     def _match(
         self, inputs: Sequence[Input], measures: Measures, variant: Variant, for_gpu: bool = False
@@ -171,9 +209,17 @@ class Planner(Definition):
         others = self.cache.items()
         if last := next((each for other, each in others if other == variant), None):
             return f"the last one does not fit: {_objection(last.plan, inputs)}"
+        if variant.steps:
+            return f"{', '.join(name for name, _ in variant.steps)} kept changing"
         if variant.edits:
             return "these inputs were autotuned"
         return "its plans are for another device or kind of input" if others else "it has none yet"
+
+
+def _leaves_schedules_open(module: ModuleOp) -> bool:
+    """Schedules and settings that were written by hand are for the sizes that they meet."""
+    is_settled = any(isinstance(op, ParamsOp | KernelOp) for op in module.ops)
+    return not (is_settled or is_scheduled_by_hand(module))
 
 
 def _objection(plan: Plan, inputs: Sequence[Input]) -> str | None:

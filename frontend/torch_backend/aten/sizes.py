@@ -12,7 +12,7 @@ import torch
 
 from fuser.dialects.common.expr import Expr, as_expr, maximum, minimum, product, symbol, total
 from fuser.frontend.torch_backend.aten.rules import Untranslatable, refuse_if
-from fuser.frontend.torch_backend.graphs.nodes import expressions_in
+from fuser.frontend.torch_backend.graphs.nodes import expressions_in, hint, numbers_in
 
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": lambda *terms: total(terms),
@@ -39,6 +39,13 @@ class Sizes:
         for expr in numbers:  # a size such as `u0 + 3` can come without its symbol
             if not expr.free_symbols <= self._known.keys():
                 self._bind(expr)
+
+    def depending_on_data(self, given: Sequence[Any]) -> list[str]:
+        """The symbols of `given` that had no value while the graph was traced."""
+        numbers = (
+            each for each in numbers_in(given) if hint(each) is None and self.can_express(each)
+        )
+        return list(dict.fromkeys(name for number in numbers if (name := self(number).name)))
 
     def __call__(self, size: int | torch.SymInt) -> Expr:
         return as_expr(size) if isinstance(size, int) else self._expression(size.node.expr)

@@ -71,16 +71,20 @@ def overlaps_itself(value: Any) -> bool:
     )
 
 
-def expressions_in(value: Any) -> Iterator[sympy.Expr]:
+def numbers_in(value: Any) -> Iterator[torch.SymInt]:
     """The symbolic integers of an example value: sizes first, and then strides."""
     if isinstance(value, torch.SymInt):
-        yield value.node.expr
+        yield value
     elif is_dense(value):
-        yield from expressions_in([*value.shape, *value.stride()])
+        yield from numbers_in([*value.shape, *value.stride()])
     elif isinstance(value, list | tuple):
         for item in value:
             if type(item) is not int:
-                yield from expressions_in(item)
+                yield from numbers_in(item)
+
+
+def expressions_in(value: Any) -> Iterator[sympy.Expr]:
+    return (number.node.expr for number in numbers_in(value))
 
 
 def symbols_of(node: fx.Node) -> set[sympy.Symbol]:

@@ -16,11 +16,11 @@ from torch import fx
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects.common.expr import Expr, symbol
+from fuser.dialects.common.expr import ONE, Expr, symbol
 from fuser.dialects.common.tensor import OBJECT, Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import CopyOp
-from fuser.dialects.fusion.program import AliasOp, FuncOp, ReturnOp
+from fuser.dialects.fusion.program import AliasOp, FuncOp, HintOp, ReturnOp
 from fuser.frontend.graph.locations import from_stack_trace
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.aten.application import apply_rule
@@ -88,7 +88,13 @@ class _FunctionWriter:
         func = FuncOp.get("graph", block, map(tensor, outputs))
         erase_dead_ops(func)
         constants = [value for value, _ in self._constants.values()]
-        return Translated(ModuleOp([func]), constants, [*map(self._nodes.get, block.ops)])
+        module = ModuleOp([*self._hints(), func])
+        return Translated(module, constants, [*map(self._nodes.get, block.ops)])
+
+    def _hints(self) -> list[HintOp]:
+        """A size that depends on data gets general kernels from the start."""
+        names = self._sizes.depending_on_data([value_of(node) for node in self._inputs])
+        return [HintOp.of(values=[], varying_by=[(name, ONE) for name in names])] if names else []
 
     def _within(self, node: fx.Node, write: Callable[[fx.Node], None]) -> None:
         """The ops that `write` adds get the node's line."""

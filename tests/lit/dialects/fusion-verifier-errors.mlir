@@ -179,10 +179,6 @@ fusion.func @f() -> () {
 fusion.hint [m = n]
 
 // -----
-// CHECK: error: fusion.hint: n varies, but has no example value
-fusion.hint [m = 4] varying_by [n = 1]
-
-// -----
 // CHECK: error: fusion.hint: the step of m must be a positive number
 fusion.hint [m = 4] varying_by [m = 0]
 
