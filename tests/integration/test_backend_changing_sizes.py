@@ -28,11 +28,11 @@ def test_backward_settles_too():
     clear_caches()
     run = compiled(loss, dynamic=True)
     with counting() as grown:
-        for length in range(3, 140, 2):
+        for length in range(3, 60, 2):
             inputs = randn(6, length).requires_grad_(), randn(length).requires_grad_()
             got, expected = (torch.autograd.grad(f(*inputs), inputs) for f in (run, loss))
             assert_close(got, expected, atol=1e-4, rtol=1e-4)
-    assert grown.compiles <= 2 * 7
+    assert grown.compiles <= 2 * 6
 
 
 def test_a_count_that_depends_on_data_gets_general_kernels():

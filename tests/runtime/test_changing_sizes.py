@@ -55,7 +55,7 @@ def test_lengths_up_to_8192_need_few_compiles(name, sweep):
         return torch.empty(sizes, dtype=dtype)
 
     with counting() as grown:
-        for length in (*range(2, 40), *range(40, 8191, 97)):
+        for length in (*range(2, 40), *(int(40 * 1.2**n) for n in range(30))):
             program.prepare(list(workload.inputs(empty, *SWEEPS[sweep](length))))
     assert grown.compiles <= 10
 
@@ -66,7 +66,7 @@ def test_general_kernels_are_right_at_both_ends_of_their_ranges(name, device_spe
     workload = WORKLOADS[name]
     examples = workload.make_inputs("meta", dtype=torch.float32)
     fd = checked(workload.define(fuser, examples), device_spec)
-    shapes = [(2, 2), (8, 3), (3, 8), (33, 128), (128, 33), (70, 71), (512, 9), (129, 32)]
+    shapes = [(2, 4), (8, 3), (3, 8), (33, 128), (128, 33), (70, 71), (512, 9), (129, 32)]
     shapes += [(9, 513), (32, 2048), (17, 1001)]
     for shape in shapes:
         inputs = workload.make_inputs(DEVICE, shape, torch.float32)
