@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fuser.frontend.fusion_state import FusionState
 from fuser.frontend.inputs import Inputs, flatten, target_of
 from fuser.frontend.meshes import Sharding, output_shardings
 from fuser.frontend.tuning import CompileParams, HeuristicParams, LaunchParams
+from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.runtime.common.devices import DeviceLike, device_spec_for
 from fuser.runtime.common.facade import Facade
 from fuser.runtime.common.signature import InputError
@@ -177,7 +179,8 @@ class FusionExecutorCache(Facade[Executor]):
 
 
 def _scheduled_ir(program: Program, module: ModuleOp) -> str:
-    *passes, _lowering = program.options.pipeline.passes(module)
+    every_pass = program.options.pipeline.passes(module)
+    passes = list(takewhile(lambda each: not isinstance(each, LowerToGpuPass), every_pass))
     return f"{run_passes(module, passes, program.options)!s}\n"
 
 
