@@ -35,6 +35,9 @@ class StepOrder:
     def precedes(self, first: Operation, second: Operation) -> bool:
         return self._rank[first] < self._rank[second]
 
+    def are_between_same_fences(self, first: Operation, second: Operation) -> bool:
+        return self._epoch[first] == self._epoch[second]
+
     def insert_before(self, ops: Sequence[Operation], step: Operation) -> None:
         high = self._rank[step]
         low = self._rank[step.prev_op] if step.prev_op else high - 1

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue, Use
 
 from fuser.dialects.common.expr import product
 from fuser.dialects.common.tensor import Passing, tensor
@@ -55,12 +55,17 @@ def _dies_at(
     value = call.args[position]
     if value not in temporaries or tensor(value).passing is not Passing.MEMORY:
         return False
-    return all(
-        use.index == position
-        if use.operation is call
-        else order.precedes(use.operation, call) and not is_lent(use)
-        for use in reads_of(value)
-    )
+
+    def is_over(step: Operation) -> bool:
+        """A step beyond a fence may be on another stream, and still running."""
+        return order.precedes(step, call) and order.are_between_same_fences(step, call)
+
+    def is_last(use: Use) -> bool:
+        if use.operation is call:
+            return use.index == position
+        return is_over(use.operation) and not is_lent(use)
+
+    return isinstance(value, OpResult) and is_over(value.op) and all(map(is_last, reads_of(value)))
 
 
 def _choose(call: CallOp, dead: list[int], hazards: Hazards, facts: Facts) -> list[tuple[int, int]]:

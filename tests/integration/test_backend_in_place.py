@@ -146,6 +146,26 @@ def test_equal_operands_of_a_custom_op_keep_their_own_memory(is_second_form):
         assert_same_effects(function)
 
 
+def test_an_input_is_not_written_before_a_fence_that_the_write_follows():
+    seen = []
+
+    @torch.library.custom_op("in_place::look", mutates_args=[])
+    def look(_: torch.Tensor) -> None:
+        seen.append(x.clone())
+
+    def function(x, u):
+        y = x * 2
+        look(u)
+        x.copy_(y)
+
+    look.register_fake(lambda _: None)
+    torch.fx.node.has_side_effect(torch.ops.in_place.look.default)
+    x, u, _ = arguments()
+    old = x.clone()
+    compiled(function)(x, u)
+    torch.testing.assert_close([*seen, x], [old, old * 2])
+
+
 def test_repeated_indices_stay_with_torch_when_it_is_deterministic():
     function = compiled(run("x[i] = u[:, None]"))
     torch.use_deterministic_algorithms(True)

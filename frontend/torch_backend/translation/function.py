@@ -19,7 +19,7 @@ from xdsl.ir import Operation, SSAValue
 from fuser.dialects.common.expr import ONE, Expr, symbol
 from fuser.dialects.common.tensor import OBJECT, Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.library import UpdateOp
-from fuser.dialects.fusion.ops import CopyOp
+from fuser.dialects.fusion.ops import BoundaryOp, CopyOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp, HintOp, ReturnOp
 from fuser.frontend.graph.locations import from_stack_trace
 from fuser.frontend.torch_backend import aten
@@ -169,6 +169,8 @@ class _FunctionWriter:
             value = self._value(node.all_input_nodes[0])[node.args[1]]
         else:
             value = apply_rule(node, self._body, self._types, self._value)
+        if node in self._roles.awaiting_fence and isinstance(value, Value):
+            value = self._body.add(BoundaryOp.get(value.rounded().ssa))
         is_stored = node in self._roles.stored
         # A value with one user stays in f32. Others may be stored between kernels, and so are
         # rounded: that halves their bytes, and all users see what torch's would.

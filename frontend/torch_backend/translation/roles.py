@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
+from itertools import dropwhile
 
 import torch
 from torch import fx
@@ -13,6 +14,7 @@ from fuser.frontend.torch_backend.aten.rules import Untranslatable
 from fuser.frontend.torch_backend.aten.sizes import Sizes
 from fuser.frontend.torch_backend.aten.types import Types
 from fuser.frontend.torch_backend.graphs.nodes import (
+    is_fence,
     is_item,
     op_name,
     overlaps_itself,
@@ -22,6 +24,7 @@ from fuser.frontend.torch_backend.graphs.nodes import (
 )
 
 _COPY = torch.ops.aten.copy_.default
+_FUNCTIONAL_COPY = torch.ops.aten.copy.default
 
 
 class Role(Enum):
@@ -53,6 +56,8 @@ class Roles:
         for node in nodes:
             self.of[node] = self._role(node)
         self._find_updates(nodes)
+        self.awaiting_fence = self._copies_after_a_fence(nodes)
+        """In `y = x * 2; event.wait(); x.copy_(y)`, the kernel of `y` must not write to `x`."""
         on_host = (node for node in nodes if self.of[node] in (Role.CALL, Role.ALIAS))
         self.stored = {self.base(each) for node in (*on_host, end) for each in node.all_input_nodes}
         """What calls, aliases and the graph's caller need in memory, itself or through views."""
@@ -117,6 +122,12 @@ class Roles:
                 self.of[node] = Role.UPDATE
             if self.of[node] in (Role.FUSED, Role.CALL, Role.UPDATE):
                 read_later.update(*map(storages_of, node.all_input_nodes))
+
+    def _copies_after_a_fence(self, nodes: Sequence[fx.Node]) -> set[fx.Node]:
+        updates = (node for node in nodes if self.of[node] is Role.UPDATE)
+        new_values = {self.base(node.all_input_nodes[-1]) for node in updates}
+        later = dropwhile(lambda node: self.of[node] is not Role.CALL or not is_fence(node), nodes)
+        return {node for node in later if node in new_values and node.target is _FUNCTIONAL_COPY}
 
     def _can_update(self, copy: fx.Node, read_later: set[int]) -> bool:
         target, source = copy.args[:2]

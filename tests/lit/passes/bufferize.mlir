@@ -111,3 +111,16 @@ fusion.func @calls_that_differ(%x: f32[64], %w: f32[64]) -> (f32[64]) {
   %0 = fusion.update %x, %y : f32[64]
   fusion.return %a
 }
+
+// -----
+// Beyond a fence, an earlier reader may be running on another stream.
+// CHECK-LABEL: @reader_beyond_a_fence
+// CHECK-NOT:     puts
+// CHECK:         fusion.return
+fusion.func @reader_beyond_a_fence(%x: f32[64], %stream: object) -> (f32[64], f32[64]) {
+  %a = fusion.opaque "aten.sort.default" %x arguments "x0" : f32[64] strides [1]
+  %y = fusion.sin %a : f32[64]
+  fusion.opaque "stream.leave" %stream arguments "x0" fence
+  %z = fusion.cos %a : f32[64]
+  fusion.return %y, %z
+}
