@@ -26,7 +26,7 @@ from fuser.dialects.fusion.program import agrees, mesh_around
 
 @irdl_op_definition
 class ReshardOp(IdentityOp):
-    """Its operand, under the sharding of the result type."""
+    """Gives its operand under the sharding of the result type."""
 
     name = "fusion.reshard"
 

@@ -11,7 +11,7 @@ class Promotion(Enum):
 
     KEEP = auto()
     ARITH = auto()  # narrow floats become f32
-    FLOAT = auto()  # so do booleans and integers
+    FLOAT = auto()  # narrow floats, booleans and integers become f32
 
 
 class Result(Enum):
@@ -86,7 +86,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     **_rows("add sub mul div pow", 2, Promotion.ARITH, _ALL),
     **_rows("minimum maximum fmod remainder", 2, Promotion.ARITH, _REAL),
     **_rows("atan2", 2, Promotion.FLOAT, _FLOAT),
-    # The next float cannot be computed in a wider type, as all narrow arithmetic is.
+    # Narrow floats are computed in f32, which would give the wrong next value.
     **_rows("nextafter", 2, Promotion.KEEP, _WIDE_FLOAT),
     **_rows("complex", 2, Promotion.ARITH, _WIDE_FLOAT, Result.COMPLEX),
     **_rows("eq ne", 2, Promotion.ARITH, _ALL, Result.BOOL),

@@ -34,7 +34,7 @@ class Signature(NamedTuple):
     results: int = 1
     required: str = ""
     optional: str = ""
-    """Each of these and of `required` is an option, or a named operand."""
+    """Each name here and in `required` is given as an option, or as a named operand."""
     sizes: int = 0
 
 

@@ -139,7 +139,7 @@ class IotaOp(GraphOp):
 
 
 class PointwiseOp(GraphOp):
-    """Computes each element from those at the same index. An operand of rank 0 serves them all."""
+    """Computes each element from those at the same index. An operand of rank 0 is broadcast."""
 
     @staticmethod
     def result_for(operands: Sequence[SSAValue], dtype: DType) -> Tensor:
@@ -241,14 +241,14 @@ class IdentityOp(PointwiseOp):
 
 @irdl_op_definition
 class CopyOp(IdentityOp):
-    """Its operand, but never an alias of it when returned."""
+    """Gives its operand. If it is returned, it has memory of its own."""
 
     name = "fusion.copy"
 
 
 @irdl_op_definition
 class BoundaryOp(IdentityOp):
-    """Its operand, written to memory: the ops before and after it go in different kernels."""
+    """Gives its operand through memory, so the ops before and after it go in different kernels."""
 
     name = "fusion.boundary"
 

@@ -162,14 +162,14 @@ class FuncOp(IRDLOperation):
 
     def _verify_shardings(self, mesh: MeshOp | None) -> None:
         results = (tensor(result) for op in self.block.ops for result in op.results)
-        for kind in (*self.inputs, *self.outputs.data, *results):
-            if kind.sharding:
+        for type_ in (*self.inputs, *self.outputs.data, *results):
+            if type_.sharding:
                 require(
-                    mesh and not mesh.is_partitioned, f"{kind} needs a fusion.mesh without `at`"
+                    mesh and not mesh.is_partitioned, f"{type_} needs a fusion.mesh without `at`"
                 )
                 assert mesh is not None
                 wanted = f"expected {mesh.rank} placements, one for each axis of the mesh"
-                require(len(kind.sharding) == mesh.rank, f"{wanted}, got {kind}")
+                require(len(type_.sharding) == mesh.rank, f"{wanted}, got {type_}")
 
 
 @irdl_op_definition
@@ -317,8 +317,8 @@ class HintOp(ClauseOp):
 
 @irdl_op_definition
 class LetOp(ClauseOp):
-    """Names sizes, each of which may use those before it. Written out, the size of a slice of a
-    slice can double with each."""
+    """Names sizes, each of which may use those before it. Without names, the expression for a size
+    could double in length with each nested slice."""
 
     name = "fusion.let"
     LEADING: ClassVar = "values"

@@ -65,7 +65,7 @@ class BufferizePass(ModulePass):
 
 
 def _is_bufferized(module: ModuleOp) -> bool:
-    """A second run would not know which inputs may be written, since their updates are gone."""
+    """The pass runs only once. Afterwards, nothing says which inputs may be written."""
     has_ties = any(isinstance(op, CallOp) and op.into for op in entry_of(module).block.ops)
     has_kernels = any(op.regions and not isinstance(op, FuncOp) for op in module.ops)
     return has_ties or has_kernels or any(isinstance(op, BufferizedOp) for op in module.ops)

@@ -21,7 +21,7 @@ from fuser.passes.kernels.ties import Hazards
 
 
 def signature_of(call: CallOp) -> Hashable:
-    """Equal for calls that can share a kernel."""
+    """Calls with equal signatures can share a kernel."""
     return call.callee, call.operand_types, call.result_types, call.puts, call.into
 
 
@@ -48,7 +48,7 @@ class Callees:
         }
 
     def hazards(self, call: CallOp, layouts: Sequence[Tensor]) -> Hazards:
-        """Those of the call's kernel, if its results had these layouts."""
+        """The hazards that the call's kernel would have if its results had these layouts."""
         key = call.callee, call.operand_types, tuple(layouts)
         if key not in self._hazards:
             declared = Segment.of(self.of(call))
@@ -93,7 +93,7 @@ class Callees:
 
 
 def _conform(func: FuncOp, call: CallOp) -> None:
-    """Operands past the function's own are memory that the call only writes to."""
+    """Gives `func` the call's types, and an argument for each operand that it only writes to."""
     block = func.block
     for argument, operand in zip(block.args, call.args):
         if argument.type != operand.type:

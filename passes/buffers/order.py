@@ -11,7 +11,7 @@ from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, CallOp, ReturnOp
 
-# Bounds each search, which keeps the pass linear. A longer one ends in a copy.
+# This bounds each search, which keeps the pass linear. A write that needs more gets a copy.
 _MAX_MOVED = 256
 
 
@@ -22,7 +22,7 @@ class StepOrder:
         self._follows: dict[Operation, list[Operation]] = {}
         """What a step must follow, apart from the steps that define its operands."""
         self._epoch: dict[Operation, int] = {}
-        """Steps move only within the stretch between two fences."""
+        """Numbers the fences and the stretches between them. A step moves only within its own."""
         epoch, last_effect = 0, None
         for rank, op in enumerate(block.ops):
             is_fence = isinstance(op, OpaqueOp) and op.fence is not None

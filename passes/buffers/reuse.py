@@ -19,7 +19,7 @@ from fuser.passes.buffers.order import StepOrder
 from fuser.passes.buffers.sharing import is_lent, reads_of
 from fuser.passes.kernels.ties import Hazards
 
-# Shorter rows are quickest through shared memory, which a tied parameter cannot use.
+# The schedulers buffer shorter rows in shared memory, which they cannot do for a tied parameter.
 _LONG_ROW = 256
 
 

@@ -68,7 +68,7 @@ class FoldCast(RewritePattern):
 
 
 def _is_held_exactly(value: Number, source: DType, target: DType) -> bool:
-    """Constants are rounded where they are used, so only an unrounded one may change its type."""
+    """A constant is rounded to its type where it is used. Folding a cast must skip no rounding."""
     if source.is_float:
         return source is DType.f64 and target.is_float
     if source.is_complex or target.is_complex:
@@ -77,7 +77,7 @@ def _is_held_exactly(value: Number, source: DType, target: DType) -> bool:
 
 
 class DropNeutralOperand(RewritePattern):
-    """x * 1, x / 1, x - 0 and, for integers, x + 0. For floats, -0.0 + 0.0 is not -0.0."""
+    """Drops x * 1, x / 1 and x - 0. x + 0 goes only for integers, since -0.0 + 0.0 is 0.0."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: ElementwiseOp, rewriter: PatternRewriter, /) -> None:
@@ -86,12 +86,16 @@ class DropNeutralOperand(RewritePattern):
             return  # (inf + 0i) * 1 has a NaN part
         neutral = {"add": -0.0, "sub": 0.0}.get(name, 1.0)
         for side in (1, 0) if name in ("add", "mul") else (1,):
-            value = constant_of(op.operands[side])
-            if value == neutral and (
-                not isinstance(value, float) or math.copysign(1, value) == math.copysign(1, neutral)
-            ):
+            if _is_exactly(constant_of(op.operands[side]), neutral):
                 forward(op, op.operands[1 - side], rewriter)
                 return
+
+
+def _is_exactly(value: Number | None, wanted: float) -> bool:
+    """For a float, the sign of a zero counts too."""
+    if isinstance(value, float):
+        return value == wanted and math.copysign(1, value) == math.copysign(1, wanted)
+    return value == wanted
 
 
 class DropDoubleNegation(RewritePattern):
@@ -112,7 +116,7 @@ class FoldKnownWhere(RewritePattern):
 
 
 class DropUnseenCopy(RewritePattern):
-    """A copy matters only to a caller who gets it, or a view of it."""
+    """Drops a copy that only kernels read. It matters only to the host and to the caller."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CopyOp, rewriter: PatternRewriter, /) -> None:

@@ -61,7 +61,7 @@ def extents_of(func: FuncOp) -> Iterable[Expr]:
 
 class _Concretizer(Unifier):
     def write_out_named_sizes(self) -> None:
-        """Without their minima and maxima they are short."""
+        """Substitutes the sizes of `fusion.let`. They are short once min and max are resolved."""
         resolve = self._without_extremes()
         for name, size in named_sizes(self.module).items():
             self.solved[name] = resolve(size.substitute(self.solved))
@@ -69,7 +69,7 @@ class _Concretizer(Unifier):
             self.module.body.block.erase_op(op)
 
     def unify_unstretched(self) -> None:
-        """A size that is not 1 after all must be the size that it is broadcast to."""
+        """A broadcast stretches only sizes of 1, so any other size must equal its target."""
         for op in self.func.block.ops:
             if isinstance(op, BroadcastOp):
                 for size, dim in zip(op.source.shape, op.dims.data):
@@ -144,18 +144,19 @@ class _Concretizer(Unifier):
     def _align(self, before: Shape, after: Shape) -> None:
         """Where both shapes have a boundary at the same element, the sizes up to it are equal."""
         estimate = self.facts.estimate
-        sides = [list(before), list(after)]
-        groups = [ONE, ONE]
-        while any(sides):
-            behind = 0 if sides[0] and estimate(groups[0]) <= estimate(groups[1]) else 1
-            behind = behind if sides[behind] else 0
-            groups[behind] *= sides[behind].pop(0)
-            if estimate(groups[0]) == estimate(groups[1]):
-                self._assume_equal(*groups)
-                groups = [ONE, ONE]
+        old_sizes, new_sizes = list(before), list(after)
+        old_group = new_group = ONE
+        while old_sizes or new_sizes:
+            if old_sizes and (not new_sizes or estimate(old_group) <= estimate(new_group)):
+                old_group *= old_sizes.pop(0)
+            else:
+                new_group *= new_sizes.pop(0)
+            if estimate(old_group) == estimate(new_group):
+                self._assume_equal(old_group, new_group)
+                old_group = new_group = ONE
 
     def _learn_exact_quotient(self, atom: Atom) -> None:
-        """For a size `c*h/32`, finds which of the factors takes the 32."""
+        """For a size `c*h/32`, guards how the 32 divides among the factors."""
         if atom.kind != "div" or len(atom.args[0].terms) != 1:
             return
         dividend, divisor = atom.args[0], atom.args[1].constant
@@ -170,15 +171,17 @@ class _Concretizer(Unifier):
         estimate = self.facts.estimate
         dims = [dim for dim, size in enumerate(source.shape) if size != 1 and not source.is_empty]
         for dim, stride in enumerate(source.layout):
-            # No address depends on the other strides. Any value matches them.
+            # No address depends on the stride of a size of 1, so the signature accepts any value.
             if dim not in dims and stride.name and stride not in sizes:
                 self.solve(stride - 1)
         dense = ONE
         for dim in sorted(dims, key=lambda dim: estimate(source.layout[dim])):
             stride = source.layout[dim].substitute(self.solved)
             if stride.name and stride not in sizes:
-                if estimate(stride) in (0, estimate(dense)):
-                    self.solve(stride - (dense if estimate(stride) else 0))
+                if estimate(stride) == 0:
+                    self.solve(stride)
+                elif estimate(stride) == estimate(dense):
+                    self.solve(stride - dense)
                 else:
                     self.facts.holds(equal(stride, dense))
             if estimate(stride):

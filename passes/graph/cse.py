@@ -36,7 +36,7 @@ class CsePass(GraphPass):
 
 
 def _merge(op: GraphOp, original: Operation) -> None:
-    """Two results that the caller gets keep their own memory."""
+    """If the caller gets both results, one becomes a copy, so that they share no memory."""
     copies, values = [], []
     for result, same in zip(op.results, original.results):
         if not isinstance(op, ViewOp) and is_seen(result) and is_seen(same):
@@ -47,5 +47,5 @@ def _merge(op: GraphOp, original: Operation) -> None:
 
 
 def op_key(op: Operation) -> Hashable:
-    """Equal for ops without regions that compute the same."""
+    """Two ops without regions have equal keys if they compute the same."""
     return (op.name, tuple(op.operands), frozenset(op.properties.items()), tuple(op.result_types))

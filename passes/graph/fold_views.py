@@ -3,8 +3,8 @@
     %a = fusion.reshape %x : f32[3, 4, 20]
     %b = fusion.reshape %a : f32[3, 80]      ->   %b = fusion.reshape %x : f32[3, 80]
 
-Two views of a kind become one, and a view that changes nothing goes. A broadcast that only adds
-dimensions of size 1 counts as a reshape, so it cancels against a squeeze.
+Two views of the same op become one, and a view that changes nothing is dropped. A broadcast that
+only adds dimensions of size 1 counts as a reshape, so it cancels against a squeeze.
 """
 
 from __future__ import annotations

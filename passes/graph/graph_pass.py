@@ -1,4 +1,4 @@
-"""The frame of a pass that rewrites tensor graphs."""
+"""The base class and the helpers of the passes that rewrite tensor graphs."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def is_seen(value: SSAValue) -> bool:
 
 
 def forward(op: Operation, value: SSAValue, rewriter: PatternRewriter) -> None:
-    """Replaces an op that computes by `value`. The caller still gets memory of its own."""
+    """Replaces the op's result by `value`, or by a copy of it if the caller gets that result."""
     result = op.results[0]
     if is_seen(result):
         rewriter.replace(op, CopyOp.of([value], [tensor(result)]))

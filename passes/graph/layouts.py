@@ -35,7 +35,7 @@ from fuser.passes.graph.graph_pass import GraphPass
 from fuser.passes.graph.written_memory import first_version, separate_written_memory
 
 Order = tuple[int, ...]
-"""Dimensions from the outermost in memory to the innermost. Those left out have no preference."""
+"""Dimensions from the outermost in memory to the innermost. One left out may go anywhere."""
 
 
 @dataclass(frozen=True)
@@ -71,33 +71,33 @@ class Layouts:
 
     def storage(self, value: SSAValue) -> Tensor:
         """The type of `value` once it is in memory."""
-        kind = tensor(value)
-        if not isinstance(value.owner, GraphOp) or kind.strides is not None:
-            return kind
-        if isinstance(value.owner, ScatterOp) and kind.offset == 0:
+        type_ = tensor(value)
+        if not isinstance(value.owner, GraphOp) or type_.strides is not None:
+            return type_
+        if isinstance(value.owner, ScatterOp) and type_.offset == 0:
             return self.storage(value.owner.destination)
         if value not in self._storage:
             order = iter(preferred := self._order(value))
-            dims = [next(order) if dim in preferred else dim for dim in range(kind.rank)]
-            self._storage[value] = replace(kind, strides=kind.dense_strides(dims) or None)
+            dims = [next(order) if dim in preferred else dim for dim in range(type_.rank)]
+            self._storage[value] = replace(type_, strides=type_.dense_strides(dims) or None)
         return self._storage[value]
 
     def _order(self, value: SSAValue) -> Order:
         if value not in self._orders:
-            kind, estimate = tensor(value), self._facts.estimate
+            type_, estimate = tensor(value), self._facts.estimate
             dims = [
-                d for d, size in enumerate(kind.stored_shape) if size != 1 and kind.layout[d] != 0
+                d for d, size in enumerate(type_.stored_shape) if size != 1 and type_.layout[d] != 0
             ]
-            if kind.strides is not None:
-                dims.sort(key=lambda dim: -estimate(kind.layout[dim]))
-                self._guard_order(kind, dims)
+            if type_.strides is not None:
+                dims.sort(key=lambda dim: -estimate(type_.layout[dim]))
+                self._guard_order(type_, dims)
             self._orders[value] = tuple(dims)
         return self._orders[value]
 
-    def _guard_order(self, kind: Tensor, dims: list[int]) -> None:
-        """Callers see the order in the outputs' strides, so it must not outlive these inputs."""
+    def _guard_order(self, type_: Tensor, dims: list[int]) -> None:
+        """The outputs' strides follow this order, so inputs in another order need another plan."""
         for outer, inner in pairwise(dims):
-            self._facts.holds(at_most(kind.layout[inner], kind.layout[outer]))
+            self._facts.holds(at_most(type_.layout[inner], type_.layout[outer]))
 
     def _propagate(self, op: GraphOp) -> Order:
         rank = op.type.rank
@@ -137,24 +137,24 @@ def lay_out_results(func: FuncOp, facts: Facts) -> None:
     for position, declared in enumerate(func.outputs.data):
         value = end.operands[position]
         has_layout = not isinstance(value.owner, GraphOp) or tensor(value).strides is not None
-        kind = layouts.storage(value)
+        type_ = layouts.storage(value)
         if declared.strides is not None and not has_layout:
-            kind = replace(kind, strides=declared.strides)
-        if not satisfies(kind, declared, facts):
+            type_ = replace(type_, strides=declared.strides)
+        if not satisfies(type_, declared, facts):
             wanted = Tensor(declared.dtype, declared.shape, strides=declared.layout or None)
             copy = inherit(CopyOp.of([value], [wanted]), value.owner)
             func.block.insert_op_before(copy, end)
             end.operands[position] = copy.result
         elif not has_layout:
-            retype(value, kind)
+            retype(value, type_)
     func.outputs = TensorsAttr(tuple(tensor(value) for value in end.operands))
 
 
-def satisfies(kind: Tensor, declared: Tensor, facts: Facts) -> bool:
-    """Whether a tensor laid out as `kind` may be returned as a result that is `declared`."""
-    if kind.passing is Passing.OBJECT:
+def satisfies(type_: Tensor, declared: Tensor, facts: Facts) -> bool:
+    """Whether a tensor laid out as `type_` may be returned as a result that is `declared`."""
+    if type_.passing is Passing.OBJECT:
         return True
-    if kind.passing is not Passing.MEMORY or not kind.expanded <= declared.expanded:
+    if type_.passing is not Passing.MEMORY or not type_.expanded <= declared.expanded:
         return False
-    pairs = zip(kind.shape, kind.layout, declared.strides or ())
-    return kind.is_empty or all(size == 1 or facts.known.same(a, b) for size, a, b in pairs)
+    pairs = zip(type_.shape, type_.layout, declared.strides or ())
+    return type_.is_empty or all(size == 1 or facts.known.same(a, b) for size, a, b in pairs)

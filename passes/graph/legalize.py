@@ -29,13 +29,13 @@ def legalize(ctx: Context, module: ModuleOp) -> Facts:
     erase_dead_ops(entry)
     apply_patterns(entry, [RemoveEmpty(), SqueezeUnitDims(), LimitCatParts(), DropIdleBoundary()])
     lay_out_results(entry, facts)
-    apply_patterns(entry, [RemoveEmpty()])  # the copies that layouts asked for
+    apply_patterns(entry, [RemoveEmpty()])  # `lay_out_results` may have added empty copies
     erase_dead_ops(entry)
     return facts
 
 
 def _is_concrete(func: FuncOp, facts: Facts) -> bool:
-    """Whether it shows in the types which tensors are empty and which dimensions stretch."""
+    """Whether the types show which tensors are empty and which dimensions a broadcast stretches."""
     for op in func.block.ops:
         if isinstance(op, BroadcastOp):
             pairs = zip(op.source.shape, (op.type.shape[dim] for dim in op.dims.data))
@@ -45,7 +45,7 @@ def _is_concrete(func: FuncOp, facts: Facts) -> bool:
 
 
 class LimitCatParts(RewritePattern):
-    """A cat of very many parts is a cat of cats."""
+    """Turns a cat of too many parts into a cat of cats."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CatOp, rewriter: PatternRewriter, /) -> None:
@@ -58,7 +58,7 @@ class LimitCatParts(RewritePattern):
 
 
 class DropIdleBoundary(RewritePattern):
-    """An input or a library call's result is in memory already."""
+    """Drops a boundary on an input or on a call's result, which is in memory already."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: BoundaryOp, rewriter: PatternRewriter, /) -> None:

@@ -39,7 +39,7 @@ class MarkAliasesPass(GraphPass):
         layouts = Layouts(func, facts)
         declared = dict(zip(func.terminator.operands, func.outputs.data))
         # A result with declared strides may yet be copied, so it is no base.
-        bases = {value for value, kind in declared.items() if kind.strides is None}
+        bases = {value for value, type_ in declared.items() if type_.strides is None}
         bases |= {
             op.result for op in func.block.ops if isinstance(op, BoundaryOp | ScatterOp)
         } - declared.keys()
@@ -48,13 +48,13 @@ class MarkAliasesPass(GraphPass):
                 base, views = _view_chain(value, bases)
                 if not views or not (is_in_memory(base) or base in bases):
                     continue
-                kind = _layout_after(views, layouts.storage(base), facts)
-                if kind is None or (
+                type_ = _layout_after(views, layouts.storage(base), facts)
+                if type_ is None or (
                     isinstance(user, ReturnOp)
-                    and not satisfies(kind, func.outputs.data[position], facts)
+                    and not satisfies(type_, func.outputs.data[position], facts)
                 ):
                     continue
-                alias = inherit(AliasOp.of([base], [kind]), views[-1])
+                alias = inherit(AliasOp.of([base], [type_]), views[-1])
                 func.block.insert_op_before(alias, user)
                 user.operands[position] = alias.result
                 if not is_in_memory(base):
@@ -73,7 +73,7 @@ def _view_chain(value: SSAValue, bases: set[SSAValue]) -> tuple[SSAValue, list[V
     return found[0], views[: found[1]][::-1]
 
 
-def _layout_after(views: list[ViewOp], kind: Tensor | None, facts: Facts) -> Tensor | None:
+def _layout_after(views: list[ViewOp], type_: Tensor | None, facts: Facts) -> Tensor | None:
     for view in views:
-        kind = kind and view_layout(view, kind, facts.known)
-    return kind
+        type_ = type_ and view_layout(view, type_, facts.known)
+    return type_

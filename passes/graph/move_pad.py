@@ -5,7 +5,7 @@
                                                        %b = fusion.mul %p, %q : f32[n + 1]
 
 A masked load gives zero, so a pad with zero costs nothing there. It moves through the ops that turn
-zeros into zero, and only if it gets all the way, since it would otherwise multiply.
+zeros into zero. It moves only if it reaches the loads, since it would otherwise become several.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from fuser.passes.graph.cse import op_key
 from fuser.passes.graph.graph_pass import GraphPass, apply_patterns
 from fuser.passes.graph.layouts import is_in_memory
 
-# Not `neg`, which gives -0.0, nor a product with a scalar, which may be infinite.
+# `neg` is left out, since it gives -0.0. `_passable` refuses scalars, since one may be infinite.
 _KEEP_ZERO = {
     *("abs", "relu", "sign", "ceil", "floor", "trunc", "round", "sqrt", "sin", "tanh"),
     *("add", "sub", "mul", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor"),
@@ -67,13 +67,13 @@ class MovePadUp(RewritePattern):
             return
         padded: dict[SSAValue, SSAValue] = {}
         for value in dict.fromkeys(reversed(values)):
-            kind = Tensor(tensor(value).dtype, op.type.shape)
+            type_ = Tensor(tensor(value).dtype, op.type.shape)
             if owner := passed.get(value):
-                new = owner.of([padded[operand] for operand in owner.operands], [kind])
+                new = owner.of([padded[operand] for operand in owner.operands], [type_])
                 padded[value] = rewriter.insert(new).results[0]
             else:
-                zero = rewriter.insert(ConstantOp.get(0, kind.dtype)).result
-                padded[value] = rewriter.insert(PadOp.of([value, zero], [kind], low=op.low)).result
+                zero = rewriter.insert(ConstantOp.get(0, type_.dtype)).result
+                padded[value] = rewriter.insert(PadOp.of([value, zero], [type_], low=op.low)).result
         rewriter.replace(op, (), (padded[op.input],))
 
 
@@ -84,8 +84,8 @@ def _passable(value: SSAValue) -> PointwiseOp | None:
         return None
     if isinstance(op, ElementwiseOp) and op.ROW.name not in _KEEP_ZERO:
         return None
-    kinds = [tensor(operand) for operand in op.operands]
-    is_plain = all(kind.rank and not kind.dtype.is_complex for kind in kinds)
+    types = [tensor(operand) for operand in op.operands]
+    is_plain = all(type_.rank and not type_.dtype.is_complex for type_ in types)
     return op if is_plain and len({use.operation for use in value.uses}) == 1 else None
 
 
@@ -99,7 +99,7 @@ def _is_free_to_pad(value: SSAValue) -> bool:
 
 @dataclass
 class MergePads(RewritePattern):
-    """What the inner pad trims must stay trimmed, so it may only add."""
+    """Merges two pads unless the inner one trims, since that would bring elements back."""
 
     known: Simplifier
 

@@ -104,7 +104,7 @@ def _shaped(op: GraphOp) -> list[SSAValue]:
 
 
 def _alike(parts: Sequence[SSAValue]) -> list[GraphOp] | None:
-    """The parts' ops, if these differ only in their one operand with dimensions, or are slices."""
+    """The ops that give the parts, if all are slices or they differ only in one tensor operand."""
     ops = [part.owner for part in parts if isinstance(part.owner, GraphOp)]
     if len(ops) < len(parts) or any(len(set(_shaped(op))) != 1 for op in ops):
         return None
@@ -131,10 +131,10 @@ def _joined(parts: Sequence[SSAValue], dim: int) -> Tensor:
 def _replay(levels: list[tuple[GraphOp, Tensor]], rewriter: PatternRewriter) -> SSAValue:
     """Applies the first part's ops, from its slice on, to all parts at once."""
     value = levels[-1][0].operands[0]
-    for op, kind in reversed(levels):
+    for op, type_ in reversed(levels):
         operands = [value if tensor(operand).rank else operand for operand in op.operands]
-        if not (isinstance(op, SliceOp) and kind.shape == op.source.shape):
-            value = rewriter.insert(op.of(operands, [kind], **op.properties)).results[0]
+        if not (isinstance(op, SliceOp) and type_.shape == op.source.shape):
+            value = rewriter.insert(op.of(operands, [type_], **op.properties)).results[0]
     return value
 
 
@@ -145,7 +145,7 @@ class SliceOfCat(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: SliceOp, rewriter: PatternRewriter, /) -> None:
         cat = op.input.owner
-        if not isinstance(cat, CatOp) or is_seen(op.result):  # the caller would get the part
+        if not isinstance(cat, CatOp) or is_seen(op.result):  # it would become a view of a part
             return
         dim, start = cat.dim.data, list(op.start.data)
         reach = (op.type.shape[dim] - 1) * op.step.data[dim]

@@ -89,7 +89,7 @@ class TakeTheOneValue(RewritePattern):
 
 
 def _before_casts(value: SSAValue) -> tuple[SSAValue, list[DType]]:
-    """What was cast, and the dtypes that it went through. A zero stays zero in each."""
+    """The value before a chain of casts, and their dtypes. A zero stays zero in each."""
     dtypes: list[DType] = []
     while isinstance(value.owner, CastOp):
         dtypes.insert(0, value.owner.type.dtype)
@@ -100,7 +100,10 @@ def _before_casts(value: SSAValue) -> tuple[SSAValue, list[DType]]:
 def _compared_with_position(condition: SSAValue, dim: int) -> SSAValue | None:
     if isinstance(condition.owner, ELEMENTWISE_OPS["eq"]):
         a, b = condition.owner.operands
-        return b if _is_position(a, dim) else a if _is_position(b, dim) else None
+        if _is_position(a, dim):
+            return b
+        if _is_position(b, dim):
+            return a
     return None
 
 

@@ -3,8 +3,8 @@
     %b = fusion.broadcast %x dims [0] : f32[m, 1, expanded n]
     %s = fusion.reshape %b : f32[m, expanded n]       ->   %s = fusion.broadcast %x dims [0]
 
-Two views in a row that only add, stretch or drop dimensions without contents are one broadcast,
-or nothing at all.
+Two consecutive views that only add, stretch or drop dimensions of size 1 become one broadcast, or
+cancel.
 """
 
 from __future__ import annotations
@@ -37,10 +37,10 @@ class MergeIntoBroadcast(RewritePattern):
         if not isinstance(inner, ViewOp) or BroadcastOp not in (type(inner), type(op)):
             return
         first, second = _carried_dims(inner), _carried_dims(op)
-        contents = _contents(inner.source.shape)
-        if not all(dim in first and first[dim] in second for dim in contents):
+        non_unit = _non_unit_dims(inner.source.shape)
+        if not all(dim in first and first[dim] in second for dim in non_unit):
             return
-        dims = _fill_in({dim: second[first[dim]] for dim in contents}, inner.source.rank)
+        dims = _fill_in({dim: second[first[dim]] for dim in non_unit}, inner.source.rank)
         if dims is None or (dims and dims[-1] >= op.type.rank):
             return
         if inner.source.logical() == op.type:
@@ -53,7 +53,7 @@ class MergeIntoBroadcast(RewritePattern):
             merged.erase()
 
 
-def _contents(shape: Shape) -> list[int]:
+def _non_unit_dims(shape: Shape) -> list[int]:
     return [dim for dim, size in enumerate(shape) if size != 1]
 
 
@@ -66,14 +66,14 @@ def _carried_dims(op: ViewOp) -> dict[int, int]:
     elif isinstance(op, SliceOp):
         places = {dim: dim for dim in range(len(before))}
     elif isinstance(op, ReshapeOp):
-        old, new = _contents(before), _contents(after)
+        old, new = _non_unit_dims(before), _non_unit_dims(after)
         if [before[dim] for dim in old] == [after[dim] for dim in new]:
             places = dict(zip(old, new))
     return {dim: place for dim, place in places.items() if before[dim] == after[place]}
 
 
 def _fill_in(places: dict[int, int], rank: int) -> list[int] | None:
-    """Ascending places for all dimensions, if there is room between those that have one."""
+    """Gives the dimensions that `places` lacks a place too. None if they cannot all ascend."""
     dims: list[int] = []
     for dim in range(rank):
         free = dims[-1] + 1 if dims else 0

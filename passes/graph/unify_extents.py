@@ -44,6 +44,7 @@ class Unifier:
         self.module, self.func, self.facts = module, entry_of(module), Facts(module)
         self.solved: dict[str, Expr] = {}
         self._mentions: dict[str, dict[str, None]] = {}
+        """For each symbol, the solved symbols whose values have it."""
         state_requirements(self.func, self.facts)
         # Of two equal symbols, the one that the signature names first survives.
         sizes = [size for source in self.func.inputs for size in source.shape]

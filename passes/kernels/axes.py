@@ -39,7 +39,7 @@ def coalesce(axes: dict[str, Expr], body: Block, known: Simplifier) -> dict[str,
 
 
 def order_by_stride(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
-    """Follows the accesses that span the most points: most of their bytes, or else the stores."""
+    """The accesses that span the most points vote by their bytes, and stores break a tie."""
     spans = {
         op: prod(facts.estimate(size) for axis, size in axes.items() if axis in op.at.data.names)
         for op in body.ops

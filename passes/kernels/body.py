@@ -1,4 +1,4 @@
-"""Writes a kernel's body by asking for each output at its home.
+"""Writes a kernel's body by requesting each output at its home index (see `space.py`).
 
 A request is a value, an index, and a mask under which the index is in range. Views, pads and cats
 turn a request into requests for their operands; an input turns it into a load. Equal requests are
@@ -45,7 +45,8 @@ Mask = tuple[Condition, ...]
 Request = tuple[SSAValue, Index, Mask]
 Answer = Generator[Request, SSAValue, SSAValue]
 
-# Rotary embedding wants its input at three indices. Nested slices and cats double at each level.
+# These limit recomputation. Rotary embedding needs its input at three indices, and nested slices
+# and cats double the requests at each level.
 REQUESTS_PER_OP = 4
 SPARE_REQUESTS = 64
 
@@ -53,28 +54,28 @@ SPARE_REQUESTS = 64
 class BodyBuilder:
     def __init__(self, segment: Segment, homes: Homes, known: Simplifier) -> None:
         self._segment, self._homes, self._known = segment, homes, known
-        kinds = [*segment.inputs.values(), *(kind for _, kind in segment.outputs)]
-        self.block = Block(arg_types=[TensorType(kind) for kind in kinds])
+        layouts = [*segment.inputs.values(), *(layout for _, layout in segment.outputs)]
+        self.block = Block(arg_types=[TensorType(layout) for layout in layouts])
         self._arguments = dict(zip(segment.inputs, self.block.args))
         self._answers: dict[Request, SSAValue] = {}
         self._emitted: dict[Hashable, Operation] = {}
         self._subscripts: dict[Hashable, Expr] = {}
         self._serving: Operation | None = None
-        """The op whose location new ops get. A load is its reader's."""
-        self._budget = REQUESTS_PER_OP * len(segment.ops) + len(kinds) + SPARE_REQUESTS
+        """New ops get this op's location. A load gets that of the op which reads it."""
+        self._budget = REQUESTS_PER_OP * len(segment.ops) + len(layouts) + SPARE_REQUESTS
         self._reductions = {
             op: homes.of_reduction(op) for op in segment.ops if isinstance(op, ReductionOp)
         }
         for source, argument in self._arguments.items():
             argument.name_hint = source.name_hint
-        for (value, kind), buffer in zip(segment.outputs, self.block.args[len(segment.inputs) :]):
+        for (value, layout), buffer in zip(segment.outputs, self.block.args[len(segment.inputs) :]):
             buffer.name_hint = "out"
             if scatter := segment.scatter_of(value):
-                result, address = self._scatter(scatter, kind)
+                result, address = self._scatter(scatter, layout)
             else:
-                index = homes.of_output(value, kind)
+                index = homes.of_output(value, layout)
                 result = self._request((value, index, ()))
-                address = known.simplify(kind.address(index))
+                address = known.simplify(layout.address(index))
             store = StoreOp.of([result, buffer], at=address)
             self.block.add_op(inherit(store, value.owner))
 
@@ -84,7 +85,7 @@ class BodyBuilder:
         return list(dict.fromkeys(answers))
 
     def _request(self, first: Request) -> SSAValue:
-        """Runs `_answer` on a stack of its own, since graphs are deeper than Python's."""
+        """Runs `_answer` on an explicit stack, since graphs exceed Python's recursion limit."""
         stack: list[tuple[Request, Answer]] = []
         request: Request | None = first
         while True:
@@ -161,14 +162,14 @@ class BodyBuilder:
         return value if tensor(value).dtype is dtype else self._emit(CastOp.get(value, dtype))
 
     def _load(self, buffer: SSAValue, index: Index, mask: Mask) -> SSAValue:
-        kind = tensor(buffer)
-        if kind.passing is not Passing.MEMORY:
+        layout = tensor(buffer)
+        if layout.passing is not Passing.MEMORY:
             return buffer
-        at = self._known.simplify(kind.address(index))
-        return self._emit(LoadOp.of([buffer], [Tensor(kind.dtype)], at=at, mask=mask or None))
+        at = self._known.simplify(layout.address(index))
+        return self._emit(LoadOp.of([buffer], [Tensor(layout.dtype)], at=at, mask=mask or None))
 
     def _choose(self, choices: Iterable[tuple[SSAValue, Index, Mask]], mask: Mask) -> Answer:
-        """Each choice is a request with the conditions for taking it; the last is the default."""
+        """Each choice is a value, an index and the conditions for it. The last is the default."""
         taken: list[tuple[Mask, SSAValue]] = []
         for value, index, conditions in choices:
             own = self._known.simplify_mask(conditions)
@@ -279,7 +280,7 @@ class BodyBuilder:
             raise Unfusable("a reduction's result is used outside its own row")
         dtype = op.type.dtype
         element = self._cast((yield op.input, domain, ()), dtype.widened)
-        if not axes:  # only sizes of 1 were left in it
+        if not axes:  # it reduces only sizes of 1
             raise Unfusable("a reduction has nothing to reduce; run remove-trivial-reductions")
         results = [Tensor(dtype.widened)] * len(op.results)
         reduce = ReduceOp.of([element], results, kind=op.KIND, over=sorted(axes))

@@ -32,7 +32,8 @@ def build_kernel(name: str, segment: Segment, facts: Facts) -> KernelOp:
 
 
 def mark_carried(axes: dict[str, Expr], body: Block) -> None:
-    """With reductions over two sets of axes, those along the innermost make the rows."""
+    """With reductions over two sets of axes, the set with the innermost axis makes the rows. The
+    other reductions are carried from row to row."""
     reductions = [op for op in body.ops if isinstance(op, ReduceOp)]
     if len({op.axes for op in reductions}) > 1:
         innermost = next(reversed(axes))

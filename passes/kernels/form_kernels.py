@@ -27,7 +27,7 @@ from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.ties import Ties, tie
 
-# Short of 2^31 by what a schedule's last tiles can overshoot an extent.
+# This leaves room below 2^31, since a schedule's last tile can overshoot an extent.
 MAX_32_BIT_INDEX = 2**31 - 2**27
 
 
@@ -81,8 +81,8 @@ def _launch(call: CallOp) -> None:
 def index_bits_for(segment: Segment, facts: Facts, forced: int | None) -> int:
     if forced == 64:
         return 64
-    buffers = (*segment.inputs.values(), *(kind for _, kind in segment.outputs))
-    reach = [kind.end for kind in buffers] + [kind.numel for kind in buffers]
+    buffers = (*segment.inputs.values(), *(layout for _, layout in segment.outputs))
+    reach = [layout.end for layout in buffers] + [layout.numel for layout in buffers]
     for op in segment.ops:
         reach.append(op.type.numel)
         if isinstance(op, PadOp):

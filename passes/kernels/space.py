@@ -2,8 +2,9 @@
 
 The space comes from a reference: the largest input of a reduction, or else the largest output.
 From there an index spreads through the graph, backwards and forwards, across every op that maps
-elements one to one. The index that a value gets so is its home. Any home that names each element
-once is right; spreading finds the one at which the value's neighbours are computed anyway.
+elements one to one. The index that a value gets in this way is called its home. Any index that
+names each element once would be correct. Spreading finds the one at which the value's neighbours
+are computed anyway, so that nothing is computed twice.
 """
 
 from __future__ import annotations
@@ -104,16 +105,16 @@ class Homes:
             self._certain.append((space.reference, space.index))
         self._spread()
 
-    def of_output(self, value: SSAValue, kind: Tensor) -> Index:
-        """An index that names each element in the memory of `kind` once."""
-        for index in self._candidates(value, kind.stored_shape):
-            index = self._complete(normal_index(index, kind, self._known), kind.stored_shape)
-            if self._is_one_to_one(index, kind.stored_shape):
+    def of_output(self, value: SSAValue, type_: Tensor) -> Index:
+        """An index that names each element in the memory of `type_` once."""
+        for index in self._candidates(value, type_.stored_shape):
+            index = self._complete(normal_index(index, type_, self._known), type_.stored_shape)
+            if self._is_one_to_one(index, type_.stored_shape):
                 return index
         raise Unfusable("an output does not fit the iteration space")
 
     def of_scatter(self, op: ScatterOp) -> Index:
-        """An index that names each element of the update once, be it expanded or not."""
+        """An index that names each element of the update once, even if it is expanded."""
         update = tensor(op.update)
         if op.update is self._space.reference and update.shape == self._space.shape:
             return self._space.index
@@ -156,13 +157,13 @@ class Homes:
             value, index = (self._certain or self._incomplete).popleft()
             if value in self._homes:
                 continue
-            kind = tensor(value)
-            index = normal_index(index, kind, self._known)
+            type_ = tensor(value)
+            index = normal_index(index, type_, self._known)
             if any(coordinate.size > MAX_INDEX_SIZE for coordinate in index):
                 continue
             if may_guess:
-                index = self._complete(index, kind.stored_shape)
-            if self._is_one_to_one(index, kind.stored_shape):
+                index = self._complete(index, type_.stored_shape)
+            if self._is_one_to_one(index, type_.stored_shape):
                 self._homes[value] = index
                 self._certain.extend(self._neighbours(value, index))
             elif not may_guess:
@@ -212,6 +213,6 @@ class Homes:
         return self._space.axes
 
     def _is_one_to_one(self, index: Index, shape: Shape) -> bool:
-        """Each step of the spreading is injective or surjective, so counting decides."""
+        """Each step of the spreading is injective or surjective, so it is enough to count."""
         points = product(self._extents[axis] for axis in self._axes_in(index))
         return self._known.same(points, product(shape))

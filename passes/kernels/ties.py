@@ -29,7 +29,7 @@ Ties = Mapping[int, int]
 
 
 class Hazards:
-    """Answers for the kernel that `build_kernel` made of a segment, in which nothing is tied."""
+    """Says which ties are safe in the untied kernel that `build_kernel` made of a segment."""
 
     def __init__(self, kernel: KernelOp, segment: Segment, facts: Facts) -> None:
         self._kernel, self._facts = kernel, facts
@@ -65,22 +65,23 @@ class Hazards:
         return not self.of(output, input_) and not any(self._is_read_later(k, store) for k in loads)
 
     def _has_one_reader(self, load: LoadOp, store: StoreOp) -> bool:
-        """Of a store that spans the space, each element has its own thread. A smaller one, such as
-        a running mean, is left to one of many threads, and only that one may need the load."""
+        """Whether only the thread that stores an element needs its old value. If the store spans
+        the space, each element has its own thread. A smaller store, such as that of a running mean,
+        is done by one of many threads, so the load may feed only stores like it."""
         flow = self.flow
         if flow.domain[store] == flow.space:
-            # The store waits for the load's last stage. Carried columns leave no room for that.
+            # The store waits for the load's last stage. With carried sums, that costs registers.
             return not flow.carried or not self._is_read_later(load, store)
         is_per_row = bool(flow.reduced) and flow.domain[store] == flow.space - flow.reduced
         return (is_per_row or store in flow.epilogue) and all(
-            isinstance(sink, StoreOp) and self._moment(sink) == self._moment(store)
+            isinstance(sink, StoreOp) and self._time_and_owner(sink) == self._time_and_owner(store)
             for sink in self._sinks_of(load)
         )
 
     def _is_read_later(self, load: LoadOp, store: StoreOp) -> bool:
         return any(self.flow.stage[sink] > self.flow.stage[store] for sink in self._sinks_of(load))
 
-    def _moment(self, op: Operation) -> tuple[object, ...]:
+    def _time_and_owner(self, op: Operation) -> tuple[object, ...]:
         return self.flow.domain[op], self.flow.stage[op], op in self.flow.epilogue
 
     def _sinks_of(self, load: LoadOp) -> list[Operation]:

@@ -33,8 +33,8 @@ def compare(
     references: Sequence[Tensor],
     estimates: Sequence[Estimate] = (),
 ) -> None:
-    """For references that were computed in some other way, whose own errors are unknown. They get
-    `tolerances`, and the bounds of `estimates` once for each side."""
+    """Compares with references that were computed in some other way. Their own errors are unknown,
+    so the results get `tolerances` plus twice the bounds of `estimates`."""
     _check_count(results, references)
     for position, (atol, rtol) in enumerate(tolerances(module, symbols, references)):
         result = results[position]

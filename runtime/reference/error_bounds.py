@@ -28,7 +28,8 @@ from fuser.runtime.library.torch_elementwise import convert
 from fuser.runtime.reference.reference import MOVING_OPS, Evaluator, evaluation, rows_of, walk
 
 # The rounding error of an op, in units of its type's epsilon. CUDA documents up to 4 ulp for most
-# functions, and the reference errs too. The last row has quick forms, or large errors anyway.
+# functions, and the reference errs too. Those in the last row may be approximated in hardware, or
+# have large errors anyway.
 _FUNCTION_ERROR = 8
 _OWN_ERROR = {
     **dict.fromkeys(("neg", "abs", "sign", "relu", "minimum", "maximum", "nextafter"), 0),
@@ -40,7 +41,7 @@ _OWN_ERROR = {
 }
 _COMPLEX_ERROR = {"neg": 0, "real": 0, "imag": 0, "add": 1, "sub": 1, "pow": 128}
 _COMPLEX_FUNCTION_ERROR = 32  # each is made of several real ones
-# These err as if their operand did, which is more than a few ulp of a result near a root or a pole.
+# These are exact for a slightly different operand. Near a root or a pole, that is many ulp.
 _BACKWARD_STABLE = {("lgamma", Category.FLOAT)} | {
     (name, Category.COMPLEX) for name in ("sigmoid", "silu", "exp2")
 }
@@ -80,7 +81,7 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def _magnitude(x: Tensor) -> Tensor:
-    """Rounding changes no infinity and no NaN, so theirs is zero."""
+    """The absolute value, but zero for infinities and NaN, which rounding does not change."""
     return _wide(x).abs().nan_to_num(0, 0)
 
 
@@ -89,7 +90,7 @@ def radius_of(x: Estimate) -> Tensor:
 
 
 def _epsilon(dtype: torch.dtype) -> float:
-    """That of the type in which arithmetic on `dtype` is done."""
+    """The epsilon of the type in which arithmetic on `dtype` is done."""
     is_inexact = dtype.is_floating_point or dtype.is_complex
     return torch.finfo(torch.float32 if is_narrow(dtype) else dtype).eps if is_inexact else 0.0
 
@@ -165,9 +166,9 @@ def _of_elementwise(
     radius = _spread(lambda *corner: evaluator.run(op, corner)[0], args, value)
     if name in _POLE_OPERANDS and (divisor := args[_POLE_OPERANDS[name]]).radius is not None:
         crosses_zero = _wide(divisor.value).abs() < divisor.radius
-        radius = radius.masked_fill(
-            crosses_zero & (args[0].value != 0 if name == "div" else True), math.inf
-        )
+        if name == "div":
+            crosses_zero = crosses_zero & (args[0].value != 0)
+        radius = radius.masked_fill(crosses_zero, math.inf)
     return radius + _rounding(value, steps) if steps else radius
 
 
@@ -175,7 +176,7 @@ def _of_cast(source: Estimate, value: Tensor) -> Tensor:
     radius = radius_of(source)
     if _epsilon(source.value.dtype):
         spread = _spread(partial(convert, dtype=value.dtype), [source], value)
-        # The ends of the range may round alike though a quick function errs a little more.
+        # Both ends of the range may round alike, though an approximated function errs a bit more.
         return spread + _rounding(value, 0) * (radius > 0)
     return radius
 
@@ -228,7 +229,7 @@ def _of_reduction(
     of_sum = (radii + _SUM_ERROR * unit * sizes).sum(-1)
     if op.KIND == "sum":
         return [of_sum + _rounding(values[0], drift)]
-    # Welford's running mean errs by its own size, at each step.
+    # Each step of Welford's running mean adds an error in proportion to the mean.
     of_mean = of_sum / count + _rounding(values[0], drift)
     deviations = _magnitude(rows - rows.mean(-1, keepdim=True))
     slack = radii + (_SUM_ERROR * unit * sizes.mean(-1))[..., None]
@@ -265,7 +266,7 @@ def _of_library(
 
 
 def _of_ordering(x: Estimate, dim: int, values: Sequence[Tensor], name: str) -> list[Tensor | None]:
-    """No order statistic moves more than its row does. Elements within reach may swap places."""
+    """A sorted value errs no more than the worst of its row. Close elements may swap places."""
     if not x.value.ndim or not x.value.numel():
         return [None] * len(values)
     reach = radius_of(x).amax(dim, keepdim=True)
@@ -277,7 +278,7 @@ def _of_ordering(x: Estimate, dim: int, values: Sequence[Tensor], name: str) -> 
 
 
 def _of_attention(args: list[Estimate], value: Tensor) -> Tensor:
-    """No bound, but a measure: the operands' relative error, on the scale of the whole result."""
+    """An estimate and no strict bound: the operands' relative error times the largest result."""
     if not value.is_floating_point():  # without dropout, torch leaves the generator's state unset
         return torch.full_like(value, math.inf, dtype=torch.float64)
 

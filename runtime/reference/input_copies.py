@@ -12,7 +12,7 @@ from fuser.runtime.common.torch_types import Input
 
 
 class InputCopies:
-    """They have the same strides and alignments, so they get the same kernels."""
+    """The copies keep the originals' strides and alignments, so they get the same kernels."""
 
     def __init__(self, inputs: Sequence[Input]) -> None:
         self.values = [copy_of(x) for x in inputs]
@@ -35,7 +35,7 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
 
 
 def bytes_of(x: torch.Tensor) -> torch.Tensor:
-    """A copy, in which NaNs compare equal."""
+    """A copy of the bytes of `x`. In that form, NaNs compare equal."""
     return x.new_empty(x.shape).copy_(x).view(-1).view(torch.uint8)
 
 

@@ -44,16 +44,16 @@ def estimate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) ->
         if isinstance(op, LaunchOp):
             _Launch(op, evaluator, symbols, device).run(args)
             return []
-        return [*map(_prepared, op.results, propagate(evaluator, op, args))]
+        return [*map(_writable_if_stored_to, op.results, propagate(evaluator, op, args))]
 
     with evaluation(module, inputs, device) as (evaluator, args):
-        exact = map(_prepared, entry.block.args, (Estimate(arg, None) for arg in args))
+        exact = map(_writable_if_stored_to, entry.block.args, (Estimate(arg, None) for arg in args))
         results = walk(entry, [*exact], partial(run, evaluator))
     return [Estimate(value.clone(), radius) for value, radius in results]
 
 
-def _prepared(value: SSAValue, x: Estimate) -> Estimate:
-    """What a launch writes to needs memory of its own, for its bounds too."""
+def _writable_if_stored_to(value: SSAValue, x: Estimate) -> Estimate:
+    """A launch writes to its operand and to that one's bounds, so both need memory of their own."""
     for use in value.uses:
         if isinstance(use.operation, LaunchOp):
             kernel = callee_of(use.operation, use.operation.callee)
@@ -84,7 +84,7 @@ class _Launch:
             shape = [extent if other == dim else 1 for other in range(len(self._extents))]
             self._names[axis] = torch.arange(extent, device=device).view(shape)
         self._doubts: dict[str, torch.Tensor] = {}
-        """For a subscript, where rounding could give it another value."""
+        """For each subscript, the points at which rounding could give it another value."""
 
     def run(self, args: Sequence[Estimate]) -> None:
         """Writes to `args` in place."""
@@ -152,7 +152,7 @@ class _Launch:
 
     def _reduce(self, op: body.ReduceOp, args: list[Estimate]) -> list[Estimate]:
         dims = [dim for dim, axis in enumerate(self._extents) if axis in op.axes]
-        if op.resumes:  # the partial reduction has done it all
+        if op.resumes:  # here, the partial reduction has covered every block
             return [_map(lambda x: x.narrow(dims[0], 0, 1), arg) for arg in args[: len(op.results)]]
         sizes = zip(args[0].value.shape, self._extents.items())
         shape = [extent if axis in op.axes else size for size, (axis, extent) in sizes]
@@ -176,18 +176,18 @@ class _Launch:
             results = fold(op.kind.data, x)
         return (2 * results)[: len(op.results)]  # a running state may have more parts
 
-    def _memory(self, kind: Tensor, x: torch.Tensor) -> torch.Tensor:
+    def _memory(self, type_: Tensor, x: torch.Tensor) -> torch.Tensor:
         """An argument as the kernel addresses it."""
-        if kind.passing is not Passing.MEMORY:
+        if type_.passing is not Passing.MEMORY:
             return self._ranked(x)
-        memory = x.new_zeros(max(kind.end.evaluate(self._symbols), 1))
-        _bits(memory)[self._places(kind)] = _bits(x)
+        memory = x.new_zeros(max(type_.end.evaluate(self._symbols), 1))
+        _bits(memory)[self._places(type_)] = _bits(x)
         return memory
 
-    def _places(self, kind: Tensor) -> torch.Tensor:
+    def _places(self, type_: Tensor) -> torch.Tensor:
         shape, strides, (offset, end) = (
             [expr.evaluate(self._symbols) for expr in exprs]
-            for exprs in (kind.shape, kind.layout, (kind.offset, kind.end))
+            for exprs in (type_.shape, type_.layout, (type_.offset, type_.end))
         )
         return torch.arange(max(end, 0), device=self._device).as_strided(shape, strides, offset)
 
@@ -225,6 +225,6 @@ def _with_radius(x: Estimate) -> Estimate:
 
 
 def _bits(x: torch.Tensor | None) -> torch.Tensor:
-    """torch indexes neither fp8 nor uint64 everywhere, but does index their bits."""
+    """Views `x` as integers, since torch cannot index fp8 or uint64 on every device."""
     assert x is not None
     return x if x.is_complex() else x.view(BITS[x.itemsize])

@@ -52,11 +52,11 @@ MOVING_OPS = (
     WriteOp,
     AliasOp,
 )
-"""Each element of their results is one of an operand's."""
+"""These ops only move elements, and compute none."""
 
 
 def evaluate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) -> list[torch.Tensor]:
-    """The inputs and torch's generator stay as they are, so a run after it sees the same."""
+    """Changes neither the inputs nor torch's generator, so a later run sees the same data."""
     with evaluation(module, inputs, device) as (evaluator, args):
         return evaluator.call(entry_of(module), args)
 
@@ -65,9 +65,9 @@ def evaluate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) ->
 def evaluation(
     module: ModuleOp, inputs: Sequence[Input], device: torch.device
 ) -> Iterator[tuple[Evaluator, Tensors]]:
-    kinds = entry_of(module).inputs
-    evaluator = Evaluator(with_named_sizes(module, Binding(kinds, inputs).values), device)
-    args = [as_tensor(value, kind.dtype).to(device) for value, kind in zip(inputs, kinds)]
+    types = entry_of(module).inputs
+    evaluator = Evaluator(with_named_sizes(module, Binding(types, inputs).values), device)
+    args = [as_tensor(value, type_.dtype).to(device) for value, type_ in zip(inputs, types)]
     draws = any(isinstance(op, LibraryOp) for op in module.walk())
     with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws):
         yield evaluator, args
@@ -79,7 +79,8 @@ def walk(
     """Passes values of any kind through `func`, and drops each after its last use."""
     values: dict[SSAValue, T] = dict(zip(func.block.args, args))
     *body, end = (op for op in func.block.ops if not isinstance(op, ScheduleOp))
-    live = {end}  # an op that nothing needs may fail, as a gather can, and a plan leaves it out
+    # A plan leaves out an op that nothing needs, so its errors, as of a bad index, must not show.
+    live = {end}
     for op in reversed(body):
         users = (use.operation for result in op.results for use in result.uses)
         if not op.has_trait(Pure) or any(user in live for user in users):
@@ -127,7 +128,7 @@ class Evaluator:
         shape = self._numbers(tensor(op.results[0]).shape)
         if not isinstance(op, MOVING_OPS):
             return [self._value(op, args, shape)]
-        # torch moves neither fp8 nor uint64 everywhere, but does move their bits.
+        # Not all of torch's ops take fp8 or uint64, so those are moved as integers.
         dtype = args[1 if isinstance(op, ops.WhereOp) else 0].dtype
         if dtype not in (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint64):
             return [self._move(op, args, shape)]
@@ -258,14 +259,8 @@ def rows_of(op: ops.ReductionOp, x: torch.Tensor) -> torch.Tensor:
 def _reduce(op: ops.ReductionOp, x: torch.Tensor) -> Tensors:
     if x.dtype is torch.uint64 and op.KIND in ("max", "min"):
         return [from_order(_fold(op.KIND, rows_of(op, in_order(x)), DType.i64), x.dtype)]
-    wide = (
-        torch.complex128
-        if x.is_complex()
-        else torch.float64
-        if x.is_floating_point()
-        else torch.int64
-    )
-    rows = rows_of(op, x.to(wide))
+    wide = torch.float64 if x.is_floating_point() else torch.int64
+    rows = rows_of(op, x.to(torch.complex128 if x.is_complex() else wide))
     if isinstance(op, ops.WelfordOp):
         mean = rows.mean(-1, keepdim=True)
         return mean.squeeze(-1), ((rows - mean) ** 2).sum(-1)
