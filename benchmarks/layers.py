@@ -16,7 +16,7 @@ import transformers
 
 from fuser.frontend.torch_backend.compiler import Compiler
 from fuser.frontend.torch_backend.options import Options
-from fuser.frontend.torch_backend.report.meta_tensors import as_on_a_gpu
+from fuser.frontend.torch_backend.report.meta_tensors import without_meta
 from fuser.frontend.torch_backend.runner import Runner
 from fuser.runtime.compile.plan import Launch
 from fuser.runtime.program import clear_caches
@@ -35,11 +35,8 @@ class Compiled(Exception):
 
 class TimedCompiler(Compiler):
     def __init__(self, module):
-        super().__init__(module, Options(strict=True))
+        super().__init__(module, Options(strict=True, simulate=True))
         self.seconds, self.nodes, self.plans = 0.0, 0, []
-
-    def can_run_on(self, device_type):
-        return True
 
     def compile_graph(self, module, kind):
         start = time.process_time()
@@ -49,7 +46,7 @@ class TimedCompiler(Compiler):
         return run
 
     def make_runner(self, module, translated, device, kind):
-        runner = Runner(module, translated, torch.device("cpu"), strict=True)
+        runner = Runner(module, translated, device, strict=True)
         self.plans.append(runner.plan(runner.example_inputs()))
         return runner
 
@@ -64,7 +61,7 @@ def measure(name, layers):
         raise Compiled
 
     def backend(module, examples):
-        as_on_a_gpu(module)
+        module, examples = without_meta(module, examples)
         compilers.append(compiler := TimedCompiler(module))
         compiler.compile(examples)
         compiler.compile_graph(compiler.backward, "backward")

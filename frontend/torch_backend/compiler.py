@@ -42,22 +42,18 @@ class Compiler:
         self._module, self._options = module, options
         examples = [n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes]
         self._examples = [x for x in torch_private.tree_leaves(examples) if torch.is_tensor(x)]
-        types = {each.device.type for each in self._examples}
-        self._device_type = next((each for each in ("cuda", "meta") if each in types), "cpu")
+        self._device_type = "cuda" if any(each.is_cuda for each in self._examples) else "cpu"
         self._variants: unused_outputs.Variants | None = None
         self._version_checks: list[version_checks.VersionCheck] = []
         self._faulty_rules: dict[object, str] = {}
         self._compile_part = cache(self._as_function)
 
     def compile(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if not self.can_run_on(self._device_type):
+        if self._device_type == "cpu" and not self._options.simulate:
             return self._module.forward
         if any(isinstance(each, list | tuple | dict) for each in inputs):  # from compiled autograd
             return torch_private.with_flat_inputs(self._module, inputs, self._trace)
         return self._trace(self._module, inputs)
-
-    def can_run_on(self, device_type: str) -> bool:
-        return device_type == "cuda" or (device_type == "cpu" and self._options.simulate)
 
     def objection(self, node: fx.Node) -> str | None:
         """Why `node` stays with ATen, if it does."""

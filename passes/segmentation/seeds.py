@@ -117,7 +117,9 @@ def _cheap_ops(graph: RootedGraph) -> set[Operation]:
     for op in graph.ops:
         if not isinstance(op, GraphOp) or op in graph.roots or op in stretched:
             continue
-        if is_small(cone := _Cone.of(op, whole)):
+        cone = _Cone.of(op, whole)
+        starts_in_memory = all(not graph.is_inlined(v) or v.owner in stretched for v in cone.leaves)
+        if starts_in_memory and is_small(cone):
             whole[op] = cone
             if is_light(cone, op):  # even if a step on the way, such as a comparison, narrows
                 cheap[op] = cone

@@ -340,6 +340,12 @@ def code_being_traced() -> CodeType:
     return InstructionTranslator.current_tx().f_code
 
 
+def fake_mode_of_tracing() -> FakeTensorMode:
+    mode = torch._guards.TracingContext.get().fake_mode
+    assert mode is not None
+    return mode
+
+
 def ends_in_graph_break(module: fx.GraphModule) -> bool:
     """Whether the function that Dynamo took this graph from goes on after it."""
     reason: Any = module.compile_subgraph_reason

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -418,7 +417,7 @@ def test_a_models_ir_is_dumped_and_replays(monkeypatch, tmp_path):
     (folder,) = tmp_path.iterdir()
     first, *_, last = sorted(folder.glob("*.mlir"))
     assert 'fusion.opaque "aten.mm.default"' in first.read_text()
-    command = [Path(sys.executable).with_name("fuser-opt"), first, "-p", "fusion-to-gpu"]
+    command = [sys.executable, "-m", "fuser.tools.opt", first, "-p", "fusion-to-gpu"]
     assert subprocess.check_output(command, text=True).strip() in last.read_text()
 
 

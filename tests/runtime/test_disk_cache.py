@@ -121,7 +121,7 @@ def test_a_plan_that_is_not_well_formed_is_refused(spoil):
     plan, _ = program_of(define(centered, [randn(6, 40)])).plan([randn(6, 40)], torch.device("cpu"))
     data = json.loads(json.dumps(plan_cache.plan_to_json(plan)))
     assert plan_cache.plan_from_json(data) == plan
-    spoil(data["plan"])
+    spoil(data)
     with pytest.raises(ValueError):
         plan_cache.plan_from_json(data)
 

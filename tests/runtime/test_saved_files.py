@@ -17,7 +17,8 @@ from support.programs import (
     run_python,
 )
 
-from fuser.runtime import program, saved
+from fuser.runtime import saved
+from fuser.runtime.planning import planner
 from fuser.runtime.program import clear_caches
 from fuser.runtime.saved import Saved, SavedFileError, load, save
 
@@ -77,8 +78,8 @@ def test_another_compiler_loads_the_definition_and_compiles_again(path, monkeypa
 
 
 def test_another_device_loads_the_definition_and_compiles_again(path, monkeypatch):
-    device_spec = replace(program.device_spec_for(torch.empty(0, device=DEVICE).device), sms=100)
-    monkeypatch.setattr(program, "device_spec_for", lambda *args: device_spec)
+    device_spec = replace(planner.device_spec_for(torch.empty(0, device=DEVICE).device), sms=100)
+    monkeypatch.setattr(planner, "device_spec_for", lambda *args: device_spec)
     assert compiles_of(load(path)[0].program) == 4
 
 

@@ -184,6 +184,7 @@ def test_dynamos_frames():
     seen = []
 
     def backend(module, examples):
+        assert isinstance(private.fake_mode_of_tracing(), private.FakeTensorMode)
         seen.append((private.code_being_traced(), private.ends_in_graph_break(module)))
         return module.forward
 

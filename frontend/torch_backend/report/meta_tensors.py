@@ -1,38 +1,55 @@
-"""Makes a graph of meta tensors like the one that a GPU would get."""
+"""Stands fake CPU tensors in for meta tensors.
+
+torch traces meta tensors otherwise than a GPU's: it writes attention out, and loses the gradients
+of some ops. Fake tensors need no memory either.
+"""
 
 from __future__ import annotations
 
+import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
 
-from fuser.runtime.common.torch_private import cudnn_attention
+from fuser.runtime.common.torch_private import cudnn_attention, fake_mode_of_tracing
 
 
-def as_on_a_gpu(module: fx.GraphModule) -> None:
-    """Changes the calls in Dynamo's graph that go otherwise on meta tensors."""
+def without_meta(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
+    """For a graph from Dynamo, which stays as it is."""
+    if not any(isinstance(each, Tensor) and each.is_meta for each in inputs):
+        return module, list(inputs)
+    module = copy.deepcopy(module)
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for node in part.graph.nodes:
-                example = node.meta.get("example_value")
-                if isinstance(example, Tensor) and example.is_meta:
-                    node.target = _stand_in(node.target, example)
+                _move_to_cpu(node)
             part.recompile()
+    return module, [_fake(each) if isinstance(each, Tensor) else each for each in inputs]
 
 
-def _stand_in(target: Any, result: Tensor) -> Any:
-    if target is scaled_dot_product_attention:
-        return _attention if result.ndim == 4 and result.dtype is not torch.float64 else target
-    return _constant if target is torch.tensor else target
+def _move_to_cpu(node: fx.Node) -> None:
+    def moved(arg: Any) -> Any:
+        is_meta = isinstance(arg, str | torch.device) and str(arg) == "meta"
+        return torch.device("cpu") if is_meta else arg
+
+    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
+    if node.target is scaled_dot_product_attention:
+        result = node.meta["example_value"]
+        if result.ndim == 4 and result.dtype is not torch.float64:
+            node.target = _attention
 
 
-def _constant(data: Any, *, device: Any = None, **settings: Any) -> Tensor:
-    """`torch.tensor` makes a meta tensor behind the back of tracing."""
-    example = torch.tensor(data, device="cpu", **settings)
-    return torch.empty(example.shape, dtype=example.dtype, device="meta")
+def _fake(x: Tensor) -> Tensor:
+    if not x.is_meta:
+        return x
+    with fake_mode_of_tracing():
+        fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+        fake.requires_grad_(x.requires_grad)
+        return fake if x.is_leaf else fake.clone()
 
 
 def _attention(
@@ -45,7 +62,6 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """On meta tensors torch writes attention out, where a GPU calls one library kernel."""
     if attn_mask is not None:
         if attn_mask.dtype is torch.bool:
             attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)

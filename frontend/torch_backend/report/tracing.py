@@ -13,7 +13,7 @@ from torch import fx
 from fuser.frontend.torch_backend.compiler import Compiler
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.report.describing import GraphDescription
-from fuser.frontend.torch_backend.report.meta_tensors import as_on_a_gpu
+from fuser.frontend.torch_backend.report.meta_tensors import without_meta
 from fuser.frontend.torch_backend.report.reports import GraphReport, Report
 from fuser.frontend.torch_backend.report.undo import undoable
 from fuser.frontend.torch_backend.runner import Boxed, Runner
@@ -45,8 +45,8 @@ def report(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repor
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         is_whole = torch_private.code_being_traced() is call.__code__
         traced.add(torch_private.code_being_traced())
-        as_on_a_gpu(module)
-        graphs.extend(_Reporter(module).describe(examples))
+        part, examples = without_meta(module, examples)
+        graphs.extend(_Reporter(part).describe(examples))
         if is_whole and not torch_private.ends_in_graph_break(module):
             return _stop
         return undoable(module.forward, restoring)
@@ -57,7 +57,8 @@ def report(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repor
         restoring.callback(lambda: [*map(torch_private.forget_compiled, {call.__code__, *traced})])
         for buffer in model.buffers() if isinstance(model, torch.nn.Module) else ():
             restoring.callback(buffer.data.copy_, buffer.detach().clone())
-        restoring.enter_context(torch_private.allowing_real_tensors())  # see `as_on_a_gpu`
+        # `torch.tensor` makes a meta tensor behind the back of tracing.
+        restoring.enter_context(torch_private.allowing_real_tensors())
         torch.compile(call, backend=backend, dynamic=False)()
     return Report(tuple(graphs))
 
@@ -68,7 +69,7 @@ def _stop(*args: Any) -> None:
 
 class _Reporter(Compiler):
     def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module, Options())
+        super().__init__(module, Options(simulate=True))
         self._graphs: list[GraphReport] = []
 
     def describe(self, examples: Sequence[Any]) -> list[GraphReport]:
@@ -77,20 +78,16 @@ class _Reporter(Compiler):
             self.compile_graph(self.backward, "backward")
         return sorted(self._graphs, key=lambda graph: graph.kind == "body")
 
-    def can_run_on(self, device_type: str) -> bool:
-        return True
-
     def make_runner(
         self, module: fx.GraphModule, translated: Translated, device: torch.device, kind: str
     ) -> Boxed:
         description = GraphDescription(module.graph, translated, self.objection)
-        target = device if device.type == "cuda" else torch.device("cpu")
-        runner = Runner(module, translated, target, strict=False)
+        runner = Runner(module, translated, device, strict=False)
         if (inputs := runner.example_inputs()) is None:
             self._graphs.append(description.without_sizes(kind))
         elif (plan := runner.plan(inputs)) is None or plan.has_fallbacks:
             self._graphs.append(description.of_failure(kind))
         else:
-            explanation = Explanation(runner.program, inputs, target)
+            explanation = Explanation(runner.program, inputs, device)
             self._graphs.append(description.of_plan(kind, explanation))
         return runner
