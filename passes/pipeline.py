@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xdsl.passes import ModulePass
 
+from fuser.passes.batching.batch_calls import BatchCallsPass
 from fuser.passes.buffers.bufferize import BufferizePass
 from fuser.passes.graph.canonicalize import CanonicalizePass
 from fuser.passes.graph.concretize import ConcretizePass
@@ -80,7 +81,7 @@ def graph_passes() -> list[ModulePass]:
 
 def buffer_passes() -> list[ModulePass]:
     """They take a segmented module, and are the last to need all of its steps."""
-    return [BufferizePass()]
+    return [BufferizePass(), BatchCallsPass()]
 
 
 def hand_passes(index_bits: int | None = None) -> list[ModulePass]:

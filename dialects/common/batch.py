@@ -35,6 +35,9 @@ from fuser.dialects.common.tensor import Passing, Tensor, tensor
 
 T = TypeVar("T")
 
+MIN_ENTRIES = 4
+"""The passes make no smaller batch, which would save about what its table costs."""
+
 
 @dataclass(frozen=True)
 class BatchConstant:

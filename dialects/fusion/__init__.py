@@ -50,6 +50,7 @@ Fusion = Dialect(
         program.GuardOp,
         program.CheckOp,
         program.BufferizedOp,
+        program.DonatedOp,
     ],
     [
         TensorType,

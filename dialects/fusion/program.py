@@ -39,6 +39,13 @@ from fuser.dialects.common.attributes import (
     NamesAttr,
 )
 from fuser.dialects.common.base import ClauseOp, exprs_of, require
+from fuser.dialects.common.batch import (
+    BatchAttr,
+    by_entry,
+    entries_of,
+    verify_arguments,
+    verify_entries,
+)
 from fuser.dialects.common.expr import Expr, as_expr
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 
@@ -192,13 +199,15 @@ class CallOp(ClauseOp):
     """Runs one segment. The result types say how the results are laid out.
 
     `puts [1] into [0]` ties result 1 to operand 0: the result is written to the operand's memory,
-    so no later op may read the operand. The segment itself reads the old value.
+    so no later op may read the operand. The segment itself reads the old value. With a `batch`, the
+    call runs the segment once for each entry, and these positions count within an entry.
     """
 
     name = "fusion.call"
     LEADING: ClassVar = "callee"
     callee = prop_def(SymbolRefAttr)
     args = var_operand_def(TensorType)
+    batch = opt_prop_def(BatchAttr)
     puts = opt_prop_def(CountsAttr)
     into = opt_prop_def(CountsAttr)
     because = opt_prop_def(StringAttr)
@@ -210,7 +219,9 @@ class CallOp(ClauseOp):
         """For the position of each overwritten operand, the result that is its new value."""
         if not (self.puts and self.into):
             return {}
-        return {operand: self.results[n] for operand, n in zip(self.into.data, self.puts.data)}
+        pairs, count = list(zip(self.into.data, self.puts.data)), len(entries_of(self))
+        entries = zip(by_entry(range(len(self.args)), count), by_entry(self.results, count))
+        return {operands[p]: results[n] for operands, results in entries for p, n in pairs}
 
     def tie(self, result: int, operand: int) -> None:
         pairs = {tied.index: position for position, tied in self.ties.items()} | {result: operand}
@@ -223,15 +234,20 @@ class CallOp(ClauseOp):
         require(isinstance(callee, FuncOp), f"{self.callee} is no fusion.func")
         assert isinstance(callee, FuncOp)
         require(callee is not self.parent_op(), "a function cannot call itself")
-        verify_passed(self.operands, callee.inputs, "argument")
-        verify_passed(self.results, callee.outputs.data, "result")
+        if self.batch:
+            verify_arguments(self.batch, self.operands, callee.inputs)
+            verify_entries(self.batch, self.results, callee.outputs.data, "result")
+        else:
+            verify_passed(self.operands, callee.inputs, "argument")
+            verify_passed(self.results, callee.outputs.data, "result")
 
     def _verify_ties(self) -> None:
         puts, into = (clause.data if clause else () for clause in (self.puts, self.into))
         require(len(puts) == len(into), "expected an operand in `into` for each result in `puts`")
         for positions, values in ((puts, self.results), (into, self.operands)):
             require(len(set(positions)) == len(positions), "a value is tied twice")
-            require(all(p < len(values) for p in positions), "a tie names no operand or result")
+            count = len(values) // len(entries_of(self))
+            require(all(p < count for p in positions), "a tie names no operand or result")
         for position, result in self.ties.items():
             old = tensor(self.args[position])
             require(old.passing is Passing.MEMORY, f"operand {position} is not in memory")
@@ -352,6 +368,14 @@ class BufferizedOp(ClauseOp):
     """Says that each opaque call may overwrite its `into` operands, as no later op reads them."""
 
     name = "fusion.bufferized"
+    traits = traits_def(HasParent(ModuleOp))
+
+
+@irdl_op_definition
+class DonatedOp(ClauseOp):
+    """Says that the caller gives the inputs up, so that each is freed after its last use."""
+
+    name = "fusion.donated"
     traits = traits_def(HasParent(ModuleOp))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuser.dialects.fusion.program import DonatedOp, entry_of
 from fuser.frontend.torch_backend import aten, unused_outputs, version_checks
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.graphs import streams, subgraphs
@@ -87,6 +88,10 @@ class Compiler:
                 report_failure("a graph", error, self._options.strict)
                 run = in_aten(module)
             else:
+                if kind == "backward":  # Nothing else holds what forward saved.
+                    translated.module.body.block.insert_op_before(
+                        DonatedOp.of(), entry_of(translated.module)
+                    )
                 run = self.make_runner(module, translated, device, kind)
         if has_streams:
             run = _restoring_the_stream(run, device)

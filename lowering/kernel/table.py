@@ -29,8 +29,8 @@ from fuser.dialects.sched.kernel import LaunchOp
 from fuser.lowering.emit.emitter import INDEX, X
 from fuser.lowering.kernel.kernel import LoweredKernel
 
-# Every driver takes this many bytes of parameters. Each column may be padded to its alignment.
-_MAX_PARAMETER_BYTES = 4096
+# A kernel takes this many bytes of parameters. Each column may be padded to its alignment.
+_MAX_PARAMETER_BYTES = 32764
 _MAX_PADDING = 16
 
 

@@ -162,7 +162,7 @@ class Facts:
         """Whether `expr` is at least `limit`. If it varies, the middle of its range decides. Of a
         batch, the largest entry does, since it takes the most time."""
         if self.batches.varies(expr):
-            return self.estimate(expr) >= limit
+            return not self.holds(less(expr, limit))
         condition = at_most(limit, expr)
         if not self.varies(expr) or self.known.proves(condition) or self.known.refutes(condition):
             return self.holds(condition)

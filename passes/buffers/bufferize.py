@@ -66,7 +66,8 @@ class BufferizePass(ModulePass):
 
 def _is_bufferized(module: ModuleOp) -> bool:
     """The pass runs only once. Afterwards, nothing says which inputs may be written."""
-    has_ties = any(isinstance(op, CallOp) and op.into for op in entry_of(module).block.ops)
+    calls = (op for op in entry_of(module).block.ops if isinstance(op, CallOp))
+    has_ties = any(call.into or call.batch for call in calls)
     has_kernels = any(op.regions and not isinstance(op, FuncOp) for op in module.ops)
     return has_ties or has_kernels or any(isinstance(op, BufferizedOp) for op in module.ops)
 

@@ -199,6 +199,8 @@ class Problem:
         row_length = self.extent(self.reduced)
         if self.flow.carried and not self.at_least(row_length, _DEPENDENT_LAUNCH_MIN_ROW):
             return False
+        if self._kernel.sym_name.data in self.facts.batches.by_callee:
+            return True  # Pointers from a table are never `__restrict__`, so a wait costs nothing.
         stored = sum(access.itemsize for access in self.bulk_accesses if access.is_store)
         traffic = self.points * (self.loaded_bytes(SCALAR) + stored)
         return not self.at_least(traffic, self.device.sms * _DEPENDENT_LAUNCH_BYTES)

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.attributes import CountAttr
+from fuser.dialects.common.batch import by_entry, entries_of
 from fuser.dialects.common.expr import at_most
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import GraphOp, PadOp
@@ -61,7 +63,9 @@ def _ties_by_callee(calls: list[CallOp]) -> dict[str, Ties]:
     found: dict[str, Ties] = {}
     for call in calls:
         name = call.callee.root_reference.data
-        ties = {result.index: operand for operand, result in call.ties.items()}
+        supplied = call.batch.constant_count if call.batch else 0
+        puts, into = (clause.data if clause else () for clause in (call.puts, call.into))
+        ties = {result: supplied + operand for result, operand in zip(puts, into)}
         if found.setdefault(name, ties) != ties:
             raise PassFailedException(f"the calls of @{name} must all have the same ties")
     return found
@@ -71,7 +75,10 @@ def _launch(call: CallOp) -> None:
     tied = {result: call.args[operand] for operand, result in call.ties.items()}
     allocs = {r: AllocOp.of((), [tensor(r)]) for r in call.results if r not in tied}
     fresh = {result: alloc.result for result, alloc in allocs.items()}
-    launch = LaunchOp.of([*call.args, *fresh.values()], callee=call.callee)
+    count, operands = len(entries_of(call)), list[SSAValue]()
+    for args, results in zip(by_entry(call.args, count), by_entry(call.results, count)):
+        operands += *args, *(fresh[result] for result in results if result in fresh)
+    launch = LaunchOp.of(operands, callee=call.callee, batch=call.batch)
     buffers = tied | fresh
     for result in tied:  # the operand keeps its name
         result.name_hint = None

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
+from fuser.dialects.common.tensor import Passing, tensor
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
@@ -156,7 +157,7 @@ class Groups:
 def _is_made_by_a_call(value: SSAValue) -> bool:
     while isinstance(value.owner, AliasOp):
         value = value.owner.base
-    return isinstance(value.owner, OpaqueOp)
+    return isinstance(value.owner, OpaqueOp) and tensor(value).passing is Passing.MEMORY
 
 
 def _link(source: Group, reader: Group) -> None:

@@ -12,6 +12,7 @@ from itertools import count, pairwise
 
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.common.batch import MIN_ENTRIES
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.passes.segmentation.graph import RootedGraph, Verdict
@@ -118,6 +119,8 @@ class Merger:
             return False
         if passed and first not in large and self._has_other_kernels(first, second):
             return False  # one of the readers would differ from the rest, and they wait for it
+        if passed and second not in large and self._gathers_many(second):
+            return False  # one of the writers would differ from the rest, and leave their batch
         first_gap = max(first.first_gap, second.first_gap)
         last_gap = min(first.last_gap, second.last_gap)
         # Large work that moved past a call would keep its operands or its results alive longer.
@@ -129,6 +132,10 @@ class Merger:
     @staticmethod
     def _has_other_kernels(writer: Group, reader: Group) -> bool:
         return any(other is not reader and not other.is_host for other in writer.after)
+
+    @staticmethod
+    def _gathers_many(reader: Group) -> bool:
+        return sum(not writer.is_host for writer in reader.before) >= MIN_ENTRIES
 
 
 def _shared(a: Group, b: Group) -> list[SSAValue]:

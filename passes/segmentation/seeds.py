@@ -16,12 +16,14 @@ from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import (
     BoundaryOp,
     BroadcastOp,
+    CatOp,
     ElementwiseOp,
     GraphOp,
     ReductionOp,
     ViewOp,
 )
 from fuser.dialects.fusion.writes import ScatterOp
+from fuser.passes.graph.legalize import MAX_CAT_PARTS
 from fuser.passes.segmentation.graph import MAX_OPS, RootedGraph, is_fence
 
 _MAX_RECOMPUTED_OPS = 16
@@ -58,11 +60,19 @@ def make_legal(graph: RootedGraph, roots: Sequence[Operation]) -> list[Operation
         inner = graph.body([root])[:-1]
         if inner and graph.objection([root]):
             shaped = [op for op in inner if isinstance(op, GraphOp) and op.type.rank] or inner
+            shaped = [*filter(_is_part_of_a_long_cat, shaped)] or shaped
             middle = shaped[len(shaped) // 2]
             graph.roots.add(middle)
             added.append(middle)
             pending += root, middle
     return added
+
+
+def _is_part_of_a_long_cat(op: Operation) -> bool:
+    """A cut there takes many inputs from a kernel at once, as from a stack of all the norms."""
+    users = (use.operation for use in op.results[0].uses)
+    is_full = isinstance(op, CatOp) and len(op.parts) == MAX_CAT_PARTS
+    return is_full and any(isinstance(user, CatOp) for user in users)
 
 
 def _root_before_fences(graph: RootedGraph) -> None:

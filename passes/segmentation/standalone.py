@@ -56,6 +56,7 @@ class Extractor:
         assert isinstance(name, SymbolRefAttr)
         callee, entry = self._functions[name.root_reference].clone(), self._entry_for(call)
         symbols = (names_in(callee) | names_in(entry)) & self._facts.hints.keys()
+        symbols -= self._facts.batches.by_symbol.keys()
         conditions = self._conditions_on(symbols)
         symbols = symbols.union(*(each.expr.names for each in conditions))
         for scalar in take_as_scalars(entry, symbols):

@@ -158,6 +158,11 @@ def mutated_views(
     return {name: described(view) for name, view in views.items()}
 
 
+def register_inductor_prims() -> None:
+    """Defines `prims::fma` and its kin, which torch itself does only once it needs one."""
+    import torch._inductor.inductor_prims  # noqa: F401
+
+
 def decompositions_of_torch() -> Mapping[Any, Callable[..., Any]]:
     from torch._decomp import decomposition_table
 

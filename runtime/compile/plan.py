@@ -9,12 +9,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.dialects import gpu
 from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects import cuda
+from fuser.dialects.common.batch import BatchConstant, by_entry
 from fuser.dialects.common.expr import Condition, Expr
 from fuser.dialects.common.locations import NO_ORIGIN, Place
 from fuser.dialects.common.tensor import Tensor
@@ -104,6 +105,14 @@ class Alias:
     base: int
 
 
+class Row(NamedTuple):
+    """The values of a kernel's parameters, in their order."""
+
+    constants: Sequence[BatchConstant]
+    args: Sequence[int]
+    sizes: Sequence[Expr]
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
@@ -111,6 +120,15 @@ class Launch:
     blocks: Expr
     sizes: tuple[Expr, ...]
     written: tuple[int, ...]
+    batch: tuple[tuple[BatchConstant, ...], ...] = ()
+    """If the kernel has a table, the constants of each entry."""
+
+    @property
+    def rows(self) -> list[Row]:
+        """A row for each entry. A launch without a batch has one."""
+        constants = self.batch or ((),)
+        args, sizes = by_entry(self.args, len(constants)), by_entry(self.sizes, len(constants))
+        return [*map(Row, constants, args, sizes)]
 
 
 @dataclass(frozen=True)

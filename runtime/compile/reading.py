@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
+from fuser.dialects.common.batch import Batches
 from fuser.dialects.common.expr import Condition
 from fuser.dialects.common.locations import origin
 from fuser.dialects.common.tensor import Tensor, tensor
@@ -62,7 +63,9 @@ def abstract_plan_of(module: ModuleOp) -> Plan:
 
 
 def conditions_of(module: ModuleOp) -> list[Condition]:
-    return [op.condition.data for op in module.ops if isinstance(op, GuardOp | CheckOp)]
+    stated = (op.condition.data for op in module.ops if isinstance(op, GuardOp | CheckOp))
+    batches = Batches(module)
+    return [case for condition in stated for case in batches.for_each_entry(condition)]
 
 
 class _Reader:
@@ -135,21 +138,26 @@ class _Reader:
                     is_fence=op.fence is not None,
                 )
             case cuda.LaunchOp():
-                func, sizes = op.func, op.sizes.data if op.sizes else ()
-                parameters = zip(args, func.body.block.args)
-                written = tuple(slot for slot, each in parameters if cuda.is_written(each))
-                return Launch(self._kernel(func, len(args)), args, op.blocks.data, sizes, written)
+                return Launch(
+                    kernel=self._kernel(op.func, op.first_size),
+                    args=args,
+                    blocks=op.blocks.data,
+                    sizes=op.sizes.data if op.sizes else (),
+                    written=tuple(self._slots[value] for value in op.written),
+                    batch=tuple(entry.constants for entry in op.batch.data) if op.batch else (),
+                )
         raise IRError.at(op, "the host cannot run this op")
 
-    def _kernel(self, func: gpu.FuncOp, tensor_count: int) -> Kernel:
+    def _kernel(self, func: gpu.FuncOp, first_size: int) -> Kernel:
         name, scheduler = func.sym_name.data, func.attributes.get(cuda.SCHEDULER)
         if name not in self._kernels:
+            sizes = func.body.block.args[first_size:]
             self._kernels[name] = Kernel(
                 name=name,
                 scheduler=scheduler.data if isinstance(scheduler, StringAttr) else "user",
                 source=print_source(func),
                 config=cuda.KernelConfig.of(func),
-                size_types=tuple(map(type_name, func.body.block.arg_types[tensor_count:])),
+                size_types=tuple(type_name(cuda.value_type(size)) for size in sizes),
                 origins=tuple(map(origin, func.walk())),
                 checks=tuple(origin(op) for op in func.walk() if isinstance(op, cuda.CheckIndexOp)),
                 ir=self._ir,

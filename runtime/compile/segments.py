@@ -58,7 +58,8 @@ def compile_and_link(
         parts: dict[Operation, _Part] = {}
         for op in entry_of(module).block.ops:
             if isinstance(op, CallOp):
-                if (key := tuple(op.properties.items())) not in distinct:
+                key = *op.properties.items(), op.operand_types, op.result_types
+                if key not in distinct:
                     distinct[key] = _Part(extractor.extract(op), facts, options, build)
                 parts[op] = distinct[key]
     for part in distinct.values():

@@ -103,6 +103,19 @@ class Analysis:
     def bytes_of(self, type_: Tensor) -> int:
         return type_.stored_bytes.evaluate(self.sizes) if type_.passing is Passing.MEMORY else 0
 
-    def describe(self, type_: Tensor) -> str:
-        shape = [size.evaluate(self.sizes) for size in type_.shape]
+    def sizes_by_entry(self, step: Work) -> list[dict[str, int]]:
+        """`sizes`, and for each entry of a batch the values of the kernel's own symbols too."""
+        return [
+            self.sizes | {name: size.evaluate(self.sizes) for name, size in entry.sizes}
+            for entry in self.levels.part_of(step).entries_in(step)
+        ]
+
+    def largest_sizes(self, step: Work) -> dict[str, int]:
+        """The ops and the loops of a batch are shown for its largest entry."""
+        return max(self.sizes_by_entry(step), key=lambda sizes: [*sizes.values()])
+
+    def describe(self, type_: Tensor, step: Work | None = None) -> str:
+        """With a `step`, the type may be one inside its kernel."""
+        sizes = self.largest_sizes(step) if step else self.sizes
+        shape = [size.evaluate(sizes) for size in type_.shape]
         return f"{type_.dtype}{shape or ''}"

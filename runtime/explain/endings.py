@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from xdsl.ir import Operation
 
+from fuser.dialects.common.batch import entries_of
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
@@ -42,14 +43,18 @@ class Endings:
         part = self._levels.part_of(step)
         if isinstance(part.op, CallOp) and part.op.because:
             return [f"it copies the destination of a write, since {part.op.because.data}"]
-        finishing = [
+        own, count = part.own_steps, len(entries_of(part.op))
+        notes = [
             f"a reduction spans the grid, so {self._name(later)} combines the blocks' results"
-            for later in (part.steps[1:] if step is part.steps[0] else ())
+            for later in (part.steps[len(own) :] if any(step is each for each in own) else ())
         ]
+        if count > 1:
+            launches = "one launch" if len(own) == 1 else f"{len(own)} launches"
+            notes.insert(0, f"{count} equal calls are batched into {launches}")
         if self._levels.cuts is None:
-            return [*finishing, "its ops were chosen by hand, and not by segmentation"]
+            return [*notes, "its ops were chosen by hand, and not by segmentation"]
         reasons = [*map(self._cut, self._cuts.get(part.op, ())), *self._readers(part.op)]
-        return [*finishing, *dict.fromkeys(reasons)]
+        return [*dict.fromkeys((*notes, *reasons))]
 
     def _first_name(self, position: int) -> str:
         return self._name(self._parts[self._ops[position]].steps[0])

@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from io import StringIO
+from itertools import takewhile
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.printer import Printer
 
 from fuser.dialects import cuda
+from fuser.dialects.common.batch import BatchEntry, entries_of
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, entry_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
-from fuser.passes.buffers.bufferize import BufferizePass
+from fuser.passes.batching.batch_calls import BatchCallsPass, batch_calls
 from fuser.passes.segmentation.reasons import Cut, cuts_of
 from fuser.passes.segmentation.segment import SegmentPass
 from fuser.runtime.common.ir_lock import working_on_ir
@@ -43,6 +45,30 @@ class Part:
     def ops(self) -> list[Operation]:
         return list(self.body.block.ops) if self.body else [self.op]
 
+    @property
+    def own_steps(self) -> list[Work]:
+        """Without the finishing launches. A batch has several if it exceeds its kernel's table."""
+        return self._like(self.steps[0])
+
+    @property
+    def lacks_entries(self) -> bool:
+        return sum(map(_entry_count, self.own_steps)) < len(entries_of(self.op))
+
+    def entries_in(self, step: Work) -> tuple[BatchEntry, ...]:
+        earlier = takewhile(lambda other: other is not step, self._like(step))
+        start = sum(map(_entry_count, earlier))
+        return entries_of(self.op)[start : start + _entry_count(step)]
+
+    def _like(self, step: Work) -> list[Work]:
+        if not isinstance(step, Launch):
+            return [step]
+        launches = (other for other in self.steps if isinstance(other, Launch))
+        return [other for other in launches if other.kernel.name == step.kernel.name]
+
+
+def _entry_count(step: Work) -> int:
+    return len(step.rows) if isinstance(step, Launch) else 1
+
 
 class Levels:
     def __init__(self, defined: ModuleOp, options: Options, plan: Plan) -> None:
@@ -62,10 +88,14 @@ class Levels:
                 if isinstance(each, SegmentPass):
                     self._unsegmented = module.clone()
                 was_segmented = _has_calls(module)
-                run_passes(module, [each], options)
+                if isinstance(each, BatchCallsPass):
+                    batches = batch_calls(module)
+                    as_segmented = [batches.get(op, op) for op in as_segmented]
+                else:
+                    run_passes(module, [each], options)
                 if isinstance(each, SegmentPass):
                     as_segmented = list(entry_of(module).block.ops)
-                if isinstance(each, BufferizePass) or (_has_calls(module) and not was_segmented):
+                if isinstance(each, BatchCallsPass) or (_has_calls(module) and not was_segmented):
                     self.segmented = module.clone()
                     clones = dict(zip(*(entry_of(m).block.ops for m in (module, self.segmented))))
                     self.by_position = [clones.get(op) for op in as_segmented]
@@ -104,7 +134,8 @@ def _parts(segmented: ModuleOp, plan: Plan) -> list[Part]:
     called, pending = set(callees.values()), iter(ops)
     parts: list[Part] = []
     for step in plan.steps:
-        if isinstance(step, Launch) and step.kernel.name not in called:
+        is_unfinished = bool(parts) and parts[-1].lacks_entries
+        if isinstance(step, Launch) and (is_unfinished or step.kernel.name not in called):
             parts[-1].steps.append(step)
         elif isinstance(step, Work):
             op = next(pending)

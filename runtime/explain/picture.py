@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.common.batch import batch_of
 from fuser.dialects.common.locations import Place, place
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.program import CallOp, FuncOp, entry_of
@@ -58,8 +59,10 @@ class Picture:
 
     def _add_part(self, part: Part) -> None:
         op, body = part.op, part.body
-        if not (body and self._is_detailed):
+        batch = batch_of(op)
+        if batch or not (body and self._is_detailed):
             label = f"{len(part.ops)} ops" if body else op_name(op)
+            label += f", {len(batch.data)} times" if batch else ""
             node = self._add(label, _first_result(op), self._sources(op.operands), op)
             written = op.results or [v for v in op.operands if v not in self._nodes]
             self._nodes.update(dict.fromkeys(written, node))
@@ -80,6 +83,8 @@ class Picture:
     def _name_results(self, part: Part) -> None:
         """Labels each result that goes through memory to another step with its slot's name."""
         match step := part.steps[0]:
+            case Launch() if step.batch:  # It has too many results to name.
+                return
             case Launch():
                 ties = part.op.ties if isinstance(part.op, CallOp) else {}
                 tied = {result: step.args[position] for position, result in ties.items()}

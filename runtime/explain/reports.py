@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from fuser.dialects.fusion.program import ReturnOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.runtime.common.facade import Facade
-from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, OperatorCall, Update
+from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, OperatorCall, Row, Update
 from fuser.runtime.explain.analysis import Analysis
 from fuser.runtime.explain.levels import Work, printed
 from fuser.runtime.explain.traffic import KernelTraffic, access_widths
@@ -67,7 +68,7 @@ class StepReport(Facade[Work]):
     def ops(self) -> list[OpReport]:
         analysis = self._analysis
         return [
-            OpReport(op_name(op), analysis.describe(tensor(op.results[0])), place(op))
+            OpReport(op_name(op), analysis.describe(tensor(op.results[0]), self._state), place(op))
             for op in self._own_ops()
             if op.results and is_shown(op) and not isinstance(op, LoadOp)
         ]
@@ -171,7 +172,8 @@ class KernelReport(StepReport):
 
     @cached_property
     def loops(self) -> list[LoopReport]:
-        kernel, sizes = self._analysis.levels.kernels.get(self.name), self._analysis.sizes
+        kernel = self._analysis.levels.kernels.get(self.name)
+        sizes = self._analysis.largest_sizes(self._state)
         loops = kernel.nest().loops if kernel else ()
         return [
             LoopReport(each.name, each.extent.evaluate(sizes), each.binding.value) for each in loops
@@ -179,12 +181,15 @@ class KernelReport(StepReport):
 
     @cached_property
     def accesses(self) -> list[AccessReport]:
+        rows = zip(self._state.rows, self._analysis.sizes_by_entry(self._state))
+        return [access for row, sizes in rows for access in self._accesses_of(row, sizes)]
+
+    def _accesses_of(self, row: Row, sizes: dict[str, int]) -> Iterator[AccessReport]:
         analysis, step = self._analysis, self._state
         kernel = analysis.levels.kernels.get(self.name)  # absent if the IR came lowered
-        traffic = KernelTraffic(kernel, analysis.sizes) if kernel else None
-        accesses = []
-        for n, (slot, parameter) in enumerate(zip(step.args, step.kernel.func.body.block.args)):
-            type_ = analysis.plan.slots[slot]
+        traffic = KernelTraffic(kernel, sizes) if kernel else None
+        for n, slot in enumerate(row.args, start=len(row.constants)):
+            type_, parameter = analysis.plan.slots[slot], step.kernel.func.body.block.args[n]
             if type_.passing is not Passing.MEMORY or not parameter.uses:
                 continue
             widths = partial(access_widths, parameter, type_.dtype.itemsize)
@@ -196,14 +201,13 @@ class KernelReport(StepReport):
                 if traffic:
                     moved, needed = traffic.moved[n, is_write], traffic.needed[n, is_write]
                     access = access._replace(bytes_moved=moved, floor_bytes=needed)
-                accesses.append(access)
-        return accesses
+                yield access
 
     def _own_ops(self) -> list[Operation]:
         """The ops of the kernel's segment. A finishing launch has only those that it completes."""
         levels = self._analysis.levels
         part = levels.part_of(self._state)
-        if self._state is part.steps[0]:
+        if any(step is self._state for step in part.own_steps):
             return part.ops
         shared = {op.location for op in levels.kernels[self.name].block.ops}
         return [op for op in part.ops if op.location in shared]

@@ -62,6 +62,8 @@ def access_widths(parameter: SSAValue, itemsize: int, is_write: bool) -> tuple[i
     widths = set()
     for op in (use.operation for use in parameter.uses):
         match op:
+            case cuda.EntryValueOp():  # The parameter is a column of a batch's table.
+                return access_widths(op.result, itemsize, is_write)
             case memref.LoadOp() | vector.LoadOp() | cuda.ShiftedLoadOp() if not is_write:
                 widths.add(_elements(op.results[0].type))
             case memref.StoreOp() | vector.StoreOp() if is_write:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from fuser.dialects.common.batch import BatchConstant
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Passing
@@ -21,8 +22,9 @@ from fuser.runtime.common.diagnostics import traced
 from fuser.runtime.common.python_source import integer
 from fuser.runtime.common.torch_types import TORCH_DTYPES
 from fuser.runtime.compile.nvrtc import Binary
-from fuser.runtime.compile.plan import Kernel, Launch, Plan
+from fuser.runtime.compile.plan import Kernel, Launch, Plan, Row
 from fuser.runtime.launch.host import LauncherWriter, variable
+from fuser.runtime.launch.pools import pooled_slots
 
 _PORTABLE_CLUSTER = 8
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -41,6 +43,7 @@ class GpuWriter(LauncherWriter):
     ) -> None:
         super().__init__(plan, device, is_timed)
         self._index, self._binaries = device.index, binaries
+        self._pooled = pooled_slots(plan)
 
     def body(self) -> None:
         source, index = self.source, integer(self._index)
@@ -59,12 +62,19 @@ class GpuWriter(LauncherWriter):
     def allocator(self) -> str:
         return self.source.constant("empty", torch_private.cuda_allocator())
 
+    def allocate(self, slot: int) -> None:
+        """The variable of a pooled slot holds the whole pool, and so keeps it alive."""
+        if not (share := self._pooled.get(slot)):
+            super().allocate(slot)
+        elif share.first != slot:
+            self.source.line(f"{variable(slot)} = {variable(share.first)}")
+        else:
+            size, dtype = integer(share.pool_bytes), self.source.constant("dtype", torch.uint8)
+            self.source.line(f"{variable(slot)} = {self.allocator()}(({size}, ), (1, ), {dtype})")
+
     def launch(self, step: Launch) -> None:
         source, kernel, config = self.source, step.kernel, step.kernel.config
-        parameters = [
-            *map(self._parameter, step.args),
-            *(self._size(*pair, config.index_bits) for pair in zip(step.sizes, kernel.size_types)),
-        ]
+        parameters = self._table(step) if step.batch else self._parameters(kernel, *step.rows)
         block = _ParameterBlock([layout for layout, _ in parameters])
         function = _load(kernel, self._binaries[kernel.name], self._index)
         name, blocks = source.constant("function", function), self.sizes.value(step.blocks)
@@ -86,8 +96,31 @@ class GpuWriter(LauncherWriter):
             source.line(f"status = {source.constant('launch', launch)}({args})[0]")
             source.line(f"if status: {recover}(status, {args})")
 
+    def _parameters(self, kernel: Kernel, row: Row) -> list[Parameter]:
+        bits = kernel.config.index_bits
+        return [
+            *map(self._constant, row.constants),
+            *map(self._parameter, row.args),
+            *(self._size(*pair, bits) for pair in zip(row.sizes, kernel.size_types)),
+        ]
+
+    def _table(self, step: Launch) -> list[Parameter]:
+        """A column for each parameter. The unused entries start past the last block."""
+        kernel, config = step.kernel, step.kernel.config
+        unused = config.table_entries - len(step.batch)
+        *columns, first_blocks = zip(*(self._parameters(kernel, row) for row in step.rows))
+        past_the_end = self._size(step.blocks, kernel.size_types[-1], config.index_bits)
+        padded = [_column(column, unused) for column in columns]
+        return [*padded, _column([*first_blocks, *[past_the_end] * unused], 0)]
+
+    def _constant(self, constant: BatchConstant) -> Parameter:
+        packed = _scalar_bytes(constant.dtype)(constant.number)
+        return f"{len(packed)}s", self.source.constant("number", packed)
+
     def _parameter(self, slot: int) -> Parameter:
         kind, name = self.plan.slots[slot], variable(slot)
+        if share := self._pooled.get(slot):
+            return "Q", f"{name}.data_ptr() + {integer(share.offset)}"
         if kind.passing is Passing.MEMORY:
             if kind.offset == 0:
                 return "Q", f"{name}.data_ptr()"
@@ -106,6 +139,11 @@ class GpuWriter(LauncherWriter):
             pair = self.sizes.local(f"{prepare}({value}, {integer(bits)})")
             return 2 * layout, f"{self.sizes.local(f'{pair}[0]')}, {self.sizes.local(f'{pair}[1]')}"
         return layout, self.sizes.local(f"{value} % {integer(1 << bits)}")
+
+
+def _column(values: Sequence[Parameter], unused: int) -> Parameter:
+    layouts, codes = zip(*values)
+    return f"{''.join(layouts)}{unused * struct.calcsize(f'={layouts[0]}')}x", ", ".join(codes)
 
 
 class _ParameterBlock:

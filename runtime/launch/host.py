@@ -96,6 +96,10 @@ class LauncherWriter:
     def allocator(self) -> str:
         return "target.allocate"
 
+    def allocate(self, slot: int) -> None:
+        dtype = self.source.constant("dtype", TORCH_DTYPES[self.plan.slots[slot].dtype])
+        self.source.line(f"{variable(slot)} = {self.allocator()}({self._layout(slot)}, {dtype})")
+
     def launch(self, step: Launch) -> None:
         args = ", ".join(f"{integer(slot)}: {variable(slot)}" for slot in step.args)
         self.source.line(f"target.launch({self.source.constant('step', step)}, {{{args}}})")
@@ -107,8 +111,7 @@ class LauncherWriter:
         line, constant, slots = self.source.line, self.source.constant, self.plan.slots
         match step:
             case Allocate(slot):
-                dtype = constant("dtype", TORCH_DTYPES[slots[slot].dtype])
-                line(f"{variable(slot)} = {self.allocator()}({self._layout(slot)}, {dtype})")
+                self.allocate(slot)
             case Alias(slot, base):
                 shift = self.sizes.value(slots[slot].offset - slots[base].offset)
                 args = f"{variable(base)}, {self._layout(slot)}, {shift}"
@@ -116,10 +119,10 @@ class LauncherWriter:
                 line(f"{variable(slot)} = {constant('alias', make)}({args})")
             case Launch():
                 self.launch(step)
-                for slot in self.plan.overwritten_inputs(step):
+                if overwritten := self.plan.overwritten_inputs(step):
                     bump = constant("bump", torch.autograd.graph.increment_version)
                     # AOTAutograd counts versions itself, and knows which writes do not count.
-                    line(f"if not target.is_boxed: {bump}({variable(slot)})")
+                    line(f"if not target.is_boxed: {bump}({listed(map(variable, overwritten))})")
             case OperatorCall():
                 self._call_operator(step)
             case LibraryCall():

@@ -25,6 +25,7 @@ from fuser.dialects.fusion.program import entry_of
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.runtime.common.torch_types import Input, is_narrow
 from fuser.runtime.library.torch_elementwise import convert
+from fuser.runtime.reference.batches import without_batches
 from fuser.runtime.reference.reference import MOVING_OPS, Evaluator, evaluation, rows_of, walk
 
 # The rounding error of an op, in units of its type's epsilon. CUDA documents up to 4 ulp for most
@@ -58,6 +59,7 @@ class Estimate(NamedTuple):
 
 def estimate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) -> list[Estimate]:
     """The inputs and torch's generator stay as they are, and a later run changes no estimate."""
+    module = without_batches(module)
     with evaluation(module, inputs, device) as (evaluator, args):
         exact = [Estimate(arg, None) for arg in args]
         results = walk(entry_of(module), exact, partial(propagate, evaluator))

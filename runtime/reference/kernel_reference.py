@@ -23,6 +23,7 @@ from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.text import IRError
 from fuser.runtime.common.signature import Binding
 from fuser.runtime.common.torch_types import BITS, Input
+from fuser.runtime.reference.batches import without_batches
 from fuser.runtime.reference.error_bounds import Estimate, propagate, radius_of
 from fuser.runtime.reference.reference import Evaluator, evaluation, walk
 
@@ -37,6 +38,7 @@ _OPERATORS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 def estimate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) -> list[Estimate]:
     """Like `error_bounds.estimate`, for a module that may hold `sched` kernels."""
+    module = without_batches(module)
     entry = entry_of(module)
     symbols = with_named_sizes(module, Binding(entry.inputs, inputs).values)
 

@@ -39,6 +39,7 @@ from fuser.runtime.library.torch_elementwise import (
     from_order,
     in_order,
 )
+from fuser.runtime.reference.batches import without_batches
 
 T = TypeVar("T")
 Tensors = Sequence[torch.Tensor]
@@ -57,6 +58,7 @@ MOVING_OPS = (
 
 def evaluate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) -> list[torch.Tensor]:
     """Changes neither the inputs nor torch's generator, so a later run sees the same data."""
+    module = without_batches(module)
     with evaluation(module, inputs, device) as (evaluator, args):
         return evaluator.call(entry_of(module), args)
 

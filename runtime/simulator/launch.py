@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,9 +12,11 @@ import torch
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import ZERO
 from fuser.dialects.common.tensor import Passing, Tensor
 from fuser.runtime.common.torch_types import TORCH_DTYPES
-from fuser.runtime.compile.plan import Launch
+from fuser.runtime.compile.plan import Kernel, Launch, Row
 from fuser.runtime.simulator.memory import TRAFFIC, CheckedMemory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, as_array, numpy_type
 from fuser.runtime.simulator.threads import BadIndex, BlockGroup
@@ -45,27 +48,17 @@ class Simulator:
 
     def launch(self, step: Launch, slots: Mapping[int, Any]) -> None:
         func, config = step.kernel.func, step.kernel.config
-        parameters = func.body.block.args
         # Arguments that overlap share one record of who touched what.
         races: dict[int, Races] = {}
-        for parameter, slot in zip(parameters, step.args):
-            if cuda.is_written(parameter):
-                storage = slots[slot].untyped_storage()
-                count = storage.nbytes() // slots[slot].itemsize
-                races[storage.data_ptr()] = Races(count, config.threads, is_global=True)
-        args = [
-            self._argument(p, slot, slots[slot], races) for p, slot in zip(parameters, step.args)
-        ]
-        for parameter, size in zip(parameters[len(args) :], step.sizes):
-            dtype = numpy_type(parameter.type, config.index_bits)
-            args.append(np.asarray(size.evaluate(self._values)).astype(dtype))
-        blocks = step.blocks.evaluate(self._values)
-        if blocks < 1 or blocks % config.cluster:
-            raise SimulationError(f"cannot launch {blocks} blocks in clusters of {config.cluster}")
-        stride = max(_GROUP_THREADS // (config.threads * config.cluster), 1) * config.cluster
-        for start in range(0, blocks, stride):
+        for slot in step.written:
+            storage = slots[slot].untyped_storage()
+            count = storage.nbytes() // slots[slot].itemsize
+            races[storage.data_ptr()] = Races(count, config.threads, is_global=True)
+        rows = [self._arguments(step.kernel, row, slots, races) for row in step.rows]
+        args = [*map(list, zip(*rows))] if step.batch else rows[0]
+        for blocks in self._groups_of_blocks(step):
             try:
-                BlockGroup(func, range(start, min(start + stride, blocks)), args).run()
+                BlockGroup(func, blocks, args).run()
             except SimulationError as error:
                 raise SimulationError(f"in kernel {step.kernel.name}: {error}") from None
             except BadIndex as error:
@@ -75,12 +68,34 @@ class Simulator:
                 where = dict(zip(checks, step.kernel.check_places)).get(error.check)
                 raise IndexError(f"{where}: {error}" if where else str(error)) from None
 
+    def _groups_of_blocks(self, step: Launch) -> Iterator[range]:
+        """The blocks of a group run in lockstep, so they belong to one entry."""
+        threads, cluster = step.kernel.config.threads, step.kernel.config.cluster
+        firsts = [row.sizes[-1] for row in step.rows] if step.batch else [ZERO]
+        stride = max(_GROUP_THREADS // (threads * cluster), 1) * cluster
+        for first, end in pairwise(each.evaluate(self._values) for each in (*firsts, step.blocks)):
+            if (count := end - first) < 1 or count % cluster:
+                raise SimulationError(f"cannot launch {count} blocks in clusters of {cluster}")
+            yield from (range(at, min(at + stride, end)) for at in range(first, end, stride))
+
+    def _arguments(
+        self, kernel: Kernel, row: Row, slots: Mapping[int, Any], races: dict[int, Races]
+    ) -> list[Array]:
+        parameters = kernel.func.body.block.args
+        args = [_by_value(constant.number, constant.dtype) for constant in row.constants]
+        for parameter, slot in zip(parameters[len(args) :], row.args):
+            args.append(self._argument(parameter, slot, slots[slot], races))
+        for parameter, size in zip(parameters[len(args) :], row.sizes):
+            dtype = numpy_type(cuda.value_type(parameter), kernel.config.index_bits)
+            args.append(np.asarray(size.evaluate(self._values)).astype(dtype))
+        return args
+
     def _argument(
         self, parameter: SSAValue, slot: int, value: Any, races: dict[int, Races]
     ) -> Array:
         type_ = self._slots[slot]
         if type_.passing is not Passing.MEMORY:
-            return as_array(torch.as_tensor(value, dtype=TORCH_DTYPES[type_.dtype]).detach())
+            return _by_value(value, type_.dtype)
         storage, start = value.untyped_storage(), value.storage_offset()
         first = type_.offset.evaluate(self._values)
         size = type_.end.evaluate(self._values) - first if value.numel() else 0
@@ -95,3 +110,7 @@ class Simulator:
             races=races.get(storage.data_ptr()),
             traffic=TRAFFIC.get(),
         )
+
+
+def _by_value(value: Any, dtype: DType) -> Array:
+    return as_array(torch.as_tensor(value, dtype=TORCH_DTYPES[dtype]).detach())

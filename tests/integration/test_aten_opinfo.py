@@ -71,6 +71,7 @@ NO_OPINFO = {
         "__lshift__.Scalar __rshift__.Scalar": lambda: (ints(5, -60), 2),
         "__lshift__.Tensor __rshift__.Tensor": lambda: (ints(5, -60), ints(1, 3)),
         "_foreach_copy": lambda: (pair(), [x.half() for x in pair()]),
+        "_foreach_powsum": lambda: (pair(), 3),
         "_foreach_zero": lambda: (pair(),),
         "_foreach_pow.ScalarAndTensor": lambda: (0.9, pair()),
         "native_dropout": lambda: (randn(4, 9).T, 0.3, True),
@@ -90,6 +91,7 @@ NO_OPINFO = {
         "_unsafe_index_put": lambda: (randn(3, 4), [None, ints(3, 0)], randn(2)),
         "prims::broadcast_in_dim": lambda: (randn(3, 1), [2, 3, 4], [1, 2]),
         "prims::convert_element_type": lambda: (randn(5), torch.bfloat16),
+        "prims::fma": lambda: (randn(3, 4), randn(4), randn(3, 1)),
         "prims::scalar_tensor": lambda: (2.5, {"dtype": torch.float16, "device": DEVICE}),
         "prims::iota": lambda: (
             5,

@@ -112,13 +112,23 @@ class MockGpu:
         self.launches.append(SimpleNamespace(stream=stream, device=self.device))
 
         head = re.search(rf"{function.decode()}\(\n(.*?)\) {{", step.kernel.unit, re.DOTALL)[1]
-        types = [parameter.split()[0] for parameter in head.split(",\n")]
+        columns = re.findall(r"Column<(.*), \d+>", head)
+        types = columns or [parameter.split()[0] for parameter in head.split(",\n")]
         addresses = list((ctypes.c_void_p * len(types)).from_address(pointers))
-        assert len(types) == len(step.args) + len(step.sizes)
-        count = len(step.args)
-        for size, name, address in zip(step.sizes, types[count:], addresses[count:]):
-            self.check_size(size.evaluate(self.values), name, address, config.index_bits)
-        slots = {slot: self.argument(slot, at) for slot, at in zip(step.args, addresses)}
+        index_bytes = config.index_bits // 8
+        widths = {"Index": index_bytes, "Divisor": 2 * index_bytes, "float": 4}
+        slots = {}
+        for entry, (constants, args, sizes) in enumerate(step.rows):
+            assert len(types) == len(constants) + len(args) + len(sizes)
+            cells = ((name, at + entry * widths.get(name, 8)) for name, at in zip(types, addresses))
+            for constant, (_, at) in zip(constants, cells):
+                assert ctypes.string_at(at, 4) == struct.pack("f", constant.number)
+            slots |= {slot: self.argument(slot, at) for slot, (_, at) in zip(args, cells)}
+            for size, (name, at) in zip(sizes, cells):
+                self.check_size(size.evaluate(self.values), name, at, config.index_bits)
+        for unused in range(len(step.rows), config.table_entries):
+            at = addresses[-1] + unused * index_bytes
+            self.check_size(shape[0], "Index", at, config.index_bits)
         Simulator(self.plan.slots, self.values).launch(step, slots)
         return (OK,)
 
@@ -140,6 +150,9 @@ class MockGpu:
         base = ctypes.c_uint64.from_address(address).value
         assert base % 16 == 0
         first = base + kind.offset.evaluate(self.values) * dtype.itemsize
+        for pool in (tensor for tensor in self.tensors if tensor.dtype is torch.uint8):
+            if 0 <= (start := first - pool.data_ptr()) < len(pool):
+                return pool[start:].view(dtype)
         return next(tensor for tensor in self.tensors if tensor.data_ptr() == first)
 
 
@@ -192,6 +205,20 @@ def test_passes_scalars_by_value(mock, name, value, dtype):
     inputs = [x, value, torch.tensor(value, dtype=dtype)]
     for output in mock.bind(program_of(fd), inputs)(inputs):
         assert torch.equal(output.to(dtype), x * inputs[2])
+
+
+@pytest.mark.parametrize("index_bits", [32, 64])
+def test_passes_a_table_and_pools_its_workspaces(mock, index_bits):
+    inputs = [torch.randn(length) for length in (5, 9001, 64, 3, 700)]
+    with fuser.FusionDefinition() as fd:
+        for number, x in enumerate(inputs):
+            tensor = fd.define_tensor(x.shape, contiguity=True)
+            fd.add_output(fd.ops.mul(fd.ops.sum(tensor, [0]), number + 1.1))
+    program = program_of(fd, index_bits=index_bits, device_spec=TOY_DEVICE)
+    outputs = mock.bind(program, inputs)(inputs)
+    expected = [x.sum() * (number + 1.1) for number, x in enumerate(inputs)]
+    torch.testing.assert_close(outputs, expected, atol=1e-3, rtol=1e-4)
+    assert len(mock.launches) == 2 and len(mock.tensors) == len(inputs) + len(outputs) + 1
 
 
 def test_runs_both_launches_of_a_grid_reduction(mock):

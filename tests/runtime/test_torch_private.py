@@ -63,6 +63,11 @@ def test_mutated_views():
     assert found == {"rows": [(0, (3,), 3), (0, (2, 3), 6)], "absent": None}
 
 
+def test_inductors_prims():
+    private.register_inductor_prims()
+    assert torch.ops.prims.fma(*torch.tensor([2.0, 3.0, 4.0])) == 10
+
+
 def test_fake_tensors():
     with private.FakeTensorMode() as mode:
         assert isinstance(x := torch.ones(2), private.FakeTensor) and x.fake_mode is mode

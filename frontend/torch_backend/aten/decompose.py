@@ -7,14 +7,15 @@ recompute their log-softmax, which eager saves as a second tensor of that size.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fuser.frontend.torch_backend.aten import results
+from fuser.frontend.torch_backend.aten.foreach import FOREACH_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.random import RANDOM_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.results import Decomposition
 from fuser.frontend.torch_backend.aten.rules import overloads
@@ -70,25 +71,6 @@ _DTYPE_OF_ARGUMENT = {
     soft_margin_loss_backward""": 1,
 }
 """The ops whose result has the dtype of one argument, and not the promoted one."""
-_FOREACH_OPS = """
-    abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp
-    lgamma log log10 log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
-    tan tanh trunc
-"""
-_PER_TENSOR: dict[str, Callable[..., Tensor]] = {
-    **{f"_foreach_{name}": getattr(torch, name) for name in _FOREACH_OPS.split()},
-    "_foreach_addcmul.Scalar _foreach_addcmul.ScalarList": (
-        lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value)
-    ),
-    "_foreach_addcdiv.Scalar _foreach_addcdiv.ScalarList": (
-        lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value)
-    ),
-    "_foreach_maximum": torch.clamp_min,  # unlike `maximum`, it takes a scalar too
-    "_foreach_minimum": torch.clamp_max,
-    "_foreach_norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
-    "_foreach_copy": torch.ops.aten.copy,
-    "_foreach_zero": torch.zeros_like,
-}
 _MEAN = 1  # in torch's enum of reductions
 _Entry = TypeVar("_Entry")
 
@@ -106,8 +88,7 @@ def decompositions() -> dict[OpOverload, Decomposition]:
         }
     )
     dtypes = _by_op(_DTYPE_OF_ARGUMENT)
-    table: dict[OpOverload, Decomposition]
-    table = _by_op({names: partial(_for_each, each) for names, each in _PER_TENSOR.items()})
+    table: dict[OpOverload, Decomposition] = _by_op(FOREACH_DECOMPOSITIONS)
     for layout, names in [*_LAYOUTS.items(), (results.any_layout, _GRADIENTS)]:
         for op in overloads(names):
             if decomposition := ours.get(op) or decompositions_of_torch().get(op):
@@ -163,10 +144,3 @@ def _nll_loss_backward(
     grad = torch.where(is_counted, -grad, 0).reshape(target.shape)
     classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - dim - 1))
     return torch.where(classes == target.unsqueeze(dim), grad.unsqueeze(dim), 0)
-
-
-def _for_each(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
-    """Calls `function` for each position in the lists. Other arguments go to every call."""
-    count = next(len(arg) for arg in args if isinstance(arg, Sequence))
-    columns = [arg if isinstance(arg, Sequence) else [arg] * count for arg in args]
-    return [function(*row, **kwargs) for row in zip(*columns)]

@@ -15,6 +15,7 @@ from fuser.dialects.common.expr import Expr
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
 from fuser.frontend.torch_backend.aten.values import Operand, Value, apply, compute_type, where
+from fuser.runtime.common.torch_private import register_inductor_prims
 from fuser.runtime.common.torch_types import DTYPES, TORCH_DTYPES
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -168,6 +169,8 @@ _with_factor("rsub", lambda a, b, alpha: b - _scaled(a, alpha))
 _pointwise("div.Tensor div.Scalar", operator.truediv, takes_complex=True)
 _with_factor("addcmul", lambda a, b, c, value: a + _scaled(b, value) * c)
 _with_factor("addcdiv", lambda a, b, c, value: a + _scaled(b / c, value))
+register_inductor_prims()  # Dynamo writes `addcmul_` with one of them.
+_pointwise("prims::fma", lambda a, b, c: a * b + c, takes_complex=True)
 _pointwise("sgn", lambda x: x.sign(), is_discontinuous=True, takes_complex=True)
 _pointwise("pow.Tensor_Tensor pow.Scalar", partial(apply, "pow"))
 _pointwise("__lshift__", partial(apply, "bitwise_left_shift"))

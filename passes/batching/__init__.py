@@ -1,0 +1,1 @@
+"""From many equal calls to one."""
