@@ -81,6 +81,12 @@ LAYOUTS = {
         ),
         lambda: [images()],
     ),
+    "batch norm": (
+        lambda x, ones: [
+            F.batch_norm(x, ones * 0, ones * 1, training=mode) for mode in (True, False)
+        ],
+        lambda: [randn(2, 5, 3).transpose(1, 2), torch.ones(3, device=DEVICE)],
+    ),
     "in place": (
         lambda x: (
             (x + 1).t().zero_(),

@@ -32,12 +32,12 @@ _LAYOUTS: dict[results.Layout, str] = {
         normal_functional.default uniform.default
     """,
     results.like_input_if_in_place: "bernoulli.p",
-    results.like_input_on_gpu: "log_sigmoid_forward",
+    results.by_device(cpu=results.contiguous, gpu=results.like_input): "log_sigmoid_forward",
     results.contiguous: """
         _log_softmax _weight_norm_interface bernoulli.default linalg_cross nll_loss2d_forward
         nll_loss_forward rand.default randn.default reflection_pad1d replication_pad1d trace
     """,
-    results.memory_format_on_cpu: """
+    results.by_device(cpu=results.memory_format, gpu=results.contiguous): """
         channel_shuffle pixel_shuffle pixel_unshuffle reflection_pad2d reflection_pad3d
         replication_pad2d replication_pad3d
     """,
@@ -61,6 +61,10 @@ _LAYOUTS_OF_RULES: dict[results.Layout, str] = {
     results.like_input: "zero",
     results.like_input_if_in_place: "masked_fill tril triu",
     results.contiguous: "pow.Scalar",
+    results.by_device(cpu=results.memory_format, gpu=results.like_input): """
+        _native_batch_norm_legit _native_batch_norm_legit_functional
+        _native_batch_norm_legit_no_training
+    """,
 }
 """The ops with a rule for which torch infers another layout than eager's."""
 _KEEPING_STRIDES = "copy.default diagonal_scatter select_scatter slice_scatter"

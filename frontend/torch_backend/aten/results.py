@@ -57,12 +57,8 @@ def memory_format(result: Tensor, operands: Sequence[Tensor]) -> Sequence[int]:
     return channels_last if is_last else range(result.ndim)
 
 
-def memory_format_on_cpu(result: Tensor, operands: Sequence[Tensor]) -> Sequence[int]:
-    return (memory_format if result.is_cpu else contiguous)(result, operands)
-
-
-def like_input_on_gpu(result: Tensor, operands: Sequence[Tensor]) -> Sequence[int]:
-    return (contiguous if result.is_cpu else like_input)(result, operands)
+def by_device(*, cpu: Layout, gpu: Layout) -> Layout:
+    return lambda result, operands: (cpu if result.is_cpu else gpu)(result, operands)
 
 
 def like_input_if_in_place(result: Tensor, operands: Sequence[Tensor]) -> Sequence[int]:
