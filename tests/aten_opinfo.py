@@ -213,11 +213,20 @@ def of_another_dtype(x):
 VARIATIONS = transposed, channels_last, with_gaps, expanded, of_another_dtype
 
 
+NEVER_VARIED = {
+    (aten.threshold_backward.default, of_another_dtype),
+    (aten.hardtanh_backward.default, of_another_dtype),
+    (aten._weight_norm_interface.default, with_gaps),
+    (aten._weight_norm_interface.default, expanded),
+}
+"""Autograd gives these gradients their input's dtype. Only backward sees the norms' strides."""
+
+
 def variants_of(call):
     """The call with its first tensor varied, and with all others, where torch accepts that."""
     first, others = call.tensors[:1], call.tensors[1:]
     variants = {}
-    for vary in VARIATIONS:
+    for vary in (each for each in VARIATIONS if (call.op, each) not in NEVER_VARIED):
         for tensors in ([*map(vary, first), *others], [*first, *map(vary, others)]):
             variant = call.with_tensors(tensors)
             if str(variant) != str(call) and not raises(variant.on, *tensors):

@@ -9,7 +9,7 @@ them what eager saves. In eager a program may overwrite whatever eager did not s
 A tensor that we save where eager does not is *borrowed*. It is *protected* by saving a copy, or by
 banning the recomputation of its readers if their results are smaller. An input that forward itself
 overwrites is always protected. The others are protected within a small budget, since borrowing the
-logits of a language model saves gigabytes. Overwriting one that is left raises in backward.
+logits of a language model saves gigabytes. Overwriting one of the rest raises in backward.
 """
 
 from __future__ import annotations
@@ -41,8 +41,8 @@ from fuser.frontend.torch_backend.version_checks import VersionCheck
 from fuser.runtime.common import torch_private
 from fuser.runtime.common.torch_private import Port
 
-# The budget of one graph. Each protection may cost a kernel launch, and adds to the peak memory.
-_MAX_PROTECTED = 16
+# The budget of one graph. Each protection adds to the peak memory, and a copy may cost a launch.
+_MAX_COPIES = 16
 _MIN_BUDGET_BYTES = 2**20
 _BUDGET_SHARE = 0.005  # of the bytes that eager saves
 
@@ -78,7 +78,6 @@ class Overwrites:
         self._find_exposed(static_inputs)
         eager_bytes = self._find_eager_saves()
         self._bytes_left = max(_MIN_BUDGET_BYTES, eager_bytes * _BUDGET_SHARE)
-        self._count_left = _MAX_PROTECTED
 
     def ban_recomputation(self, is_cheap: Callable[[fx.Node], bool]) -> set[fx.Node]:
         """The readers whose results are smaller than a copy, such as the rows of a codebook."""
@@ -90,7 +89,7 @@ class Overwrites:
                     readers[exposed].append(node)
         prices = {exposed: sum(map(costs.__getitem__, nodes)) for exposed, nodes in readers.items()}
         cheaper = {each: price for each, price in prices.items() if price < _span_bytes(each.node)}
-        return {node for exposed in self._afford(cheaper) for node in readers[exposed]}
+        return {node for exposed in self._afford(cheaper, inf) for node in readers[exposed]}
 
     def copy_saved_tensors(self, forward: fx.GraphModule, backward: fx.GraphModule) -> None:
         """Makes `forward` save copies in place of the tensors that are protected."""
@@ -108,7 +107,8 @@ class Overwrites:
                 for exposed in self._needing_protection([node]):
                     saved[exposed].append(node)
         prices = {exposed: sum(map(_span_bytes, nodes)) for exposed, nodes in saved.items()}
-        copies = {node: _insert_copy(node) for each in self._afford(prices) for node in saved[each]}
+        protected = self._afford(prices, _MAX_COPIES)
+        copies = {node: _insert_copy(node) for each in protected for node in saved[each]}
         if copies:
             results, rest = outputs[: self._result_count], outputs[self._result_count :]
             end.args = ((*results, *(copies.get(node, node) for node in rest)),)
@@ -187,7 +187,7 @@ class Overwrites:
     def _saved(self, forward: fx.GraphModule) -> list[fx.Node]:
         return [node for node in _outputs(forward.graph)[self._result_count :] if node]
 
-    def _afford(self, prices: dict[_Exposed, float]) -> list[_Exposed]:
+    def _afford(self, prices: dict[_Exposed, float], count: float) -> list[_Exposed]:
         """Spends the budget, on the cheapest first. An optimizer or a load overwrites all of a
         module's tensors, so protecting only some of them would be in vain."""
         chosen = [each for each in prices if each.is_updated]
@@ -197,9 +197,9 @@ class Overwrites:
             groups.append([each for each in optional if each.state == state])
         for group in groups:
             price = sum(prices[each] for each in group)
-            if len(group) <= self._count_left and price <= self._bytes_left:
+            if len(group) <= count and price <= self._bytes_left:
                 chosen += group
-                self._count_left -= len(group)
+                count -= len(group)
                 self._bytes_left -= price
         return chosen
 

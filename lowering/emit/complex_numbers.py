@@ -2,7 +2,7 @@
 
 The square root, `tanh` and the inverse functions take Kahan's forms, which do not cancel and
 which let the sign of a zero choose the side of a branch cut. Infinite and NaN parts give the values
-of the C standard's Annex G, as torch's GPU kernels do.
+of C99's Annex G, as torch's GPU kernels do.
 """
 
 from __future__ import annotations
@@ -186,7 +186,7 @@ def _sqrt(z: _Complex) -> _Complex:
 def _sinh(z: _Complex) -> _Complex:
     x, y = z
     usual = _Complex(x("sinh") * y("cos"), _times_sine(x("cosh"), y))
-    return usual.unless((x("eq", 0) | x("isinf")) & ~y("isfinite"), x("abs"), math.nan)
+    return usual.unless((x("eq", 0) | x("isinf")) & ~y("isfinite"), x, math.nan)
 
 
 def _cosh(z: _Complex) -> _Complex:
@@ -204,12 +204,8 @@ def _tanh(z: _Complex) -> _Complex:
     near = _Complex(stretch * x("cosh") * sine / divisor, tangent / divisor)
     tail = tangent / stretch * 4 * (x("abs") * -2)("exp")
     usual = near.unless(x("abs")("gt", _TANH_IS_ONE), x("sign"), tail)
-    return _keeping_zeros(z, usual.unless(x("isinf") & ~y("isfinite"), x("sign"), 0))
-
-
-def _keeping_zeros(z: _Complex, result: _Complex) -> _Complex:
-    """For a function that maps each axis to itself, even where the other part is NaN."""
-    return _Complex(*(old("eq", 0).choose(old, new) for old, new in zip(z, result)))
+    re, im = usual.unless(x("isinf") & ~y("isfinite"), x("sign"), 0)
+    return _Complex(re, y("eq", 0).choose(y, im))
 
 
 def _asin(z: _Complex) -> _Complex:
@@ -231,8 +227,7 @@ def _acos(z: _Complex) -> _Complex:
 def _acosh(z: _Complex) -> _Complex:
     a, b = _sqrt(z.shifted(-1)), _sqrt(z.shifted(1))
     usual = _Complex((a.re * b.re + a.im * b.im)("asinh"), a.im("atan2", b.re) * 2)
-    re, im = usual.unless(z.is_infinite(), math.inf, z.im("atan2", z.re))
-    return _Complex(re, z.re("eq", 0).choose(_with_sign_of(z.im, math.pi / 2), im))
+    return usual.unless(z.is_infinite(), math.inf, z.im("atan2", z.re))
 
 
 def _atanh(z: _Complex) -> _Complex:

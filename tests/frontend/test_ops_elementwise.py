@@ -6,7 +6,7 @@ import operator
 
 import pytest
 import torch
-from support import slow_except
+from support import DEVICE, define, slow_except
 from support.ops import (
     COMPLEX,
     DTYPES,
@@ -204,10 +204,22 @@ def test_complex(dtype):
 @pytest.mark.parametrize("name", "exp sqrt log sin cosh tanh asin acos acosh atan atanh".split())  # noqa: SIM905
 def test_complex_functions_of_infinite_and_nan_parts(name):
     a = torch.complex(*pairs_of(torch.tensor([0, 0.5, -2, math.inf, -math.inf, math.nan])))
+    if name in ("acosh", "tanh"):  # C17 changed these values, and torch's GPU kernels follow C99
+        a = a[(a.real != 0) | a.imag.isfinite()]
     # For one element torch calls the C library, whose values the standard lays down.
     expected = torch.cat([getattr(torch, name)(z[None]) for z in a])
     (actual,) = run(lambda ops, z: [getattr(ops, name)(z)], a)
-    torch.testing.assert_close(*map(torch.view_as_real, (actual, expected)), equal_nan=True)
+    parts = torch.view_as_real(torch.stack([actual, expected]))
+    # Beside a NaN, the standard leaves the sign of the other part open.
+    parts = torch.where(expected.isnan()[:, None], parts.abs(), parts)
+    torch.testing.assert_close(*parts, equal_nan=True)
+
+
+def test_complex_sigmoid_of_an_infinite_part():
+    a = torch.tensor([complex(-math.inf, 0.5), complex(math.inf, -2), complex(-math.inf, math.inf)])
+    # These are the values of torch on a GPU. On the CPU it gives NaN for 0.
+    fd = define(lambda ops, z: [ops.sigmoid(z)], [a])
+    assert fd.execute([a.to(DEVICE)])[0].tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)

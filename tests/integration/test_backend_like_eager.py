@@ -18,7 +18,7 @@ def tensor(values, dtype=None):
 
 
 def images():
-    return randn(2, 4, 6, 6).to(memory_format=torch.channels_last)
+    return randn(2, 8, 6, 6).to(memory_format=torch.channels_last)
 
 
 def assert_same(function, *inputs, **tolerances):
@@ -119,6 +119,7 @@ def test_losses_of_two_dtypes():
         )
 
     assert_same(function, randn(5), randn(5).double())
+    assert_same(F.binary_cross_entropy_with_logits, randn(5).double(), randn(5).sigmoid())
 
 
 def test_nan_to_num_of_complex_numbers():
@@ -130,6 +131,7 @@ BAD_INDICES = {
     "one column": (lambda x, i: x.gather(1, i[None]), (3, 1), 1),
     "equal rows": (lambda x, i: x.expand(3, 2)[i], (2,), 3),
     "one element": (lambda x, i: x[i, i], (1, 1), 1),
+    "a write": (lambda x, i: x.index_copy(0, i, x * 2), (1, 2), 1),
     "a constant": (lambda x, i: torch.ones_like(x)[i], (3,), 3),
     "an overflow": (lambda x, i: x[i, i * 0 + 1], (3, 4), 2**62 + 1),
 }
@@ -147,6 +149,7 @@ def test_a_bad_index_raises(name):
 BAD_SCALARS = {
     "masked_fill": (lambda x: x.half().masked_fill(x > 0, -1e9), "without overflow"),
     "full_like": (lambda x: torch.full_like(x, 300, dtype=torch.int8), "without overflow"),
+    "add": (lambda x: x.int().add(x.int(), alpha=2**40), "without overflow"),
     "pow": (lambda x: x.long() ** -1, "negative integer powers"),
     "normal_": (lambda x: x.clone().normal_(0, -1), "std >= 0"),
     "uniform_": (lambda x: x.clone().uniform_(3, -1), "from"),

@@ -71,8 +71,8 @@ _KEEPING_STRIDES = "copy.default diagonal_scatter select_scatter slice_scatter"
 """The ops whose result has the strides of their first operand, unless that is expanded."""
 _DTYPE_OF_ARGUMENT = {
     "huber_loss soft_margin_loss": 0,
-    """huber_loss_backward mish_backward.default mse_loss_backward smooth_l1_loss_backward
-    soft_margin_loss_backward""": 1,
+    """binary_cross_entropy_with_logits huber_loss_backward mish_backward.default mse_loss_backward
+    smooth_l1_loss_backward soft_margin_loss_backward""": 1,
 }
 """The ops whose result has the dtype of one argument, and not the promoted one."""
 _MEAN = 1  # in torch's enum of reductions

@@ -81,6 +81,8 @@ def conforming(decomposition: Decomposition, layout: Layout, dtype_of: int | Non
         results: list[Tensor] = []
         for result in [returned] if isinstance(returned, Tensor) else returned:
             dtype = result.dtype if dtype_of is None else args[dtype_of].dtype
+            if not torch.can_cast(result.dtype, dtype):
+                return NotImplemented  # ATen raises torch's error
             order = layout(result, operands)
             is_fresh = not any(_share_memory(result, other) for other in (*operands, *results))
             if not is_fresh or result.dtype != dtype or not _has_order(result, order):
