@@ -17,7 +17,7 @@ from xdsl.ir import SSAValue
 if TYPE_CHECKING:
     from fuser.lowering.emit.arithmetic import Arithmetic
 
-_TANH_IS_ONE = 20  # from here on, also in f64
+_TANH_IS_ONE = 20  # above this, tanh rounds to 1 even in f64
 
 
 @dataclass(frozen=True)
@@ -131,16 +131,16 @@ def _sign(z: _Complex) -> _Complex:
     return z.each(lambda part: part / norm).unless(z.is_zero(), 0, 0)
 
 
-def _times_sine(size: _Real, angle: _Real) -> _Real:
-    """An angle of zero gives zero, even if the size has overflowed."""
-    return angle("eq", 0).choose(angle, size * angle("sin"))
+def _times_sine(magnitude: _Real, angle: _Real) -> _Real:
+    """An angle of zero gives zero, even if the magnitude has overflowed."""
+    return angle("eq", 0).choose(angle, magnitude * angle("sin"))
 
 
 def _exp(z: _Complex) -> _Complex:
-    size = z.re("exp")
-    turned = _Complex(size * z.im("cos"), _times_sine(size, z.im))
-    # At the limits the size is 0 or infinite, whatever the angle.
-    return turned.unless(z.re("isinf") & ~z.im("isfinite"), size, size * 0)
+    magnitude = z.re("exp")
+    turned = _Complex(magnitude * z.im("cos"), _times_sine(magnitude, z.im))
+    # At the limits the magnitude is 0 or infinite, whatever the angle.
+    return turned.unless(z.re("isinf") & ~z.im("isfinite"), magnitude, magnitude * 0)
 
 
 def _sigmoid(z: _Complex) -> _Complex:
@@ -153,8 +153,8 @@ def _expm1(z: _Complex) -> _Complex:
     return _Complex(z.re("expm1") * z.im("cos") - half * half * 2, _times_sine(z.re("exp"), z.im))
 
 
-def _log_beside_one(z: _Complex, excess: _Real) -> _Complex:
-    """`excess` is the real part less one, known to more digits than `z` holds."""
+def _log_near_one(z: _Complex, excess: _Real) -> _Complex:
+    """The logarithm of `z`. `excess` is its real part minus 1, with more digits than `z` has."""
     x, y = z
     is_near = excess("hypot", y)("lt", 0.5)
     near = (excess * (excess + 2) + y * y)("log1p") * 0.5
@@ -162,11 +162,11 @@ def _log_beside_one(z: _Complex, excess: _Real) -> _Complex:
 
 
 def _log(z: _Complex) -> _Complex:
-    return _log_beside_one(z, z.re - 1)
+    return _log_near_one(z, z.re - 1)
 
 
 def _log1p(z: _Complex) -> _Complex:
-    return _log_beside_one(z.shifted(1), z.re)
+    return _log_near_one(z.shifted(1), z.re)
 
 
 def _pow(base: _Complex, exponent: _Complex) -> _Complex:

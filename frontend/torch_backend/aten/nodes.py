@@ -21,8 +21,8 @@ def is_view(node: Node) -> bool:
 
 
 def is_matched_exactly(node: Node) -> bool:
-    """Whether `node` must be saved rather than computed again. Another kernel may round it
-    otherwise, and the gradient of a maximum looks for it with `==`."""
+    """Whether `node` must be saved rather than computed again. The gradient of a maximum finds
+    it with `==`, and another kernel may round it differently."""
     return any(
         is_matched_exactly(user) if is_view(user) else user.target is torch.ops.aten.eq.Tensor
         for user in node.users
@@ -30,7 +30,7 @@ def is_matched_exactly(node: Node) -> bool:
 
 
 def device_of(node: Node) -> torch.device:
-    """Where the results of a node without objection are."""
+    """The device of the results. The node must have at least one tensor among them."""
     return tensors_of(producer_of(node))[0].device
 
 

@@ -21,7 +21,7 @@ from fuser.runtime.common.torch_private import OpOverload, has_own_kernel, schem
 SETTLED = frozenset(
     "dtype layout device pin_memory memory_format non_blocking implicit sparse_grad".split()  # noqa: SIM905
 )
-"""Arguments whose whole effect shows in the result's metadata."""
+"""No rule takes these arguments, since the result's type already shows their effect."""
 
 
 class Untranslatable(ValueError):

@@ -1,4 +1,4 @@
-"""Views, and the ops that put values back where a view took them from."""
+"""Views, their gradients, and the ops that join, pad or mask tensors."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from fuser.frontend.torch_backend.aten.values import Operand, Value, cat, where
 
 
 def _view(names: str) -> Callable[[AnyFormula], AnyFormula]:
-    """Each view has a twin that copies."""
-    twins = (
+    """Registers a rule for some views and for their `_copy` variants."""
+    copies = (
         name.replace(".", "_copy.") if "." in name else f"{name}_copy" for name in names.split()
     )
-    return rule(f"{names} {' '.join(twins)}", takes_complex=True)
+    return rule(f"{names} {' '.join(copies)}", takes_complex=True)
 
 
 @_view("view.default _unsafe_view _reshape_alias squeeze alias detach lift_fresh")
@@ -97,7 +97,7 @@ def _repeat(out: Result, x: Value, repeats: Sequence[Expr]) -> Value:
 
 @rule("cat", takes_complex=True)
 def _cat(out: Result, parts: Sequence[Value], dim: int) -> Value:
-    # An empty vector goes with any rank.
+    # torch skips an empty 1-dim part, whatever the rank of the others.
     return cat([out.of(part) for part in parts if ZERO not in part.shape], dim % len(out.shape))
 
 
@@ -113,7 +113,7 @@ def _pad(out: Result, x: Value, widths: Sequence[Expr], fill: Operand) -> Value:
 
 
 def _spread(x: Value, shape: Shape, dim: int, start: Expr, step: int) -> Value:
-    """Zeros of `shape`, with `x` at every `step`th place of `dim` from `start` on."""
+    """Zeros of `shape`, with `x` at every `step`th index of `dim` from `start` on."""
     if step > 1:
         gaps = x.unsqueeze(dim + 1)
         gaps = gaps.pad([ZERO] * gaps.rank, gaps.with_size(dim + 1, as_expr(step)), 0)
