@@ -24,6 +24,7 @@ from fuser.dialects.fusion.ops import (
     GatherOp,
     GraphOp,
     PermuteOp,
+    PointwiseOp,
     ReductionOp,
     ReshapeOp,
 )
@@ -31,7 +32,7 @@ from fuser.dialects.fusion.program import FuncOp, TensorsAttr
 from fuser.dialects.fusion.writes import ScatterOp, WriteOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import reshape_groups
-from fuser.passes.graph.graph_pass import GraphPass
+from fuser.passes.graph.graph_pass import GraphPass, is_seen
 from fuser.passes.graph.written_memory import first_version, separate_written_memory
 
 Order = tuple[int, ...]
@@ -62,6 +63,7 @@ class Layouts:
             if isinstance(op, GraphOp):
                 order = tuple(dim for dim in self._propagate(op) if op.type.shape[dim] != 1)
                 self._orders |= dict.fromkeys(op.results, order)
+        self._lay_out_tables(func)
         for op in reversed(func.block.ops):
             if isinstance(op, UpdateOp) and isinstance((first := first_version(op)).owner, GraphOp):
                 self._orders[first] = self._order(op.target)
@@ -81,6 +83,25 @@ class Layouts:
             dims = [next(order) if dim in preferred else dim for dim in range(type_.rank)]
             self._storage[value] = replace(type_, strides=type_.dense_strides(dims) or None)
         return self._storage[value]
+
+    def _lay_out_tables(self, func: FuncOp) -> None:
+        """A value that is broadcast into larger work takes the order of that work, so that only the
+        small kernel transposes. A result keeps the order that the caller expects."""
+        wanted: dict[SSAValue, Order] = {}
+        for op in (op for op in reversed(func.block.ops) if isinstance(op, GraphOp)):
+            result = op.results[0]
+            order = wanted.get(result)
+            if order is not None and not is_seen(result):
+                self._orders[result] = order
+            if isinstance(op, BroadcastOp) and order is not None:
+                dims, sizes = op.dims.data, op.source.shape
+                kept = (dims.index(dim) for dim in order if dim in dims)
+                wanted.setdefault(op.input, tuple(dim for dim in kept if sizes[dim] != 1))
+            elif isinstance(op, PointwiseOp):
+                for operand in op.operands:
+                    type_ = tensor(operand)
+                    if type_.expanded or (type_.rank and order is not None):
+                        wanted.setdefault(operand, self._orders[result])
 
     def _order(self, value: SSAValue) -> Order:
         if value not in self._orders:

@@ -122,9 +122,19 @@ class Groups:
             if isinstance(group.roots[0], UpdateOp) or not updates.isdisjoint(group.before):
                 updates.add(group)
         gaps: list[list[list[Operation]]] = [[] for _ in self._calls]
+        for group in groups:
+            if group not in updates and self._shrinks(group):
+                group.last_gap = max([group.first_gap, *(each.last_gap for each in group.before)])
         for group in sorted(groups, key=updates.__contains__):
             gaps[group.last_gap].append(group.roots)
         return [step for gap, call in zip(gaps, self._calls) for step in (*gap, [call])]
+
+    def _shrinks(self, group: Group) -> bool:
+        """Whether it stores little of what it reads, and so should run as soon as that is there."""
+        graph, roots = self._graph, set(group.roots)
+        stored = (v for op in roots for v in op.results if not graph.readers(v) <= roots)
+        read = max(map(graph.bytes_of, group.inputs), default=0)
+        return not group.is_host and SMALL * sum(map(graph.bytes_of, stored)) < read
 
     def _in_order(self) -> list[Group]:
         return sorted(dict.fromkeys(self.of_root.values()), key=lambda group: group.rank)

@@ -16,6 +16,7 @@ from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import (
     BoundaryOp,
     BroadcastOp,
+    CastOp,
     CatOp,
     ElementwiseOp,
     GraphOp,
@@ -144,7 +145,8 @@ def _cheap_ops(graph: RootedGraph) -> set[Operation]:
 
 def _dear_and_stretched(graph: RootedGraph) -> set[Operation]:
     """The dear ops that a reader would compute again for each element of a broadcast, as with the
-    sines of a rotary embedding."""
+    sines of a rotary embedding. The ops that scale or round them count too, so that the table is
+    stored in its last and smallest form."""
     stretched: set[SSAValue] = set()
     found: set[Operation] = set()
     for op in reversed(graph.ops):
@@ -155,6 +157,11 @@ def _dear_and_stretched(graph: RootedGraph) -> set[Operation]:
             stretched.update(operand for operand in op.operands if tensor(operand).rank)
         if is_stretched and isinstance(op, ElementwiseOp) and op.ROW.name not in _PLAIN_OPS:
             found.add(op)
+    for op in graph.ops:
+        if isinstance(op, ElementwiseOp | CastOp) and op.result in stretched:
+            tables = (value for value in op.operands if value.owner in found)
+            if any(graph.bytes_of(op.result) <= graph.bytes_of(table) for table in tables):
+                found.add(op)
     return found
 
 

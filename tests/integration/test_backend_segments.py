@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser.dialects.common.locations import fused_origins
+from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.program import CallOp, entry_of
 from fuser.frontend.torch_backend import aten
@@ -82,6 +83,36 @@ def test_cheap_nodes_are_repeated_and_dear_ones_are_stored():
 
     cheap = {"arange", "gt", "mul"}
     assert steps(function, SQUARE, (64,)) == [{"cos"}, cheap, "mm", cheap]
+
+
+def test_a_sum_runs_as_soon_as_its_operand_is_there():
+    def function(x, w):
+        y = (x @ w).softmax(1).t().softmax(1)
+        return y.sum(), (y @ w) @ w
+
+    order = steps(function, SQUARE, SQUARE)
+    assert order[-2:] == ["mm", "mm"]
+
+
+def test_a_table_is_stored_rounded_and_in_the_order_of_its_readers():
+    def function(x, angles):
+        table = (angles.t().sin() * 2).half()
+        return ((x * table) @ x[0]) * table
+
+    first, *_ = (op for op in segmented(function, (8, 64, 64), SQUARE)[0] if isinstance(op, CallOp))
+    assert [str(tensor(result)) for result in first.results] == ["f16[64, 64] strides [64, 1]"]
+
+
+def test_a_value_that_two_segments_share_is_stored_rounded():
+    def function(x, w):
+        y = x @ w
+        for _ in range(17):
+            y = y.sin()
+        shared = y.half().float()
+        return (shared.exp() @ w) + shared
+
+    first, *_ = (op for op in segmented(function, SQUARE, SQUARE)[0] if isinstance(op, CallOp))
+    assert sorted(str(tensor(result).dtype) for result in first.results) == ["f16", "f32"]
 
 
 def test_views_between_calls_cost_no_step():

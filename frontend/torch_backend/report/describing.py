@@ -23,6 +23,8 @@ from fuser.runtime.explain.reports import KernelReport
 
 Objection = Callable[[fx.Node], str | None]
 
+_Segment = tuple[list[KernelReport], set[fx.Node | None]]
+
 _GATHERING_OP = re.compile(r"(embedding|gather|index|index_select|take)$")
 # Tracing writes an update of part of a tensor as one of these, which return all of it.
 _UPDATING_OP = re.compile(r"\.(\w+_scatter|index_(put|copy|add|fill)|scatter\w*|copy)$")
@@ -43,12 +45,12 @@ class GraphDescription:
 
     def of_plan(self, kind: str, explanation: Explanation) -> GraphReport:
         reports = {id(state_of(step)): step for step in explanation.kernels}
-        segments: list[tuple[list[KernelReport], set[fx.Node | None]]] = []
+        segments: list[_Segment] = []
         for part in state_of(explanation).levels.parts:
             if kernels := [reports[id(step)] for step in part.steps if id(step) in reports]:
                 segments.append((kernels, {self._by_origin[n] for n in fused_origins(part.op)}))
         regions: dict[Hashable, RegionReport] = {}
-        for (kernels, _), nodes in zip(segments, self._share_out([n for _, n in segments])):
+        for kernels, nodes in self._share_out(segments):
             key = tuple(each.name for each in kernels), tuple(map(op_name, nodes))
             known = regions.get(key)
             regions[key] = (
@@ -79,10 +81,13 @@ class GraphDescription:
         left = (*self._left_to_aten(self._calls), *(AtenReport(n, op, reason) for op, n in failed))
         return GraphReport(kind, (), left)
 
-    def _share_out(self, segments: Sequence[set[fx.Node | None]]) -> list[list[fx.Node]]:
+    def _share_out(
+        self, segments: Sequence[_Segment]
+    ) -> list[tuple[list[KernelReport], list[fx.Node]]]:
         """Gives each fused node to the first segment that computes it. One that the passes removed
-        goes where its users or its operands went."""
-        homes = {node: n for n, nodes in reversed(list(enumerate(segments))) for node in nodes}
+        goes where its users or its operands went. A segment that only finishes the nodes of
+        another joins that one."""
+        homes = {node: n for n, (_, nodes) in reversed(list(enumerate(segments))) for node in nodes}
         for node in reversed(self._fused):
             _follow(node, list(node.users), homes)
         shares: list[list[fx.Node]] = [[] for _ in segments]
@@ -90,7 +95,11 @@ class GraphDescription:
             _follow(node, node.all_input_nodes, homes)
             if node in homes:
                 shares[homes[node]].append(node)
-        return shares
+        joined: dict[int, list[KernelReport]] = {}
+        for n, (kernels, nodes) in enumerate(segments):
+            others = (homes[node] for node in nodes if shares[homes[node]])
+            joined.setdefault(n if shares[n] else max(others, default=n), []).extend(kernels)
+        return [(kernels, shares[n]) for n, kernels in joined.items()]
 
     def _left_to_aten(self, nodes: Sequence[fx.Node]) -> tuple[AtenReport, ...]:
         left = Counter((op_name(node), self._reason(node)) for node in nodes)
