@@ -36,6 +36,7 @@ PEERS = {
     "inductor-autotune": {"backend": "inductor", "mode": "max-autotune-no-cudagraphs"},
     "inductor-tuned": {"backend": "inductor", "options": {"coordinate_descent_tuning": True}},
     "fuser": {"backend": "fuser", "options": {"strict": True, "simulate": DEVICE == "cpu"}},
+    "fuser-library": {"backend": "fuser", "options": {"strict": True, "matmul": "library"}},
     "fuser-graphs": {"backend": "fuser", "options": {"strict": True, "cuda_graphs": True}},
 }
 # A kernel belongs to the first category whose pattern its name has.

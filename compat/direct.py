@@ -173,8 +173,10 @@ current_sched = _CurrentSched()
 class FusionDefinition(definition.FusionDefinition):
     _PACKAGE: ClassVar = "nvfuser_direct"
 
-    def __init__(self, *, exact: bool = False, index_type: DataType | None = None) -> None:
-        super().__init__(exact=exact, index_type=index_type)
+    def __init__(
+        self, *, exact: bool = False, index_type: DataType | None = None, matmul: str = "auto"
+    ) -> None:
+        super().__init__(exact=exact, index_type=index_type, matmul=matmul)
         self.ops = cast(Operators, _DirectOps(self.ops))
 
     def __enter__(self) -> Self:

@@ -32,6 +32,7 @@ def scope_errors(module: ModuleOp) -> Iterator[tuple[Operation, str]]:
         own: set[str] = set()
         if isinstance(outer, KernelOp):
             own = outer.nest().names | {op.named.data for op in outer.ops_of(SubscriptOp)}
+            own |= outer.extents.keys()
             if hidden := own & visible:
                 yield outer, f"{min(hidden)} is a symbol already; choose another name"
         for op in outer.walk():

@@ -17,9 +17,12 @@ from xdsl.utils.mlir_lexer import MLIRLexer
 from fuser.dialects.common.locations import location_at, place
 from fuser.dialects.cuda import Cuda
 from fuser.dialects.fusion import Fusion
+from fuser.dialects.ptx import Ptx
 from fuser.dialects.sched import Sched
 from fuser.dialects.scopes import scope_errors
+from fuser.dialects.tile import Tile
 
+DIALECTS = Fusion, Sched, Tile, Cuda, Ptx
 MAX_TEXT_BYTES = 256 << 20
 MAX_NESTING = 64
 """Of braces, brackets and parentheses. xDSL parses, verifies and prints by recursion."""
@@ -56,7 +59,7 @@ def place_of(op: Operation | None) -> str:
 
 def make_context() -> Context:
     context = Context()
-    for dialect in (*_UPSTREAM, Fusion, Sched, Cuda):
+    for dialect in (*_UPSTREAM, *DIALECTS):
         context.load_dialect(dialect)
     return context
 

@@ -38,20 +38,23 @@ class FusionDefinition(Builder, Facade[DefinitionState]):
 
     With `exact=True`, kernels do not use the hardware's quick `exp` and division, which otherwise
     serve values that are rounded to 16 bits anyway. `index_type`, `DataType.Int32` or
-    `DataType.Int`, forces the width of the kernels' index arithmetic.
+    `DataType.Int`, forces the width of the kernels' index arithmetic. `matmul` says who
+    computes matrix products: "library", "generated", or with "auto" whichever should be quicker.
     """
 
     _PACKAGE: ClassVar = "fuser"
     """What a repro script imports from."""
 
-    def __init__(self, *, exact: bool = False, index_type: DataType | None = None) -> None:
+    def __init__(
+        self, *, exact: bool = False, index_type: DataType | None = None, matmul: str = "auto"
+    ) -> None:
         if index_type is not None and index_type not in INDEX_BITS:
             raise ValueError(f"index_type must be DataType.Int32 or DataType.Int, got {index_type}")
         # Programs for nvFuser read this attribute, and delete it once they have assigned `fec`.
         self._fusion = Fusion()
         fusion = state_of(self._fusion)
         index_bits = None if index_type is None else INDEX_BITS[index_type]
-        fusion.options = Options(exact=exact, index_bits=index_bits)
+        fusion.options = Options(exact=exact, index_bits=index_bits, matmul=matmul)
         super().__init__(fusion.graph, fusion.builder.ops)
         self.sched = Sched(fusion.graph)
         self._state = DefinitionState(fusion.graph, Undecided(FusionExecutorCache(self._fusion)))

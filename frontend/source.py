@@ -79,6 +79,8 @@ def repro_script(
     if package != "fuser":
         lines += ["import fuser.compat", "fuser.compat.install()"]
     keywords = ["exact=True"] if options.exact else []
+    if options.matmul != "auto":
+        keywords.append(f'matmul="{options.matmul}"')
     if options.index_bits:
         keywords.append(f"index_type=DataType.{'Int32' if options.index_bits == 32 else 'Int'}")
     lines += [

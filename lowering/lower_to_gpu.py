@@ -15,8 +15,10 @@ from xdsl.utils.exceptions import PassFailedException
 from fuser.dialects import cuda
 from fuser.dialects.common.batch import Batches
 from fuser.dialects.fusion.program import GuardOp
-from fuser.dialects.sched.kernel import LaunchOp, kernels_of
+from fuser.dialects.sched.body import ContractOp
+from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.lowering.kernel.kernel import KernelLowering, LoweredKernel
+from fuser.lowering.kernel.product import ProductLowering
 from fuser.lowering.kernel.table import table_launches, tabulate
 from fuser.passes.analysis.facts import Facts
 
@@ -32,7 +34,7 @@ class LowerToGpuPass(ModulePass):
         facts, kernels = Facts(op), kernels_of(op)
         if not kernels:
             return
-        lowered = {k.sym_name.data: KernelLowering(k, facts, self.exact).run() for k in kernels}
+        lowered = {k.sym_name.data: _lower(k, facts, self.exact) for k in kernels}
         for kernel in kernels:
             if kernel.scheduler:
                 func = lowered[kernel.sym_name.data].func
@@ -50,6 +52,14 @@ class LowerToGpuPass(ModulePass):
         body = Region(Block([each.func for each in lowered.values()]))
         properties = {"sym_name": StringAttr("kernels")}
         op.body.block.add_op(gpu.ModuleOp.create(properties=properties, regions=[body]))
+
+
+def _lower(kernel: KernelOp, facts: Facts, is_exact: bool) -> LoweredKernel:
+    if not kernel.ops_of(ContractOp):
+        return KernelLowering(kernel, facts, is_exact).run()
+    if kernel.sym_name.data in facts.batches.by_callee:
+        raise PassFailedException(f"@{kernel.sym_name.data} has a product, so it takes no batch")
+    return ProductLowering(kernel, facts, is_exact).run()
 
 
 def _launches(launch: LaunchOp, kernel: LoweredKernel) -> list[cuda.LaunchOp]:

@@ -22,6 +22,7 @@ from fuser.passes.graph.remove_empty import RemoveEmptyPass
 from fuser.passes.graph.trivial_reductions import TrivialReductionsPass
 from fuser.passes.graph.unify_extents import UnifyExtentsPass
 from fuser.passes.kernels.form_kernels import FormKernelsPass
+from fuser.passes.products.merge import MergeProductsPass
 from fuser.passes.scheduling.finish_grid_reductions import FinishGridReductionsPass
 from fuser.passes.scheduling.hand_schedule import ApplyHandSchedulePass
 from fuser.passes.scheduling.philox_blocks import PhiloxBlocksPass
@@ -102,6 +103,7 @@ def hand_passes(index_bits: int | None = None) -> list[ModulePass]:
 def kernel_passes(index_bits: int | None = None) -> list[ModulePass]:
     return [
         FormKernelsPass(index_bits),
+        MergeProductsPass(),
         RunningSoftmaxPass(),  # these two change how often a row is walked
         WelfordToTwoPassesPass(),
         SchedulePass(),

@@ -19,8 +19,7 @@ from xdsl.utils.target import Target
 
 from fuser.dialects.text import IRError, make_context, parse_module, verify
 from fuser.lowering.cuda.printer import CudaTarget
-from fuser.lowering.lower_to_gpu import LowerToGpuPass
-from fuser.lowering.pipeline import FusionToGpuPass
+from fuser.lowering.pipeline import FusionToGpuPass, lowering_passes
 from fuser.passes.pipeline import (
     buffer_passes,
     graph_passes,
@@ -28,6 +27,8 @@ from fuser.passes.pipeline import (
     kernel_passes,
     sharding_passes,
 )
+from fuser.passes.products.fuse import FuseProductsPass
+from fuser.passes.products.pitches import PadPitchesPass
 from fuser.passes.scheduling.prune_guards import PruneGuardsPass
 from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
@@ -35,9 +36,11 @@ PASSES: dict[str, type[ModulePass]] = {
     each.name: type(each)
     for each in (
         *graph_passes(),
+        PadPitchesPass(),
+        FuseProductsPass(),
         *buffer_passes(),
         *kernel_passes(),
-        LowerToGpuPass(),
+        *lowering_passes(),
         PruneGuardsPass(),
         FusionToGpuPass(),
         *hand_passes(),

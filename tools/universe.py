@@ -10,9 +10,7 @@ from typing import TypeVar
 
 from xdsl.universe import Universe
 
-from fuser.dialects.cuda import Cuda
-from fuser.dialects.fusion import Fusion
-from fuser.dialects.sched import Sched
+from fuser.dialects.text import DIALECTS
 from fuser.tools.opt import PASSES, TARGETS
 
 T = TypeVar("T")
@@ -26,7 +24,7 @@ def _factories(named: Mapping[str, T]) -> dict[str, Callable[[], T]]:
 
 
 UNIVERSE = Universe(
-    all_dialects=_factories({dialect.name: dialect for dialect in (Fusion, Sched, Cuda)}),
+    all_dialects=_factories({dialect.name: dialect for dialect in DIALECTS}),
     all_passes=_factories(PASSES),
     all_targets=_factories({"cuda": TARGETS["cuda"]}),
 )

@@ -55,15 +55,19 @@ class ClauseOp(IRDLOperation):
         for name, (attribute_class, is_optional) in clauses.items():
             if (parser.parse_optional_keyword if is_optional else parser.parse_keyword)(name):
                 properties[name] = _parse_clause(parser, attribute_class)
-        types: list[TensorType] = []
+        types: list[Attribute] = []
         if cls.get_irdl_definition().results:
             if cls.MAY_HAVE_NO_RESULTS and parser._current_token.kind is not MLIRTokenKind.COLON:
                 return cls.create(operands=operands, properties=properties)
             parser.parse_punctuation(":", " and the result type")
             types = parser.parse_comma_separated_list(
-                parser.Delimiter.NONE, lambda: TensorType(TensorType.parse_bare(parser))
+                parser.Delimiter.NONE, lambda: cls.parse_result_type(parser)
             )
         return cls.create(operands=operands, result_types=types, properties=properties)
+
+    @staticmethod
+    def parse_result_type(parser: Parser) -> Attribute:
+        return TensorType(TensorType.parse_bare(parser))
 
     def print(self, printer: Printer) -> None:
         if self.LEADING:
@@ -76,8 +80,21 @@ class ClauseOp(IRDLOperation):
                 printer.print_string(f" {name}")
                 _print_clause(printer, self.properties[name])
         if self.results:
-            types = (cast(TensorType, type_).bare() for type_ in self.result_types)
+            types = (t.bare() if isinstance(t, TensorType) else str(t) for t in self.result_types)
             printer.print_string(f" : {', '.join(types)}")
+
+
+class GpuLevelOp(ClauseOp):
+    """An op in the same syntax whose values have xDSL's types."""
+
+    @classmethod
+    def get(cls, *operands: SSAValue, gives: Sequence[Attribute] = (), **clauses: Any) -> Self:
+        properties = cls.of(**clauses).properties
+        return cls.create(operands=operands, result_types=gives, properties=properties)
+
+    @staticmethod
+    def parse_result_type(parser: Parser) -> Attribute:
+        return parser.parse_type()
 
 
 def require(condition: object, message: str) -> None:

@@ -4,7 +4,7 @@ from xdsl.ir import Dialect
 
 from fuser.dialects.common import attributes
 from fuser.dialects.common.tensor import TensorType
-from fuser.dialects.fusion import distributed, library, opaque, ops, program, writes
+from fuser.dialects.fusion import distributed, library, opaque, ops, products, program, writes
 
 Fusion = Dialect(
     "fusion",
@@ -31,6 +31,7 @@ Fusion = Dialect(
         ops.MaxOp,
         ops.MinOp,
         ops.WelfordOp,
+        products.ContractOp,
         library.LibraryOp,
         library.UpdateOp,
         opaque.OpaqueOp,

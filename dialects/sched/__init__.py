@@ -2,7 +2,7 @@
 
 from xdsl.ir import Dialect
 
-from fuser.dialects.sched import body, device, kernel, params, schedule
+from fuser.dialects.sched import body, device, kernel, params, schedule, tensor_cores
 
 Sched = Dialect(
     "sched",
@@ -16,6 +16,7 @@ Sched = Dialect(
         body.IndexOp,
         body.HoldsOp,
         body.SubscriptOp,
+        body.ContractOp,
         body.ReduceOp,
         schedule.SpaceOp,
         schedule.SplitOp,
@@ -32,6 +33,9 @@ Sched = Dialect(
         schedule.LockstepOp,
         schedule.DependentLaunchOp,
         schedule.OccupancyOp,
+        tensor_cores.TensorizeOp,
+        tensor_cores.PlaceOp,
+        tensor_cores.PersistOp,
     ],
     [schedule.LoopsAttr, params.SettingsAttr],
 )

@@ -6,6 +6,7 @@ to memory and to the axes.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.dialects.builtin import UnitAttr
@@ -20,10 +21,10 @@ from xdsl.irdl import (
     var_result_def,
 )
 
-from fuser.dialects.common.attributes import ExprAttr, MaskAttr, NameAttr, NamesAttr
+from fuser.dialects.common.attributes import BindingsAttr, ExprAttr, MaskAttr, NameAttr, NamesAttr
 from fuser.dialects.common.base import ClauseOp, require
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Condition
+from fuser.dialects.common.expr import Condition, Expr
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 
 
@@ -106,6 +107,44 @@ class SubscriptOp(MaskedOp):
 
     def verify_(self) -> None:
         require(tensor(self.value).dtype.is_integer, "a subscript must be an integer")
+
+
+@irdl_op_definition
+class ContractOp(ClauseOp):
+    """The sum in f32 of the product of two factors over an axis, added onto a third operand if any.
+
+    The axis is the op's own and no part of the iteration space, so the rest of the body takes the
+    result as it would a load's. Products that name the same axis share a loop.
+    """
+
+    name = "sched.contract"
+    args = var_operand_def(TensorType)
+    over = prop_def(BindingsAttr)
+    result = result_def(TensorType)
+
+    @property
+    def factors(self) -> Sequence[SSAValue]:
+        return self.args[:2]
+
+    @property
+    def onto(self) -> SSAValue | None:
+        return next(iter(self.args[2:]), None)
+
+    @property
+    def axis(self) -> str:
+        return self.over.data[0][0]
+
+    @property
+    def length(self) -> Expr:
+        return self.over.data[0][1]
+
+    def verify_(self) -> None:
+        require(len(self.args) in (2, 3), "expected two factors, and at most one more operand")
+        require(len(self.over.data) == 1, "expected one axis")
+        lhs, rhs = (tensor(factor).dtype for factor in self.factors)
+        require(lhs is rhs and lhs.widened is DType.f32, "the factors must be floats of one dtype")
+        sums = (tensor(value).dtype for value in (*self.args[2:], self.result))
+        require(all(dtype is DType.f32 for dtype in sums), "the sum must be f32")
 
 
 # For each kind of reduction, how many values its running state has and how many it gives.

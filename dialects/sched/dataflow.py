@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from fuser.dialects.common.base import exprs_of, require
 from fuser.dialects.common.expr import Expr
-from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.schedule import ScheduleOp
 
 Axes = frozenset[str]
@@ -24,6 +24,7 @@ class Dataflow:
         self.space: Axes = frozenset(axes)
         self.ops = [op for op in body.ops if not isinstance(op, ScheduleOp)]
         self.reductions = [op for op in self.ops if isinstance(op, ReduceOp)]
+        self.contractions = [op for op in self.ops if isinstance(op, ContractOp)]
         self.sinks = [op for op in self.ops if isinstance(op, ReduceOp | StoreOp)]
         self.reduced = _shared_axes([op for op in self.reductions if not op.carried])
         self.carried = _shared_axes([op for op in self.reductions if op.carried])
@@ -113,6 +114,21 @@ class Dataflow:
                 producers = self.producers[op]
                 needed.update(p for p in producers if not (isinstance(p, ReduceOp) or p in known))
         return [op for op in self.ops if op in needed]
+
+    def accumulated_by(self, op: ContractOp) -> ContractOp | None:
+        """The earlier product that serves only as the start of `op`, if there is one."""
+        if not isinstance(op.onto, OpResult):
+            return None
+        for earlier in self.contractions[: self.contractions.index(op)]:
+            readers: set[Operation] = {earlier}
+            for each in self.ops:
+                if each is not op and not readers.isdisjoint(self.producers[each]):
+                    readers.add(each)
+            if op.onto.op in readers and readers.isdisjoint(self.sinks):
+                products = [each for each in self.contractions if each in readers]
+                if products == [earlier]:
+                    return earlier
+        return None
 
     def is_plain_load(self, op: Operation) -> bool:
         """Whether `op` is a load whose address depends on no data."""

@@ -33,6 +33,11 @@ class DeviceSpec:
     def has_dependent_launch(self) -> bool:
         return self.arch >= 90
 
+    @property
+    def has_wgmma(self) -> bool:
+        """Later architectures have other instructions in its place."""
+        return self.arch == 90
+
 
 @irdl_op_definition
 class DeviceSpecOp(ClauseOp):

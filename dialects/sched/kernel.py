@@ -35,7 +35,15 @@ from fuser.dialects.fusion.program import (
     verify_passed,
     verify_signature,
 )
-from fuser.dialects.sched.body import IndexOp, LoadOp, MaskedOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import (
+    ContractOp,
+    IndexOp,
+    LoadOp,
+    MaskedOp,
+    ReduceOp,
+    StoreOp,
+    SubscriptOp,
+)
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.device import DeviceSpec, device_spec_of
 from fuser.dialects.sched.nest import LoopNest, count
@@ -50,11 +58,22 @@ from fuser.dialects.sched.schedule import (
     ScheduleOp,
     SharedCopyOp,
 )
+from fuser.dialects.sched.tensor_cores import PlaceOp, TensorizeOp, verify_tensor_cores
 
 OpT = TypeVar("OpT", bound=Operation)
-_BODY_OPS = (ConstantOp, ElementwiseOp, CastOp, WhereOp, MaskedOp, IndexOp, ReduceOp, ScheduleOp)
-_PLACEMENTS = (KeepOp, SharedCopyOp, ExchangeOp)
-_ON_BUFFERS = (LoadOp, StoreOp, BufferOp, ExchangeOp)  # their last operand may be a buffer
+_BODY_OPS = (
+    ConstantOp,
+    ElementwiseOp,
+    CastOp,
+    WhereOp,
+    MaskedOp,
+    IndexOp,
+    ContractOp,
+    ReduceOp,
+    ScheduleOp,
+)
+_PLACEMENTS = (KeepOp, SharedCopyOp, ExchangeOp, PlaceOp)
+_ON_BUFFERS = (LoadOp, StoreOp, BufferOp, ExchangeOp, PlaceOp)  # their last operand may be a buffer
 
 MAX_UNROLLED = 1024
 """The most unrolled iterations of a thread. Registers spill long before, and NVRTC slows down."""
@@ -92,6 +111,11 @@ class KernelOp(IRDLOperation):
     def axes(self) -> dict[str, Expr]:
         """The extent of each axis, from the outermost in memory to the innermost."""
         return dict(self.over.data)
+
+    @property
+    def extents(self) -> dict[str, Expr]:
+        """Those of the axes, and of the axes that products sum over."""
+        return self.axes | {op.axis: op.length for op in self.ops_of(ContractOp)}
 
     @property
     def is_scheduled(self) -> bool:
@@ -151,6 +175,8 @@ class KernelOp(IRDLOperation):
             raise VerifyException(
                 f"the loops along {wide[0]} count past 32 bits; use index_bits 64"
             )
+        _verify_contractions(self, flow, nest)
+        verify_tensor_cores(list(self.block.ops), flow, nest)
         _verify_occupancy(self.ops_of(OccupancyOp), nest, device_spec_of(module))
         placed = [op.operands[0] for op in self.block.ops if isinstance(op, _PLACEMENTS)]
         require(len(set(placed)) == len(placed), "a value is kept, copied or exchanged twice")
@@ -190,6 +216,27 @@ class KernelOp(IRDLOperation):
                     operand.owner is self.block and tensor(operand).passing is Passing.MEMORY
                 )
                 require(not is_buffer, f"{op.name} cannot read a buffer; use sched.load")
+
+
+def _verify_contractions(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> None:
+    """What varies along a product's axis must end in the factors of such a product."""
+    extents, open_axes = kernel.extents, dict[Operation, set[str]]()
+    summed = {op.axis for op in flow.contractions}
+    require(summed.isdisjoint(nest.names), "a product's axis must have a name of its own")
+    for op in flow.ops if summed else ():
+        named = {name for expr in exprs_of(op) for name in expr.names} & summed
+        open_axes[op] = named.union(*(open_axes[source] for source in flow.producers[op]))
+        if isinstance(op, ContractOp):
+            require(extents[op.axis] == op.length, f"{op.axis} has two extents")
+            start = open_axes[producer(op.onto)] if op.onto else ()
+            require(open_axes[op] <= {op.axis} and not start, "products cannot be nested")
+            open_axes[op] = set()
+        elif op in flow.sinks:
+            require(not open_axes[op], f"{op.name} cannot vary along the axis of a product")
+    if kernel.ops_of(TensorizeOp):
+        others = KeepOp, SharedCopyOp, ExchangeOp, BufferOp, PrefetchOp, OccupancyOp
+        found = [op.name for op in kernel.block.ops if isinstance(op, others)]
+        require(not found, f"sched.tensorize excludes {', '.join(found)}")
 
 
 def _verify_launch(nest: LoopNest, device: DeviceSpec) -> None:

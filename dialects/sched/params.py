@@ -34,6 +34,11 @@ SETTINGS: dict[str, range | tuple[Value, ...]] = {
     "transpose": _SWITCH,
     "tile": _SIZE,
     "tile_lanes": _SIZE,
+    "tile_rows": (64, 128, 192, 256),
+    "tile_columns": (64, 128, 192, 256, 320),
+    "teams": (1, 2),
+    "cluster_rows": (1, 2),
+    "cluster_columns": (1, 2),
 }
 """The values that each setting can have. docs/tuning.md says what they mean."""
 

@@ -102,7 +102,7 @@ class Compiler:
     def make_runner(
         self, module: fx.GraphModule, translated: Translated, device: torch.device, kind: str
     ) -> Boxed:
-        runner = Runner(module, translated, device, self._options.strict)
+        runner = Runner(module, translated, device, self._options.strict, self._options.matmul)
         runner.compile_ahead()
         return runner
 

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-_MODES: dict[str | None, dict[str, bool]] = {
+from fuser.passes.products.fuse import check_mode
+
+_MODES: dict[str | None, dict[str, Any]] = {
     None: {},
     "default": {},
     "reduce-overhead": {"cuda_graphs": True},
@@ -18,6 +20,7 @@ class Options:
     strict: bool = False
     simulate: bool = False
     cuda_graphs: bool = False
+    matmul: str = "auto"
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None, mode: str | None = None) -> Self:
@@ -29,6 +32,8 @@ class Options:
             if name not in known:
                 names = ", ".join(map(repr, known))
                 raise ValueError(f"the fuser backend has no option {name!r}; it has {names}")
-            if not isinstance(value, bool):
+            if name == "matmul":
+                check_mode(value)
+            elif not isinstance(value, bool):
                 raise TypeError(f"the option {name!r} must be True or False, got {value!r}")
         return cls(**{**_MODES[mode], **(options or {})})

@@ -23,7 +23,7 @@ from fuser.runtime.compile import workers
 from fuser.runtime.compile.plan import Plan
 from fuser.runtime.launch.executable import BoundPlan
 from fuser.runtime.library.layouts import in_declared_layouts
-from fuser.runtime.program import Program
+from fuser.runtime.program import Options, Program
 from fuser.runtime.reference import reference
 
 T = TypeVar("T")
@@ -51,9 +51,15 @@ def in_aten(module: fx.GraphModule) -> Boxed:
 
 class Runner:
     def __init__(
-        self, module: fx.GraphModule, translated: Translated, device: torch.device, strict: bool
+        self,
+        module: fx.GraphModule,
+        translated: Translated,
+        device: torch.device,
+        strict: bool,
+        matmul: str = "auto",
     ) -> None:
-        self.program = Program(translated.module, recover=self._recover, is_boxed=True)
+        options = Options(matmul=matmul)
+        self.program = Program(translated.module, options, recover=self._recover, is_boxed=True)
         self.device = device
         self._module, self._constants, self._strict = module, translated.constants, strict
         self._examples = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
@@ -68,7 +69,7 @@ class Survey:
         self.program, self._inputs = program, inputs
         if self.program.is_sharded_for(self._inputs):
             raise RuntimeError("the schedulers take no sharded fusion")
-        self.draft = Draft(self._specialized(), self.program.options)
+        self.draft = Draft(self._specialized(), replace(self.program.options, matmul="library"))
         host = entry_of(self.draft.module).block.ops
         calls = (op.function.data for op in host if isinstance(op, LibraryOp))
         # Reading the state of the random generator does not count as a call into torch.
@@ -85,7 +86,7 @@ class Survey:
         if checked_scheduler(scheduler_type) in self.schedulers:
             return None
         if scheduler_type is SchedulerType.matmul:
-            reason = "fuser leaves matrix products to torch"
+            reason = "the option matmul of FusionDefinition says which products are generated"
         elif scheduler_type is SchedulerType.none:
             reason = "it stands for no scheduler"
         elif self.schedulers:

@@ -6,6 +6,8 @@ import re
 from functools import cache
 from importlib.resources import files
 
+from fuser.lowering.cuda.instructions import wgmma_functions
+
 _DEFINITION = re.compile(
     r"^(?:template <.*?> )?(?:DEVICE [^(]*?(\w+)\(|struct (?:alignas\(.*\) )?(\w+))", re.M
 )
@@ -48,4 +50,4 @@ def prelude_for(kernel: str, index_bits: int) -> str:
 
     for word in sorted(_defining_files().keys() & set(re.findall(r"\w+", kernel))):
         include(_defining_files()[word])
-    return "\n".join(parts.values())
+    return "\n".join((*parts.values(), *wgmma_functions(kernel)))

@@ -10,15 +10,16 @@ from typing import IO
 from xdsl.context import Context
 from xdsl.dialects import arith, gpu, memref, scf, vector
 from xdsl.dialects.builtin import FloatAttr, MemRefType, ModuleOp, VectorType, bf16, f16
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.target import Target
 
-from fuser.dialects import cuda
+from fuser.dialects import cuda, ptx
 from fuser.dialects.common.locations import Place, place
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.text import IRError
 from fuser.lowering.cuda.device_library import prelude_for
+from fuser.lowering.cuda.instructions import instruction
 from fuser.lowering.cuda.line_marks import CudaStatement, marked, with_check_places
 from fuser.lowering.cuda.spelling import expression, literal, type_name
 
@@ -119,11 +120,13 @@ class _Printer:
         config, name = cuda.KernelConfig.of(self._func), self._func.sym_name.data
         if not (name.isascii() and name.isidentifier()):
             raise IRError.at(self._func, "the name must be a plain identifier")
-        parameters = ",\n    ".join(map(self._parameter, self._func.body.block.args))
+        maps = [op.result for op in ptx.tensor_maps_of(self._func)]
+        parameters = ",\n    ".join(map(self._parameter, (*self._func.body.block.args, *maps)))
         bounds = f"{config.threads}, {config.min_blocks}" if config.min_blocks else config.threads
         cluster = f" __cluster_dims__({config.cluster}, 1, 1)" if config.cluster > 1 else ""
         if config.shared_bytes:
-            self._line("extern __shared__ __align__(16) char shared[];")
+            alignment = ptx.SWIZZLE_BYTES if maps else 16
+            self._line(f"extern __shared__ __align__({alignment}) char shared[];")
         self._block(self._func.body.block)
         head = f'extern "C" __global__ void{cluster} __launch_bounds__({bounds}) {name}('
         return [
@@ -132,9 +135,9 @@ class _Printer:
             CudaStatement("}", None),
         ]
 
-    def _parameter(self, value: BlockArgument) -> str:
-        if isinstance(value.type, cuda.ColumnType):
-            # Without __grid_constant__, each thread might get a copy of its own to index.
+    def _parameter(self, value: SSAValue) -> str:
+        if isinstance(value.type, cuda.ColumnType | ptx.TensorMapType):
+            # Without __grid_constant__, each thread might get a copy of its own.
             return f"const __grid_constant__ {type_name(value.type)} {self._declare(value)}"
         if not isinstance(value.type, MemRefType):
             return f"{type_name(value.type)} {self._declare(value)}"
@@ -173,7 +176,7 @@ class _Printer:
             if isinstance(op, scf.YieldOp):
                 for target, value in zip(targets, op.operands):
                     self._line(f"{self._text[target]} = {self._text[value]};")
-            elif not isinstance(op, gpu.ReturnOp):
+            elif not isinstance(op, gpu.ReturnOp | ptx.TensorMapOp):
                 self._op(op)
         self._place = outer
 
@@ -203,6 +206,9 @@ class _Printer:
         elif isinstance(op, vector.LoadOp) and isinstance(op.base.owner, memref.AllocaOp):
             at = " + ".join(map(self._operand, op.operands))
             self._define(op.result, f"{type_name(op.result.type)}::of({at})")
+        elif op.dialect_name() == "ptx":
+            text = instruction(op, [self._operand(operand) for operand in op.operands])
+            self._define(op.results[0], text) if op.results else self._line(f"{text};")
         elif template := _STATEMENTS.get(op.name) or _READS.get(op.name):
             self._from_template(op, template)
         else:

@@ -18,7 +18,7 @@ from xdsl.dialects.utils import FastMathFlag
 from xdsl.ir import Attribute, Operation
 from xdsl.utils.hints import isa
 
-from fuser.dialects import cuda
+from fuser.dialects import cuda, ptx
 from fuser.dialects.text import IRError
 
 _NARROW: dict[Attribute, str] = {
@@ -105,6 +105,8 @@ def type_name(type_: Attribute) -> str:
         return f"{type_name(type_.element_type)}*"
     if isinstance(type_, cuda.ColumnType):
         return f"Column<{type_name(type_.element)}, {type_.length.value.data}>"
+    if isinstance(type_, ptx.TensorMapType):
+        return "TensorMap"
     if isinstance(type_, cuda.DivisorType):
         return "Divisor"
     if type_ not in _FLOATS:

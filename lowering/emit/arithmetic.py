@@ -55,6 +55,17 @@ _UNSIGNED_OPS: dict[str, type[Operation]] = {
     "maximum": arith.MaxUIOp,
 }
 _FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
+# The coefficients of x, x^2, ... in log(erfc(x)), fitted so that erfc is within 4e-8 for all x > 0.
+_LOG_ERFC = (
+    -1.12838132,
+    -0.636578998,
+    -0.103025359,
+    0.0198539774,
+    -0.0008900132,
+    -0.000788720109,
+    0.000224874088,
+    -2.01405684e-05,
+)
 _APPROXIMATE = arith.FastMathFlagsAttr([FastMathFlag.APPROX_FUNC])
 _CONTRACT = arith.FastMathFlagsAttr([FastMathFlag.ALLOW_CONTRACT])
 
@@ -157,6 +168,17 @@ class Arithmetic:
         """`exp(x)` for a result that is added to at least 1, so subnormals may be flushed."""
         is_quick = self.is_approximate and self.dtype is DType.f32
         return self.call("flushing_exp", x) if is_quick else self.apply("exp", x)
+
+    def erf_beside_one(self, x: SSAValue) -> SSAValue:
+        """`erf(x)` for a result that is added to 1, as in GELU, so only the absolute error counts.
+        That takes half the instructions, as no second polynomial is needed near zero."""
+        if not self.is_approximate or self.dtype is not DType.f32:
+            return self.apply("erf", x)
+        size = self.apply("abs", x)
+        exponent = self.apply("mul", size, _LOG_ERFC[-1])
+        for coefficient in reversed(_LOG_ERFC[:-1]):
+            exponent = self.apply("mul", size, self.apply("add", exponent, coefficient))
+        return self.apply("copysign", self.apply("sub", 1, self.exp_beside_one(exponent)), x)
 
     def apply(self, name: str, *operands: SSAValue | Number) -> SSAValue:
         out, dtype = self.out, self.dtype

@@ -41,7 +41,16 @@ def value_of(
     uses = sum(not isinstance(use.operation, ScheduleOp) for use in op.result.uses)
     dtype = tensor(op.operands[-1]).dtype
     m = Arithmetic(out, dtype, op in context.approximable, may_contract=uses == 1)
+    if op.ROW.name == "erf" and all(_adds_one(use.operation) for use in op.result.uses):
+        return m.erf_beside_one(*args)
     return m.apply(op.ROW.name, *args)
+
+
+def _adds_one(op: Operation) -> bool:
+    is_sum = isinstance(op, ElementwiseOp) and op.ROW.name == "add"
+    return is_sum and any(
+        isinstance(v.owner, ConstantOp) and v.owner.number == 1 for v in op.operands
+    )
 
 
 def bind_subscript(context: KernelContext, piece: Piece, op: SubscriptOp, value: SSAValue) -> None:

@@ -92,6 +92,10 @@ class Facts:
         }
 
     @property
+    def symbols(self) -> set[str]:
+        return self._symbols | self.hints.keys()
+
+    @property
     def has_symbols(self) -> bool:
         return bool(self._symbols or self.hints)
 
@@ -166,7 +170,7 @@ class Facts:
         condition = at_most(limit, expr)
         if not self.varies(expr) or self.known.proves(condition) or self.known.refutes(condition):
             return self.holds(condition)
-        low, middle, high = self._range(expr)
+        low, middle, high = self.range_of(expr)
         if middle >= limit:
             self.guard(at_most(min(limit, low), expr))
         else:
@@ -189,7 +193,7 @@ class Facts:
 
     def bucket(self, expr: Expr, limits: Sequence[int]) -> int | None:
         """The first of the ascending `limits` that `expr` does not exceed in all its range."""
-        low, _, high = self._range(expr)
+        low, _, high = self.range_of(expr)
         position = bisect_left(limits, high)
         if position and not self.batches.varies(expr):
             self.guard(at_most(min(limits[position - 1] + 1, low), expr))
@@ -200,13 +204,13 @@ class Facts:
 
     def bound(self, expr: Expr) -> int:
         """The least of 1, 2, ... 8, 10, 12, 14, 16, 20, ... that `expr` does not exceed."""
-        value = max(self._range(expr).high, 1)
+        value = max(self.range_of(expr).high, 1)
         step = 1 << max((value - 1).bit_length() - 3, 0)
         limit = round_up(value, step)
         self.bucket(expr, [limit - step, limit])
         return limit
 
-    def _range(self, expr: Expr) -> Range:
+    def range_of(self, expr: Expr) -> Range:
         value = self.estimate(expr)
         if not self.varies(expr):
             return Range(value, value, value)

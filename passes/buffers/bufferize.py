@@ -30,6 +30,7 @@ from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import GraphOp
+from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import (
     AliasOp,
     AllocOp,
@@ -187,8 +188,10 @@ class _Bufferizer:
         return self._objection_of_readers(call, target)
 
     def _takes_any_layout(self, op: Operation) -> bool:
-        is_plain_call = isinstance(op, CallOp) and not self._callees.destinations(op)
-        return is_plain_call or isinstance(op, UpdateOp)
+        if not isinstance(op, CallOp):
+            return isinstance(op, UpdateOp)
+        has_product = any(isinstance(each, ContractOp) for each in self._callees.of(op).block.ops)
+        return not has_product and not self._callees.destinations(op)
 
     def _objection_to_write(self, op: Operation, position: int, result: OpResult) -> str | None:
         """Why `op` cannot change some elements of an operand, and leave the others."""

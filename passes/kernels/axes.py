@@ -9,12 +9,12 @@ from math import prod
 
 from xdsl.ir import Block
 
-from fuser.dialects.common.attributes import ExprMap, NameAttr, NamesAttr
+from fuser.dialects.common.attributes import BindingsAttr, ExprMap, NameAttr, NamesAttr
 from fuser.dialects.common.base import exprs_of, map_exprs
 from fuser.dialects.common.expr import ZERO, Expr, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.passes.analysis.facts import Facts
 
 
@@ -61,12 +61,15 @@ def step_along(address: Expr, axis: str, facts: Facts) -> int:
 
 
 def rename(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
-    """Reduced axes become r, r1, ..., the others i, j, k, ..., and subscripts g, g1, ..."""
+    """Reduced axes become r, r1, ..., those of products s, s1, ..., the others i, j, k, ..., and
+    subscripts g, g1, ..."""
     reductions = [op for op in body.ops if isinstance(op, ReduceOp)]
     subscripts = [op for op in body.ops if isinstance(op, SubscriptOp)]
     reduced = {axis for op in reductions if not op.carried for axis in op.axes}
     letters: Iterator[str] = iter("ijkl")
     wishes = {axis: "r" if axis in reduced else next(letters, "i") for axis in axes}
+    products = [op for op in body.ops if isinstance(op, ContractOp)]
+    wishes |= {op.axis: "s" for op in products}
     names: dict[str, str] = {}
     for old, wish in (wishes | {op.named.data: "g" for op in subscripts}).items():
         names[old] = facts.fresh(wish, names.values())
@@ -74,6 +77,8 @@ def rename(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
     _rewrite(body, lambda expr: facts.known.compact(expr.substitute(symbols)))
     for reduction in reductions:
         reduction.over = NamesAttr(tuple(names[axis] for axis in axes if axis in reduction.axes))
+    for product in products:
+        product.over = BindingsAttr(((names[product.axis], product.length),))
     for subscript in subscripts:
         subscript.named = NameAttr(names[subscript.named.data])
     return {names[axis]: facts.known.compact(extent) for axis, extent in axes.items()}

@@ -33,7 +33,9 @@ from fuser.dialects.fusion.ops import (
     ViewOp,
     WhereOp,
 )
+from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
+from fuser.dialects.sched import body
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.passes.analysis.index_maps import Index, normal_index, operand_index
 from fuser.passes.graph.cse import op_key
@@ -60,6 +62,7 @@ class BodyBuilder:
         self._answers: dict[Request, SSAValue] = {}
         self._emitted: dict[Hashable, Operation] = {}
         self._subscripts: dict[Hashable, Expr] = {}
+        self._products: dict[ContractOp, str] = {}
         self._serving: Operation | None = None
         """New ops get this op's location. A load gets that of the op which reads it."""
         self._budget = REQUESTS_PER_OP * len(segment.ops) + len(layouts) + SPARE_REQUESTS
@@ -146,6 +149,8 @@ class BodyBuilder:
                 raise Unfusable(
                     "the result of a scatter is complete only once its kernel has ended"
                 )
+            case ContractOp():
+                return (yield from self._contract(op, index, mask))
             case ReductionOp():
                 return (yield from self._reduce(op, op.results.index(value), index))
         raise Unfusable(f"{op} has no kernel")
@@ -273,6 +278,18 @@ class BodyBuilder:
     def _is_used(self, subscript: Expr) -> bool:
         exprs = (expr for op in reversed(self.block.ops) for expr in exprs_of(op))
         return any(subscript.name in expr.names for expr in exprs)
+
+    def _contract(self, op: ContractOp, index: Index, mask: Mask) -> Answer:
+        if op in self._products:
+            raise Unfusable("a product is needed at several places of the iteration space")
+        name = self._products[op] = f"summed.{len(self._products)}"
+        length = self._known.simplify(tensor(op.lhs).shape[-1])
+        self._known.declare(name, length)
+        *batch, row, column = index
+        lhs = yield op.lhs, (*batch, row, symbol(name)), mask
+        rhs = yield op.rhs, (*batch, symbol(name), column), mask
+        over = [(name, length)]
+        return self._emit(body.ContractOp.of([lhs, rhs], [Tensor(DType.f32)], over=over))
 
     def _reduce(self, op: ReductionOp, result: int, index: Index) -> Answer:
         domain, axes = self._reductions[op]

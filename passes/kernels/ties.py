@@ -50,6 +50,8 @@ class Hazards:
         """Why the output cannot be written over the input, which has the same layout."""
         store = self.stores[output]
         for load in self.loads_of(input_):
+            if self.flow.contractions:
+                return "the kernel has a product, whose tiles read beyond what they write"
             if not self._facts.known.same(load.at.data, store.at.data):
                 if not self._are_apart(load, store):
                     return "the kernel reads elements of it at other places than it writes"

@@ -11,12 +11,15 @@ from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException, VerifyException
 
 from fuser.dialects.common.attributes import NameAttr
+from fuser.dialects.sched.body import ContractOp
 from fuser.dialects.sched.kernel import KernelOp, kernels_of
 from fuser.dialects.sched.params import ParamsOp, Settings
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.heuristics.edits import decide
 from fuser.passes.heuristics.problem import Problem
+from fuser.passes.products import choose
+from fuser.passes.products.problem import ProductProblem, Unsuited
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,22 @@ def schedule(kernel: KernelOp, facts: Facts, edits: Settings | None = None) -> N
             f"@{kernel.sym_name.data} has a {steps[0].name} but no sched.loops; "
             "bind its loops, or remove its schedule"
         )
+    if kernel.ops_of(ContractOp):
+        return _schedule_product(kernel, facts, edits or {})
     problem = Problem(kernel, facts)
     decision = decide(problem, edits or {})
     kernel.block.add_ops(decision.steps(problem))
     kernel.scheduler = NameAttr(decision.choice.scheduler.value)
+
+
+def _schedule_product(kernel: KernelOp, facts: Facts, edits: Settings) -> None:
+    try:
+        tiling = choose.choose(ProductProblem(kernel, facts), edits)
+    except Unsuited as reason:
+        name = kernel.sym_name.data
+        raise PassFailedException(f"@{name} cannot run on tensor cores: {reason}") from None
+    kernel.block.add_ops(tiling.steps())
+    kernel.scheduler = NameAttr(choose.SCHEDULER)
 
 
 def _take_params(module: ModuleOp) -> dict[str, Settings]:

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 
 from xdsl.dialects.builtin import ModuleOp
 
+from fuser.dialects.sched.body import ContractOp
 from fuser.dialects.sched.kernel import kernels_of
 from fuser.dialects.sched.params import Settings, add_params
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.heuristics.problem import Problem
+from fuser.passes.products.problem import ProductProblem
 from fuser.passes.scheduling.schedule import SchedulePass
 from fuser.runtime.common.diagnostics import leaving_repro
 from fuser.runtime.common.ir_lock import working_on_ir
@@ -29,8 +31,17 @@ class Draft:
         with working_on_ir():
             scratch = module.clone()  # each question to a problem may leave a guard
             facts = Facts(scratch)
-            waiting = (kernel for kernel in kernels_of(scratch) if not kernel.is_scheduled)
-            self.problems = {kernel.sym_name.data: Problem(kernel, facts) for kernel in waiting}
+            self.problems: dict[str, Problem] = {}
+            self.products: dict[str, ProductProblem] = {}
+            for kernel in (each for each in kernels_of(scratch) if not each.is_scheduled):
+                if kernel.ops_of(ContractOp):
+                    self.products[kernel.sym_name.data] = ProductProblem(kernel, facts)
+                else:
+                    self.problems[kernel.sym_name.data] = Problem(kernel, facts)
+
+    @property
+    def tunable(self) -> dict[str, Problem | ProductProblem]:
+        return {**self.products, **self.problems}
 
     def plan(self, edits: Mapping[str, Settings]) -> Plan:
         """Raises `Refusal` for edits that make no kernel."""

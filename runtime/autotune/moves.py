@@ -12,15 +12,20 @@ from fuser.passes.heuristics.choose import Choice
 from fuser.passes.heuristics.edits import decide
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.heuristics.tiling import Tiling
+from fuser.passes.products import choose as products
+from fuser.passes.products.problem import ProductProblem
 
 _MAX_VECTORS = 32  # a thread that holds more would spill its registers
+_MAX_TILES = 16
 
 
-def outcome(problem: Problem, edits: Settings) -> Settings | None:
+def outcome(problem: Problem | ProductProblem, edits: Settings) -> Settings | None:
     """All the settings that `edits` lead to. None if they are refused, or not worth a trial."""
     if any(complaint(*pair) for pair in edits.items()):
         return None
     try:
+        if isinstance(problem, ProductProblem):
+            return products.settings_of(products.choose(problem, edits))
         decision = decide(problem, edits)
     except PassFailedException:
         return None
@@ -35,8 +40,11 @@ def outcome(problem: Problem, edits: Settings) -> Settings | None:
     return decision.settings(problem)
 
 
-def neighbours(problem: Problem, edits: Settings) -> Iterator[Settings]:
+def neighbours(problem: Problem | ProductProblem, edits: Settings) -> Iterator[Settings]:
     """Yields `edits` with one more move each. The likeliest gains come first."""
+    if isinstance(problem, ProductProblem):  # the cost model knows which tiles come close
+        yield from map(products.settings_of, products.ranked(problem)[:_MAX_TILES])
+        return
     decision = decide(problem, edits)
     now = decision.settings(problem)
     for move in _moves(problem, decision.choice, now):

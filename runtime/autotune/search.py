@@ -72,9 +72,9 @@ def autotune(
         raise RuntimeError("a definition cannot be autotuned while a CUDA graph is captured")
 
     draft = Draft(program.specialize_call(inputs, place, is_tuned=False), program.options)
-    if not draft.problems:
+    if not draft.tunable:
         return TuningReport({})
-    total = candidates * len(draft.problems)
+    total = candidates * len(draft.tunable)
     with tqdm(total=total, desc="autotuning", unit="trial", disable=not progress) as bar:
         report = _Search(program, inputs, place, draft, timer, bar).run(candidates)
     program.adopt(inputs, place, edits_of(report.settings))
@@ -109,7 +109,7 @@ class _Search:
 
     def run(self, candidates: int) -> TuningReport:
         best = self._default
-        for number, kernel in enumerate(self._draft.problems, 1):
+        for number, kernel in enumerate(self._draft.tunable, 1):
             challenger = self._climb(kernel, best, candidates)
             if challenger is not best and _wins(*self._time([best, challenger], _DUEL_ROUNDS)):
                 best = challenger
@@ -121,7 +121,7 @@ class _Search:
         return TuningReport(best.edits, default_us, tuned_us, tuple(self._trials))
 
     def _climb(self, kernel: str, start: _Candidate, budget: int) -> _Candidate:
-        problem, best = self._draft.problems[kernel], start
+        problem, best = self._draft.tunable[kernel], start
         gains: list[Settings] = []
         with working_on_ir():
             seen = [None, outcome(problem, {})]

@@ -18,6 +18,7 @@ from fuser.dialects.sched.device import DeviceSpec, DeviceSpecOp
 from fuser.dialects.text import IRError, make_context, verify
 from fuser.lowering.pipeline import FusionToGpuPass
 from fuser.passes.pipeline import graph_passes
+from fuser.passes.products.fuse import check_mode
 from fuser.runtime.common.diagnostics import Dump, leaving_repro, traced
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.compile.plan import Plan
@@ -36,14 +37,16 @@ class Options:
     device_spec: DeviceSpec | None = None
     """Schedules for these limits and not the device's. Tests use a small device."""
     verify_each: bool = False
+    matmul: str = "auto"
 
     def __post_init__(self) -> None:
+        check_mode(self.matmul)
         if self.index_bits not in (None, 32, 64):
             raise ValueError(f"the index type has 32 or 64 bits, got {self.index_bits!r}")
 
     @property
     def pipeline(self) -> FusionToGpuPass:
-        return FusionToGpuPass(self.index_bits, self.exact)
+        return FusionToGpuPass(self.index_bits, self.exact, self.matmul)
 
 
 def specialize(

@@ -16,6 +16,8 @@ from fuser.runtime.compile import ptxas_fault
 
 # NVRTC's own cache would leave the resource report out of the log.
 _OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--minimal", "--no-cache")
+# These instructions exist on one architecture only, whose target then ends in an "a".
+_ARCH_SPECIFIC = re.compile(r"\b(wgmma|setmaxnreg)\.")
 _VERSION = tuple(nvrtc.nvrtcVersion()[1:])
 
 
@@ -30,18 +32,21 @@ class Binary:
     local_bytes: int
     """The stack frame of a thread: spilled registers, and arrays that could not be registers."""
     seconds: float = 0.0
+    is_serialized: bool = False
+    """Whether the assembler made each `wgmma` wait for the last, which is far slower."""
 
 
 def compile_source(source: str, arch: int) -> Binary:
     start = time.perf_counter()
     line_tables = ["-lineinfo"] if "\n#line " in source else []  # they change no machine code
+    target = f"sm_{arch}a" if _ARCH_SPECIFIC.search(source) else f"sm_{arch}"
     attempts = [
         (source, []),
         (ptxas_fault.FRESH_CONDITIONS + source, []),
         (source, ["--ptxas-options=-O0"]),
     ]
     for text, extra_options in attempts:
-        binary = _compile(text, [f"-arch=sm_{arch}", *_OPTIONS, *line_tables, *extra_options])
+        binary = _compile(text, [f"-arch={target}", *_OPTIONS, *line_tables, *extra_options])
         if _VERSION >= ptxas_fault.FIXED_IN or not ptxas_fault.may_be_miscompiled(
             binary.cubin, arch
         ):
@@ -63,7 +68,7 @@ def _compile(source: str, options: list[str]) -> Binary:
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     registers, stack = _largest(r"Used (\d+) registers", log), _largest(r"(\d+) bytes stack", log)
-    return Binary(cubin, registers, stack)
+    return Binary(cubin, registers, stack, is_serialized="are serialized" in log)
 
 
 def _largest(pattern: str, log: str) -> int:

@@ -23,6 +23,7 @@ from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.text import parse_module
 from fuser.runtime.common.encoding import STORED, Text, decode, encode
 from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.compile.tensor_maps import TensorMap
 
 # The printer ends each variable's name in a number. A function's name is followed by a bracket.
 _STRING_OR_VARIABLE = re.compile(r'("[^"\n]*")|(?<![.:])\b(?:[A-Za-z]\w*_\d+|v\d+)\b(?![(<])')
@@ -62,6 +63,8 @@ class Kernel:
     config: cuda.KernelConfig
     size_types: tuple[str, ...]
     """The C++ types of the parameters that follow the tensors."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """The parameters that follow the sizes."""
     origins: tuple[int, ...] = field(default=(), repr=False)
     """For each op of `func`, the op of the definition that it comes from."""
     checks: tuple[int, ...] = ()

@@ -37,6 +37,7 @@ from fuser.runtime.compile.plan import (
     renumbered,
     slots_of,
 )
+from fuser.runtime.compile.tensor_maps import tensor_maps_of
 
 
 def plan_of(module: ModuleOp, parts: Mapping[Operation, Plan] | None = None) -> Plan:
@@ -158,6 +159,7 @@ class _Reader:
                 source=print_source(func),
                 config=cuda.KernelConfig.of(func),
                 size_types=tuple(type_name(cuda.value_type(size)) for size in sizes),
+                tensor_maps=tensor_maps_of(func, first_size),
                 origins=tuple(map(origin, func.walk())),
                 checks=tuple(origin(op) for op in func.walk() if isinstance(op, cuda.CheckIndexOp)),
                 ir=self._ir,

@@ -31,6 +31,8 @@ class Endings:
         match step:
             case LibraryCall() if isinstance(self._levels.part_of(step).op, CollectiveOp):
                 return [f"{step.function} talks to other ranks, through torch.distributed"]
+            case LibraryCall() if choice := self._levels.part_of(step).choice:
+                return [f"torch runs {step.function}: {choice}"]
             case LibraryCall():
                 return [f"{step.function} has no generated kernel, so torch runs it"]
             case Alias():
@@ -51,6 +53,8 @@ class Endings:
         if count > 1:
             launches = "one launch" if len(own) == 1 else f"{len(own)} launches"
             notes.insert(0, f"{count} equal calls are batched into {launches}")
+        if part.choice:
+            notes.insert(0, f"it computes a product: {part.choice}")
         if self._levels.cuts is None:
             return [*notes, "its ops were chosen by hand, and not by segmentation"]
         reasons = [*map(self._cut, self._cuts.get(part.op, ())), *self._readers(part.op)]

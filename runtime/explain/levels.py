@@ -14,6 +14,7 @@ from xdsl.printer import Printer
 
 from fuser.dialects import cuda
 from fuser.dialects.common.batch import BatchEntry, entries_of
+from fuser.dialects.common.expr import ZERO, Expr
 from fuser.dialects.fusion.distributed import CollectiveOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
@@ -21,6 +22,7 @@ from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, entry_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.passes.batching.batch_calls import BatchCallsPass, batch_calls
+from fuser.passes.products.fuse import Choice, FuseProductsPass
 from fuser.passes.segmentation.reasons import Cut, cuts_of
 from fuser.passes.segmentation.segment import SegmentPass
 from fuser.runtime.common.ir_lock import working_on_ir
@@ -40,6 +42,10 @@ class Part:
     op: Operation
     body: FuncOp | KernelOp | None
     steps: list[Work]
+    choice: str | None = None
+    """For a matrix product, why it is generated or why it is not."""
+    flops: Expr = ZERO
+    """Those of its matrix products."""
 
     @property
     def ops(self) -> list[Operation]:
@@ -81,9 +87,11 @@ class Levels:
             """The ops of `segmented` as `cuts` numbers them, which is before any were moved."""
             as_segmented: list[Operation] = []
             self._options, self._last_passes = options, []
-            for each in options.pipeline.passes(module):
+            choices: dict[Operation, Choice] = {}
+            clones: dict[Operation, Operation] = {}
+            for each in (passes := options.pipeline.passes(module)):
                 if isinstance(each, LowerToGpuPass):
-                    self._last_passes = [each]
+                    self._last_passes = passes[passes.index(each) :]
                     break
                 if isinstance(each, SegmentPass):
                     self._unsegmented = module.clone()
@@ -91,6 +99,9 @@ class Levels:
                 if isinstance(each, BatchCallsPass):
                     batches = batch_calls(module)
                     as_segmented = [batches.get(op, op) for op in as_segmented]
+                elif isinstance(each, FuseProductsPass):
+                    choices = each.decide(module)
+                    as_segmented = [choices[op].op if op in choices else op for op in as_segmented]
                 else:
                     run_passes(module, [each], options)
                 if isinstance(each, SegmentPass):
@@ -102,6 +113,10 @@ class Levels:
         self._scheduled = module
         self.kernels = {kernel.sym_name.data: kernel for kernel in kernels_of(module)}
         self.parts = _parts(self.segmented, plan)
+        chosen = {clones.get(choice.op): choice for choice in choices.values()}
+        for part in self.parts:
+            if choice := chosen.get(part.op):
+                part.choice, part.flops = choice.reason, choice.flops
         self._parts = {id(step): part for part in self.parts for step in part.steps}
 
     def part_of(self, step: Work) -> Part:

@@ -105,6 +105,12 @@ class StepReport(Facade[Work]):
         return sum(access.floor_bytes for access in self.accesses)
 
     @property
+    def flops(self) -> int:
+        """Those of its matrix products."""
+        part = self._analysis.levels.part_of(self._state)
+        return part.flops.evaluate(self._analysis.sizes) if self._state is part.steps[0] else 0
+
+    @property
     def time_us(self) -> float | None:
         """None unless the inputs are on a GPU."""
         timing = self._analysis.timing(self._state)

@@ -14,7 +14,7 @@ from xdsl.dialects import memref, vector
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from fuser.dialects import cuda
+from fuser.dialects import cuda, ptx
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.dataflow import producer
@@ -27,7 +27,7 @@ class KernelTraffic:
 
     def __init__(self, kernel: KernelOp, sizes: Mapping[str, int]) -> None:
         self._flow, self._sizes = kernel.dataflow(), sizes
-        self._extents = {axis: extent.evaluate(sizes) for axis, extent in kernel.axes.items()}
+        self._extents = {axis: extent.evaluate(sizes) for axis, extent in kernel.extents.items()}
         self._arguments = kernel.block.args
         self.needed = self._touched(self._flow.ops)
         self.moved: Counter[tuple[int, bool]] = Counter()
@@ -52,7 +52,8 @@ class KernelTraffic:
     def _bytes_of(self, op: LoadOp | StoreOp) -> int:
         if any(isinstance(each, ReduceOp) and each.partial for each in self._flow.producers[op]):
             return tensor(op.buffer).stored_bytes.evaluate(self._sizes)  # a row for each block
-        points = prod(self._extents[axis] for axis in self._flow.domain[op])
+        summed = op.at.data.names & {each.axis for each in self._flow.contractions}
+        points = prod(self._extents[axis] for axis in self._flow.domain[op] | summed)
         return points * tensor(op.buffer).dtype.itemsize
 
 
@@ -70,6 +71,8 @@ def access_widths(parameter: SSAValue, itemsize: int, is_write: bool) -> tuple[i
                 widths.add(_elements(op.operands[0].type))
             case cuda.AsyncCopyOp() if not is_write:
                 widths.add(op.width)
+            case ptx.TensorMapOp() if op.is_stored_to == is_write:
+                widths.add(op.box.data[0])
     return tuple(width * itemsize for width in sorted(widths, reverse=True))
 
 

@@ -19,7 +19,17 @@ if TYPE_CHECKING:
 
 Row = dict[str, str]
 NUMERIC = frozenset(
-    {"ops", "registers", "shared memory", "bytes moved", "floor", "time", "bandwidth", "width"}
+    {
+        "ops",
+        "registers",
+        "shared memory",
+        "bytes moved",
+        "floor",
+        "flops",
+        "time",
+        "bandwidth",
+        "width",
+    }
 )
 _NOUNS = {
     "kernel": ("kernel", "kernels"),
@@ -34,13 +44,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def size(count: int) -> str:
-    for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
+def size(count: int, unit: str = "B") -> str:
+    for power, prefix in ((4, "T"), (3, "G"), (2, "M"), (1, "k")):
         if count >= 0.9995 * 1000**power:
             value = count / 1000**power
             decimals = 2 if value < 9.995 else 1 if value < 99.95 else 0  # three digits in all
-            return f"{value:.{decimals}f} {unit}"
-    return f"{count} B"
+            return f"{value:.{decimals}f} {prefix}{unit}"
+    return f"{count} {unit}"
 
 
 def duration(microseconds: float) -> str:
@@ -102,11 +112,13 @@ def overview(analysis: Analysis, step: StepReport) -> Row:
         row["registers"] = f"{step.registers}{spilled}"
         row["shared memory"] = size(step.shared_bytes)
     row |= {"bytes moved": size(step.bytes_moved), "floor": size(step.floor_bytes)}
-    row |= {"time": "", "bandwidth": ""}
+    row |= {"flops": size(step.flops, "FLOP") if step.flops else "", "time": "", "bandwidth": ""}
     if (timing := analysis.timing(state_of(step))) and timing.microseconds:
         rate = step.bytes_moved / timing.microseconds / 1e3
         share = f" ({rate / timing.peak_gbs:.0%})" if timing.peak_gbs else ""
         row |= {"time": duration(timing.microseconds), "bandwidth": f"{rate:.0f} GB/s{share}"}
+        if step.flops:
+            row["flops"] += f" at {step.flops / timing.microseconds / 1e6:.0f} T/s"
     return row
 
 

@@ -7,7 +7,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,8 +23,10 @@ from fuser.runtime.common.python_source import integer
 from fuser.runtime.common.torch_types import TORCH_DTYPES
 from fuser.runtime.compile.nvrtc import Binary
 from fuser.runtime.compile.plan import Kernel, Launch, Plan, Row
+from fuser.runtime.compile.tensor_maps import TensorMap
 from fuser.runtime.launch.host import LauncherWriter, variable
 from fuser.runtime.launch.pools import pooled_slots
+from fuser.runtime.launch.tensor_maps import MAP_BYTES, TensorMaps, encode_tiled
 
 _PORTABLE_CLUSTER = 8
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -75,6 +77,7 @@ class GpuWriter(LauncherWriter):
     def launch(self, step: Launch) -> None:
         source, kernel, config = self.source, step.kernel, step.kernel.config
         parameters = self._table(step) if step.batch else self._parameters(kernel, *step.rows)
+        parameters += (self._tensor_map(step, each) for each in kernel.tensor_maps)
         block = _ParameterBlock([layout for layout, _ in parameters])
         function = _load(kernel, self._binaries[kernel.name], self._index)
         name, blocks = source.constant("function", function), self.sizes.value(step.blocks)
@@ -131,6 +134,16 @@ class GpuWriter(LauncherWriter):
         convert = self.source.constant("convert", _scalar_bytes(kind.dtype))
         return f"{kind.dtype.itemsize}s", f"{convert}({name})"
 
+    def _tensor_map(self, step: Launch, described: TensorMap) -> Parameter:
+        slot = step.args[described.argument]
+        offset, *layout = described.layout_in(step.sizes)
+        type_ = self.plan.slots[slot]
+        encode = partial(_encode_tensor_map, self._index, type_.dtype.itemsize, described.box)
+        shift = self.sizes.value((offset - type_.offset) * type_.dtype.itemsize)
+        maps = self.source.constant("maps", partial(TensorMaps, encode))
+        by_address = self.sizes.local(f"{maps}({shift}, {self.sizes.values(layout)})")
+        return f"{MAP_BYTES}s", f"{by_address}[{variable(slot)}.data_ptr()]"
+
     def _size(self, size: Expr, type_name: str, index_bits: int) -> Parameter:
         value, bits = self.sizes.value(size), index_bits if type_name != "i64" else 64
         layout = "I" if bits == 32 else "Q"
@@ -175,6 +188,14 @@ def _scalar_bytes(dtype: DType) -> Callable[[Any], bytes]:
         return ctypes.string_at(element.data_ptr(), dtype.itemsize)
 
     return convert
+
+
+def _encode_tensor_map(
+    index: int, itemsize: int, box: Sequence[int], address: int, layout: Sequence[int]
+) -> bytes:
+    with _context(index):
+        encoded = _checked(encode_tiled(itemsize, box, address, layout), " in a tensor map")
+    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 
 def _early_launcher(threads: int, shared_bytes: int) -> Callable[..., Any]:

@@ -21,6 +21,7 @@ from fuser.dialects.common.dtypes import Category
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
+from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import entry_of
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.runtime.common.torch_types import Input, is_narrow
@@ -55,6 +56,9 @@ class Estimate(NamedTuple):
     value: Tensor
     radius: Tensor | None
     """In float64, and None if `value` is exact. Infinity allows any result."""
+
+
+Image = Callable[[Estimate], Tensor]
 
 
 def estimate(module: ModuleOp, inputs: Sequence[Input], device: torch.device) -> list[Estimate]:
@@ -119,6 +123,8 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
         radii = _of_library(evaluator, op, args, values)
     elif isinstance(op, ScatterOp):
         radii = [_of_scatter(evaluator, op, args, values[0])]
+    elif isinstance(op, ContractOp):
+        radii = [_of_growing(partial(_call_on, evaluator, op, args, None), args, values[0])]
     elif isinstance(op, ops.CastOp) and not is_exact:
         radii = [_of_cast(args[0], values[0])]
     elif isinstance(op, (*MOVING_OPS, UpdateOp)) and not is_exact:
@@ -253,18 +259,28 @@ def _of_library(
     if index is not None and radius_of(args[index]).any():
         return [torch.full_like(values[0], math.inf, dtype=torch.float64)]
 
-    def call_on(image: Callable[[Estimate], Tensor]) -> Tensor:
-        operands = [arg.value if n == index else image(arg) for n, arg in enumerate(args)]
-        return evaluator.compute(op, operands)[0]
-
+    call_on = partial(_call_on, evaluator, op, args, index)
     if name == "scatter":
         return [call_on(radius_of)]
-    if name in _GROWING_CALLS:  # these grow with the magnitude of each operand
-        size = call_on(lambda arg: _magnitude(arg.value))
-        passed_on = call_on(lambda arg: _magnitude(arg.value) + radius_of(arg)) - size
-        own = _epsilon(values[0].dtype) * _SUM_ERROR * math.sqrt(max(args[0].value.shape))
-        return [passed_on.abs() + own * size + _rounding(values[0], 0)]
+    if name in _GROWING_CALLS:
+        return [_of_growing(call_on, args, values[0])]
     return _of_ordering(args[0], op.constants["dim"], values, name)
+
+
+def _call_on(
+    evaluator: Evaluator, op: Operation, args: list[Estimate], index: int | None, image: Image
+) -> Tensor:
+    """The op's result for the image of each operand but the one at `index`."""
+    operands = [arg.value if n == index else image(arg) for n, arg in enumerate(args)]
+    return evaluator.compute(op, operands)[0]
+
+
+def _of_growing(call_on: Callable[[Image], Tensor], args: list[Estimate], value: Tensor) -> Tensor:
+    """For an op that grows with the magnitude of each operand."""
+    size = call_on(lambda arg: _magnitude(arg.value))
+    passed_on = call_on(lambda arg: _magnitude(arg.value) + radius_of(arg)) - size
+    own = _epsilon(value.dtype) * _SUM_ERROR * math.sqrt(max(args[0].value.shape))
+    return passed_on.abs() + own * size + _rounding(value, 0)
 
 
 def _of_ordering(x: Estimate, dim: int, values: Sequence[Tensor], name: str) -> list[Tensor | None]:

@@ -14,9 +14,11 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Atom, Expr
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, callee_of, entry_of, with_named_sizes
 from fuser.dialects.sched import body
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
@@ -78,7 +80,7 @@ class _Launch:
         assert isinstance(kernel, KernelOp)
         self._op, self._kernel, self._evaluator = op, kernel, evaluator
         self._symbols, self._device = symbols, device
-        self._extents = {axis: size.evaluate(symbols) for axis, size in kernel.axes.items()}
+        self._extents = {axis: size.evaluate(symbols) for axis, size in kernel.extents.items()}
         self._one = torch.ones([1] * len(self._extents), dtype=torch.long, device=device)
         # Only the partial results of a grid reduction are addressed by loop. Block 0 gets them all.
         self._names = dict.fromkeys(kernel.nest().names, 0 * self._one)
@@ -120,6 +122,8 @@ class _Launch:
                 return [Estimate(self._mask(op), None)]
             case body.SubscriptOp():
                 self._subscript(op, args[0])
+            case body.ContractOp():
+                return [self._contract(op, *args)]
             case body.ReduceOp():
                 return self._reduce(op, args)
             case _:
@@ -152,6 +156,20 @@ class _Launch:
         if index.radius is not None:
             self._doubts[name] = index.radius > 0
 
+    def _contract(self, op: body.ContractOp, a: Estimate, b: Estimate, *onto: Estimate) -> Estimate:
+        """As a batch of products of a row by a column."""
+        dim, source = list(self._extents).index(op.axis), AllocOp.of((), [Tensor(DType.f32)]).result
+        length = [self._extents[op.axis] if axis == op.axis else -1 for axis in self._extents]
+        row = _map(lambda x: x.expand(length).movedim(dim, -1).unsqueeze(-2), a)
+        column = _map(lambda x: x.expand(length).movedim(dim, -1).unsqueeze(-1), b)
+        step = ContractOp.of([source, source], [Tensor(DType.f32)])
+        (dots,) = propagate(self._evaluator, step, [row, column])
+        result = _map(lambda x: x[..., 0].movedim(-1, dim), dots)
+        for start in onto:
+            add = ops.ELEMENTWISE_OPS["add"].get(source, source)
+            (result,) = propagate(self._evaluator, add, [result, start])
+        return result
+
     def _reduce(self, op: body.ReduceOp, args: list[Estimate]) -> list[Estimate]:
         dims = [dim for dim, axis in enumerate(self._extents) if axis in op.axes]
         if op.resumes:  # here, the partial reduction has covered every block
@@ -161,7 +179,7 @@ class _Launch:
         kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
 
         def fold(kind: str, x: Estimate) -> list[Estimate]:
-            source = AllocOp.of((), [Tensor(op.dtype, tuple(self._kernel.axes.values()))]).result
+            source = AllocOp.of((), [Tensor(op.dtype, tuple(self._kernel.extents.values()))]).result
             results = propagate(self._evaluator, _REDUCTIONS[kind].get(source, dims), [x])
             return [_map(lambda part: part.reshape(kept), result) for result in results]
 

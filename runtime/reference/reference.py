@@ -17,6 +17,7 @@ from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
+from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import (
     AliasOp,
     AllocOp,
@@ -125,6 +126,8 @@ class Evaluator:
             return [args[1].clone()]
         if isinstance(op, ops.ReductionOp):
             return _reduce(op, args[0])
+        if isinstance(op, ContractOp):
+            return [args[0].double() @ args[1].double()]
         if not op.results:
             raise IRError.at(op, "the reference evaluates only the fusion dialect")
         shape = self._numbers(tensor(op.results[0]).shape)

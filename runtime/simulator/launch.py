@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects import cuda
+from fuser.dialects import cuda, ptx
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO
 from fuser.dialects.common.tensor import Passing, Tensor
@@ -20,6 +20,7 @@ from fuser.runtime.compile.plan import Kernel, Launch, Row
 from fuser.runtime.simulator.memory import TRAFFIC, CheckedMemory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, as_array, numpy_type
 from fuser.runtime.simulator.threads import BadIndex, BlockGroup
+from fuser.runtime.simulator.warps import Cluster
 
 _GROUP_THREADS = 1 << 15  # enough to hide Python, and few enough to stay in the CPU's cache
 
@@ -56,9 +57,13 @@ class Simulator:
             races[storage.data_ptr()] = Races(count, config.threads, is_global=True)
         rows = [self._arguments(step.kernel, row, slots, races) for row in step.rows]
         args = [*map(list, zip(*rows))] if step.batch else rows[0]
+        has_roles = ptx.uses_ptx(func)  # warps that wait for each other cannot run in lockstep
         for blocks in self._groups_of_blocks(step):
             try:
-                BlockGroup(func, blocks, args).run()
+                if not has_roles:
+                    BlockGroup(func, blocks, args).run()
+                for first in blocks[:: config.cluster] if has_roles else ():
+                    Cluster(func, range(first, first + config.cluster), args).run()
             except SimulationError as error:
                 raise SimulationError(f"in kernel {step.kernel.name}: {error}") from None
             except BadIndex as error:

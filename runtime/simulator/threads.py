@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from xdsl.dialects import arith, gpu, memref, scf, vector
@@ -37,7 +37,7 @@ class BadIndex(IndexError):
         self.check = check
 
 
-class _Local:
+class LocalArray:
     """A thread's own array. All threads must use the same index, as registers require."""
 
     def __init__(self, name: str, count: int) -> None:
@@ -72,14 +72,19 @@ class BlockGroup:
 
     def _block(self, block: Block) -> list[Array]:
         """Runs the ops, and returns what the block yields."""
-        values = self._values
         for op in block.ops:
-            args = [values[operand] for operand in op.operands]
-            if function := self._functions.get(op):
-                values[op.results[0]] = function(*args)
-            elif not isinstance(op, _NO_EFFECT):
-                result = self._op(op, args)
-                values.update(zip(op.results, result if isinstance(op, scf.IfOp) else [result]))
+            args = self._run(op)
+        return args
+
+    def _run(self, op: Operation) -> list[Array]:
+        """Returns the op's operands."""
+        values = self._values
+        args = [values[operand] for operand in op.operands]
+        if function := self._functions.get(op):
+            values[op.results[0]] = function(*args)
+        elif not isinstance(op, _NO_EFFECT):
+            result = self._op(op, args)
+            values.update(zip(op.results, result if isinstance(op, scf.IfOp) else [result]))
         return args
 
     def _op(self, op: Operation, args: list[Array]) -> Array:
@@ -108,7 +113,7 @@ class BlockGroup:
                 return (self._threads // config.threads).astype(self._type(op.result))
             case memref.AllocaOp():
                 assert isinstance(op.memref.type, MemRefType)
-                return _Local(
+                return LocalArray(
                     op.memref.name_hint or "a local array", op.memref.type.element_count()
                 )
             case cuda.FindEntryOp():
@@ -146,7 +151,9 @@ class BlockGroup:
         return np.broadcast_to(value, (len(self._local_ids), *shape))[self._active]
 
     def _uniform(self, value: Array) -> int:
-        values = self._of_active(value) if value.ndim else value.reshape(1)
+        if not value.ndim:
+            return int(value)
+        values = self._of_active(value)
         if (values != values[0]).any():
             raise SimulationError(
                 "loop bounds, shuffles and local indices must agree across threads"
@@ -156,6 +163,10 @@ class BlockGroup:
     # Control flow
 
     def _for(self, op: scf.ForOp, args: list[Array]) -> None:
+        for _ in self._iterations(op, args):
+            self._block(op.body.block)
+
+    def _iterations(self, op: scf.ForOp, args: list[Array]) -> Iterator[None]:
         if op.results:
             raise IRError.at(op, "loops cannot carry values; use a memref.alloca")
         counter = op.body.block.args[0]
@@ -165,7 +176,7 @@ class BlockGroup:
             raise SimulationError(f"a loop's step must be positive, got {step}")
         for value in range(start, end, step):
             self._values[counter] = np.asarray(value, dtype)
-            self._block(op.body.block)
+            yield
 
     def _if(self, op: scf.IfOp, condition: Array) -> list[Array]:
         outer, branches = self._active, []
@@ -243,10 +254,10 @@ class BlockGroup:
         result[self._active] = rows
         return result if width > 1 else result[:, 0]
 
-    def _load(self, op: Operation, memory: CheckedMemory | _Local, at: Array) -> Array:
+    def _load(self, op: Operation, memory: CheckedMemory | LocalArray, at: Array) -> Array:
         array, width = op.operands[0], _width(op.results[0].type)
         slot = _width(cuda.element_type(array))
-        if isinstance(memory, _Local):
+        if isinstance(memory, LocalArray):
             parts = [self._read_local(memory, self._uniform(at) + k) for k in range(width // slot)]
             return np.stack(np.broadcast_arrays(*parts), -1) if len(parts) > 1 else parts[0]
         threads = self._of_active(self._threads)
@@ -256,10 +267,10 @@ class BlockGroup:
         return self._spread(rows, width)
 
     def _store(
-        self, op: Operation, memory: CheckedMemory | _Local, at: Array, value: Array
+        self, op: Operation, memory: CheckedMemory | LocalArray, at: Array, value: Array
     ) -> None:
         array, width = op.operands[1], _width(op.operands[0].type)
-        if isinstance(memory, _Local):
+        if isinstance(memory, LocalArray):
             self._write_local(memory, self._uniform(at), value, width)
             return
         rows = self._of_active(value if width > 1 else value[..., None], width)
@@ -271,7 +282,7 @@ class BlockGroup:
             threads = np.full_like(threads, COLLIDING_THREAD)
         memory.write(at, rows, self._copy_of(array), threads, aligned=True)
 
-    def _read_local(self, local: _Local, slot: int) -> Array:
+    def _read_local(self, local: LocalArray, slot: int) -> Array:
         if not 0 <= slot < len(local.slots):
             raise SimulationError(f"out-of-bounds read of {local.name}[{slot}]")
         if (
@@ -281,7 +292,7 @@ class BlockGroup:
             raise SimulationError(f"read of unwritten memory in {local.name}[{slot}]")
         return local.slots[slot]
 
-    def _write_local(self, local: _Local, slot: int, value: Array, width: int) -> None:
+    def _write_local(self, local: LocalArray, slot: int, value: Array, width: int) -> None:
         if not 0 <= slot < len(local.slots):
             raise SimulationError(f"out-of-bounds write of {local.name}[{slot}]")
         active, old = self._active, local.slots[slot]

@@ -75,7 +75,7 @@ def test_each_compatible_scheduler_runs_the_fusion(name):
     [
         (lambda ops, x, y: ops.exp(x), "reduction", "this has a kernel without reductions"),
         (lambda ops, x, y: softmax(ops, x), "reduction", "do not go back along"),
-        (lambda ops, x, y: ops.matmul(x, y), "matmul", "leaves matrix products to torch"),
+        (lambda ops, x, y: ops.matmul(x, y), "matmul", "says which products are generated"),
         (lambda ops, x, y: ops.exp(ops.matmul(x, y)), "pointwise", "matmul is a call into torch"),
         (
             lambda ops, x, y: ops.exp(ops.segment_set(ops.neg(x))),

@@ -11,7 +11,14 @@ from fuser.dialects.fusion.ops import ElementwiseOp
 from fuser.dialects.text import make_context
 from fuser.tools.opt import PASSES
 
-PAGES = ["docs/architecture.md", "docs/explain.md", "docs/ir.md", "docs/passes.md", "docs/tools.md"]
+PAGES = [
+    "docs/architecture.md",
+    "docs/explain.md",
+    "docs/ir.md",
+    "docs/passes.md",
+    "docs/products.md",
+    "docs/tools.md",
+]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # Programs written against the first release import these.
@@ -65,7 +72,9 @@ def test_every_op_is_in_the_reference():
     page = (ROOT / "docs/ir.md").read_text()
     for op in make_context().loaded_ops:
         dialect, _, name = op.name.partition(".")
-        if dialect in ("fusion", "sched", "cuda") and not issubclass(op, ElementwiseOp):
+        if dialect in ("fusion", "sched", "tile", "cuda", "ptx") and not issubclass(
+            op, ElementwiseOp
+        ):
             assert re.search(rf"[`.]{name}\b", page), f"docs/ir.md lacks {op.name}"
 
 

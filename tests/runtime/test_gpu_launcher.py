@@ -18,6 +18,7 @@ from cuda.bindings import driver
 from hypothesis import given
 from hypothesis import strategies as st
 from support import TOY_DEVICE, define
+from support.products import generated, program_with, tile
 from support.programs import centered, check_centered, program_of
 
 import fuser
@@ -37,6 +38,7 @@ class MockGpu:
         self.thread = threading.local()
         self.device, self.stream, self.failure = 0, 77, OK
         self.launches, self.loads, self.attributes, self.tensors = [], 0, [], []
+        self.maps = []
         for name in dir(self):
             if name.startswith("cu"):
                 patch.setattr(driver, name, getattr(self, name))
@@ -93,6 +95,14 @@ class MockGpu:
         self.attributes.append((attribute.name, value))
         return (OK,)
 
+    def cuTensorMapEncodeTiled(self, dtype, rank, address, sizes, strides, box, *modes):
+        """The map holds the number of this call."""
+        assert self.contexts[-1] == 100 + INDEX and dtype.name.endswith("UINT16")
+        encoded = driver.CUtensorMap()
+        ctypes.memmove(encoded.getPtr(), len(self.maps).to_bytes(128, "little"), 128)
+        self.maps.append((address, *([int(n) for n in each] for each in (sizes, strides, box))))
+        return OK, encoded
+
     def cuLaunchKernelEx(self, c, function, pointers, extra):
         assert c.numAttrs == c.attrs[0].value.programmaticStreamSerializationAllowed == 1
         shape = c.gridDimX, c.gridDimY, c.gridDimZ, c.blockDimX, c.blockDimY, c.blockDimZ
@@ -115,6 +125,10 @@ class MockGpu:
         columns = re.findall(r"Column<(.*), \d+>", head)
         types = columns or [parameter.split()[0] for parameter in head.split(",\n")]
         addresses = list((ctypes.c_void_p * len(types)).from_address(pointers))
+        for _ in step.kernel.tensor_maps:
+            types.pop()
+        passed = (ctypes.string_at(at, 128) for at in addresses[len(types) :])
+        self.launches[-1].maps = [self.maps[int.from_bytes(each, "little")] for each in passed]
         index_bytes = config.index_bits // 8
         widths = {"Index": index_bytes, "Divisor": 2 * index_bytes, "float": 4}
         slots = {}
@@ -169,6 +183,21 @@ def mock(monkeypatch):
 
 def bound_on(mock, function, inputs, **options):
     return mock.bind(program_of(define(function, inputs), **options), inputs)
+
+
+def test_passes_tensor_maps_and_keeps_them_for_each_address(mock):
+    a, b = torch.ones(2, 24, 64, dtype=torch.bfloat16)[1, :, 8:48], torch.ones(40, 16).bfloat16()
+    program = program_with(generated(lambda ops, a, b: ops.matmul(a, b), [a, b]), **tile(128, 64))
+    bound = mock.bind(program, [a, b])
+    outputs = [bound([a, b])[0] for _ in range(2)]
+    for launch, output in zip(mock.launches, outputs, strict=True):
+        assert torch.equal(output, a @ b)
+        assert launch.maps == [
+            (a.data_ptr(), [40, 24], [128], [64, 128]),
+            (b.data_ptr(), [16, 40], [32], [64, 64]),
+            (output.data_ptr(), [16, 24], [32], [64, 16]),
+        ]
+    assert len(mock.maps) == 4
 
 
 @pytest.mark.parametrize("index_bits", [32, 64])

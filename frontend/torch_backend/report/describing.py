@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from fuser.dialects.common.locations import defining_ops, fused_origins
+from fuser.dialects.common.locations import defining_ops, fused_origins, origin
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.graphs.nodes import bytes_of, is_item, is_mutation, op_name
@@ -39,7 +39,9 @@ class GraphDescription:
         calls = {node for op, node in zip(ops, translated.nodes) if isinstance(op, OpaqueOp)}
         pairs = zip(ops, translated.nodes)
         self._in_place = {node for op, node in pairs if isinstance(op, OpaqueOp) and op.into}
-        working = [node for node in graph.nodes if _does_work(node)]
+        self._kept: dict[fx.Node | None, str] = {}
+        """For each product that stays with the library, why."""
+        self._working = working = [node for node in graph.nodes if _does_work(node)]
         self._calls = [node for node in working if node in calls]
         self._fused = [node for node in working if node not in calls and not is_mutation(node)]
 
@@ -49,6 +51,7 @@ class GraphDescription:
         for part in state_of(explanation).levels.parts:
             if kernels := [reports[id(step)] for step in part.steps if id(step) in reports]:
                 segments.append((kernels, {self._by_origin[n] for n in fused_origins(part.op)}))
+        self._note_products(explanation, {node for _, nodes in segments for node in nodes})
         regions: dict[Hashable, RegionReport] = {}
         for kernels, nodes in self._share_out(segments):
             key = tuple(each.name for each in kernels), tuple(map(op_name, nodes))
@@ -66,6 +69,15 @@ class GraphDescription:
             copied_bytes=sum(updates) + sum(clones),
             explanation=explanation,
         )
+
+    def _note_products(self, explanation: Explanation, in_kernels: set[fx.Node | None]) -> None:
+        """A product is translated as a call, and only the plan says whether it stays one."""
+        fused = {*self._fused, *in_kernels.intersection(self._calls)}
+        self._fused = [node for node in self._working if node in fused]
+        self._calls = [node for node in self._calls if node not in in_kernels]
+        for part in state_of(explanation).levels.parts:
+            if part.choice and isinstance(part.op, OpaqueOp):
+                self._kept[self._by_origin[origin(part.op)]] = part.choice
 
     def without_sizes(self, kind: str) -> GraphReport:
         """The fused ops as one region that reads its inputs and writes its results once."""
@@ -112,6 +124,8 @@ class GraphDescription:
             return f"{self._objection(node)}; it writes in place"
         if node.target is torch.ops.fuser.keys.default:
             return "it draws the seeds from torch's generator"
+        if node in self._kept:
+            return f"torch's library kernel is kept: {self._kept[node]}"
         if _LIBRARY_OP.search(op_name(node)):
             return "torch's library kernel is kept"
         return self._objection(node) or "the host does it"

@@ -1,0 +1,242 @@
+"""The decisions that put a kernel's products on tensor cores, and the loops that they require."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Self
+
+from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
+
+from fuser.dialects.common.attributes import CountAttr, NameAttr
+from fuser.dialects.common.base import require
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import ZERO, Expr, total
+from fuser.dialects.common.tensor import TensorType, tensor
+from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
+from fuser.dialects.sched.dataflow import Dataflow
+from fuser.dialects.sched.nest import Loop, LoopNest, count, position
+from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
+
+FACTOR_DTYPES = DType.bf16, DType.f16
+SLAB = 64
+"""The rows that a warpgroup multiplies at once."""
+PANEL = 64
+"""The columns in 128 bytes, which TMA moves at once. The shared axis is stepped by as many."""
+MAX_SUMS = 192
+"""The most accumulators of one product that a thread can hold."""
+PRODUCER_WARPS = 4
+
+
+class Digit(NamedTuple):
+    """One of the loops over a slab by a panel of accumulators."""
+
+    name: str
+    is_along_rows: bool
+    extent: int
+    step: int
+    binding: Binding
+
+
+ACCUMULATOR_LAYOUT = (
+    Digit("warp", True, 4, 16, Binding.THREAD),
+    Digit("quad", True, 8, 1, Binding.THREAD),
+    Digit("lane", False, 4, 2, Binding.THREAD),
+    Digit("group", False, 8, 8, Binding.UNROLL),
+    Digit("half", True, 2, 8, Binding.UNROLL),
+    Digit("pair", False, 2, 1, Binding.VECTOR),
+)
+"""Which thread holds each element of a product, and in which register."""
+
+
+class RegisterBudgets(NamedTuple):
+    producer: int
+    consumer: int
+
+    @property
+    def are_traded(self) -> bool:
+        return self.producer != self.consumer
+
+
+def register_budgets(consumer_warpgroups: int) -> RegisterBudgets:
+    """For each thread. Together they are no more than the block starts with."""
+    budgets = {1: (255, 255), 2: (40, 232), 3: (32, 160)}
+    require(consumer_warpgroups in budgets, "a block has 1 to 3 warpgroups for its products")
+    return RegisterBudgets(*budgets[consumer_warpgroups])
+
+
+@irdl_op_definition
+class TensorizeOp(ScheduleOp):
+    """Computes the products on tensor cores. The innermost loops along `rows` and `columns` must be
+    those of `ACCUMULATOR_LAYOUT`, so that each thread goes on with the elements that it holds."""
+
+    name = "sched.tensorize"
+    rows = prop_def(NameAttr)
+    columns = prop_def(NameAttr)
+
+
+@irdl_op_definition
+class PlaceOp(ScheduleOp):
+    """Says where the block's tile of a load or of an output waits.
+
+    In `registers`, a load is done before the products, which hide its latency. In `shared` memory,
+    TMA brings it through the `ring` of that number, up to `depth` stages ahead of its use. An
+    output in `shared` memory leaves by TMA, and each warp has room for `depth` fragments of it.
+    """
+
+    name = "sched.place"
+    value = operand_def(TensorType)
+    place = prop_def(NameAttr, prop_name="in")
+    ring = opt_prop_def(CountAttr)
+    depth = opt_prop_def(CountAttr)
+
+    @classmethod
+    def get(
+        cls, value: SSAValue, memory: Memory, ring: int | None = None, depth: int | None = None
+    ) -> Self:
+        return cls.of([value], ring=ring, depth=depth, **{"in": memory.value})  # type: ignore[arg-type]
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(self.place.data)
+
+    def verify_(self) -> None:
+        require(self.place.data in list(Memory), f"expected one of {', '.join(Memory)}")
+        is_load, is_shared = isinstance(self.value.owner, LoadOp), self.memory is Memory.SHARED
+        is_output = isinstance(self.value, BlockArgument) and any(
+            isinstance(use.operation, StoreOp) for use in self.value.uses
+        )
+        require(is_load or (is_output and is_shared), "expected a load, or an output in shared")
+        require((self.depth is not None) == is_shared, "only a place in shared has a depth")
+        require(not self.depth or self.depth.data > 0, "the depth must be positive")
+        has_ring = self.ring is not None
+        require(has_ring == (is_load and is_shared), "only a load in shared has a ring")
+
+
+@irdl_op_definition
+class PersistOp(ScheduleOp):
+    """Launches at most so many blocks, which take the grid's iterations in turn. With `teams`, a
+    block has that many copies of its threads, which share out its iterations likewise.
+
+    With a `band`, the last two grid loops are walked in bands of that many iterations of the first,
+    down each column of a band in turn. Blocks that run together then share more of their factors.
+    """
+
+    name = "sched.persist"
+    LEADING: ClassVar = "blocks"
+    blocks = prop_def(CountAttr)
+    teams = opt_prop_def(CountAttr)
+    band = opt_prop_def(CountAttr)
+
+    @property
+    def team_count(self) -> int:
+        return self.teams.data if self.teams else 1
+
+    def verify_(self) -> None:
+        counts = filter(None, (self.blocks, self.teams, self.band))
+        require(all(count.data for count in counts), "the counts must be positive")
+
+
+class BlockTile:
+    """The part of a product that one block computes at a time, and the loops over it.
+
+    Raises `VerifyException` unless the loops are those that `sched.tensorize` needs.
+    """
+
+    def __init__(self, op: TensorizeOp, nest: LoopNest) -> None:
+        self.row_axis, self.column_axis = op.rows.data, op.columns.data
+        require(len(nest.pieces()) == 1, "a kernel on tensor cores cannot peel")
+        require(not nest.bound_to(Binding.SERIAL), "use sched.persist in place of serial loops")
+        piece = nest.pieces()[0]
+        axes = self.row_axis, self.column_axis
+        require(set(axes) <= piece.index.keys() and len(set(axes)) == 2, "expected two of the axes")
+        inside = nest.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)
+        piece = piece.substitute({loop.name: ZERO for loop in inside if loop.count == 1})
+        outer = [loop for loop in inside if loop.count > 1]
+        self.layout: list[Loop] = []
+        for digit in reversed(ACCUMULATOR_LAYOUT):
+            last = [loop for loop in outer if loop.binding is digit.binding][-1:]
+            require([k.count for k in last] == [digit.extent], _complaint(digit))
+            self.layout[:0] = last
+            outer.remove(last[0])
+        self.warpgroups = [loop for loop in outer if loop.binding is Binding.THREAD]
+        unrolled = [loop for loop in outer if loop.binding is Binding.UNROLL]
+        self.slabs = [loop for loop in unrolled if loop.axes == {self.row_axis}]
+        self.panels = [loop for loop in unrolled if loop not in self.slabs]
+        self.rows = SLAB * count([*self.warpgroups, *self.slabs])
+        self.columns = PANEL * count(self.panels)
+        sums = count(self.slabs) * self.columns // 2
+        require(sums <= MAX_SUMS, f"a thread would hold {sums} accumulators; {MAX_SUMS} fit")
+        self.first_row = SLAB * position([*self.warpgroups, *self.slabs])
+        """That of the current slab, within the tile."""
+        self.first_column = PANEL * position(self.panels)
+
+        start = dict.fromkeys((loop.name for loop in inside), ZERO)
+        expected = {
+            self.row_axis: self.first_row + self._within(is_along_rows=True),
+            self.column_axis: self.first_column + self._within(is_along_rows=False),
+        }
+        for axis, index in piece.index.items():
+            found, wanted = index - index.substitute(start), expected.get(axis, ZERO)
+            require(found == wanted, f"within a tile, {axis} must be {wanted}, and not {found}")
+
+    def _within(self, is_along_rows: bool) -> Expr:
+        pairs = zip(ACCUMULATOR_LAYOUT, self.layout)
+        return total(k.variable * d.step for d, k in pairs if d.is_along_rows == is_along_rows)
+
+    def factors_of(self, op: ContractOp, flow: Dataflow) -> tuple[LoadOp, LoadOp]:
+        """The one that varies along the rows, and the one that varies along the columns."""
+        loads = [v.owner for v in op.factors if isinstance(v.owner, LoadOp)]
+        require(len(loads) == 2, "tensor cores take factors that are loads")
+        lhs, rhs = loads if self.row_axis in flow.domain[loads[0]] else reversed(loads)
+        for load, own in ((lhs, self.row_axis), (rhs, self.column_axis)):
+            along = flow.domain[load] & {self.row_axis, self.column_axis}
+            require(along == {own}, "one factor must vary along the rows, and one the columns")
+        return lhs, rhs
+
+
+def _complaint(digit: Digit) -> str:
+    counts = [str(each.extent) for each in ACCUMULATOR_LAYOUT if each.binding is digit.binding]
+    return f"on tensor cores, the last {digit.binding} loops have the extents {', '.join(counts)}"
+
+
+def verify_tensor_cores(ops: Sequence[Operation], flow: Dataflow, nest: LoopNest) -> None:
+    """`ops` are those of a kernel."""
+    tensorize, persist = ([op for op in ops if isinstance(op, c)] for c in (TensorizeOp, PersistOp))
+    places = [op for op in ops if isinstance(op, PlaceOp)]
+    if not tensorize:
+        require(not persist and not places, "sched.place and sched.persist need sched.tensorize")
+        return
+    require(len(tensorize) == len(persist) == 1, "expected one sched.tensorize and sched.persist")
+    assert isinstance(tensorize[0], TensorizeOp) and isinstance(persist[0], PersistOp)
+    block = BlockTile(tensorize[0], nest)
+    register_budgets(count(block.warpgroups) * persist[0].team_count)
+    cluster = nest.bound_to(Binding.CLUSTER)
+    require(count(cluster) <= 2, "a cluster of a product has at most two blocks")
+    require(persist[0].blocks.data >= count(cluster), "sched.persist must allow a whole cluster")
+    require(flow.contractions, "sched.tensorize needs a sched.contract")
+    require(not (reason := epilogue_objection(flow)), str(reason))
+    require(not any(k.axes & flow.reduced for k in cluster), "a cluster cannot span a reduction")
+    rings = {op.value.owner: op.ring.data for op in places if op.ring}
+    for op in flow.contractions:
+        lhs, rhs = block.factors_of(op, flow)
+        dtype = tensor(lhs.result).dtype
+        require(dtype in FACTOR_DTYPES, f"tensor cores do not take {dtype}")
+        require(lhs in rings and rhs in rings, "the factors must be placed in shared")
+        require(rings[lhs] == rings[rhs], "the factors of a product must share a ring")
+    depths = {(op.ring, op.depth) for op in places if op.ring}
+    require(len(depths) == len(set(rings.values())), "a ring has one depth")
+
+
+def epilogue_objection(flow: Dataflow) -> str | None:
+    """Why the body cannot follow its products tile by tile, if it cannot."""
+    if flow.carried:
+        return "it reduces along two sets of axes"
+    for op in flow.sinks:
+        if flow.stage[op] and (op in flow.row_sinks or op in flow.reductions):
+            return "it needs a whole row or column before it can go on"
+        if not flow.stage[op] and flow.domain[op] != flow.space:
+            return "one of its results is smaller than the product"
+    if any(flow.domain[op] != flow.space for op in flow.contractions):
+        return "a product would be computed several times"
+    return None

@@ -1,0 +1,245 @@
+"""The `tile` dialect: the loads, products and stores of a tensor-core kernel, on whole tiles.
+
+`lower-to-gpu` writes the first group of ops, each of which is complete when the next one starts.
+`pipeline-loads` replaces its loads by the second group, and `lower-tiles` replaces all by `ptx`.
+
+A tile in shared memory is a `memref<PANELS x ROWS x 64>`, whose panels lie side by side in the
+tensor. A *fragment* is 16 rows by 64 columns in a warp's registers, laid out as accumulators are.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import I1, IndexType, MemRefType, UnitAttr, f32
+from xdsl.ir import Attribute, Dialect, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.irdl import (
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+    var_result_def,
+)
+
+from fuser.dialects import cuda
+from fuser.dialects.common.attributes import CountAttr
+from fuser.dialects.common.base import GpuLevelOp, require
+from fuser.dialects.ptx import (
+    ROW_BYTES,
+    StoresByMap,
+    TensorMapType,
+    itemsize_of,
+    map_of,
+    verify_transfer,
+)
+
+TEAMS = "tile.teams"
+"""On the `scf.for` over a block's tiles: this many copies of the block's threads take turns."""
+FRAGMENT_ROWS = 16
+
+
+def tile_type(element: Attribute, panels: int, rows: int, width: int) -> MemRefType:
+    return MemRefType(element, [panels, rows, width], memory_space=cuda.SHARED_SPACE)
+
+
+def shape_of(tile: SSAValue) -> tuple[int, int, int]:
+    """The panels of a tile, the rows of each, and the elements of a row."""
+    assert isinstance(tile.type, MemRefType)
+    panels, rows, width = tile.type.get_shape()
+    return panels, rows, width
+
+
+def bytes_of(tile: SSAValue) -> int:
+    panels, rows, _ = shape_of(tile)
+    return panels * rows * ROW_BYTES
+
+
+def _verify_tile(value: SSAValue) -> None:
+    type_ = value.type
+    is_tile = cuda.is_shared(value) and isinstance(type_, MemRefType) and len(type_.shape) == 3
+    require(is_tile, "a tile is a memref of rank 3 in address space 3")
+    _, rows, width = shape_of(value)
+    require(width * itemsize_of(value) == ROW_BYTES, f"the rows of a tile have {ROW_BYTES} bytes")
+    require(rows > 0 and rows % 8 == 0, "a panel has a multiple of 8 rows")
+
+
+@irdl_attr_definition
+class RingType(ParametrizedAttribute, TypeAttribute):
+    name = "tile.ring"
+
+
+@irdl_op_definition
+class RingOp(GpuLevelOp):
+    """Shared memory for `depth` stages. A stage holds the tiles of loads that follow each other,
+    and so many warps of the block are its `readers`."""
+
+    name = "tile.ring"
+    depth = prop_def(CountAttr)
+    readers = prop_def(CountAttr)
+    result = result_def(RingType)
+
+    def verify_(self) -> None:
+        require(self.depth.data > 0, "expected at least one stage")
+
+
+@irdl_op_definition
+class LoadOp(GpuLevelOp):
+    """The tile that starts at these coordinates, with zeros outside the tensor.
+
+    With `multicast`, the blocks of the cluster all ask for the same tile, and share the work.
+    """
+
+    name = "tile.load"
+    ring = operand_def(RingType)
+    map = operand_def(TensorMapType)
+    coordinates = var_operand_def(IndexType)
+    multicast = opt_prop_def(UnitAttr)
+    tile = result_def(MemRefType)
+
+    def verify_(self) -> None:
+        _verify_tile(self.tile)
+        verify_transfer(self.map, self.coordinates, self.tile)
+        require(shape_of(self.tile)[1] % map_of(self.map).box.data[1] == 0, "expected whole boxes")
+
+
+@irdl_op_definition
+class MmaOp(GpuLevelOp):
+    """A warpgroup multiplies the 64 rows of `lhs` from `row` on by all of `rhs`.
+
+    The product goes to the accumulators from `first` on, or is added to them if `accumulates`.
+    The shared dimension runs along the rows of a tile, unless that is transposed.
+    """
+
+    name = "tile.mma"
+    accumulators = operand_def(MemRefType)
+    first = operand_def(IndexType)
+    lhs = operand_def(MemRefType)
+    row = operand_def(IndexType)
+    rhs = operand_def(MemRefType)
+    accumulates = operand_def(I1)
+    lhs_transposed = opt_prop_def(UnitAttr)
+    rhs_transposed = opt_prop_def(UnitAttr)
+
+    @property
+    def columns(self) -> int:
+        panels, rows, width = shape_of(self.rhs)
+        return panels * width if self.rhs_transposed else rows
+
+    @property
+    def depth(self) -> int:
+        """The length of the shared dimension."""
+        return _depth_of(self.lhs, bool(self.lhs_transposed))
+
+    def verify_(self) -> None:
+        _verify_tile(self.lhs)
+        _verify_tile(self.rhs)
+        require(cuda.element_type(self.accumulators) == f32, "the accumulators must be f32")
+        require(cuda.element_type(self.lhs) == cuda.element_type(self.rhs), "the factors differ")
+        other = _depth_of(self.rhs, bool(self.rhs_transposed))
+        require(self.depth == other, f"the factors are {self.depth} and {other} deep")
+
+
+def _depth_of(tile: SSAValue, is_transposed: bool) -> int:
+    panels, rows, width = shape_of(tile)
+    return rows if is_transposed else panels * width
+
+
+@irdl_op_definition
+class ReadOp(GpuLevelOp):
+    """A warp reads the fragment at `row` of a tile of one panel, into the registers from `first`
+    on."""
+
+    name = "tile.read"
+    registers = operand_def(MemRefType)
+    first = operand_def(IndexType)
+    tile = operand_def(MemRefType)
+    row = operand_def(IndexType)
+
+    def verify_(self) -> None:
+        _verify_tile(self.tile)
+        require(shape_of(self.tile)[0] == 1, "expected a tile of one panel")
+
+
+@irdl_op_definition
+class StoreOp(StoresByMap):
+    """A warp stores a fragment at these coordinates, but for what lies outside the tensor. Each of
+    the block's first `warps` has room in shared memory for `depth` fragments on their way."""
+
+    name = "tile.store"
+    fragment = operand_def(MemRefType)
+    map = operand_def(TensorMapType)
+    coordinates = var_operand_def(IndexType)
+    depth = prop_def(CountAttr)
+    warps = prop_def(CountAttr)
+
+    def verify_(self) -> None:
+        verify_transfer(self.map, self.coordinates, self.fragment)
+        require(map_of(self.map).box.data[1] == FRAGMENT_ROWS, "the box must be one fragment")
+        require(self.depth.data > 0, "expected a depth of at least 1")
+
+
+# Each thread has a cursor for each ring, which points to one stage and starts at the first.
+
+
+class RingAccessOp(GpuLevelOp):
+    ring = operand_def(RingType)
+
+
+@irdl_op_definition
+class ReserveOp(RingAccessOp):
+    """Waits until the stage at the cursor is released, and announces the bytes that will come."""
+
+    name = "tile.reserve"
+    bytes = prop_def(CountAttr)
+
+
+@irdl_op_definition
+class CopyOp(GpuLevelOp):
+    """Starts to load a tile into the stage at the cursor, `offset` bytes from its start."""
+
+    name = "tile.copy"
+    ring = operand_def(RingType)
+    map = operand_def(TensorMapType)
+    coordinates = var_operand_def(IndexType)
+    panels = prop_def(CountAttr)
+    rows = prop_def(CountAttr)
+    offset = prop_def(CountAttr)
+    multicast = opt_prop_def(UnitAttr)
+
+    def verify_(self) -> None:
+        verify_transfer(self.map, self.coordinates, map_of(self.map).memory)
+
+
+@irdl_op_definition
+class AwaitOp(RingAccessOp):
+    """Waits until the stage at the cursor is full, and gives its tiles."""
+
+    name = "tile.await"
+    tiles = var_result_def(MemRefType)
+
+    def verify_(self) -> None:
+        for tile in self.tiles:
+            _verify_tile(tile)
+
+
+@irdl_op_definition
+class AdvanceOp(RingAccessOp):
+    """Moves the cursor to the next stage."""
+
+    name = "tile.advance"
+
+
+@irdl_op_definition
+class ReleaseOp(RingAccessOp):
+    """A warp has finished reading the stage that lies so many behind the cursor."""
+
+    name = "tile.release"
+    behind = prop_def(CountAttr)
+
+
+Tile = Dialect(
+    "tile",
+    [RingOp, LoadOp, MmaOp, ReadOp, StoreOp, ReserveOp, CopyOp, AwaitOp, AdvanceOp, ReleaseOp],
+    [RingType],
+)

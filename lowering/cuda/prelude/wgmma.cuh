@@ -1,0 +1,24 @@
+// needs: mbarrier
+// From the top: the 128-byte swizzle, 1024 bytes from one group of 8 rows to the next, the panel, the start.
+DEVICE i64 matrix_descriptor(const void* start, u32 panel_bytes) {
+  return 0x4000004000000000ll | (panel_bytes ? panel_bytes / 16 : 1) << 16 | (shared_address(start) & 0x3FFFF) / 16;
+}
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// The compiler takes a wgmma to be complete at once, so it must be told that the wait changes the registers.
+template <int COUNT> DEVICE void mark_changed(float (&accumulators)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accumulators[i])::"memory");
+}
+template <int PENDING, class... Arrays> DEVICE void wgmma_wait(Arrays&... accumulators) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  (mark_changed(accumulators), ...);
+}
+
+template <int COUNT, bool GROWS> DEVICE void set_max_registers() {
+  if (GROWS)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}

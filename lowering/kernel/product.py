@@ -1,0 +1,371 @@
+"""Lowers a kernel whose products run on tensor cores, to the `tile` dialect and plain sweeps.
+
+for each tile of this block:
+    load what is placed in registers
+    for each step along a shared axis: load the factors' tiles, and multiply them
+    for each panel and slab: sweep the rest of the body, and store the fragments
+    combine the reductions across threads, and store them
+
+The sweeps test no bounds. A point past the edge repeats the loads of the last one inside, and its
+results are dropped: by TMA, or by the mask of a second sweep that only stores and reduces.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
+
+from xdsl.dialects import gpu
+from xdsl.dialects.builtin import IntegerAttr, i1, i64
+from xdsl.ir import Operation, SSAValue
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects import ptx, tile
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import (
+    ZERO,
+    Expr,
+    as_expr,
+    delinearize,
+    less,
+    minimum,
+    product,
+    symbol,
+)
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.ops import CastOp
+from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
+from fuser.dialects.sched.device import WARP
+from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.nest import Loop, Piece, count, position
+from fuser.dialects.sched.schedule import Binding, Memory
+from fuser.dialects.sched.tensor_cores import PANEL, BlockTile, PersistOp, PlaceOp, TensorizeOp
+from fuser.lowering.emit.emitter import INDEX, X
+from fuser.lowering.emit.types import storage_type
+from fuser.lowering.kernel.context import Held, producers_of
+from fuser.lowering.kernel.kernel import KernelLowering, LoweredKernel
+from fuser.lowering.kernel.sweep import Sweep
+from fuser.lowering.kernel.tiles import Tile
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.tensor_maps import NotStrided, StridedView, strided_view
+
+_PAIR = 2
+
+
+class ProductLowering(KernelLowering):
+    def __init__(self, kernel: KernelOp, facts: Facts, is_exact: bool) -> None:
+        name = kernel.sym_name.data
+        if not kernel.ops_of(TensorizeOp):
+            raise PassFailedException(f"@{name} has a product, so it needs sched.tensorize")
+        if not facts.device.has_wgmma:
+            raise PassFailedException(f"@{name} needs the tensor cores of compute capability 9.0")
+        self._tile = BlockTile(kernel.ops_of(TensorizeOp)[0], kernel.nest())
+        self._persist = kernel.ops_of(PersistOp)[0]
+        self._places = {op.value: op for op in kernel.ops_of(PlaceOp)}
+        self._views = self._strided_views(kernel, facts)  # they may add facts, so they come first
+        super().__init__(kernel, facts, is_exact)
+        self._cluster = self._body.bound_to(Binding.CLUSTER)
+        self._warps = count(self._body.bound_to(Binding.THREAD)) // WARP
+        self._maps: dict[Operation, SSAValue] = {}
+        self._rings: dict[Operation, SSAValue] = {}
+        self._unmasked = self._clamped(self._body)
+
+    def _strided_views(self, kernel: KernelOp, facts: Facts) -> dict[Operation, StridedView]:
+        rows, columns, flow = self._tile.row_axis, self._tile.column_axis, kernel.dataflow()
+        spans: dict[LoadOp | StoreOp, tuple[str, str]] = {}
+        for op in flow.contractions:
+            lhs, rhs = self._tile.factors_of(op, flow)
+            spans |= {lhs: (op.axis, rows), rhs: (op.axis, columns)}
+        factors, views = set(spans), dict[Operation, StridedView]()
+        for access in flow.ops:
+            if isinstance(access, LoadOp | StoreOp) and self._is_in(Memory.SHARED, access):
+                span = spans.get(access, (columns, rows))
+                try:
+                    view = views[access] = strided_view(access, span, kernel.extents, facts)
+                    is_narrow = tensor(access.buffer).dtype.itemsize == _PAIR
+                    if access not in factors and not (view.axes[0] == columns and is_narrow):
+                        raise NotStrided("it has no 16-bit elements that lie along the columns")
+                except NotStrided as reason:
+                    name = access.buffer.name_hint or "an argument"
+                    raise PassFailedException(f"TMA cannot move %{name}: {reason}") from None
+        return views
+
+    def _place_of(self, op: LoadOp | StoreOp) -> PlaceOp | None:
+        return self._places.get(op.result if isinstance(op, LoadOp) else op.buffer)
+
+    def _is_in(self, memory: Memory, op: LoadOp | StoreOp) -> bool:
+        place = self._place_of(op)
+        return place is not None and place.memory is memory
+
+    def _clamped(self, piece: Piece) -> Piece:
+        """The piece without its bounds checks. Where they would fail, it stays on the edge."""
+        known, axes, index = self._out.known, self._kernel.axes, dict(piece.index)
+        rows, columns, pair = self._tile.row_axis, self._tile.column_axis, self._tile.layout[-1]
+        index[rows] = minimum(index[rows], axes[rows] - 1)
+        if known.quotient(axes[columns], as_expr(_PAIR)) is None:
+            index[columns] = minimum(index[columns], axes[columns] - 1)
+        else:
+            first = minimum(index[columns] // _PAIR, axes[columns] // _PAIR - 1)
+            index[columns] = known.simplify(first) * _PAIR + pair.variable
+        loops = tuple(pair if loop.name == pair.name else loop for loop in piece.loops)
+        return Piece(loops, {axis: known.simplify(each) for axis, each in index.items()}, ())
+
+    def run(self) -> LoweredKernel:
+        out, flow = self._out, self._flow
+        self._declare_maps_and_rings()
+        threads = self._body.bound_to(Binding.THREAD)
+        lanes = [loop for loop in threads if loop in self._tile.layout[1:]]
+        warps = [loop for loop in threads if loop not in lanes]
+        self._bind_digits(self._named(out.op(ptx.WarpIdOp, (), INDEX), self._warps), warps)
+        self._bind_digits(self._named(out.op(gpu.ThreadIdOp, (), INDEX, dimension=X)) % WARP, lanes)
+        self._overlap_with_neighbours()
+        grid = self._body.bound_to(Binding.GRID)
+        resident = self._persist.blocks.data // count(self._cluster)
+        with self._each_tile(grid, resident) as turn:
+            held: Held = dict(self._arguments)
+            loads = (op for op in flow.ops if isinstance(op, LoadOp))
+            early = [op.result for op in loads if self._is_in(Memory.REGISTERS, op)]
+            self._fill(self._unmasked, early, held)
+            for _, products in groupby(flow.contractions, lambda op: op.axis):
+                self._multiply(list(products), held)
+            self._start(flow.reductions)
+            self._epilogue(held)
+            if flow.reductions:
+                self._combine(flow.reductions, {self._body: held}, [turn], is_for_all=False)
+                self._sweep([op for op in flow.sinks if flow.stage[op]], {self._body: held})
+        out.op(gpu.ReturnOp)
+        tiles = product(loop.extent for loop in grid)
+        return self._finish(minimum(tiles, resident) * count(self._cluster))
+
+    def _named(self, value: SSAValue, extent: Expr | int = 2**31) -> Expr:
+        name = self._out.new_variable("number", extent)
+        self._out.bind(name, value)
+        return symbol(name)
+
+    def _bind_digits(self, number: Expr, loops: Sequence[Loop]) -> None:
+        for loop, digit in zip(
+            loops, delinearize(number, [k.extent for k in loops]) if loops else ()
+        ):
+            value = self._out.index(digit)
+            value.name_hint = loop.name
+            self._out.bind(loop.name, value)
+
+    @contextmanager
+    def _each_tile(self, grid: Sequence[Loop], resident: int) -> Iterator[Loop]:
+        """Opens the loop in which each of `resident` clusters takes its share of the grid."""
+        out, size = self._out, count(self._cluster)
+        block = self._named(out.op(gpu.BlockIdOp, (), INDEX, dimension=X), resident * size)
+        self._bind_digits(block % size, self._cluster)
+        tiles, first = product(loop.extent for loop in grid), block // size
+        # The count is named, since a loop that is known to run once would not be written.
+        turns = self._named(out.index((tiles - first).ceil_div(resident)))
+        with out.loop(turns, "turn", unroll=False) as counter:
+            loop, turn = counter.owner.parent_op(), self._named(counter)
+            assert loop is not None
+            loop.attributes[tile.TEAMS] = IntegerAttr(self._persist.team_count, i64)
+            self._locate(self._named(out.index(turn * resident + first), tiles), grid)
+            yield Loop(str(turn.name), tiles, frozenset())
+
+    def _locate(self, number: Expr, grid: Sequence[Loop]) -> None:
+        """Binds the grid's loops to those of the tile with this number."""
+        out, band = self._out, self._persist.band
+        if not band or len(grid) < 2:
+            return self._bind_digits(number, grid)
+        *batch, down, across = grid
+        area, band_area = down.extent * across.extent, band.data * across.extent
+        self._bind_digits(number // area, batch)
+        number = self._named(out.index(number % area), area)
+        top, within = number // band_area * band.data, self._named(out.index(number % band_area))
+        height = self._named(out.index(minimum(down.extent - top, band.data)))
+        for loop, value in ((down, top + within % height), (across, within // height)):
+            self._bind_digits(value, [loop])
+
+    # TMA
+
+    def _declare_maps_and_rings(self) -> None:
+        out, rings = self._out, dict[int, SSAValue]()
+        for op, view in self._views.items():
+            assert isinstance(op, LoadOp | StoreOp)
+            rows = self._shape_of(op)[1] // self._senders(op)
+            while rows > ptx.MAX_BOX:
+                rows //= 2
+            box = PANEL, rows, *[1] * (len(view.axes) - 2)
+            layout = map(out.index, (view.offset, *view.sizes, *view.strides))
+            memory = self._arguments[op.buffer]
+            assert isinstance(memory, SSAValue)
+            with out.at(op):
+                map_ = ptx.TensorMapOp.get(memory, *layout, box=box, gives=[ptx.TensorMapType()])
+                self._maps[op] = out.add(map_)
+            map_.result.name_hint = f"{op.buffer.name_hint or 'tensor'}_map"
+            if (place := self._place_of(op)) and place.ring:
+                if place.ring.data not in rings:
+                    ring = tile.RingOp.get(
+                        depth=place.depth, readers=self._warps, gives=[tile.RingType()]
+                    )
+                    rings[place.ring.data] = out.add(ring)
+                    ring.result.name_hint = "ring"
+                self._rings[op] = rings[place.ring.data]
+
+    def _is_factor(self, op: Operation) -> bool:
+        return not set(self._views[op].axes) <= self._flow.space
+
+    def _shape_of(self, op: Operation) -> tuple[int, int]:
+        """The panels and the rows of what is moved at once."""
+        block = self._tile
+        if not self._is_factor(op):
+            return 1, block.rows if isinstance(op, LoadOp) else tile.FRAGMENT_ROWS
+        spans = {block.row_axis: block.rows, block.column_axis: block.columns}
+        inner, outer = (spans.get(axis, PANEL) for axis in self._views[op].axes[:2])
+        return inner // PANEL, outer
+
+    def _senders(self, op: Operation) -> int:
+        """The blocks that share a load: those of a cluster, if they all want the same tile."""
+        is_same = not any(loop.axes & self._flow.domain[op] for loop in self._cluster)
+        return count(self._cluster) if is_same else 1
+
+    def _coordinates(self, op: Operation, within: Mapping[str, Expr]) -> list[SSAValue]:
+        inside = self._body.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)
+        origin = self._body.substitute({loop.name: ZERO for loop in inside}).index
+        axes = self._views[op].axes
+        return [self._out.index(origin.get(a, ZERO) + within.get(a, ZERO)) for a in axes]
+
+    def _load_tiles(
+        self, loads: Iterable[LoadOp], within: Mapping[str, Expr]
+    ) -> dict[LoadOp, SSAValue]:
+        """The loads of one ring follow each other, so they make one stage."""
+        out, tiles = self._out, {}
+        coordinates = {op: self._coordinates(op, within) for op in loads}
+        rings = list(self._rings.values())
+        for op in sorted(coordinates, key=lambda op: rings.index(self._rings[op])):
+            element = storage_type(tensor(op.result).dtype)
+            load = tile.LoadOp.get(
+                *(self._rings[op], self._maps[op], *coordinates[op]),
+                multicast=self._senders(op) > 1,
+                gives=[tile.tile_type(element, *self._shape_of(op), PANEL)],
+            )
+            with out.at(op):
+                tiles[op] = out.add(load)
+            load.tile.name_hint = f"{op.buffer.name_hint or 'loaded'}_tile"
+        return tiles
+
+    # Products
+
+    def _multiply(self, products: list[ContractOp], held: Held) -> None:
+        """One loop along the shared axis serves all of `products`."""
+        out, block, axis = self._out, self._tile, products[0].axis
+        factors = {op: block.factors_of(op, self._flow) for op in products}
+        sums = {op: self._accumulators(op, held) for op in products}
+        steps = out.known.simplify(products[0].length.ceil_div(PANEL))
+        with out.loop(steps, "step", unroll=False) as counter:
+            step = self._named(counter, steps)
+            tiles = self._load_tiles(
+                (f for pair in factors.values() for f in pair), {axis: step * PANEL}
+            )
+            always = out.constant(IntegerAttr(1, i1))
+            is_later = out.test([less(0, step)]) or always
+            with out.loops(block.slabs):
+                first = out.index(position(block.slabs) * block.columns // _PAIR)
+                for op, (lhs, rhs) in factors.items():
+                    mma = tile.MmaOp.get(
+                        *(
+                            sums[op].array,
+                            first,
+                            tiles[lhs],
+                            out.index(block.first_row),
+                            tiles[rhs],
+                        ),
+                        always if op.onto else is_later,
+                        lhs_transposed=self._views[lhs].axes[0] != axis,
+                        rhs_transposed=self._views[rhs].axes[0] != axis,
+                    )
+                    with out.at(op):
+                        out.append(mma)
+        held.update((op.result, each) for op, each in sums.items())
+
+    def _accumulators(self, op: ContractOp, held: Held) -> Tile:
+        """A product that adds onto an earlier one takes its registers, if nothing else needs it."""
+        block, flow = self._tile, self._flow
+        loops = [*block.slabs, *block.panels, *block.layout[3:]]
+        earlier = flow.accumulated_by(op)
+        sums = held.pop(earlier.result) if earlier else None
+        if not isinstance(sums, Tile):
+            sums = Tile.in_registers(self._out, DType.f32, loops, "sums")
+        if op.onto and (not earlier or op.onto is not earlier.result):
+            known = dict(held)
+            if earlier:
+                known[earlier.result] = sums
+            Sweep(self._context, self._unmasked, flow.space, known).run((), {op.onto: sums})
+        return sums
+
+    # The rest of the body
+
+    def _epilogue(self, held: Held) -> None:
+        out, block, flow = self._out, self._tile, self._flow
+        loads = [op for op in self._views if isinstance(op, LoadOp) and not self._is_factor(op)]
+        warp_row = block.first_row + block.layout[0].variable * tile.FRAGMENT_ROWS
+        with out.loops(block.panels):
+            tiles = self._load_tiles(loads, {block.column_axis: block.first_column})
+            held = dict(held)
+            held.update((op.result, self._read(op, tiles[op], warp_row)) for op in loads)
+            with out.loops(block.slabs):
+                sinks = [op for op in flow.sinks if not flow.stage[op]]
+                self._fragment(sinks, held, warp_row)
+
+    def _read(self, op: LoadOp, shared: SSAValue, row: Expr) -> Tile:
+        """All slabs are read at once, so that their stage is soon free."""
+        out, slabs, registers = self._out, self._tile.slabs, self._tile.layout[3:]
+        name, dtype = op.buffer.name_hint or "fragments", tensor(op.result).dtype
+        fragments = Tile.in_registers(out, dtype, [*slabs, *registers], name, _PAIR)
+        with out.loops(slabs), out.at(op):
+            first = out.index(position(slabs) * (count(registers) // _PAIR))
+            out.append(tile.ReadOp.get(fragments.array, first, shared, out.index(row)))
+        return fragments
+
+    def _fragment(self, sinks: Sequence[Operation], held: Held, warp_row: Expr) -> None:
+        """Does `sinks` for one fragment of each warp."""
+        out, block, flow = self._out, self._tile, self._flow
+        piece = self._within_fragment(self._unmasked)
+        needed = flow.needed_for(sinks, known=producers_of(held))
+        self._fill(piece, [op.results[0] for op in needed if flow.is_plain_load(op)], held)
+        # Two values are rounded by one instruction, so their readers take them from the pair too.
+        rounded = [
+            op.result for op in needed if isinstance(op, CastOp) and op.type.dtype.itemsize == _PAIR
+        ]
+        masked = [op for op in sinks if op not in self._views]
+        for value in dict.fromkeys((*rounded, *(op.operands[0] for op in sinks))):
+            stores = [op for op in sinks if op.operands[0] is value and op not in masked]
+            if value in held and not stores:
+                continue
+            fragment = self._whole_fragment(piece, value, held)
+            for op in stores:
+                place = self._places[op.operands[1]]
+                within = {block.row_axis: warp_row, block.column_axis: block.first_column}
+                operands = fragment.array, self._maps[op], *self._coordinates(op, within)
+                warps = self._warps * self._persist.team_count
+                with out.at(op):
+                    out.append(tile.StoreOp.get(*operands, depth=place.depth, warps=warps))
+        if masked:
+            piece = self._within_fragment(self._body)
+            for op in flow.reductions:
+                self._context.accumulators[op, piece] = self._context.accumulators[op, self._body]
+            Sweep(self._context, piece, flow.space, held).run(masked, {})
+
+    def _whole_fragment(self, piece: Piece, value: SSAValue, held: Held) -> Tile:
+        """Computes `value` at each point of the fragment, even if it is the same at several."""
+        dtype = tensor(value).dtype
+        width = _PAIR if dtype.itemsize == _PAIR else 1
+        fragment = Tile.in_registers(self._out, dtype, self._tile.layout[3:], "fragment", width)
+        Sweep(self._context, piece, self._flow.space, held).run((), {value: fragment})
+        return fragment
+
+    def _within_fragment(self, piece: Piece) -> Piece:
+        opened = [*self._tile.slabs, *self._tile.panels]
+        return replace(piece, loops=tuple(loop for loop in piece.loops if loop not in opened))
+
+    def _fill(self, piece: Piece, loads: Iterable[SSAValue], held: Held) -> None:
+        """Issues all of `loads` before anything waits for one."""
+        for axes, values in self._by_axes(loads).items():
+            sweep = Sweep(self._context, piece, axes, held)
+            sweep.run((), {value: sweep.new_tile(value) for value in values})

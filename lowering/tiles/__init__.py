@@ -1,0 +1,1 @@
+"""The passes from the `tile` dialect to the `ptx` dialect."""

@@ -1,0 +1,71 @@
+"""Moves fragments between a warp's registers and shared memory, and stores them from there."""
+
+from __future__ import annotations
+
+from xdsl.dialects import arith
+from xdsl.ir import SSAValue
+
+from fuser.dialects import ptx, tile
+from fuser.dialects.common.expr import Expr, ExprLike, equal
+from fuser.lowering.emit.emitter import INDEX
+from fuser.lowering.tiles.editor import Editor
+from fuser.lowering.tiles.rings import Place, SharedBytes, element_of
+
+_WIDTH = 64
+_CHUNK = 8
+"""The swizzle moves the elements of a row in chunks of this many."""
+_FRAGMENT = tile.FRAGMENT_ROWS * _WIDTH
+
+
+def _move(
+    out: Editor,
+    instruction: type[ptx.MatrixMoveOp],
+    registers: tuple[SSAValue, ExprLike],
+    memory: tuple[SSAValue, Expr],
+) -> None:
+    """Each instruction moves 16 columns. Chunk `c` of row `r` is stored at `c xor (r mod 8)`."""
+    (array, first), (shared, start), lane = registers, memory, out.lane()
+    with out.counted(_WIDTH // (2 * _CHUNK), "part") as part:
+        chunk = out.add(arith.XOrIOp(out.index(2 * part + lane // 16), out.index(lane % 8)))
+        offset = start + lane % 16 * _WIDTH + out.named(chunk) * _CHUNK
+        out.write(instruction, array, first + 4 * part, shared, offset)
+
+
+def lower_read(out: Editor, op: tile.ReadOp, place: Place) -> None:
+    start = out.named(place.offset) + out.named(op.row) * _WIDTH
+    _move(out, ptx.LoadMatrixOp, (op.registers, out.named(op.first)), (place.array, start))
+
+
+class Staging:
+    """Where stored fragments wait for TMA. Each warp has its own, so none waits for another."""
+
+    def __init__(self, out: Editor, stores: list[tile.StoreOp]) -> None:
+        self._out = out
+        self._depth = max((op.depth.data for op in stores), default=0)
+        if stores:
+            fragments = self._depth * max(op.warps.data for op in stores)
+            size = fragments * tile.FRAGMENT_ROWS * ptx.ROW_BYTES
+            self._memory = SharedBytes(out, size, [element_of(op.map) for op in stores], "staging")
+            self._warp = out.index(out.warp())
+            self._stored = out.local_array(INDEX, 1, "stored")
+            out.store(out.index(0), self._stored, 0)
+
+    def store(self, op: tile.StoreOp) -> None:
+        out, array = self._out, self._memory.of_map(op.map)
+        stored = out.named(out.load(self._stored, 0))
+        start = (out.named(self._warp) * self._depth + stored % self._depth) * _FRAGMENT
+        is_first_lane = out.test([equal(out.lane(), 0)])
+        with out.when(is_first_lane):
+            out.write(ptx.TmaStoreWaitOp, pending=self._depth - 1)
+        out.write(ptx.WarpSyncOp)
+        _move(out, ptx.StoreMatrixOp, (op.fragment, 0), (array, start))
+        out.write(ptx.ProxyFenceOp)
+        out.write(ptx.WarpSyncOp)
+        with out.when(is_first_lane):
+            out.write(ptx.TmaStoreOp, op.map, array, start, *op.coordinates)
+        out.store(out.index((stored + 1) % self._depth), self._stored, 0)
+
+    def drain(self) -> None:
+        """Shared memory ends with its block, so the stores must have read it by then."""
+        if self._depth:
+            self._out.write(ptx.TmaStoreWaitOp, pending=0)

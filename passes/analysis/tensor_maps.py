@@ -1,0 +1,61 @@
+"""Sees a load or a store as a strided tensor, which is what TMA can move."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fuser.dialects.common.expr import ZERO, Expr, at_most
+from fuser.dialects.common.tensor import ALIGNMENT, tensor
+from fuser.dialects.ptx import MAX_MAP_RANK
+from fuser.dialects.sched.body import LoadOp, StoreOp
+from fuser.passes.analysis.facts import Facts
+
+# Coordinates are signed 32-bit numbers, and the last tile reaches past the end.
+_MAX_SIZE = 2**31 - 2**20
+
+
+class NotStrided(Exception):
+    """Says why TMA cannot move an access."""
+
+
+@dataclass(frozen=True)
+class StridedView:
+    axes: tuple[str, ...]
+    """From the one along which elements are neighbours. The first two span a tile."""
+    sizes: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    """Of all axes but the first."""
+    offset: Expr
+
+
+def strided_view(
+    op: LoadOp | StoreOp, tile: Sequence[str], extents: Mapping[str, Expr], facts: Facts
+) -> StridedView:
+    """`tile` names the two axes that a tile spans, and `extents` has all that `op` may name."""
+    address = op.at.data
+    if op.conditions or not address.names <= {*extents, *facts.symbols}:
+        raise NotStrided("it is masked, or its address depends on data")
+    slopes = {axis: address.slope(axis) for axis in extents if axis in address.names}
+    strides = {a: s for a, s in slopes.items() if s is not None and s.names.isdisjoint(extents)}
+    if strides.keys() != slopes.keys() or not strides.keys() >= set(tile):
+        raise NotStrided("its address is no sum of strides")
+    inner = next((axis for axis in tile if facts.known.same(strides[axis], ZERO + 1)), None)
+    if inner is None:
+        raise NotStrided("its elements are not neighbours along either side")
+    axes = tuple(dict.fromkeys((inner, *tile, *reversed(strides))))
+    if len(axes) > MAX_MAP_RANK:
+        raise NotStrided(f"it has more than {MAX_MAP_RANK} dimensions")
+    view = StridedView(
+        axes,
+        sizes=tuple(extents[axis] for axis in axes),
+        strides=tuple(strides[axis] for axis in axes[1:]),
+        offset=address.substitute(dict.fromkeys(extents, ZERO)),
+    )
+    vector = ALIGNMENT // tensor(op.buffer).dtype.itemsize
+    if not all(facts.divides(vector, each) for each in (view.offset, *view.strides)):
+        raise NotStrided(f"its rows do not start on {ALIGNMENT}-byte boundaries")
+    limits = *(at_most(1, s) for s in view.strides), *(at_most(s, _MAX_SIZE) for s in view.sizes)
+    if not all(map(facts.holds, limits)):
+        raise NotStrided("a stride is not positive, or a size is too large")
+    return view

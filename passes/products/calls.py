@@ -1,0 +1,113 @@
+"""The host's calls that are matrix products, and the graph that each stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import Operation, SSAValue
+
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr, product
+from fuser.dialects.common.tensor import Passing, Tensor, tensor
+from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.arguments import Operand, leaves_of, parse_arguments
+from fuser.dialects.fusion.library import LibraryOp
+from fuser.dialects.fusion.opaque import OpaqueOp
+from fuser.dialects.fusion.products import ContractOp
+
+Add = Callable[[Operation], SSAValue]
+"""Appends an op to a graph, and gives its result."""
+
+
+@dataclass(frozen=True)
+class LibraryProduct:
+    """`lhs @ rhs + addend`, where batches and the addend broadcast."""
+
+    op: Operation
+    lhs: SSAValue
+    rhs: SSAValue
+    addend: SSAValue | None = None
+    is_linear: bool = False
+    """If so, `rhs` is a weight `[n, k]`."""
+    is_convolution: bool = False
+    """If so, the window is one pixel, and dimension 1 holds the channels."""
+
+    @property
+    def result(self) -> SSAValue:
+        return self.op.results[0]
+
+    @property
+    def depth(self) -> Expr:
+        return tensor(self.lhs).shape[1 if self.is_convolution else -1]
+
+    @property
+    def flops(self) -> Expr:
+        return 2 * tensor(self.result).numel * self.depth
+
+    def write(self, add: Add, inside: Mapping[SSAValue, SSAValue]) -> SSAValue:
+        """Writes the product before its rounding. `inside` gives the graph's values."""
+        lhs, rhs, shape = inside[self.lhs], inside[self.rhs], tensor(self.result).shape
+        if self.is_convolution:
+            channels_last = [0, *range(2, len(shape)), 1]
+            shape = tuple(shape[dim] for dim in channels_last)
+            lhs = add(ops.PermuteOp.get(lhs, channels_last))
+            rhs = add(ops.ReshapeOp.get(rhs, tensor(rhs).shape[:2]))
+        if self.is_linear or self.is_convolution:
+            rhs = add(ops.PermuteOp.get(rhs, [1, 0]))
+        lhs, rhs = (_stretch(add, x, (*shape[:-2], *tensor(x).shape[-2:])) for x in (lhs, rhs))
+        value = add(ContractOp.get(lhs, rhs))
+        if self.addend:
+            addend = add(ops.CastOp.get(inside[self.addend], DType.f32))
+            value = add(ops.ELEMENTWISE_OPS["add"].get(value, _stretch(add, addend, shape)))
+        if self.is_convolution:
+            value = add(ops.PermuteOp.get(value, [0, len(shape) - 1, *range(1, len(shape) - 1)]))
+        return value
+
+
+def _stretch(add: Add, value: SSAValue, shape: Sequence[Expr]) -> SSAValue:
+    if tensor(value).shape == tuple(shape):
+        return value
+    dims = range(len(shape) - tensor(value).rank, len(shape))
+    return add(ops.BroadcastOp.get(value, shape, dims))
+
+
+def as_product(op: Operation) -> LibraryProduct | None:
+    if not isinstance(op, LibraryOp | OpaqueOp) or len(op.results) != 1:
+        return None
+    found = _of_library(op) if isinstance(op, LibraryOp) else _of_operator(op)
+    types: list[Tensor] = [tensor(value) for value in (*op.operands, *op.results)]
+    if not found or any(t.passing is not Passing.MEMORY or t.is_empty for t in types):
+        return None
+    has_matrices = tensor(found.lhs).rank >= 2 and tensor(found.rhs).rank >= 2
+    return found if has_matrices and len({type_.dtype for type_ in types}) == 1 else None
+
+
+def _of_library(op: LibraryOp) -> LibraryProduct | None:
+    name = op.function.data
+    if name not in ("matmul", "linear"):
+        return None
+    lhs, rhs, *bias = op.args
+    return LibraryProduct(op, lhs, rhs, next(iter(bias), None), is_linear=name == "linear")
+
+
+def _of_operator(op: OpaqueOp) -> LibraryProduct | None:
+    name = op.operator.data.removesuffix(".default")
+    if name not in ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.convolution"):
+        return None
+    arguments = parse_arguments(op.arguments.data)
+    if arguments.named or op.unpacks or op.into or op.shares or op.fence:
+        return None
+    values = [op.args[a.position] if isinstance(a, Operand) else a for a in arguments.positional]
+    match name, values:
+        case "aten.mm" | "aten.bmm", [SSAValue() as lhs, SSAValue() as rhs]:
+            return LibraryProduct(op, lhs, rhs)
+        case "aten.addmm" | "aten.baddbmm", [SSAValue() as c, SSAValue() as lhs, SSAValue() as rhs]:
+            return LibraryProduct(op, lhs, rhs, c)
+        case "aten.convolution", [SSAValue() as x, SSAValue() as w, SSAValue() | None as bias, *_]:
+            stride, padding, _, is_transposed, _, groups = arguments.positional[3:]
+            is_plain = set(leaves_of(stride)) == {1} and set(leaves_of(padding)) == {0}
+            is_pixel = tensor(x).rank == tensor(w).rank and product(tensor(w).shape[2:]) == 1
+            if is_plain and is_pixel and not is_transposed and groups == 1:
+                return LibraryProduct(op, x, w, bias, is_convolution=True)
+    return None

@@ -1,0 +1,85 @@
+"""Chooses the tile of a kernel with products: the one that the cost model likes best."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import geometric_mean
+
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects.sched.params import Settings, Value
+from fuser.passes.products.cost import estimates_of
+from fuser.passes.products.problem import ProductProblem, Unsuited
+from fuser.passes.products.tiling import Shape, Tiling
+
+SCHEDULER = "matmul"
+_COOPERATIVE = (
+    (128, 256),
+    (256, 128),
+    (256, 192),
+    (128, 320),
+    (192, 192),
+    (128, 192),
+    (128, 128),
+    (256, 64),
+    (128, 64),
+)
+_PING_PONG = (
+    (128, 192),
+    (192, 128),
+    (128, 128),
+    (64, 256),
+    (64, 192),
+    (128, 64),
+    (64, 128),
+    (64, 64),
+)
+_SHAPE_SETTINGS = {
+    "tile_rows": "rows",
+    "tile_columns": "columns",
+    "teams": "teams",
+    "cluster_rows": "cluster_rows",
+    "cluster_columns": "cluster_columns",
+}
+
+
+def shapes() -> Iterator[Shape]:
+    for teams, sides in ((1, _COOPERATIVE), (2, _PING_PONG)):
+        for rows, columns in sides:
+            for cluster in ((1, 1), (2, 1), (1, 2)):
+                yield Shape(rows, columns, teams, *cluster)
+
+
+def ranked(problem: ProductProblem) -> list[Tiling]:
+    """The tilings that fit, the quickest first. Raises `Unsuited` if none does."""
+    tilings = [Tiling(problem, shape) for shape in shapes()]
+    if all(tiling.objection for tiling in tilings):
+        raise Unsuited(f"even with the smallest tile, {tilings[-3].objection}")
+    return sorted((tiling for tiling in tilings if not tiling.objection), key=_mean_time)
+
+
+def _mean_time(tiling: Tiling) -> float:
+    return geometric_mean(estimate.time for estimate in estimates_of(tiling))
+
+
+def settings_of(tiling: Tiling) -> dict[str, Value]:
+    found = {name: getattr(tiling.shape, field) for name, field in _SHAPE_SETTINGS.items()}
+    return {**found, "start_early": int(tiling.starts_early)}
+
+
+def choose(problem: ProductProblem, edits: Settings) -> Tiling:
+    """The best tiling that agrees with `edits`, or else the best one with those edits made."""
+    candidates = ranked(problem)
+    known = settings_of(candidates[0])
+    if unfit := sorted(edits.keys() - known.keys()):
+        raise PassFailedException(
+            f"{unfit[0]} means nothing for this {SCHEDULER} kernel; it has {', '.join(known)}"
+        )
+    fields = {field: int(edits[name]) for name, field in _SHAPE_SETTINGS.items() if name in edits}
+    agreeing = (each for each in candidates if replace(each.shape, **fields) == each.shape)
+    shape = replace(next(agreeing, candidates[0]).shape, **fields)
+    tiling = Tiling(problem, shape, bool(edits.get("start_early", known["start_early"])))
+    if tiling.objection:
+        raise PassFailedException(f"a tile of {shape} does not fit: {tiling.objection}")
+    return tiling

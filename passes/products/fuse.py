@@ -1,0 +1,216 @@
+"""Takes matrix products from the library, into the kernels that read them.
+
+    %h = fusion.library linear %x, %w
+    %y = fusion.call @segment0 %h, %r      ->      %y = fusion.call @product0 %x, %w, %r
+
+The new function holds a `fusion.contract` and the body of the old one. Segmentation has settled
+what else shares that kernel, so the cost model compares two definite things: this kernel, and the
+library's product followed by the old one. What is not worth it stays as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fuser.dialects.common.expr import Expr, at_most
+from fuser.dialects.common.locations import fused_location
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.program import CallOp, FuncOp, entry_of, functions_of
+from fuser.dialects.sched.params import ParamsOp
+from fuser.dialects.sched.tensor_cores import FACTOR_DTYPES
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.kernels.build import build_kernel
+from fuser.passes.kernels.segment import Segment, Unfusable
+from fuser.passes.products import cost
+from fuser.passes.products.calls import LibraryProduct, as_product
+from fuser.passes.products.choose import ranked
+from fuser.passes.products.merge import merge_products
+from fuser.passes.products.outline import Candidate, outline
+from fuser.passes.products.placement import Memory, Placement, place
+from fuser.passes.products.problem import ProductProblem, Unsuited
+
+MODES = "auto", "library", "generated"
+_GROWTH = 8
+
+
+def check_mode(mode: object) -> None:
+    if mode not in MODES:
+        raise ValueError(f"matmul must be one of {', '.join(map(repr, MODES))}, got {mode!r}")
+
+
+class Choice(NamedTuple):
+    op: Operation
+    """The step of the host that computes the products."""
+    flops: Expr
+    reason: str
+
+
+@dataclass(frozen=True)
+class FuseProductsPass(ModulePass):
+    """Generate matrix products, with their readers. `matmul` is auto, library or generated."""
+
+    name = "fuse-products"
+    matmul: str = "auto"
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        check_mode(self.matmul)
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        self.decide(op)
+
+    def decide(self, module: ModuleOp) -> dict[Operation, Choice]:
+        """Applies the pass, and says what became of each product and of each reader it took."""
+        products = list(filter(None, map(as_product, entry_of(module).block.ops)))
+        if self.matmul == "library" or not products:
+            reason = 'the option matmul is "library"'
+            return {each.op: Choice(each.op, each.flops, reason) for each in products}
+        return _Fuser(module, products, self.matmul == "generated", self.exact).run()
+
+
+class _Verdict(NamedTuple):
+    func: FuncOp | None
+    """None if the products stay with the library."""
+    reason: str
+
+
+class _Fuser:
+    def __init__(
+        self, module: ModuleOp, products: list[LibraryProduct], is_forced: bool, is_exact: bool
+    ) -> None:
+        self._module, self._is_forced, self._is_exact = module, is_forced, is_exact
+        self._facts, self._host = Facts(module), entry_of(module).block
+        self._waiting = {product.result: product for product in products}
+        self._functions = {func.sym_name.data: func for func in functions_of(module)}
+        self._tuned = {op.kernel for op in module.ops if isinstance(op, ParamsOp)}
+        self._names = (name for n in count() if (name := f"product{n}") not in self._functions)
+        self._verdicts: dict[Hashable, _Verdict] = {}
+        self._choices: dict[Operation, Choice] = {}
+
+    @cached_property
+    def _memory(self) -> Memory:
+        return Memory(self._host, self._facts)
+
+    def run(self) -> dict[Operation, Choice]:
+        calls = [op for op in self._host.ops if isinstance(op, CallOp)]
+        for call in calls:
+            if call.callee not in self._tuned:
+                any(map(self._try, self._candidates(call)))
+        for product in list(self._waiting.values()):
+            if product.result.uses:
+                self._try(Candidate([self._refreshed(product)]))
+        called = {op.callee for op in self._host.ops if isinstance(op, CallOp)}
+        for callee in dict.fromkeys(call.callee for call in calls if call.callee not in called):
+            Rewriter.erase_op(self._functions[callee.root_reference.data])
+        return self._choices
+
+    def _refreshed(self, product: LibraryProduct) -> LibraryProduct:
+        """Its operands may have become the results of a new call."""
+        return as_product(product.op) or product
+
+    def _candidates(self, call: CallOp) -> Iterator[Candidate]:
+        """The reader with all its products, and then with each by itself, the largest first."""
+        read = (
+            self._waiting[value] for value in dict.fromkeys(call.args) if value in self._waiting
+        )
+        products = [self._refreshed(product) for product in read]
+        operands = {value for product in products for value in product.op.operands}
+        if len(products) > 1 and operands.isdisjoint(product.result for product in products):
+            yield Candidate(products, call)
+        for product in sorted(products, key=lambda each: -self._facts.estimate(each.flops)):
+            yield Candidate([product], call)
+
+    def _try(self, candidate: Candidate) -> bool:
+        try:
+            func, reason = self._verdict(candidate)
+            if func:
+                placement = place(candidate)
+                if not self._is_forced and self._memory.raises_peak(candidate, placement):
+                    raise Unsuited("fusing it would raise the peak of memory")
+        except Unsuited as objection:
+            func, reason = None, str(objection)
+        if not func:
+            for product in candidate.products:
+                self._choices.setdefault(product.op, Choice(product.op, product.flops, reason))
+            return False
+        flops = candidate.flops
+        choice = Choice(self._replace(candidate, func, placement), flops, reason)
+        self._choices.update(dict.fromkeys(candidate.ops, choice))
+        return True
+
+    def _verdict(self, candidate: Candidate) -> _Verdict:
+        """The layers of a model ask the same question, and get the same function."""
+        values = [*candidate.operands, *(product.result for product in candidate.products)]
+        key = (
+            tuple(value.type for value in values),
+            tuple(value in candidate.results for value in values),
+            *((*op.properties.values(), *map(values.index, op.operands)) for op in candidate.ops),
+        )
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = self._judge(candidate)
+            except (Unsuited, Unfusable) as objection:
+                self._verdicts[key] = _Verdict(None, str(objection))
+        return self._verdicts[key]
+
+    def _judge(self, candidate: Candidate) -> _Verdict:
+        facts, reader = self._facts, candidate.reader
+        if (dtype := tensor(candidate.products[0].result).dtype) not in FACTOR_DTYPES:
+            raise Unsuited(f"products of {dtype} are not generated")
+        if not self._is_forced and (reason := cost.objection(candidate, facts)):
+            raise Unsuited(reason)
+        if not self._is_forced and facts.estimate(candidate.flops) < cost.LEAST_FLOPS:
+            return self._not_yet(candidate, "it is too small for a gain that repays compiling it")
+        segment = self._functions[reader.callee.root_reference.data] if reader else None
+        func = outline(candidate, segment, self._is_exact)
+        with facts.trial():  # the schedule asks again what it relies on
+            kernel = build_kernel("trial", Segment.of(func), facts)
+            merge_products(kernel)
+            estimates = cost.estimates_of(ranked(ProductProblem(kernel, facts))[0])
+        times = ((each.time, cost.time_apart(candidate, facts, each.scale)) for each in estimates)
+        ours, theirs = max(times, key=lambda pair: pair[0] / pair[1])  # the worst of the range
+        rival = "the library with a kernel after it" if reader else "the library"
+        reason = f"a generated kernel should take {ours:.0f} us, and {rival} {theirs:.0f}"
+        if self._is_forced:
+            return _Verdict(func, f'the option matmul is "generated"; {reason}')
+        is_win = cost.is_clear_win(ours, theirs)
+        return _Verdict(func, reason) if is_win else self._not_yet(candidate, reason)
+
+    def _not_yet(self, candidate: Candidate, reason: str) -> _Verdict:
+        """The library is right for any sizes, but much larger ones deserve another look."""
+        flops = max(self._facts.estimate(candidate.flops), cost.LEAST_FLOPS)
+        self._facts.guard(at_most(candidate.flops, _GROWTH * flops))
+        return _Verdict(None, reason)
+
+    def _replace(self, candidate: Candidate, func: FuncOp, placement: Placement) -> CallOp:
+        if func.parent is None:
+            func.sym_name = StringAttr(next(self._names))
+            self._functions[func.sym_name.data] = func
+            self._module.body.block.add_op(func)
+        results, last = candidate.results, candidate.ops[-1]
+        call = CallOp.of(candidate.operands, list(map(tensor, results)), callee=func.sym_name.data)
+        call.location = fused_location(candidate.ops)
+        for op in (*placement.before, *placement.after):
+            self._host.detach_op(op)
+        steps = [*placement.before, call, *placement.after]
+        Rewriter.insert_op(steps, InsertPoint.after(last))
+        if not self._is_forced:
+            self._memory.note(call, candidate)
+        for old, new in zip(results, call.results):
+            new.name_hint = old.name_hint
+            old.replace_all_uses_with(new)
+        for op in reversed(candidate.ops):
+            Rewriter.erase_op(op)
+        for product in candidate.products:
+            del self._waiting[product.result]
+        return call

@@ -1,0 +1,141 @@
+"""An unscheduled kernel with products, as the choice of a tile sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+
+from xdsl.ir import Operation
+
+from fuser.dialects.common.expr import ZERO, at_most
+from fuser.dialects.common.integers import round_up
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
+from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.tensor_cores import FACTOR_DTYPES, PANEL, epilogue_objection
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.tensor_maps import NotStrided, strided_view
+
+_SAMPLES = 6
+
+
+class Unsuited(Exception):
+    """Says why a kernel cannot run on tensor cores."""
+
+
+class ProductProblem:
+    """Raises `Unsuited`."""
+
+    def __init__(self, kernel: KernelOp, facts: Facts) -> None:
+        self.facts, self.device, self.flow = facts, facts.device, kernel.dataflow()
+        self.axes, self._extents = kernel.axes, kernel.extents
+        if not self.device.has_wgmma:
+            raise Unsuited("products are generated for compute capability 9.0 only")
+        if reason := epilogue_objection(self.flow):
+            raise Unsuited(reason)
+        products = self.flow.contractions
+        self.loops = [list(same) for _, same in groupby(products, lambda op: op.axis)]
+        """The products that share each loop along a summed axis."""
+        self.factors = list(dict.fromkeys(load for op in products for load in self._loads_of(op)))
+        self.row_axis, self.column_axis = self._sides()
+        for op in products:
+            for load in self._loads_of(op):
+                side = self.row_axis if self.is_along_rows(load) else self.column_axis
+                try:
+                    strided_view(load, (op.axis, side), self._extents, facts)
+                except NotStrided as error:
+                    raise Unsuited(f"TMA cannot load a factor: {error}") from None
+        self.accumulators = sum(not self.flow.accumulated_by(op) for op in products)
+        """How many products a thread holds at once."""
+        accesses = (op for op in self.flow.ops if isinstance(op, LoadOp | StoreOp))
+        self.accesses = [
+            op for op in accesses if op not in self.factors and not self.flow.stage[op]
+        ]
+        """Those of the rest of the body."""
+
+    @staticmethod
+    def _loads_of(op: ContractOp) -> list[LoadOp]:
+        loads = [value.owner for value in op.factors if isinstance(value.owner, LoadOp)]
+        if len(loads) < 2:
+            raise Unsuited("a factor is computed, and not loaded")
+        if (dtype := tensor(loads[0].result).dtype) not in FACTOR_DTYPES:
+            raise Unsuited(f"products of {dtype} are not generated")
+        return loads
+
+    def _sides(self) -> tuple[str, str]:
+        """The columns are the innermost axis that only one factor of each product varies along.
+        The rows are the longest of those that only the other factor does."""
+        pairs = [[self.flow.domain[f] for f in self._loads_of(op)] for op in self.flow.contractions]
+        own = [axis for axis in self.axes if all((axis in a) != (axis in b) for a, b in pairs)]
+        rows = [axis for axis in own if all((axis in a) != (own[-1] in a) for a, _ in pairs)]
+        if not rows:
+            raise Unsuited("a factor is a vector")
+        return max(rows, key=self.size), own[-1]
+
+    def size(self, axis: str) -> int:
+        return self.facts.estimate(self._extents[axis])
+
+    def is_along_rows(self, op: Operation) -> bool:
+        return self.row_axis in self.flow.domain[op]
+
+    def factors_of(self, products: Sequence[ContractOp]) -> list[LoadOp]:
+        return list(dict.fromkeys(load for op in products for load in self._loads_of(op)))
+
+    @cached_property
+    def batch_axes(self) -> list[str]:
+        return [axis for axis in self.axes if axis not in (self.row_axis, self.column_axis)]
+
+    @cached_property
+    def samples(self) -> list[dict[str, int]]:
+        """Sizes of all the axes, from across the range that `guard_sizes` allows."""
+        ranges = {axis: self.facts.range_of(extent) for axis, extent in self._extents.items()}
+        if all(low == high for low, _, high in ranges.values()):
+            return [{axis: each.low for axis, each in ranges.items()}]
+        shares = [step / (_SAMPLES - 1) for step in range(_SAMPLES)]
+        return [
+            {axis: round(low ** (1 - t) * high**t) for axis, (low, _, high) in ranges.items()}
+            for t in shares
+        ]
+
+    def guard_sizes(self) -> None:
+        """A tile suits only the sizes that it was chosen for: their range if they keep changing,
+        and else those that are at most an eighth smaller."""
+        for extent in self._extents.values():
+            low, _, high = self.facts.range_of(extent)
+            low = low if self.facts.varies(extent) else low - low // 8
+            self.facts.guard(at_most(low, extent), at_most(extent, round_up(high, PANEL)))
+
+    @cached_property
+    def bytes(self) -> int:
+        """Those of all the tensors."""
+        buffers = dict.fromkeys(op.buffer for op in (*self.factors, *self.accesses))
+        return sum(self.facts.estimate(tensor(buffer).stored_bytes) for buffer in buffers)
+
+    def spans_tile(self, op: Operation) -> bool:
+        return self.flow.domain[op] >= {self.row_axis, self.column_axis}
+
+    @cached_property
+    def by_tma(self) -> list[LoadOp | StoreOp]:
+        """The accesses of the rest of the body that TMA could do."""
+        return [op for op in self.accesses if self.spans_tile(op) and self._suits_tma(op)]
+
+    def _suits_tma(self, op: LoadOp | StoreOp) -> bool:
+        if tensor(op.buffer).dtype.itemsize != 2 or op.at.data.slope(self.column_axis) != 1:
+            return False
+        try:
+            strided_view(op, (self.column_axis, self.row_axis), self._extents, self.facts)
+        except NotStrided:
+            return False
+        return True
+
+    def align_pairs(self) -> None:
+        """Asks for the facts that let a thread load and store its two neighbours at once."""
+        self.facts.keeps_dividing(2, self.axes[self.column_axis])
+        for op in self.accesses:
+            if op.at.data.slope(self.column_axis) == 1:
+                others = (axis for axis in self.axes if axis != self.column_axis)
+                start = op.at.data.substitute(dict.fromkeys(self.axes, ZERO))
+                for step in (start, *(op.at.data.slope(axis) for axis in others)):
+                    if step is not None and step.names <= self.facts.symbols:
+                        self.facts.keeps_dividing(2, step)

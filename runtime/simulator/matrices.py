@@ -1,0 +1,85 @@
+"""The layouts of the `ptx` dialect's instructions, as the hardware defines them.
+
+They are written from the PTX manual's formulas and share nothing with the lowering's tables, so
+that one mistake cannot pass both. All addresses are bytes of shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from fuser.runtime.simulator.memory import CheckedMemory, SimulationError
+from fuser.runtime.simulator.scalars import Array
+
+_LANES = np.arange(32)
+_SWIZZLE_128 = 1
+
+
+def swizzled(addresses: Array) -> Array:
+    return addresses ^ ((addresses >> 7 & 7) << 4)
+
+
+def descriptor(address: int, leading: int) -> int:
+    if address % 16:
+        raise SimulationError("misaligned matrix: a descriptor counts in 16 bytes")
+    return _SWIZZLE_128 << 62 | 1024 >> 4 << 32 | max(leading >> 4, 1) << 16 | address >> 4
+
+
+@lru_cache(maxsize=256)
+def factor_addresses(bits: int, count: int, is_transposed: bool, itemsize: int) -> Array:
+    """Those of a factor of one `wgmma`: `count` rows or columns, by 32 bytes of the shared axis."""
+    start, leading, stride = ((bits >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    if bits >> 62 != _SWIZZLE_128 or start % 1024 >= (16 if is_transposed else 128):
+        raise SimulationError("a descriptor must name the start of a 128-byte swizzle")
+    mn, k = np.ogrid[:count, : 32 // itemsize]
+    if is_transposed:
+        width = 128 // itemsize
+        offsets = mn // width * leading + mn % width * itemsize + k // 8 * stride + k % 8 * 128
+    else:
+        offsets = mn // 8 * stride + mn % 8 * 128 + k * itemsize
+    return swizzled(start + offsets)
+
+
+def accumulator_places(columns: int) -> tuple[Array, Array]:
+    """For each register and lane of a warp, the row of its 16 and the column."""
+    register = np.arange(columns // 2)[:, None]
+    rows = _LANES // 4 + 8 * (register // 2 % 2)
+    return rows, 8 * (register // 4) + 2 * (_LANES % 4) + register % 2
+
+
+def matrix_addresses(rows: Array) -> Array:
+    """For `ldmatrix` and `stmatrix`, given each lane's row: those by register, lane and half."""
+    if (rows % 16).any():
+        raise SimulationError("misaligned row of ldmatrix or stmatrix")
+    starts = rows[8 * np.arange(4)[:, None] + _LANES // 4] + 4 * (_LANES % 4)
+    return starts[..., None] + np.array([0, 2])
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    memory: CheckedMemory
+    offset: int
+    sizes: Sequence[int]
+    strides: Sequence[int]
+    box: Sequence[int]
+
+    def __post_init__(self) -> None:
+        vector = 16 // self.memory.data.itemsize
+        if any(each % vector for each in (self.offset, *self.strides[1:])):
+            raise SimulationError(f"misaligned tensor map of {self.memory.name}")
+
+    def elements(self, coordinates: Sequence[int]) -> tuple[Array, Array]:
+        """The indices of a box's elements in order, and which of them lie inside the tensor."""
+        if coordinates[0] * self.memory.data.itemsize % 16:
+            raise SimulationError(f"misaligned box of {self.memory.name}")
+        at, is_inside = np.asarray(self.offset), np.asarray(True)
+        dims = zip(coordinates, self.box, self.sizes, self.strides)
+        for first, length, size, stride in reversed(list(dims)):
+            positions = first + np.arange(length)
+            at = at[..., None] + positions * stride
+            is_inside = is_inside[..., None] & (positions >= 0) & (positions < size)
+        return at.ravel(), is_inside.ravel()

@@ -1,0 +1,95 @@
+"""Matrix products under torch.compile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE
+from support.backend import assert_like_eager, aten_calls, compiled, fresh_dynamo  # noqa: F401
+from support.products import needs_wgmma
+
+import fuser
+
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+
+
+def randn(*shape, device=DEVICE):
+    return (torch.randn(shape, device=device) * shape[-1] ** -0.25).bfloat16()
+
+
+def gelu_mlp(x, up, bias, down):
+    return x + F.linear(F.gelu(F.linear(x, up, bias)), down)
+
+
+def gated_mlp(x, gate, up, down):
+    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def lora(x, w, down, up):
+    return F.linear(x, w) + 2 * F.linear(F.linear(x, down), up)
+
+
+CASES = {
+    gelu_mlp: [(2, 12, 16), (40, 16), (40,), (16, 40)],
+    gated_mlp: [(24, 16), (40, 16), (40, 16), (16, 40)],
+    lora: [(24, 16), (32, 16), (8, 16), (32, 8)],
+    torch.baddbmm: [(2, 1, 24), (2, 16, 8), (2, 8, 24)],
+}
+
+
+@needs_wgmma
+@pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
+def test_a_training_step_calls_no_product_of_the_library(function):
+    inputs, run = (
+        [randn(*shape) for shape in CASES[function]],
+        compiled(function, matmul="generated"),
+    )
+    assert_like_eager(function, inputs, run, rtol=0.05, atol=0.1)
+    with aten_calls() as calls:
+        run(*(x.requires_grad_() for x in inputs)).sum().backward()
+    assert PRODUCTS.isdisjoint(calls)
+
+
+@needs_wgmma
+def test_a_convolution_of_one_pixel_in_channels_last_is_a_product():
+    def function(x, w, bias):
+        return F.conv2d(x, w, bias).relu()
+
+    x = randn(2, 16, 5, 3).contiguous(memory_format=torch.channels_last)
+    inputs, run = [x, randn(24, 16, 1, 1) / 2, randn(24)], compiled(function, matmul="generated")
+    output = run(*inputs)
+    torch.testing.assert_close(output, function(*inputs), rtol=0.03, atol=0.03)
+    assert output.is_contiguous(memory_format=torch.channels_last)
+    with aten_calls() as calls:
+        run(*inputs)
+    assert not calls.keys() & PRODUCTS
+
+
+@needs_wgmma
+def test_a_dynamic_count_of_rows():
+    run, weights = compiled(gated_mlp, dynamic=True, matmul="generated"), CASES[gated_mlp][1:]
+    weights = [randn(*shape) for shape in weights]
+    for rows in (19, 31, 70):
+        x = randn(rows, 16)
+        torch.testing.assert_close(run(x, *weights), gated_mlp(x, *weights), rtol=0.05, atol=0.1)
+
+
+def test_library_keeps_every_product():
+    inputs, run = [randn(*shape) for shape in CASES[lora]], compiled(lora, matmul="library")
+    run(*inputs)
+    with aten_calls() as calls:
+        run(*inputs)
+    assert calls["mm"] == 3
+
+
+def test_the_report_says_which_products_are_generated_and_why_not_the_others():
+    shapes = (16384, 768), (3072, 768), (3072, 768), (768, 3072)
+    (graph,) = fuser.report(gated_mlp, *(randn(*shape, device="meta") for shape in shapes)).graphs
+    (region,) = graph.regions
+    assert region.kernels == ("matmul",) and region.ops.count("aten.mm") == 2
+    (kept,) = graph.left_to_aten
+    assert (kept.count, kept.op) == (1, "aten.mm") and "by itself the library" in kept.reason
+
+
+def test_a_bad_mode_is_refused():
+    with pytest.raises(Exception, match="matmul must be one of"):
+        compiled(torch.sin, matmul=True)(torch.ones(2))

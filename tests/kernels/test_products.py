@@ -1,0 +1,198 @@
+"""Generated products. Their data are small integers, so a wrong index shows as a wrong value."""
+
+import pytest
+import torch
+from support import DEVICE, define, randn, slow_except
+from support.products import generated, integers, needs_wgmma, program_with, steps_of, tile
+
+import fuser
+from fuser import DataType
+from fuser.passes.products.choose import shapes
+from fuser.runtime.compile.nvrtc import compile_source
+
+pytestmark = needs_wgmma
+F32, BF16 = DataType.Float, DataType.BFloat16
+SMALL = tile(64, 64, teams=2)
+
+
+def check(function, expected, inputs, steps=("matmul",), **settings):
+    """`expected` takes the inputs in float32, where all of its arithmetic is exact."""
+    program = program_with(generated(function, inputs), **settings)
+    outputs = program(inputs)
+    assert steps_of(program.last_plan)[: len(steps)] == list(steps)
+    wanted = expected(*(x.float() if x.is_floating_point() else x for x in inputs))
+    for output, want in zip(outputs, wanted if type(wanted) is tuple else [wanted], strict=True):
+        torch.testing.assert_close(output, want.to(output.dtype), rtol=0, atol=0)
+    return program.last_plan
+
+
+def matmul(ops, a, b):
+    return ops.matmul(a, b)
+
+
+def residual(ops, a, b, c):
+    return ops.cast(ops.add(ops.matmul(a, b), c), BF16)
+
+
+MAJORS = [(False, False), (False, True), (True, False), (True, True)]
+
+
+@pytest.mark.parametrize("majors", slow_except(MAJORS, MAJORS[1:3]))
+def test_both_majors_of_both_factors(majors):
+    a, b = integers(72, 72, transposed=majors[0]), integers(72, 104, transposed=majors[1])
+    check(matmul, torch.matmul, [a, b], **tile(128, 128))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "number, shape", [*enumerate(shapes())][:: 1 if DEVICE == "cuda" else 4], ids=str
+)
+def test_each_tile_with_ragged_edges(number, shape):
+    rows, columns = shape.rows * shape.cluster_rows + 8, shape.columns * shape.cluster_columns + 8
+    majors = MAJORS[number // 4 % 4]
+    a, b = integers(rows, 136, transposed=majors[0]), integers(136, columns, transposed=majors[1])
+    cluster = shape.cluster_rows, shape.cluster_columns
+    settings = tile(shape.rows, shape.columns, shape.teams, cluster)
+    (kernel,) = check(matmul, torch.matmul, [a, b], **settings).kernels
+    binary = compile_source(kernel.unit, 90)
+    assert not binary.is_serialized and not binary.local_bytes
+    # `setmaxnreg` waits for ever unless the block starts with all of its registers.
+    assert binary.registers == 65536 // kernel.config.threads // 8 * 8
+
+
+@pytest.mark.parametrize("depth", slow_except([8, 64, 520, 1100], [8]))
+def test_a_ring_with_fewer_steps_than_stages_or_many_laps(depth):
+    check(matmul, torch.matmul, [integers(130, depth), integers(depth, 72)], **SMALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [tile(128, 128), tile(64, 128, 2, (1, 2))], ids=["one", "two"])
+def test_a_residual_comes_by_tma(settings):
+    inputs = [integers(200, 72), integers(72, 264), integers(200, 264)]
+    plan = check(residual, lambda a, b, c: a @ b + c, inputs, **settings)
+    assert len(plan.kernels[0].tensor_maps) == 4
+
+
+def test_odd_sizes_are_stored_without_tma():
+    inputs = [integers(35, 33), integers(33, 67), integers(35, 67).contiguous()]
+    plan = check(residual, lambda a, b, c: a @ b + c, inputs, **SMALL)
+    assert len(plan.kernels[0].tensor_maps) == 2
+
+
+def test_float16_with_a_bias_and_a_batch_that_joins_the_rows():
+    inputs = [integers(*shape, dtype=torch.float16) for shape in ((3, 20, 24), (40, 24), (40,))]
+    plan = check(lambda ops, *x: ops.linear(*x), torch.nn.functional.linear, inputs, **SMALL)
+    assert [len(each.box) for each in plan.kernels[0].tensor_maps] == [2, 2, 2]
+
+
+def test_batches_with_a_broadcast_and_heads_that_interleave():
+    a, b = integers(2, 20, 2, 16).permute(0, 2, 1, 3), integers(2, 1, 16, 24)
+    check(matmul, torch.matmul, [a, b], **SMALL)
+
+
+def test_outputs_of_several_dtypes_and_layouts():
+    def function(ops, a, b, scale):
+        y = ops.matmul(a, b)
+        scaled = ops.mul(y, ops.broadcast(scale, [False, True]))
+        turned = ops.stride_order(ops.cast(ops.neg(y), BF16), [0, 1])
+        return y, scaled, ops.gt(y, 0), ops.cast(ops.relu(y), DataType.Float8_e5m2), turned
+
+    def expected(a, b, scale):
+        return (y := a @ b), y * scale[:, None], y > 0, y.relu(), -y
+
+    inputs = [integers(40, 24), integers(24, 56), integers(40, dtype=torch.float32)]
+    check(function, expected, inputs, **SMALL)
+
+
+def test_a_gather_in_the_epilogue_checks_only_the_rows_that_exist():
+    def function(ops, a, b, table, index):
+        return ops.add(ops.matmul(a, b), ops.index_select(table, index, 0))
+
+    inputs = [
+        integers(20, 24),
+        integers(24, 40),
+        integers(5, 40),
+        torch.arange(20, device=DEVICE) % 5,
+    ]
+    check(function, lambda a, b, table, index: a @ b + table[index], inputs, **SMALL)
+
+
+def test_products_with_a_common_factor_load_it_once():
+    def gated(ops, x, gate, up):
+        return (g := ops.linear(x, gate)), ops.mul(g, ops.linear(x, up))
+
+    inputs = [integers(40, 72), integers(56, 72), integers(56, 72)]
+    plan = check(gated, lambda x, g, u: (x @ g.T, (x @ g.T) * (x @ u.T)), inputs, **SMALL)
+    assert sorted(each.argument for each in plan.kernels[0].tensor_maps)[:4] == [0, 1, 2, 4]
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+def test_products_that_are_added_share_their_accumulators(scale):
+    def function(ops, a, b, c, d):
+        return ops.add(ops.matmul(a, b), ops.mul(ops.matmul(c, d), scale))
+
+    inputs = [integers(40, 72), integers(72, 56), integers(40, 16), integers(16, 56)]
+    plan = check(function, lambda a, b, c, d: a @ b + c @ d * scale, inputs, **SMALL)
+    assert plan.kernels[0].source.count("float sums") == 1
+
+
+REDUCTIONS = [(0, "sum", 2), (0, "max", 1), (1, "sum", 1), (1, "max", 2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim, kind, teams", REDUCTIONS)
+def test_a_reduction_ignores_what_lies_past_the_edges(dim, kind, teams):
+    def function(ops, a, b):
+        y = ops.sub(ops.matmul(a, b), 100.0)
+        return y, getattr(ops, kind)(y, [dim])
+
+    def expected(a, b):
+        y = a @ b - 100
+        return y, y.sum(dim) if kind == "sum" else y.amax(dim)
+
+    check(function, expected, [integers(300, 24), integers(24, 136)], **tile(128, 64, teams))
+
+
+def test_one_kernel_serves_a_range_of_row_counts():
+    fd = generated(matmul, inputs := [integers(40, 24), integers(24, 40)])
+    for rows in (40, 36, 64):
+        inputs[0] = integers(rows, 24)
+        assert torch.equal(fd.execute(inputs)[0], inputs[0] @ inputs[1])
+    assert len(program_with(fd).plans) == 1
+
+
+def test_64_bit_indices():
+    inputs = [integers(40, 24), integers(24, 40), integers(40, 40)]
+    (output,) = generated(residual, inputs, index_bits=64).execute(inputs)
+    assert torch.equal(output, inputs[0] @ inputs[1] + inputs[2])
+
+
+def test_an_update_of_the_residual_is_right():
+    a, b, c = inputs = [integers(40, 24), integers(24, 40), integers(40, 40)]
+    wanted = a @ b + c
+    with fuser.FusionDefinition(matmul="generated") as fd:
+        handles = [fd.from_pytorch(each) for each in inputs]
+        fd.add_output(residual(fd.ops, *handles), alias_input=handles[2])
+    fd.execute(inputs)
+    assert torch.equal(c, wanted)
+
+
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_an_unstored_product_is_rounded_only_under_exact(is_exact):
+    a, b = randn(16, 64, dtype=torch.bfloat16), randn(64, 16, dtype=torch.bfloat16)
+    fd = generated(lambda ops, a, b: ops.cast(ops.matmul(a, b), F32), [a, b], exact=is_exact)
+    (output,) = fd.validate([a, b])
+    assert torch.equal(output, output.bfloat16().float()) == is_exact
+
+
+def test_the_quick_erf_of_a_gelu_is_as_good_as_float32():
+    def error(ops, x, exact):
+        return ops.cast(ops.sub(ops.add(ops.erf(x), 1.0), exact), BF16)
+
+    special = torch.tensor([0.0, -0.0, 30, -30, 1e30, torch.inf, -torch.inf])
+    x = torch.cat([torch.linspace(-6, 6, 4001), special]).to(DEVICE)
+    inputs = [x, (x.double().erf() + 1).float()]
+    fd = define(error, inputs)
+    assert "erff" not in fd.explain(inputs).kernels[0].source
+    assert fd.execute(inputs)[0].abs().max() < 3e-7
+    assert fd.execute([x * torch.nan, x])[0].isnan().all()
