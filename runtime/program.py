@@ -20,6 +20,7 @@ from weakref import WeakSet
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from fuser.dialects.common.expr import forget_results
 from fuser.dialects.fusion.program import is_sharded
 from fuser.runtime.cache import plan_cache
 from fuser.runtime.cache.tunings import Edits, Tuning
@@ -182,3 +183,4 @@ def clear_caches() -> None:
     plan_cache.forget()
     segments.forget()
     binaries.forget()
+    forget_results()

@@ -26,8 +26,21 @@ AtomKind = Literal["name", "div", "mod", "min", "max"]
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
+# One kernel asks fewer different questions than this. Each answer keeps its expressions alive.
+_MAX_REMEMBERED = 1 << 11
+_forgetters: list[Callable[[], None]] = []
+
+
 def _remembered(function: _Function) -> _Function:
-    return cast(_Function, lru_cache(maxsize=1 << 15)(function))
+    remembering = lru_cache(maxsize=_MAX_REMEMBERED)(function)
+    _forgetters.append(remembering.cache_clear)
+    return cast(_Function, remembering)
+
+
+def forget_results() -> None:
+    """Frees the expressions that only the operators' memories refer to."""
+    for forget in _forgetters:
+        forget()
 
 
 class Atom(NamedTuple):
@@ -214,20 +227,23 @@ class Expr:
 
     def map_atoms(self, function: Callable[[Atom], Expr | None]) -> Expr:
         """Replaces each top-level atom for which `function` gives an expression."""
-        images = {atom: image for atom in self.atoms if (image := function(atom)) is not None}
-        return self._with_atoms(tuple(images.items())) if images else self
+        images = [(atom, image) for atom in self.atoms if (image := function(atom)) is not None]
+        changed = tuple((atom, image) for atom, image in images if image.atom != atom)
+        return self._with_atoms(changed) if changed else self
 
     @_remembered
     def _with_atoms(self, pairs: tuple[tuple[Atom, Expr], ...]) -> Expr:
         images = dict(pairs)
-        parts = []
+        # The terms that have the same replaced atoms are multiplied out together.
+        cofactors: dict[Monomial, dict[Monomial, int]] = {}
         for monomial, coefficient in self.terms.items():
-            part = Expr({tuple(atom for atom in monomial if atom not in images): coefficient})
-            for atom in monomial:
-                if atom in images:
-                    part *= images[atom]
-            parts.append(part)
-        return total(parts)
+            replaced = tuple(atom for atom in monomial if atom in images)
+            kept = tuple(atom for atom in monomial if atom not in images) if replaced else monomial
+            cofactors.setdefault(replaced, {})[kept] = coefficient
+        return total(
+            Expr(terms) * product(images[atom] for atom in replaced)
+            for replaced, terms in cofactors.items()
+        )
 
     @_remembered
     def replace(self, old: Atom, new: Expr) -> Expr:

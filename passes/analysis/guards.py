@@ -8,7 +8,7 @@ from fuser.dialects.common.expr import Condition, Expr, at_most
 from fuser.dialects.common.simplify import Simplifier, is_intricate
 
 # A proof takes time for each fact at hand, so a guard with more neighbours than this is kept.
-_MAX_NEIGHBOURS = 32
+_MAX_NEIGHBOURS = 16
 
 
 def necessary(
@@ -23,15 +23,18 @@ def necessary(
             by_name.setdefault(name, {})[condition] = None
 
     def about(names: Iterable[str]) -> dict[Condition, None]:
-        return {each: None for name in sorted(names) for each in by_name[name]}
+        """None at all if they are too many."""
+        found: dict[Condition, None] = {}
+        for name in sorted(names):
+            found |= by_name[name]
+            if len(found) > _MAX_NEIGHBOURS:
+                return {}
+        return found
 
     for guard in list(filter(_is_plain, kept)):
         names = guard.expr.names
-        if sum(len(by_name[name]) for name in names) > _MAX_NEIGHBOURS:
-            continue
         near = about({name for each in about(names) for name in each.expr.names})
-        del near[guard]
-        if guard in checks or (len(near) <= _MAX_NEIGHBOURS and _follows(guard, [*near], signed)):
+        if guard in checks or _follows(guard, [each for each in near if each != guard], signed):
             kept.remove(guard)
             for name in () if guard in checks else names:
                 del by_name[name][guard]
