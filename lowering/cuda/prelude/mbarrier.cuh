@@ -30,9 +30,19 @@ DEVICE void mbarrier_wait(i64* mbarrier, int bytes, int phase) {
   const u32 address = shared_address(mbarrier);
   if (threadIdx.x == 0)
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  // Other blocks wrote the bytes, so the wait must acquire at cluster scope. From CUDA 12.8 on, that
+  // can be limited to shared memory, which leaves the L1 cache alone.
   u32 has_landed;
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   do {
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
                  : "=r"(has_landed) : "r"(address), "r"(phase) : "memory");
   } while (!has_landed);
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  do {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(has_landed) : "r"(address), "r"(phase) : "memory");
+  } while (!has_landed);
+#endif
 }
