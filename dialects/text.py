@@ -6,11 +6,12 @@ import re
 
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, gpu, math, memref, scf, vector
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser, ParserState
 from xdsl.traits import IsolatedFromAbove
 from xdsl.utils.exceptions import ParseError, VerifyException
+from xdsl.utils.hints import isa
 from xdsl.utils.lexer import Input, Span
 from xdsl.utils.mlir_lexer import MLIRLexer
 
@@ -166,6 +167,10 @@ def _verify_op(op: Operation, visible: set[SSAValue]) -> None:
         op.verify(verify_nested_ops=False)
     except Exception as error:
         raise IRError.at(op, _reason(error)) from error
+    # xDSL checks a constant against the width of its type, and an index has none.
+    value = op.value if isinstance(op, arith.ConstantOp) else None
+    if isa(value, IntegerAttr) and not -(2**63) <= value.value.data < 2**63:
+        raise IRError.at(op, f"{value.value.data} does not fit in 64 bits")
 
 
 def _verify_block(block: Block, visible: set[SSAValue]) -> None:

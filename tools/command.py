@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.text import MAX_TEXT_BYTES, IRError, decode, place_of
+from fuser.runtime.common.limits import LimitError
 
 
 class CommandError(Exception):
@@ -48,7 +49,7 @@ def locating_errors(module: ModuleOp) -> Iterator[None]:
         if not str(error).startswith("error: "):
             raise
         raise located(str(error).removeprefix("error: ")) from error
-    except PassFailedException as error:
+    except (PassFailedException, LimitError) as error:
         raise located(str(error)) from error
     except (CommandError, OSError):
         raise

@@ -30,6 +30,7 @@ from fuser.passes.pipeline import (
 from fuser.passes.products.fuse import FuseProductsPass
 from fuser.passes.products.pitches import PadPitchesPass
 from fuser.passes.scheduling.prune_guards import PruneGuardsPass
+from fuser.runtime.common.limits import check_limits
 from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
 PASSES: dict[str, type[ModulePass]] = {
@@ -127,6 +128,7 @@ def _run(options: argparse.Namespace) -> int:
         try:
             module = parse_module("\n" * line + part, name)
             with locating_errors(module):
+                check_limits(module)
                 _apply(passes, module, options, output)
                 target.emit(make_context(), module, output)
         except IRError as error:

@@ -20,6 +20,7 @@ from xdsl.irdl import (
     var_result_def,
 )
 from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
 
 from fuser.dialects.common.attributes import CountAttr, CountsAttr, ExprAttr, ExprsAttr, NumberAttr
 from fuser.dialects.common.base import ClauseOp, require
@@ -57,15 +58,16 @@ class GraphOp(ClauseOp):
         self.verify_types()
         for condition, reason in self.requirements():
             require(condition.truth is not False, reason)
-        require(
-            self.type.expanded <= self.uniform_dims(),
-            f"the result {self.type} calls a dimension expanded whose elements may differ",
-        )
+        if self.type.expanded and not self.type.expanded <= self.uniform_dims():
+            raise VerifyException(
+                f"the result {self.type} calls a dimension expanded whose elements may differ"
+            )
 
     def _expect(self, dtype: DType, rank: int) -> None:
         for result in map(tensor, self.results):
-            require(result.dtype is dtype, f"expected a result of dtype {dtype}, got {result}")
-            require(result.rank == rank, f"expected a result of rank {rank}, got {result}")
+            if result.dtype is not dtype or result.rank != rank:
+                wanted = f"rank {rank}" if result.dtype is dtype else f"dtype {dtype}"
+                raise VerifyException(f"expected a result of {wanted}, got {result}")
 
 
 def same_sizes(a: Sequence[Expr], b: Sequence[Expr], what: str) -> Iterator[Requirement]:

@@ -18,7 +18,7 @@ from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.library import UpdateOp
-from fuser.dialects.fusion.ops import CastOp, ConstantOp, SizeOp
+from fuser.dialects.fusion.ops import CastOp, ConstantOp, GraphOp, SizeOp
 from fuser.dialects.fusion.program import CheckOp, FuncOp, LetOp, ReturnOp, agrees
 from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
 from fuser.frontend.graph.locations import current_location
@@ -164,7 +164,11 @@ class RecordedGraph(ABC):
             raise LimitError(f"{name}: a definition may have {MAX_OPS} ops; split this one")
         _check_rank(tensor(op.results[0]), name)
         try:
-            op.verify_()
+            # `of` builds ops of the right form, and xDSL's check of that would take half the time.
+            if isinstance(op, GraphOp):
+                GraphOp.verify_(op)
+            else:
+                op.verify_()
         except VerifyException as error:
             raise RuntimeError(f"{name}: {error}") from None
         return op.results[0]

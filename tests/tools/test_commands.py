@@ -264,3 +264,18 @@ def test_demo():
     assert "__global__" in output and "matches torch" in output
     assert "def rmsnorm" in output and "#line" not in output
     assert len(output.splitlines()) <= 64
+
+
+def test_a_rank_past_the_limit_is_refused(command):
+    kind = f"f32[{', '.join('1' * 65)}]"
+    Path("wide.mlir").write_text(f"fusion.func @f(%x: {kind}) -> ({kind}) {{ fusion.return %x }}")
+    error = command(opt, "wide.mlir", fails=True)
+    assert error.startswith("wide.mlir:1:1: error:") and "rank 65; the limit is 64" in error
+
+
+@pytest.mark.parametrize("tool", [opt, run])
+def test_an_index_constant_past_64_bits_is_refused(command, tool):
+    lowered = command(opt, SOFTMAX, "-p", "fusion-to-gpu")
+    Path("huge.mlir").write_text(lowered.replace("constant 8 :", f"constant {2**64} :", 1))
+    error = command(tool, "huge.mlir", fails=True)
+    assert re.match(r"huge.mlir:\d+:\d+: error: arith.constant: \d+ does not fit in 64", error)
