@@ -9,10 +9,12 @@ from __future__ import annotations
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import fx
@@ -27,19 +29,29 @@ from fuser.frontend.torch_backend.graphs.nodes import (
     value_of,
 )
 from fuser.frontend.torch_backend.runner import Boxed
+from fuser.frontend.torch_backend.stream_order import StreamOrder
 from fuser.runtime.common.torch_private import (
     HigherOrderOperator,
     OpOverload,
+    clear_cublas_workspaces,
     copy_each,
     reinterpret,
     storage_key,
     storage_use_count,
 )
+from fuser.runtime.launch.gpu import restart_broken_capture
 
 MAX_CAPTURES = 8
 """For one set of sizes."""
 MAX_SIZES = 16
 _WAITED = "called a synchronizing CUDA operation"
+# A capture takes over the random generator, and a warm-up the handling of warnings. Both belong to
+# the whole process, so no other thread may capture, warm up or replay meanwhile.
+_lock = threading.RLock()
+
+
+class _CaptureFailed(RuntimeError):
+    pass
 
 
 def with_cuda_graphs(run: Boxed, graph: fx.Graph, is_backward: bool) -> Boxed:
@@ -76,6 +88,8 @@ class _Family:
     copied: frozenset[int] = frozenset()
     """The inputs that have been seen at several addresses."""
     captures: list[_Capture] = field(default_factory=list)
+    warm_threads: WeakSet[threading.Thread] = field(default_factory=WeakSet)
+    """Those that can capture. cuBLAS and cuDNN set themselves up anew for each thread."""
 
 
 class Replayer:
@@ -94,29 +108,34 @@ class Replayer:
             or (is_backward and not node.name.startswith("tangents"))
         }
         self._families: dict[Hashable, _Family] = {}
-        self._has_waited = False
-        self._lock = threading.Lock()
+        self._is_refused = False
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
-        if self._has_waited or torch.cuda.is_current_stream_capturing():
+        if self._is_refused or torch.cuda.is_current_stream_capturing():
             return self._run(args)
         sizes = tuple(_layout(args[position]) for position in self._dynamic)
         addresses = [a.data_ptr() if isinstance(a, torch.Tensor) else None for a in args]
-        with self._lock:
-            if family := self._families.get(sizes):
+        with _lock:
+            if sizes not in self._families and len(self._families) < MAX_SIZES:
+                self._families[sizes] = _Family(addresses)
+            if (family := self._families.get(sizes)) and not self._is_refused:
                 if capture := self._capture_for(family, args, addresses):
                     return capture.replay(args)
-            elif len(self._families) < MAX_SIZES:
-                self._families[sizes] = _Family(addresses)
-                return self._warm_up(args)
+                if threading.current_thread() not in family.warm_threads:
+                    return self._warm_up(family, args)
         return self._run(args)
 
-    def _warm_up(self, args: list[Any]) -> Sequence[Any]:
+    def _warm_up(self, family: _Family, args: list[Any]) -> Sequence[Any]:
         """Compiling and cuDNN's trials cannot be captured, and neither can a wait for the GPU."""
-        results, self._has_waited = _watch_for_waits(lambda: self._run(args))
-        if self._has_waited:
-            _refused(self._run, "one of its ops waits for the GPU")
+        results, has_waited = _watch_for_waits(lambda: self._run(args))
+        family.warm_threads.add(threading.current_thread())
+        if has_waited:
+            self._refuse("one of its ops waits for the GPU")
         return results
+
+    def _refuse(self, reason: str) -> None:
+        self._is_refused = True
+        _refused(self._run, reason)
 
     def _capture_for(
         self, family: _Family, args: list[Any], addresses: list[int | None]
@@ -131,10 +150,16 @@ class Replayer:
             family.copied |= moved
             family.captures.clear()
             return self._capture_for(family, args, addresses)
-        if len(family.captures) == MAX_CAPTURES:
+        is_warm = threading.current_thread() in family.warm_threads
+        if not is_warm or len(family.captures) == MAX_CAPTURES:
             return None
-        family.captures.append(_Capture(self._run, args, addresses, family.copied, self._device))
-        return family.captures[-1]
+        try:
+            capture = _Capture(self._run, args, addresses, family.copied, self._device)
+        except _CaptureFailed as error:
+            self._refuse(f"its capture failed, as when an op waits for the GPU: {error}")
+            return None
+        family.captures.append(capture)
+        return capture
 
 
 class _Capture:
@@ -164,6 +189,8 @@ class _Capture:
         self._storages = {storage_key(r) for r in results if isinstance(r, torch.Tensor)} - {
             *theirs
         }
+        has_streams = any(isinstance(x, torch.Tensor) and x.is_cuda for x in (*args, *results))
+        self._order = StreamOrder(device, self._storages) if has_streams else None
         del results
         self._own_references = self._references()
 
@@ -172,6 +199,8 @@ class _Capture:
         return self._references() <= self._own_references
 
     def replay(self, args: list[Any]) -> list[Any]:
+        if self._order:
+            self._order.wait()
         if self._buffers:
             values = [_without_overlap(args[position]) for position in self._buffers]
             copy_each(list(self._buffers.values()), values)
@@ -214,10 +243,34 @@ def _layout(value: Any) -> Hashable:
 def _record(
     run: Boxed, inputs: list[Any], device: torch.device
 ) -> tuple[Callable[[], None], Sequence[Any]]:
-    graph = torch.cuda.CUDAGraph()
-    capturing = torch.cuda.graph(graph, stream=_stream(device), capture_error_mode="thread_local")
-    with torch.cuda.device(device), capturing:
-        return graph.replay, run(inputs)
+    """Raises `_CaptureFailed` if an op cannot be captured, and leaves torch as it was."""
+    graph, stream = torch.cuda.CUDAGraph(), _stream(device)
+    capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+    with torch.cuda.device(device), _own_cublas_workspaces(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        with capturing:
+            try:
+                results, reason = run(inputs), None
+            except Exception as error:  # The uncaptured run repeats any that is the graph's own.
+                results, reason = (), str(error).partition("\n")[0] or repr(error)
+            finally:
+                is_broken = restart_broken_capture(stream.cuda_stream)
+        if is_broken:
+            with suppress(RuntimeError):  # CUDA may hold the error for the next launch.
+                torch.ones(1, device=device)
+    if reason or is_broken:
+        raise _CaptureFailed(reason or "an op invalidated it")
+    return graph.replay, results
+
+
+@contextmanager
+def _own_cublas_workspaces() -> Iterator[None]:
+    """A workspace that two captures shared would be freed with the first of them."""
+    clear_cublas_workspaces()
+    try:
+        yield
+    finally:
+        clear_cublas_workspaces()
 
 
 @cache

@@ -16,6 +16,15 @@ from fuser.runtime.common.torch_types import Input
 DeviceLike = int | str | torch.device | None
 SIMULATOR = torch.device("cpu")
 _H100 = DeviceSpec()
+_cluster_limits: dict[torch.device, int] = {}
+
+
+class ClusterTooLarge(RuntimeError):
+    """The driver cannot place a kernel's cluster, as on a part of a GPU. No property tells that."""
+
+    def __init__(self, message: str, blocks: int) -> None:
+        super().__init__(message)
+        self.blocks = blocks
 
 
 def choose_device(inputs: Sequence[Input], wanted: DeviceLike) -> torch.device:
@@ -68,8 +77,18 @@ def _parse(wanted: int | str | torch.device) -> torch.device:
 def device_spec_for(device: torch.device, limits: DeviceSpec | None = None) -> DeviceSpec:
     """The simulator stands in for an H100. `limits` replace all but a GPU's architecture."""
     if device.type != "cuda":
-        return limits or _H100
-    return replace(limits, arch=_query(device).arch) if limits else _query(device)
+        spec = limits or _H100
+    else:
+        spec = replace(limits, arch=_query(device).arch) if limits else _query(device)
+    limit = _cluster_limits.get(device, spec.cluster_blocks)
+    return replace(spec, cluster_blocks=limit) if limit < spec.cluster_blocks else spec
+
+
+def limit_clusters(device: torch.device, blocks: int) -> bool:
+    """Later plans have no larger clusters. Says whether that is news."""
+    if is_lower := blocks < _cluster_limits.get(device, blocks + 1):
+        _cluster_limits[device] = blocks
+    return is_lower
 
 
 @cache

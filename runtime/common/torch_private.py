@@ -118,6 +118,23 @@ def cuda_allocator() -> Callable[[Sequence[int], Sequence[int], torch.dtype], Te
     return allocate
 
 
+def clear_cublas_workspaces() -> None:
+    """The next product on each stream allocates a new one."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def watch_record_stream(note: Callable[[Tensor, torch.Stream], None]) -> torch.library.Library:
+    """Calls `note` before each `record_stream`, for as long as the result is kept."""
+    key, library = torch._C.DispatchKey.BackendSelect, torch.library.Library("aten", "IMPL")
+
+    def record_stream(keys: Any, tensor: Tensor, stream: torch.Stream) -> None:
+        note(tensor, stream)
+        torch.ops.aten.record_stream.default.redispatch(keys.remove(key), tensor, stream)
+
+    library.impl("record_stream", record_stream, key.name, with_keyset=True)
+    return library
+
+
 def spin(cycles: int) -> None:
     """Keeps the current stream busy."""
     torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]

@@ -18,6 +18,7 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Passing
 from fuser.runtime.common import torch_private
+from fuser.runtime.common.devices import ClusterTooLarge
 from fuser.runtime.common.diagnostics import traced
 from fuser.runtime.common.python_source import integer
 from fuser.runtime.common.torch_types import TORCH_DTYPES
@@ -30,6 +31,7 @@ from fuser.runtime.launch.tensor_maps import MAP_BYTES, TensorMaps, encode_tiled
 
 _PORTABLE_CLUSTER = 8
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_NO_CONTEXT = driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, driver.CUresult.CUDA_ERROR_INVALID_HANDLE
 _FORMATS = {DType.i1: "?", DType.i32: "i", DType.i64: "q", DType.u64: "Q", DType.f64: "d"}
 
 Parameter = tuple[str, str]
@@ -80,6 +82,8 @@ class GpuWriter(LauncherWriter):
         parameters += (self._tensor_map(step, each) for each in kernel.tensor_maps)
         block = _ParameterBlock([layout for layout, _ in parameters])
         function = _load(kernel, self._binaries[kernel.name], self._index)
+        if config.cluster > 1:
+            _require_room(kernel, function, self._index)
         name, blocks = source.constant("function", function), self.sizes.value(step.blocks)
         pointers = integer(block.address)
         if config.starts_early and not self.is_timed:
@@ -219,8 +223,7 @@ def _recovery(launch: Callable[..., Any], name: str, index: int) -> Callable[...
     def recover(status: Any, *args: Any) -> None:
         """A thread that has made no CUDA call yet has no context, and another library may have
         left one of its own."""
-        results = driver.CUresult
-        if status in (results.CUDA_ERROR_INVALID_CONTEXT, results.CUDA_ERROR_INVALID_HANDLE):
+        if status in _NO_CONTEXT:
             if not int(_checked(driver.cuCtxGetCurrent())):
                 _checked(driver.cuCtxSetCurrent(_primary_context(index)))
             with _context(index):
@@ -273,6 +276,34 @@ def _load(kernel: Kernel, binary: Binary, index: int) -> Any:
                 _checked(driver.cuFuncSetAttribute(function, attribute, 1), where)
         _functions[key] = function
     return _functions[key]
+
+
+def _require_room(kernel: Kernel, function: Any, index: int) -> None:
+    """Asks for the current stream, which may have only some of the device's SMs."""
+    blocks, config = kernel.config.cluster, driver.CUlaunchConfig()
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.gridDimX, config.blockDimX = blocks, kernel.config.threads
+    config.sharedMemBytes = kernel.config.shared_bytes
+    config.hStream = torch_private.raw_stream_getter()(index)
+    status, clusters = driver.cuOccupancyMaxActiveClusters(function, config)
+    if status in _NO_CONTEXT:
+        with _context(index):
+            status, clusters = driver.cuOccupancyMaxActiveClusters(function, config)
+    is_refused = status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE
+    if is_refused or not _checked((status, clusters), f" while loading {kernel.name}"):
+        message = f"cuda:{index} has no room for a cluster of {blocks} blocks of {kernel.name}"
+        raise ClusterTooLarge(message, blocks)
+
+
+def restart_broken_capture(stream: int) -> bool:
+    """If an error has invalidated the capture on `stream`, puts an empty one in its place. torch
+    resets its allocator and its generators only at the end of a capture that is valid."""
+    status = _checked(driver.cuStreamIsCapturing(stream))
+    if is_broken := status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED:
+        driver.cuStreamEndCapture(stream)
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _checked(driver.cuStreamBeginCapture(stream, mode))
+    return bool(is_broken)
 
 
 @cache

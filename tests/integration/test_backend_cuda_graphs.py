@@ -1,6 +1,9 @@
 """The option `cuda_graphs`. Without a GPU, a stand-in replays into the same memory as CUDA does."""
 
 import copy
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from fuser.frontend.torch_backend import compiler, cuda_graphs
+from fuser.runtime.common.torch_private import spin
 
 
 def same_memory(value):
@@ -129,3 +133,121 @@ def test_what_cannot_be_captured_warns_and_runs(counts, reason, refused):
         for _ in range(3):
             assert_close(run(x), refused(x))
     assert not counts["captures"]
+
+
+def in_a_new_thread(call):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call).result()
+
+
+def test_a_new_thread_warms_up_before_it_captures_and_any_thread_replays(counts):
+    run, x, w = compiled(function, cuda_graphs=True), randn(4, 8), randn(8, 8)
+
+    def call(times):
+        for _ in range(times):
+            assert_close(run(x, w), function(x, w))
+
+    call(1)
+    in_a_new_thread(lambda: call(1))
+    assert counts == {"captures": 0, "replays": 0}
+    in_a_new_thread(lambda: call(2))
+    in_a_new_thread(lambda: call(1))
+    assert counts == {"captures": 1, "replays": 2}
+
+
+@needs_gpu
+def test_two_threads_capture_at_once(counts):
+    x, w, barrier = randn(4, 8), randn(8, 8), threading.Barrier(2, timeout=60)
+    functions = [function, lambda x, w: (F.dropout(x, 1e-9) @ w).cos()]
+    runs = [compiled(each, cuda_graphs=True) for each in functions]
+    expected = [each(x, w) for each in runs]
+
+    def call(run):
+        results = []
+        for _ in range(4):
+            barrier.wait()
+            results.append(run(x, w))
+        return results
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_close(list(pool.map(call, runs)), [[each] * 4 for each in expected])
+    assert counts["captures"] == 6
+
+
+@needs_gpu
+def test_a_capture_outlives_an_earlier_one_that_also_multiplied():
+    x, w = randn(16, 32768), randn(32768, 16)  # cuBLAS splits such a sum through its workspace.
+    first = compiled(lambda x, w: (x @ w).sin(), cuda_graphs=True)
+    second = compiled(lambda x, w: (x @ w) * 2, cuda_graphs=True)
+    for run in (first, first, second, second):
+        run(x, w)
+    # Once no call is under way, no workspace may be left in a capture's memory.
+    private_blocks = (
+        block
+        for segment in torch.cuda.memory_snapshot()
+        if segment["segment_pool_id"] != (0, 0)
+        for block in segment["blocks"]
+    )
+    assert all(b["size"] < 2**20 or b["state"] == "inactive" for b in private_blocks)
+    del first, run
+    gc.collect()
+    torch.cuda.empty_cache()
+    bystander = torch.zeros(2**25, device=DEVICE)
+    assert_close(second(x, w), (x @ w) * 2)
+    assert not bystander.any()
+
+
+@needs_gpu
+def test_a_replay_waits_for_a_stream_that_still_reads_the_last_result(counts):
+    run, x, side = compiled(torch.sin, cuda_graphs=True), randn(1024), torch.cuda.Stream()
+    run(x)
+    result, expected = run(x), x.sin()[1:] + 1
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        spin(200_000_000)
+        read = result[1:] + 1
+    result[1:].record_stream(side)
+    del result
+    run(x.zero_())
+    torch.cuda.synchronize()
+    assert_close(read, expected)
+    assert counts == {"captures": 1, "replays": 2}
+
+
+@needs_gpu
+def test_a_replay_on_another_stream_waits_for_the_one_before(counts):
+    run, x, side = compiled(torch.sin, cuda_graphs=True), randn(1024), torch.cuda.Stream()
+    run(x)
+    result, expected = run(x), x.sin() + 1
+    torch.cuda.synchronize()
+    spin(200_000_000)
+    read = result + 1
+    del result
+    with torch.cuda.stream(side):
+        run(x.zero_())
+    torch.cuda.synchronize()
+    assert_close(read, expected)
+
+
+@torch.library.custom_op("fuser_tests::waits_unseen", mutates_args=())
+def waits_unseen(x: torch.Tensor) -> torch.Tensor:
+    """torch's sync debug mode does not see a wait for an event."""
+    torch.cuda.current_stream().record_event().synchronize()
+    return x + 1
+
+
+waits_unseen.register_fake(torch.empty_like)
+
+
+@needs_gpu
+def test_a_capture_that_fails_warns_and_leaves_torch_working():
+    x, stream = randn(4, 4), torch.cuda.current_stream()
+    run = compiled(lambda x: waits_unseen(x.sin()).cos(), cuda_graphs=True)
+    with pytest.warns(RuntimeWarning, match="capture failed"):
+        for _ in range(3):
+            assert_close(run(x), (x.sin() + 1).cos())
+    assert torch.cuda.current_stream() == stream
+    assert not torch.equal(torch.rand(8, device=DEVICE), torch.rand(8, device=DEVICE))
+    torch.cuda.empty_cache()
+    other = compiled(torch.cos, cuda_graphs=True)
+    assert_close([other(x) for _ in range(3)], [x.cos()] * 3)

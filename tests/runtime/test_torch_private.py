@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import DEVICE, needs_gpu, randn
+from support.programs import run_python
 from torch import fx
 from torch.testing import assert_close
 
@@ -149,6 +150,30 @@ def test_devices_streams_and_allocation():
         assert not stream.query()
     x = private.cuda_allocator()((2, 3), (1, 2), torch.half)
     assert (x.shape, x.stride(), x.dtype, x.is_cuda) == ((2, 3), (1, 2), torch.half, True)
+
+
+@needs_gpu
+def test_cublas_workspaces_are_freed():
+    x = randn(8, 8)
+    x @ x
+    before = torch.cuda.memory_allocated()
+    private.clear_cublas_workspaces()
+    assert torch.cuda.memory_allocated() < before
+
+
+@pytest.mark.slow
+def test_record_stream_is_watched():
+    """In a process of its own, since the op takes only one watcher."""
+    script = """
+import torch
+from fuser.runtime.common import torch_private as private
+watcher = private.watch_record_stream(lambda tensor, stream: print(len(tensor), stream.device))
+try:
+    torch.ones(3)[1:].record_stream(torch.Stream(device="cpu"))
+except NotImplementedError as error:
+    print("'CPU' backend" in str(error))
+"""
+    assert run_python(script).split() == ["2", "cpu", "True"]
 
 
 def test_operators():
