@@ -11,6 +11,7 @@ from typing import Any, ParamSpec
 from fuser.frontend.definition import FusionDefinition
 from fuser.frontend.executor import FusionExecutorCache
 from fuser.frontend.fusion import Fusion, checked_state
+from fuser.runtime.common.forking import free_after_fork
 
 P = ParamSpec("P")
 
@@ -22,7 +23,7 @@ class LRUCache:
         self._capacity = max_fusions
         self._executors: OrderedDict[Hashable, FusionExecutorCache] = OrderedDict()
         self._lookups = self._hits = 0
-        self._lock = threading.Lock()
+        self._lock = free_after_fork(threading.Lock())
 
     def cache_compile(self, fusion: Fusion) -> FusionExecutorCache:
         """Nothing can be added to `fusion` afterwards, as other definitions may share it."""

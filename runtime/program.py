@@ -25,8 +25,16 @@ from fuser.dialects.fusion.program import is_sharded
 from fuser.runtime.cache import plan_cache
 from fuser.runtime.cache.tunings import Edits, Tuning
 from fuser.runtime.common.counters import COUNTERS
-from fuser.runtime.common.devices import DeviceLike, parse_device
-from fuser.runtime.common.signature import fake_mode_of, is_abstract, measure, without_objects
+from fuser.runtime.common.devices import ClusterTooLarge, DeviceLike, limit_clusters, parse_device
+from fuser.runtime.common.forking import free_after_fork
+from fuser.runtime.common.signature import (
+    Measures,
+    fake_mode_of,
+    is_abstract,
+    measure,
+    require_memory,
+    without_objects,
+)
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile import binaries, segments
 from fuser.runtime.compile.compiler import Options
@@ -45,7 +53,7 @@ __all__ = ["MAX_SIGNATURES", "Options", "Program", "clear_caches"]
 MAX_SIGNATURES = 1024
 _DEFAULTS = Options()
 _recording = profiler.RECORDS.get
-_lock = threading.Lock()
+_lock = free_after_fork(threading.Lock())
 _programs: WeakSet[Program] = WeakSet()
 
 
@@ -132,21 +140,37 @@ class Program(Planner):
             COUNTERS.signature_hits += 1
             return known.bound
         measures, place = measure(self.inputs, inputs), self._device_for(inputs, device)
-        has_no_data = is_abstract(without_objects(self.inputs, inputs))
-        variant = self._variant(inputs, measures, place, has_no_data)
-        is_final, is_general = known is not None or key is None or has_no_data, False
-        if is_final:
-            shared, values = self._match(inputs, measures, variant, place.type == "cuda")
-        else:
-            self._history.note_new_sizes(measures.numbers)
-            (shared, values), is_general = self._match_new_sizes(inputs, measures, variant, place)
-        bound = BoundPlan(self.lines.executable(shared), values, place, self._is_boxed)
+        try:
+            call = self._new_call(
+                inputs, measures, place, is_final=known is not None or key is None
+            )
+        except ClusterTooLarge as error:
+            if not limit_clusters(place, error.blocks // 2):
+                raise
+            return self.prepare(inputs, device)
         if key is not None:
             with _lock:
                 if len(self._calls) >= MAX_SIGNATURES:
                     del self._calls[next(iter(self._calls))]
-                self._calls[key] = _Call(bound, is_general, is_final, is_final)
-        return bound
+                self._calls[key] = call
+        return call.bound
+
+    def _new_call(
+        self, inputs: Sequence[Input], measures: Measures, device: torch.device, is_final: bool
+    ) -> _Call:
+        """If `is_final`, the plan is a specialised one, whatever calls came before."""
+        has_no_data = is_abstract(without_objects(self.inputs, inputs))
+        variant = self._variant(inputs, measures, device, has_no_data)
+        is_final, is_general = is_final or has_no_data, False
+        if is_final:
+            shared, values = self._match(inputs, measures, variant, device.type == "cuda")
+        else:
+            self._history.note_new_sizes(measures.numbers)
+            (shared, values), is_general = self._match_new_sizes(inputs, measures, variant, device)
+        if not (has_no_data or shared.plan.has_fences):  # A fence may give an input its memory.
+            require_memory(self.inputs, inputs)
+        bound = BoundPlan(self.lines.executable(shared), values, device, self._is_boxed)
+        return _Call(bound, is_general, is_steady=is_final, is_final=is_final)
 
     @property
     def last_plan(self) -> Plan | None:

@@ -12,12 +12,13 @@ from fuser.frontend.definition import FusionDefinition, from_program
 from fuser.frontend.lru import describe_cache
 from fuser.runtime import saved
 from fuser.runtime.common.facade import Facade, state_of
+from fuser.runtime.common.forking import free_after_fork
 from fuser.runtime.compile.disk_cache import cache_folder
 from fuser.runtime.compile.identity import digest
 from fuser.runtime.program import clear_caches
 
 _MAX_FUSIONS = 16384
-_lock = threading.RLock()
+_lock = free_after_fork(threading.RLock())
 
 
 class Registry:

@@ -14,6 +14,7 @@ from fuser.dialects.sched.device import DeviceSpec
 from fuser.runtime.cache.tunings import Edits, Tunings
 from fuser.runtime.common.diagnostics import trace
 from fuser.runtime.common.encoding import DecodeError, decode, encode
+from fuser.runtime.common.forking import free_after_fork
 from fuser.runtime.common.signature import Measures, objection
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.compile import disk_cache
@@ -46,7 +47,7 @@ class Variant(NamedTuple):
 
 class PlanCache:
     def __init__(self, key: str) -> None:
-        self.compiling = threading.RLock()
+        self.compiling = free_after_fork(threading.RLock())
         """Held from a miss until the plan is added, so that two threads do not both compile it."""
         self.tunings = Tunings(key)
         self._key = key
@@ -124,7 +125,7 @@ class PlanCache:
 
 
 _clock = count(1)
-_lock = threading.Lock()
+_lock = free_after_fork(threading.Lock())
 _alive: WeakValueDictionary[str, PlanCache] = WeakValueDictionary()
 _recent: OrderedDict[str, PlanCache] = OrderedDict()
 

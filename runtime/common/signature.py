@@ -13,7 +13,7 @@ from fuser.dialects.common.expr import Condition, Expr
 from fuser.dialects.common.tensor import ALIGNMENT, OBJECT, Passing, Tensor
 from fuser.dialects.fusion.program import CheckOp, GuardOp, entry_of, with_named_sizes
 from fuser.dialects.text import place_of
-from fuser.runtime.common.torch_private import FakeTensor, FakeTensorMode
+from fuser.runtime.common.torch_private import FakeTensor, FakeTensorMode, is_lazy_zero
 from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
 
 _CATEGORIES = {
@@ -157,6 +157,20 @@ def measure(declared: Sequence[Tensor], inputs: Sequence[Input]) -> Measures:
         matters += [True] * len(sizes)
         matters += *(has_elements and size > 1 for size in sizes), has_elements
     return Measures(numbers, matters)
+
+
+def require_memory(declared: Sequence[Tensor], inputs: Sequence[Input]) -> None:
+    """Raises `InputError` for a tensor that reaches past the end of its storage."""
+    for position, (kind, value) in enumerate(zip(declared, inputs)):
+        if kind.passing is Passing.MEMORY and isinstance(value, torch.Tensor) and value.numel():
+            steps = ((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
+            last = value.numel() - 1 if value.is_contiguous() else sum(steps)
+            needed = (value.storage_offset() + last + 1) * value.itemsize
+            if (held := 0 if is_lazy_zero(value) else value.untyped_storage().nbytes()) < needed:
+                raise InputError(
+                    f"input {position}: expected a storage of {needed} bytes or more, got one of "
+                    f"{held}; was it freed or resized?"
+                )
 
 
 def _check_scalar(position: int, dtype: DType, value: object) -> None:

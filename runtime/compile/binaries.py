@@ -7,18 +7,19 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from fuser.runtime.common.counters import COUNTERS
 from fuser.runtime.common.diagnostics import leaving_repro, traced
 from fuser.runtime.common.encoding import decode, encode
+from fuser.runtime.common.forking import MAX_WAIT_SECONDS, free_after_fork
 from fuser.runtime.compile import disk_cache
 from fuser.runtime.compile.identity import digest
 from fuser.runtime.compile.nvrtc import NVRTC_ID, Binary, compile_source
 from fuser.runtime.compile.plan import Kernel
 
 _MAX_BINARIES = 1024
-_lock = threading.Lock()
+_lock = free_after_fork(threading.Lock())
 # Futures, so that threads share a compile in flight, and Ctrl-C does not lose it.
 _binaries: OrderedDict[str, Future[Binary]] = OrderedDict()
 
@@ -46,6 +47,19 @@ def _result(kernel: Kernel, future: Future[Binary]) -> Binary:
 def forget() -> None:
     with _lock:
         _binaries.clear()
+
+
+def _finish_before_fork() -> None:
+    """NVRTC has locks of its own."""
+    wait(list(_binaries.values()), MAX_WAIT_SECONDS)
+
+
+def _drop_unfinished() -> None:
+    for key in [key for key, future in _binaries.items() if not future.done()]:
+        del _binaries[key]
+
+
+os.register_at_fork(before=_finish_before_fork, after_in_child=_drop_unfinished)
 
 
 def _request(kernel: Kernel, arch: int, pool: ThreadPoolExecutor) -> Future[Binary]:

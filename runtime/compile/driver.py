@@ -16,6 +16,7 @@ from fuser.passes.kernels.form_kernels import FormKernelsPass
 from fuser.passes.segmentation.segment import SegmentPass
 from fuser.runtime.common.counters import COUNTERS
 from fuser.runtime.common.diagnostics import Dump, InternalError, dump_root, leaving_repro, traced
+from fuser.runtime.common.forking import free_after_fork
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.compile import workers
 from fuser.runtime.compile.compiler import Options, run_passes
@@ -24,7 +25,7 @@ from fuser.runtime.compile.plan import Hint, Plan
 from fuser.runtime.compile.reading import plan_of
 from fuser.runtime.compile.segments import Build, Recover, can_link, compile_and_link
 
-_compiling_here = threading.Lock()
+_compiling_here = free_after_fork(threading.Lock())
 
 
 def compile_plan(

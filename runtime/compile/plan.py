@@ -236,6 +236,10 @@ class Plan:
     def is_general(self) -> bool:
         return any(hint.step for hint in self.hints)
 
+    @cached_property
+    def has_fences(self) -> bool:
+        return any(isinstance(step, OperatorCall) and step.is_fence for step in self.steps)
+
     @property
     def has_fallbacks(self) -> bool:
         return any(isinstance(step, Fallback) for step in self.steps)

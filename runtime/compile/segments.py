@@ -22,6 +22,7 @@ from fuser.dialects.sched.params import ParamsOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.guards import necessary
 from fuser.passes.segmentation.standalone import Extractor
+from fuser.runtime.common.forking import free_after_fork
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.compile import workers
 from fuser.runtime.compile.compiler import Options, lower
@@ -36,7 +37,7 @@ Build = Callable[[Sequence[Kernel]], Sequence[Future[Any]]]
 _MAX_SEGMENTS = 1024
 _MAX_PLANS = 16
 """For one segment."""
-_lock = threading.Lock()
+_lock = free_after_fork(threading.Lock())
 _compiled: OrderedDict[Hashable, list[Plan]] = OrderedDict()
 
 

@@ -29,6 +29,14 @@ def signature_function(declared: Sequence[Tensor], trusts_inputs: bool = False) 
     return _signature_function(tuple((k.passing, k.dtype, k.binds is not None) for k in declared))
 
 
+def _alignment_of(tensor: str) -> str:
+    """Code for it. A tensor whose storage was freed has only its offset as an address, and gets a
+    negative number. Most addresses are too high to need that test."""
+    offset = f"{tensor}.storage_offset() * {tensor}.itemsize"
+    has_memory = f"(p := {tensor}.data_ptr()) >> 40 or p != {offset}"
+    return f"(p % {ALIGNMENT} if {has_memory} else ~(p % {ALIGNMENT}))"
+
+
 def _trusting_signature_function(declared: Sequence[Tensor]) -> Signature:
     """A model has hundreds of inputs. A constant layout is quicker to check than to hash."""
     source = Source()
@@ -48,7 +56,7 @@ def _trusting_signature_function(declared: Sequence[Tensor]) -> Signature:
                     parts += f"{a}.shape", f"{a}.stride()"
                 elif kind.rank:
                     source.line(f"{check}({a}, {tuple(sizes)}, {tuple(strides)})")
-                parts.append(f"{a}.data_ptr() % {ALIGNMENT}")
+                parts.append(_alignment_of(a))
                 parts += [f"{a}.is_conj()"] if kind.dtype.is_complex else []
             source.line(f"return {listed(parts)}")
         source.line("except AssertionError: return None")
@@ -67,7 +75,7 @@ def _signature_function(kinds: tuple[tuple[Passing, DType, bool], ...]) -> Signa
         if passing is not Passing.SCALAR:
             tests.append(f"type({a}) in {plain}")
             parts += f"{a}.shape", f"{a}.stride()", f"{a}.dtype", f"{a}.device"
-            parts += f"{a}.data_ptr() % {ALIGNMENT}", f"{a}.is_neg()"
+            parts += _alignment_of(a), f"{a}.is_neg()"
             parts += [f"{a}.is_conj()"] if dtype.is_complex else []
         elif is_size:
             tests.append(f"type({a}) is int")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from functools import lru_cache
 
 import torch
+
+from fuser.runtime.common.forking import free_after_fork
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -12,6 +15,8 @@ _ROUNDS = 10
 _LOW = 0xFFFFFFFF
 _OFFSET_UNIT = 4  # torch counts words, and we count blocks of four
 _COUNTED_DRAWS = 4096
+# torch has no call that reads a generator's offset and advances it in one step.
+_offset_lock = free_after_fork(threading.Lock())
 
 
 def philox(seed: torch.Tensor, offset: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -40,8 +45,9 @@ def take_state(device: torch.device, draws: int = 1) -> torch.Tensor:
         return torch.empty(2, dtype=torch.int64, device=device).random_()
     else:
         generator = torch.cuda.default_generators[device.index]
-        seed, offset = generator.initial_seed(), generator.get_offset() // _OFFSET_UNIT
-        generator.set_offset((offset + draws) * _OFFSET_UNIT)
+        with _offset_lock:
+            seed, offset = generator.initial_seed(), generator.get_offset() // _OFFSET_UNIT
+            generator.set_offset((offset + draws) * _OFFSET_UNIT)
     state = torch.tensor([seed, offset], dtype=torch.uint64, device="cpu").view(torch.int64)
     return state.to(device, non_blocking=True)
 

@@ -16,7 +16,20 @@ def scaled_rows():
     return fd
 
 
+def shrunk(x, size):
+    x.untyped_storage().resize_(size)
+    return x
+
+
 MISTAKES = {
+    "freed storage": (
+        lambda x, y: [x, shrunk(y.clone(), 0), 1.0],
+        "input 1: expected a storage of",
+    ),
+    "view of freed storage": (
+        lambda x, y: [x, shrunk(torch.cat([y, y])[len(y) :], 0), 1.0],
+        "input 1: expected a storage of",
+    ),
     "too few": (lambda x, y: [x, y], "expected 3 inputs, got 2: input 2 is missing"),
     "too many": (lambda x, y: [x, y, 1.0, x], "expected 3 inputs, got 4"),
     "rank": (lambda x, y: [x, y[0], 1.0], "input 1: expected rank 2, got rank 1"),
@@ -84,3 +97,8 @@ def test_device_that_does_not_exist():
     with pytest.raises(RuntimeError, match="cuda:99"):
         fd.execute(inputs, device="cuda:99")
     assert fd.execute(inputs)[0].device.type == DEVICE
+
+
+def test_a_storage_that_is_too_short_is_refused():
+    with pytest.raises(RuntimeError, match="expected a storage of 96 bytes or more, got one of 64"):
+        scaled_rows().execute([shrunk(randn(3, 8), 64), randn(3, 8), 1.0])

@@ -1,12 +1,14 @@
 """What only a GPU shows: graph capture, streams, devices, and running out of memory."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import define, needs_gpu, randn
-from support.programs import centered, check_centered, linear_plus, program_of
+from support import DEVICE, define, needs_gpu, randn
+from support.programs import centered, check_centered, linear_plus, program_of, run_python
 
+from fuser import DataType
 from fuser.runtime.measure import profiler
 
 pytestmark = needs_gpu
@@ -116,3 +118,53 @@ def test_a_profile_reports_a_bandwidth_that_the_device_can_have():
         for _ in range(10):
             run([x])
     assert 10 < max(call.peak_percent for call in calls) < 110
+
+
+def test_threads_never_draw_the_same_numbers():
+    x = randn(4)
+    fd = define(lambda ops, x: ops.uniform(0.0, 1.0, x.shape(), dtype=DataType.Float), [x])
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            draws = list(pool.map(lambda _: fd.execute([x])[0], range(3000)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(torch.stack(draws).unique(dim=0)) == len(draws)
+
+
+ON_16_SMS = """
+import torch
+from cuda.bindings import driver
+from support import DEVICE, define, randn
+from support.programs import centered, check_centered
+
+def checked(status, *results):
+    assert not status, status
+    return results[0]
+
+x = randn(64, 128256)
+fd, device = define(centered, [x]), checked(*driver.cuDeviceGet(0))
+kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+sms = checked(*driver.cuDeviceGetDevResource(device, kind))
+parts = checked(*driver.cuDevSmResourceSplitByCount(1, sms, 0, 16))
+description = checked(*driver.cuDevResourceGenerateDesc(parts, 1))
+context = checked(*driver.cuGreenCtxCreate(description, device, 1))
+stream = checked(*driver.cuGreenCtxStreamCreate(context, 1, 0))
+print(fd._program().plan([x], x.device)[0].kernels[0].config.cluster)
+torch.cuda.synchronize()
+with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+    outputs = fd.execute([x])
+    torch.cuda.current_stream().synchronize()
+check_centered(outputs, x)
+print(fd._program().last_plan.kernels[0].config.cluster)
+"""
+
+
+@pytest.mark.skipif(
+    DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9, reason="needs clusters of 16"
+)
+def test_a_cluster_that_does_not_fit_part_of_a_gpu_is_planned_again():
+    """In a process of its own, since the device keeps the lower limit."""
+    wanted, got = map(int, run_python(ON_16_SMS).split())
+    assert got < wanted == 16
