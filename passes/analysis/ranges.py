@@ -13,7 +13,7 @@ from fuser.dialects.common.simplify import Simplifier
 
 # A thread takes several vectors of a short row, and loses little if it finds only a quarter of
 # them. Longer rows fill whole blocks, which would idle, so from here on the ranges only double.
-_WIDE_RANGE_ENDS = (1, 8, 32, 128, 512, 2048, 8192)
+_WIDE_RANGE_ENDS = (1, 8, 32, 128, 512, 2048)
 
 
 class Range(NamedTuple):

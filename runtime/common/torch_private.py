@@ -125,13 +125,14 @@ def clear_cublas_workspaces() -> None:
 
 def watch_record_stream(note: Callable[[Tensor, torch.Stream], None]) -> torch.library.Library:
     """Calls `note` before each `record_stream`, for as long as the result is kept."""
-    key, library = torch._C.DispatchKey.BackendSelect, torch.library.Library("aten", "IMPL")
+    key = torch._C.DispatchKey.BackendSelect
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
     def record_stream(keys: Any, tensor: Tensor, stream: torch.Stream) -> None:
         note(tensor, stream)
         torch.ops.aten.record_stream.default.redispatch(keys.remove(key), tensor, stream)
 
-    library.impl("record_stream", record_stream, key.name, with_keyset=True)
+    library.impl("record_stream", record_stream, key.name, with_keyset=True)  # type: ignore[no-untyped-call]
     return library
 
 
