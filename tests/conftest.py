@@ -6,6 +6,8 @@ import torch
 
 # No test reads or fills the user's disk cache. Those that test it turn it on in their own folder.
 os.environ["FUSER_CACHE_MB"] = "0"
+# A worker process would not see what a test patches. The workers' own test starts one.
+os.environ["FUSER_WORKERS"] = "0"
 
 # Several workers share the cores.
 torch.set_num_threads(1)

@@ -289,20 +289,22 @@ class Port(NamedTuple):
 
 
 def joint_inputs(joint: fx.Graph) -> dict[fx.Node, Port | None]:
-    """The inputs of forward. One port feeds several if it takes a tensor subclass."""
-    inputs = joint.find_nodes(op="placeholder")
+    """The inputs of forward. One port feeds several if it takes a tensor subclass. The body of a
+    nested region is partitioned by itself, and has no ports."""
+    inputs = (node for node in joint.find_nodes(op="placeholder") if "desc" in node.meta)
     return {node: _port(node.meta["desc"]) for node in inputs if node.name.startswith("primals")}
 
 
 def joint_results(joint: fx.Graph) -> list[tuple[fx.Node, Port]]:
     """What forward returns. The port is an input's if AOTAutograd copies the value to it."""
-    end = joint.output_node()
+    if "desc" not in (end := joint.output_node()).meta:
+        return []
     ports = zip(tree_leaves(end.args), map(_port, end.meta["desc"]), strict=True)
     return [(node, port) for node, port in ports if isinstance(node, fx.Node) and port]
 
 
 def differentiated_inputs(joint: fx.Graph) -> set[Port | None]:
-    outputs = joint.output_node().meta["desc"]
+    outputs = joint.output_node().meta.get("desc", ())
     whole = (getattr(each, "base", each) for each in outputs)  # a subclass returns its parts
     return {_port(each.grad_of) for each in whole if hasattr(each, "grad_of")}
 

@@ -64,6 +64,22 @@ def test_a_body_has_eagers_gradients(function):
     assert_like_eager(function, [randn(4, 4)])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch refuses to trace it")
+def test_a_body_may_read_what_forward_overwrites_later():
+    @torch.compiler.nested_compile_region
+    def scaled(x, scale):
+        return x * scale.flip(0)
+
+    def function(x, scale):
+        y = scaled(x, scale)
+        scale.add_(1)
+        return y
+
+    x, scale = randn(2).requires_grad_(), torch.tensor([10.0, 20.0], device=DEVICE)
+    compiled(function)(x, scale).sum().backward()
+    assert (x.grad.tolist(), scale.tolist()) == ([20, 10], [11, 21])
+
+
 def test_a_body_takes_dynamic_sizes():
     run = compiled(branching, dynamic=True)
     for length in (3, 5, 8):
