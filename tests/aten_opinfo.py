@@ -218,8 +218,10 @@ NEVER_VARIED = {
     (aten.hardtanh_backward.default, of_another_dtype),
     (aten._weight_norm_interface.default, with_gaps),
     (aten._weight_norm_interface.default, expanded),
+    *((aten.native_group_norm_backward.default, vary) for vary in VARIATIONS),
 }
-"""Autograd gives these gradients their input's dtype. Only backward sees the norms' strides."""
+"""No program sees these. Autograd gives the first two gradients their input's dtype, and only
+backward reads the norms. torch's gradient of a group norm assumes that its statistics are dense."""
 
 
 def variants_of(call):

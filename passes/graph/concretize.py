@@ -59,6 +59,15 @@ def extents_of(func: FuncOp) -> Iterable[Expr]:
     return dict.fromkeys(size for value in values for size in tensor(value).shape)
 
 
+def _checked_names(source: Tensor) -> set[str]:
+    """The symbols in those sizes, strides and values of an input that a call must match."""
+    strides = (
+        s for size, s in zip(source.shape, source.layout) if size != 1 and not source.is_empty
+    )
+    values = () if source.binds is None else (source.binds,)
+    return {name for expr in (*source.shape, *strides, *values) for name in expr.names}
+
+
 class _Concretizer(Unifier):
     def write_out_named_sizes(self) -> None:
         """Substitutes the sizes of `fusion.let`. They are short once min and max are resolved."""
@@ -102,12 +111,13 @@ class _Concretizer(Unifier):
 
     def pin_layouts(self) -> None:
         sizes = {size for source in self.func.inputs for size in source.shape}
+        checked = {name for source in self.func.inputs for name in _checked_names(source)}
         for source in self.func.inputs:
             if source.offset.name and self.facts.estimate(source.offset) == 0:
                 self.solve(source.offset)
             elif source.offset.name:
                 self.facts.holds(at_most(1, source.offset))
-            self._pin_strides(source, sizes)
+            self._pin_strides(source, sizes, checked)
 
     def _assume_equal(self, a: Expr, b: Expr) -> None:
         if not self.solve(a - b):
@@ -167,12 +177,12 @@ class _Concretizer(Unifier):
             self.facts.divides(part, factor.expr)
             divisor //= part
 
-    def _pin_strides(self, source: Tensor, sizes: set[Expr]) -> None:
+    def _pin_strides(self, source: Tensor, sizes: set[Expr], checked: set[str]) -> None:
         estimate = self.facts.estimate
         dims = [dim for dim, size in enumerate(source.shape) if size != 1 and not source.is_empty]
         for dim, stride in enumerate(source.layout):
             # No address depends on the stride of a size of 1, so the signature accepts any value.
-            if dim not in dims and stride.name and stride not in sizes:
+            if dim not in dims and stride.name and stride.name not in checked:
                 self.solve(stride - 1)
         dense = ONE
         for dim in sorted(dims, key=lambda dim: estimate(source.layout[dim])):

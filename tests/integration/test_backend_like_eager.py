@@ -105,6 +105,15 @@ def test_strides(name):
     assert_same(function, *make_inputs())
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, None, 1], lambda x: x[:, 1:4:3], lambda x: x[1:2, ::2], lambda x: x[:0, ::2]],
+)
+def test_a_dimension_of_size_1_with_a_symbolic_stride(view):
+    x = view(randn(24, 5))
+    assert_close(compiled(torch.exp, dynamic=True)(x), x.exp())
+
+
 def test_a_random_result_can_be_viewed_as_in_eager():
     assert_same(lambda p: p.bernoulli().view(-1), (randn(4, 3) > 0).float().t())
 

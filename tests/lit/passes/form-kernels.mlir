@@ -45,3 +45,15 @@ fusion.func @huge(%x: f16[65536, 65536]) -> (f16[65536, 65536]) {
   %y = fusion.abs %x : f16[65536, 65536]
   fusion.return %y
 }
+
+// -----
+// No address names this subscript, so the value is made to depend on it and it stays checked.
+// CHECK-LABEL: @one_row
+// CHECK:         sched.subscript {{.*}} below 1
+// CHECK:         sched.index g
+// CHECK:         %[[CHECKED:.*]] = fusion.where
+// CHECK-NEXT:    sched.store %[[CHECKED]]
+fusion.func @one_row(%x: f32[1], %index: i64[8]) -> (f32[8]) {
+  %y = fusion.gather %x, %index dim 0 : f32[8]
+  fusion.return %y
+}
