@@ -383,9 +383,8 @@ def forget_compiled(code: CodeType) -> None:
     reset_code(code)
 
 
-def stream_by_index(index: int) -> torch.Stream:
-    """Dynamo gives the user's streams numbers, which are valid while its compiled code runs."""
+def object_by_index(index: int) -> Any:
+    """Dynamo gives streams and events numbers, which are valid while its compiled code runs."""
     from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 
-    stream: torch.Stream = get_external_object_by_index(index)
-    return stream
+    return get_external_object_by_index(index)

@@ -12,6 +12,7 @@ import torch
 from fuser.dialects.fusion.arguments import Argument, Device, TorchConstant
 from fuser.runtime.common import torch_private
 from fuser.runtime.common.torch_private import HigherOrderOperator, OpOverload
+from fuser.runtime.library import streams
 
 Body = Callable[..., Sequence[Any]]
 
@@ -27,14 +28,6 @@ def _cond(is_true: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) 
     return (if_true if is_true else if_false)(*operands)
 
 
-def _enter_stream(index: int) -> torch.Stream:
-    """Gives the stream that was current."""
-    stream = torch_private.stream_by_index(index)
-    previous = torch.accelerator.current_stream(stream.device)
-    torch.accelerator.set_stream(stream)
-    return previous
-
-
 _OF_NUMBERS = {
     operator: "abs add and_ eq floordiv ge getitem gt le lshift lt mod mul ne neg not_ or_ pos pow "
     "rshift sub truediv xor",
@@ -44,7 +37,7 @@ _OF_NUMBERS = {
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "call": operator.call,
     "identity": lambda value: value,
-    "stream.enter": _enter_stream,
+    "stream.enter": streams.enter_stream,
     "stream.leave": torch.accelerator.set_stream,
     **{
         f"{module.__name__}.{name}": getattr(module, name)
@@ -64,6 +57,8 @@ _SHORT_CUTS: dict[str, Callable[..., Any]] = {
     "fuser.keys.default": draw_keys,
     "higher_order.cond": _cond,
     "higher_order.invoke_subgraph": lambda body, name, *operands: body(*operands),
+    "streams.record_event.default": streams.record_event,
+    "streams.wait_event.default": streams.wait_event,
 }
 _NAMES = {function: name for name, function in FUNCTIONS.items()}
 

@@ -154,6 +154,17 @@ def test_no_read_moves_ahead_of_a_wait():
 
 
 @needs_gpu
+def test_an_event_is_recorded_after_the_work_before_it():
+    x, event = randn(64), torch.cuda.Event()
+    run = compiled(lambda x: (x.sin(), event.record())[0])
+    for _ in range(2):
+        keep_busy(torch.cuda.current_stream())
+        run(x)
+        event.synchronize()
+        assert torch.cuda.current_stream().query()
+
+
+@needs_gpu
 def test_work_runs_on_the_stream_that_the_function_chose():
     side, late = torch.cuda.Stream(), torch.zeros(64, device=DEVICE)
 

@@ -322,13 +322,13 @@ def test_what_a_joint_graph_tells():
 
 
 @needs_gpu
-def test_stream_by_index():
+def test_object_by_index():
     stream, found = torch.cuda.Stream(), []
 
     def backend(module, examples):
         marks = (node.meta.get("custom", {}).get("stream") for node in module.graph.nodes)
         index = next(mark for mark in marks if mark is not None)
-        return lambda *args: found.append(private.stream_by_index(index)) or module(*args)
+        return lambda *args: found.append(private.object_by_index(index)) or module(*args)
 
     def function(x):
         with torch.cuda.stream(stream):
