@@ -381,3 +381,13 @@ def test_errors_have_nvfusers_classes(error, call):
         eval(call, {**globals(), "fd": fd, "x": fd.define_tensor([-1])})
     assert caught.type is error
     assert fd.validate_definition()[0] is False and not hasattr(fd, "fec")
+
+
+def test_recording_stops_at_the_op_that_passes_the_limit(monkeypatch):
+    monkeypatch.setattr("fuser.frontend.graph.graph.MAX_OPS", 3)
+    with FusionDefinition() as fd:
+        x = fd.ops.neg(fd.ops.neg(fd.ops.neg(fd.define_tensor([-1]))))
+        with pytest.raises(ValueError, match="neg: a definition may have 3 ops"):
+            fd.ops.neg(x)
+        fd.add_output(x)
+    assert_same(fd.execute([x := randn(4)]), [-x])

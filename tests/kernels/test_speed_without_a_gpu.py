@@ -1,5 +1,6 @@
 """What makes the workloads fast, as far as it shows in NVRTC's report and on the simulator."""
 
+import re
 from collections import Counter
 from math import prod
 
@@ -168,3 +169,12 @@ def test_short_odd_rows_leave_few_threads_idle(name, shape):
     fd = WORKLOADS[name].define(fuser, inputs)
     slots = prod(loop.extent for loop in fd.explain(inputs).kernels[0].loops)
     assert slots <= 1.15 * fd.execute(inputs)[0].numel()
+
+
+def test_a_wait_for_other_blocks_acquires_at_cluster_scope():
+    """The simulator has no memory model, and a wait at block scope passes on today's GPUs."""
+    fd, inputs = full_size("softmax_wide")
+    (kernel,) = fd.explain(inputs).kernels
+    waits = re.findall(r"mbarrier\.try_wait\.parity\.(\w+\.\w+)", kernel.source)
+    assert waits == ["relaxed.cluster", "acquire.cluster"], "one for each age of NVRTC"
+    assert "fence.acquire.sync_restrict::shared::cluster.cluster" in kernel.source
