@@ -29,7 +29,9 @@ class Fusion(Facade[FusionState]):
         return [handle for handle, _ in self._state.graph.outputs]
 
     def vals(self) -> list[Val]:
-        return list(self._state.graph.recording.numbers)
+        """Includes the reductions that ops such as `var_mean` do not return."""
+        graph = self._state.graph
+        return list(dict.fromkeys([*graph.recording.numbers, *graph.hidden_reductions()]))
 
     def add_input(self, input: Val) -> None:
         """Makes `input`, from `define_tensor` or `define_scalar`, the last of the inputs."""

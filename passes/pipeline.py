@@ -11,6 +11,7 @@ from fuser.passes.graph.concretize import ConcretizePass
 from fuser.passes.graph.cse import CsePass
 from fuser.passes.graph.fold_casts import FoldCastsPass
 from fuser.passes.graph.fold_views import FoldViewsPass
+from fuser.passes.graph.lay_out_calls import LayOutCallsPass
 from fuser.passes.graph.layouts import PropagateLayoutsPass
 from fuser.passes.graph.mark_aliases import MarkAliasesPass
 from fuser.passes.graph.move_pad import MovePadPass
@@ -74,6 +75,7 @@ def graph_passes() -> list[ModulePass]:
         MovePadPass(),
         FoldViewsPass(),  # the two before leave idle slices and pads
         CsePass(),
+        LayOutCallsPass(),  # before aliases, which take their layouts from it
         MarkAliasesPass(),  # before layouts, since an alias can have any
         PropagateLayoutsPass(),
         SegmentPass(),

@@ -7,6 +7,7 @@ from enum import Enum
 import torch
 
 from fuser.dialects.common.dtypes import DType
+from fuser.frontend.graph.enums import add_entries
 from fuser.frontend.graph.unsupported import refusal
 from fuser.runtime.common.torch_types import DTYPES
 
@@ -36,6 +37,9 @@ class DataType(Enum):
 
     def __repr__(self) -> str:
         return f"DataType.{self.name}"
+
+
+add_entries(DataType)
 
 
 def to_dtype(value: DataType) -> DType:

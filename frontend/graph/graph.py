@@ -22,6 +22,7 @@ from fuser.dialects.fusion.ops import CastOp, ConstantOp, GraphOp, SizeOp
 from fuser.dialects.fusion.program import CheckOp, FuncOp, LetOp, ReturnOp, agrees
 from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
 from fuser.frontend.graph.locations import current_location
+from fuser.frontend.graph.reals import truncated
 from fuser.frontend.graph.recording import Recording
 from fuser.passes.analysis.facts import names_in
 from fuser.runtime.common.facade import state_of
@@ -182,6 +183,10 @@ class RecordedGraph(ABC):
             self._checks.setdefault(condition, (message, self.location))
 
     @abstractmethod
+    def number_hidden(self, args: Sequence[object]) -> None:
+        """Records a call that gives those of `args` which no call has given yet."""
+
+    @abstractmethod
     def tensor(self, value: SSAValue) -> Val:
         """A new tensor handle for `value`."""
 
@@ -211,13 +216,18 @@ class RecordedGraph(ABC):
     def sizes(self, items: Iterable[Operand], op: str) -> list[Expr]:
         if not isinstance(items, Sequence):
             raise TypeError(f"{op}: expected a list of sizes, got {items!r}")
-        sizes = [state_of(item).size if isinstance(item, Val) else item for item in items]
+        sizes = [self._size_of(item) if isinstance(item, Val) else item for item in items]
         for item, size in zip(items, sizes):
             if not isinstance(size, Expr | int) or isinstance(size, bool):
                 raise RuntimeError(f"{op}: expected an int or an integer scalar, got {item!r}")
             if isinstance(item, Val):
                 self.handle(item, op)
         return [as_expr(size) for size in sizes if isinstance(size, Expr | int)]
+
+    def _size_of(self, handle: Val) -> Expr | None:
+        """As in nvFuser, a size that was computed in floating point is cast."""
+        state = state_of(handle)
+        return state.size if state.real is None else truncated(state.real, self.known)
 
     def require_size(self, size: Expr, op: str) -> Expr:
         self.require(at_most(0, size), f"{op}: a size cannot be negative, got {size}")
@@ -228,6 +238,7 @@ class RecordedGraph(ABC):
             return self.adopted.clone()
         mapping: dict[SSAValue, SSAValue] = {}
         updated: dict[SSAValue, SSAValue] = {}
+        overwritten: dict[SSAValue, SSAValue] = {}
         block = Block(arg_types=[value_of(handle).type for handle in self.inputs])
         for handle, argument in zip(self.inputs, block.args):
             mapping[value_of(handle)], argument.name_hint = argument, f"in{argument.index}"
@@ -236,6 +247,8 @@ class RecordedGraph(ABC):
             block.add_op(update := UpdateOp.of([mapping[target], mapping[value]], [tensor(target)]))
             inherit(update, value.owner)
             updated.setdefault(value, update.result)
+            overwritten[target] = update.result
+        updated = overwritten | updated
         returned = (value_of(handle) for handle, _ in self.outputs)
         block.add_op(ReturnOp.of([updated.get(value, mapping[value]) for value in returned]))
         names = [(name.name, size) for size, name in self._names.items()]

@@ -11,6 +11,7 @@ from fuser.dialects.common.dtypes import Number
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.frontend.graph.data_type import DataType
+from fuser.frontend.graph.reals import Ratio, Real
 from fuser.runtime.common.facade import Facade, state_of
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class ValState:
     """The value of an integer scalar as a size expression, so that it can stand in a shape."""
     number: Number | None = None
     """The value of a constant."""
+    real: Real | None = None
+    """The value of a floating-point scalar that was computed from sizes and constants."""
     was_reduced: bool = False
     """In promotion, the result of a reduction counts as having dimensions."""
     stride_order: tuple[int, ...] | None = None
@@ -80,6 +83,15 @@ def value_of(handle: Val) -> SSAValue:
 
 def type_of(handle: Val) -> Tensor:
     return tensor(state_of(handle).value)
+
+
+def real_value_of(handle: Val) -> Real | None:
+    """The value of a scalar, if it depends only on sizes and constants."""
+    state = state_of(handle)
+    number = state.number if state.size is None else state.size.constant
+    if isinstance(number, int | float):
+        return float(number)
+    return state.real if state.size is None else Ratio(state.size)
 
 
 def wrap_dim(dim: int, rank: int, op: str) -> int:

@@ -92,6 +92,7 @@ class Recording:
         name = target.rpartition(".")[2]
         positional = [_plain(arg, name) for arg in args]
         named = {key: _plain(arg, name) for key, arg in kwargs.items()}
+        self._graph.number_hidden([*positional, *named.values()])
         self._is_inside_call = True
         try:
             with self._graph.change(name):

@@ -10,11 +10,12 @@ from functools import reduce
 from xdsl.ir import SSAValue
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import ONE, Expr, as_expr, equal, maximum, minimum
+from fuser.dialects.common.expr import ONE, Expr, equal, maximum, minimum
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.ops import BroadcastOp
-from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
+from fuser.frontend.graph.handles import Operand, Val, real_value_of, type_of, value_of
+from fuser.frontend.graph.reals import truncated
 from fuser.frontend.scheduling.graph import SchedulableGraph
 from fuser.frontend.scheduling.handles import TensorView
 from fuser.runtime.common.facade import state_of
@@ -46,11 +47,14 @@ class OpsBase:
         result = self._like([handle], self._graph.cast(handle, dtype))
         old, new = state_of(handle), state_of(result)
         if dtype is type_of(handle).dtype:
-            new.size, new.number = old.size, old.number
-        elif dtype in (DType.i32, DType.i64):
+            new.size, new.number, new.real = old.size, old.number, old.real
+        elif dtype in (DType.i32, DType.i64) and old.size is not None:
             new.size = old.size
-            if isinstance(old.number, float) and abs(old.number) < 2**31:
-                new.size = as_expr(int(old.number))
+        elif (real := real_value_of(handle)) is not None:
+            if dtype in (DType.i32, DType.i64):
+                new.size = truncated(real, self._graph.known)
+            elif dtype in (DType.f32, DType.f64):
+                new.real = real
         return result
 
     def _broadcast(self, values: Sequence[SSAValue], op: str) -> list[SSAValue]:

@@ -10,7 +10,8 @@ from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.elementwise import ELEMENTWISE, Promotion
 from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, BoundaryOp, CopyOp, WhereOp
 from fuser.frontend.graph.data_type import DataType, to_dtype
-from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
+from fuser.frontend.graph.handles import Operand, Val, real_value_of, type_of, value_of
+from fuser.frontend.graph.reals import real_of
 from fuser.frontend.ops.base import OpsBase
 from fuser.frontend.ops.promotion import promote
 from fuser.frontend.ops.sizes import size_of
@@ -48,6 +49,10 @@ class ElementwiseOps(OpsBase):
         sizes = [size for handle in handles if (size := state_of(handle).size) is not None]
         if len(sizes) == len(handles) and dtype in (DType.i1, DType.i32, DType.i64):
             state_of(result).size = size_of(name, sizes, dtype is DType.i1, graph.known)
+        elif dtype in (DType.f32, DType.f64) and not result.is_tensor():
+            reals = [real for handle in handles if (real := real_value_of(handle)) is not None]
+            if len(reals) == len(handles):
+                state_of(result).real = real_of(name, reals, graph.known)
         return result
 
     def _without_meaning(self, name: str, handles: Sequence[Val], dtype: DType) -> Val:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.ir import SSAValue
 
 from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.ops import ReductionOp
 from fuser.frontend.graph.graph import RecordedGraph
 from fuser.frontend.graph.handles import Operand, Val, type_of, value_of
+from fuser.frontend.graph.recording import handles_in
 from fuser.frontend.scheduling.calls import SchedulingCalls
 from fuser.frontend.scheduling.domains import Domain
 from fuser.frontend.scheduling.handles import TensorView
@@ -19,6 +22,7 @@ class SchedulableGraph(RecordedGraph):
         super().__init__()
         self.domains: dict[TensorView, Domain] = {}
         """What the scheduling calls have made of each tensor's axes."""
+        self._hidden: dict[ReductionOp, TensorView] = {}
         self.sched = SchedulingCalls(self)
 
     @property
@@ -47,13 +51,23 @@ class SchedulableGraph(RecordedGraph):
     def tensors(self) -> list[TensorView]:
         """All that the user has got, and the reductions that ops such as `var_mean` hide."""
         handles = (each for each in self.recording.numbers if isinstance(each, TensorView))
-        tensors = [*handles, *self.domains]
-        shown = {value_of(tensor).owner for tensor in tensors if state_of(tensor).was_reduced}
+        return list(dict.fromkeys([*handles, *self.domains, *self.hidden_reductions()]))
+
+    def hidden_reductions(self) -> list[TensorView]:
+        """Those that an op, such as `sum` with `keepdim`, has computed and not returned."""
+        known = (*self.recording.numbers, *self.domains)
+        shown = {value_of(each).owner for each in known if state_of(each).was_reduced}
         for op in self.block.ops:
-            if isinstance(op, ReductionOp) and op not in shown:
-                tensors.append(hidden := self.tensor(op.results[0]))
-                state_of(hidden).was_reduced = True
-        return list(dict.fromkeys(tensors))
+            if isinstance(op, ReductionOp) and op not in shown and op not in self._hidden:
+                self._hidden[op] = self.tensor(op.results[0])
+                state_of(self._hidden[op]).was_reduced = True
+        return list(self._hidden.values())
+
+    def number_hidden(self, args: Sequence[object]) -> None:
+        if self._hidden:
+            unnumbered = {each for each in handles_in(args) if each not in self.recording.numbers}
+            if not unnumbered.isdisjoint(self._hidden.values()):
+                self.sched.tensors()
 
 
 def graph_of(handle: Val) -> SchedulableGraph:

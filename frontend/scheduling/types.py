@@ -5,6 +5,8 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import TypeVar
 
+from fuser.frontend.graph.enums import add_entries
+
 E = TypeVar("E", bound=Enum)
 
 
@@ -47,6 +49,9 @@ class LoadStoreOpType(Enum):
     load_matrix = auto()
     cp_async = auto()
     tma = auto()
+
+
+add_entries(ParallelType, MemoryType, CacheOp, LoadStoreOpType)
 
 
 def member(enum: type[E], value: object, op: str) -> E:

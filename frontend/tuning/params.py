@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from fuser.dialects.sched.kernel import kernels_of
 from fuser.dialects.sched.params import SETTINGS, Settings, Value, complaint
 from fuser.frontend.graph.data_type import DataType
+from fuser.frontend.graph.enums import add_entries
 from fuser.passes.heuristics.edits import decide
 from fuser.runtime.autotune.draft import Draft
 from fuser.runtime.common.facade import Facade, facade_of, state_of
@@ -27,6 +28,7 @@ SchedulerType = Enum(
     "none no_op pointwise reduction inner_persistent outer_persistent inner_outer_persistent "
     "transpose resize matmul expr_eval",
 )
+add_entries(SchedulerType)
 
 INDEX_BITS = {DataType.Int32: 32, DataType.Int: 64}
 _INDEX_TYPES = {bits: index_type for index_type, bits in INDEX_BITS.items()}

@@ -79,10 +79,14 @@ class Layouts:
         if isinstance(value.owner, ScatterOp) and type_.offset == 0:
             return self.storage(value.owner.destination)
         if value not in self._storage:
-            order = iter(preferred := self._order(value))
-            dims = [next(order) if dim in preferred else dim for dim in range(type_.rank)]
+            dims = self.dims_in_memory(value)
             self._storage[value] = replace(type_, strides=type_.dense_strides(dims) or None)
         return self._storage[value]
+
+    def dims_in_memory(self, value: SSAValue) -> list[int]:
+        """All the dimensions of `value`, from the outermost to the innermost."""
+        order = iter(preferred := self._order(value))
+        return [next(order) if dim in preferred else dim for dim in range(tensor(value).rank)]
 
     def _lay_out_tables(self, func: FuncOp) -> None:
         """A value that is broadcast into larger work takes the order of that work, so that only the
@@ -157,6 +161,8 @@ def lay_out_results(func: FuncOp, facts: Facts) -> None:
     end: Operation = func.terminator
     for position, declared in enumerate(func.outputs.data):
         value = end.operands[position]
+        if value.owner is func.block and tensor(value).passing is Passing.HOST:
+            continue  # A CPU tensor that is returned as it is stays on the CPU.
         has_layout = not isinstance(value.owner, GraphOp) or tensor(value).strides is not None
         type_ = layouts.storage(value)
         if declared.strides is not None and not has_layout:
