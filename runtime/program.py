@@ -189,21 +189,27 @@ class Program(Planner):
             with _lock:
                 self._calls.clear()
 
+    def forget_calls(self) -> None:
+        self._calls.clear()
+
+    def forget_sizes(self) -> None:
+        self._history = SizeHistory(self.inputs)
+
     def remember(self, tunings: Sequence[Tuning]) -> None:
         with self.cache.compiling, _lock:
             for tuning in tunings:
                 self.cache.tunings.add(tuning)
             for program in _programs:
                 if tunings and program.key == self.key:
-                    program._calls.clear()
+                    program.forget_calls()
 
 
 def clear_caches() -> None:
     """Forgets what is in memory. The disk cache stays."""
     with _lock:
         for program in _programs:
-            program._calls.clear()
-            program._history = SizeHistory(program.inputs)
+            program.forget_calls()
+            program.forget_sizes()
     plan_cache.forget()
     segments.forget()
     binaries.forget()

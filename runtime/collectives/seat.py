@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from fuser.runtime.collectives.ops import TEAMS
-from fuser.runtime.collectives.world import Grid, GroupRef, Team, World, timeout_of, weakly
+from fuser.runtime.collectives.world import Grid, GroupRef, Team, World, weakly
+from fuser.runtime.common.torch_private import timeout_of
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -7,7 +7,6 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fuser.runtime.common.signature import InputError
+from fuser.runtime.common.torch_private import timeout_of
 
 GroupRef = Callable[[], "dist.ProcessGroup | None"]
 
@@ -140,9 +140,3 @@ def local_rank() -> int:
 
 def local_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", current_world().size))
-
-
-def timeout_of(group: Any) -> timedelta:
-    """torch has no public way to read it."""
-    options = (getattr(group._get_backend(d), "options", None) for d in group._device_types)
-    return min((each._timeout for each in options if each), default=dist.default_pg_timeout)

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from types import CodeType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, fx
 from torch._C._distributed_c10d import Store
 from torch._ops import HigherOrderOperator, OpOverload
@@ -97,6 +99,19 @@ def waited_for(tensor: Tensor) -> Tensor:
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def timeout_of(group: Any) -> timedelta:
+    """That of a process group."""
+    options = (getattr(group._get_backend(d), "options", None) for d in group._device_types)
+    return min((each._timeout for each in options if each), default=dist.default_pg_timeout)
+
+
+def strided_shard(dim: int, split_factor: int) -> Any:
+    """A DTensor's placement for a dimension that is cut again by a later axis of the mesh."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=split_factor)
 
 
 # CUDA. The public forms of these cost microseconds at each launch. A build of torch without CUDA

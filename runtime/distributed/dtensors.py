@@ -19,7 +19,7 @@ from fuser.dialects.common.sharding import (
     splits_of,
 )
 from fuser.runtime.common.signature import InputError
-from fuser.runtime.common.torch_private import waited_for
+from fuser.runtime.common.torch_private import strided_shard, waited_for
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -80,9 +80,7 @@ def placements_of(sharding: Sharding, shape: Sequence[int]) -> tuple[Any, ...]:
             factor = blocks // prod(ranks for outer, ranks in cuts if outer * ranks <= blocks)
             is_plain = factor == 1
             placements.append(
-                names.Shard(each.dim)
-                if is_plain
-                else names._StridedShard(each.dim, split_factor=factor)
+                names.Shard(each.dim) if is_plain else strided_shard(each.dim, factor)
             )
         elif isinstance(each, Partial):
             placements.append(names.Partial(_REDUCE_OPS[each.kind]))

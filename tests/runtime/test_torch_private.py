@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,20 @@ def test_cudnn_attention_on_meta_tensors():
     q, k = (torch.ones(1, n, 16, 64, device="meta", requires_grad=True) for n in (4, 2))
     private.cudnn_attention(q, k, k, None, 0.0, True, None).sum().backward()
     assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
+
+
+def test_the_timeout_of_a_group():
+    timeout = timedelta(seconds=7)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    try:
+        assert private.timeout_of(dist.group.WORLD) == timeout
+    finally:
+        dist.destroy_process_group()
+
+
+def test_strided_shards():
+    placement = private.strided_shard(1, 2)
+    assert (placement.dim, placement.split_factor) == (1, 2)
 
 
 def test_waited_for():
