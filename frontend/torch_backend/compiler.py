@@ -13,7 +13,7 @@ from torch import fx
 from fuser.dialects.fusion.program import DonatedOp, entry_of
 from fuser.frontend.torch_backend import aten, unused_outputs, version_checks
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
-from fuser.frontend.torch_backend.graphs import streams, subgraphs
+from fuser.frontend.torch_backend.graphs import effects, streams, subgraphs
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
 from fuser.frontend.torch_backend.graphs.nodes import op_name, tensors_of
 from fuser.frontend.torch_backend.options import Options
@@ -78,6 +78,7 @@ class Compiler:
             garbage_collector_paused(),
         ):
             device = self._main_device(module.graph)
+            effects.untype_tokens(module.graph)
             streams.unwrap_synchronization(module)
             has_streams = kind != "body" and streams.switch_streams(module.graph)
             subgraphs.compile_bodies(module, self._compile_part)

@@ -37,15 +37,19 @@ class Simulator:
     def check_written(self, outputs: Sequence[torch.Tensor]) -> None:
         for position, value in enumerate(outputs):
             is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
-            written = self._written.get(value.untyped_storage()) if is_dense else None
-            if (
-                written is not None
-                and value.numel()
-                and len(written) * value.itemsize == value.untyped_storage().nbytes()
-            ):
+            if is_dense and value.numel() and (written := self._written_in(value)) is not None:
                 flags = torch.from_numpy(written)
                 if not flags.as_strided(value.shape, value.stride(), value.storage_offset()).all():
                     raise SimulationError(f"output {position} has unwritten elements")
+
+    def _written_in(self, value: torch.Tensor) -> Array | None:
+        """Memory that is viewed with elements of another size is not tracked from then on."""
+        storage = value.untyped_storage()
+        written = self._written.get(storage)
+        if written is not None and len(written) * value.itemsize != storage.nbytes():
+            del self._written[storage]
+            return None
+        return written
 
     def launch(self, step: Launch, slots: Mapping[int, Any]) -> None:
         func, config = step.kernel.func, step.kernel.config
@@ -111,7 +115,7 @@ class Simulator:
             size=size,
             first=first,
             start=start,
-            written=self._written.get(storage),
+            written=self._written_in(value),
             races=races.get(storage.data_ptr()),
             traffic=TRAFFIC.get(),
         )

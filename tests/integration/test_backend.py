@@ -97,6 +97,14 @@ PROGRAMS = {
         lambda: [randn(2, 3)],
     ),
     "complex": (lambda x: (torch.fft.rfft(x.sin()).conj() * 2).abs(), lambda: [randn(4, 4)]),
+    "views as other dtypes": (
+        lambda x: (x.sin(), (x * 2).view(torch.int16)[:, ::2] + 1),
+        lambda: [randn(2, 4)],
+    ),
+    "ops with effects": (
+        lambda x: torch.linalg.inv(x.exp()).sin(),
+        lambda: [torch.eye(3, device=DEVICE)],
+    ),
     "empty": (lambda x: (x.exp().sum(0), x[:, 1:] + 1), lambda: [randn(0, 3)]),
     "cond": (
         lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
