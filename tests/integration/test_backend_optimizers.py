@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import DEVICE, randn
+from support import DEVICE, needs_gpu, randn
 from support.backend import compiled, fresh_dynamo  # noqa: F401
 from torch import optim
 
@@ -107,6 +107,21 @@ def test_a_step_takes_a_few_launches(name, plans):
     steps = [step for plan in plans for step in plan.steps]
     assert sum(isinstance(step, Launch) for step in steps) == expected_launches
     assert not any(isinstance(step, Update | LibraryCall) for step in steps)
+
+
+@needs_gpu
+def test_a_cuda_graph_captures_the_tables():
+    ours, theirs = new_parameters(), new_parameters()
+    step, eager_step = (optim.AdamW(each, capturable=True).step for each in (ours, theirs))
+    run = compiled(lambda: step(), fullgraph=False)
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+    for _ in range(3):
+        graph.replay()
+    for _ in range(4):
+        eager_step()
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_a_step_counter_on_the_host_does_not_part_the_kernels():

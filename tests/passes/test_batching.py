@@ -12,6 +12,7 @@ import fuser
 from fuser.dialects.text import parse_module
 from fuser.lowering.kernel import table
 from fuser.passes.batching import batch_calls
+from fuser.runtime.autotune.search import autotune
 from fuser.runtime.compile import segments
 from fuser.runtime.compile.compiler import run_passes
 from fuser.runtime.compile.plan import Allocate, Launch, Release, plan_from_json, plan_to_json
@@ -75,6 +76,26 @@ def test_long_sums_spread_over_the_grid_beside_short_ones(index_bits):
         return ops.mul(total(ops, x, position), position + 1.5)
 
     assert launches(for_each(scaled, inputs, TOY_DEVICE, index_bits=index_bits), inputs) == [4, 4]
+
+
+@pytest.mark.slow
+def test_an_entry_can_take_a_cluster():
+    inputs = [randn(3), randn(90001), randn(129), randn(45000)]
+    fd = for_each(normalized, inputs)
+    assert launches(fd, inputs) == [4]
+    assert fd.explain(inputs).kernels[0].cluster > 1
+
+
+@pytest.mark.slow
+def test_a_batch_can_be_tuned():
+    fd = for_each(squares, inputs := INPUTS["odd"]())
+
+    def timer(bound):
+        return (1e-6 * (100 + abs(bound.plan.kernels[0].config.threads - 128)),)
+
+    report = autotune(fd._program(), inputs, timer=timer, candidates=8, progress=False)
+    assert report.settings == {"batch0": {"inner_threads": 128}}
+    assert launches(fd, inputs) == [5]
 
 
 def test_a_plan_serves_other_lengths_only_where_its_guards_hold_for_every_entry():
