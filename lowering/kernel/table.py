@@ -32,6 +32,7 @@ from fuser.lowering.kernel.kernel import LoweredKernel
 # A kernel takes this many bytes of parameters. Each column may be padded to its alignment.
 _MAX_PARAMETER_BYTES = 32764
 _MAX_PADDING = 16
+_ENTRIES_PER_LINE = 16  # A line of the constant cache holds this many 32-bit sizes.
 
 
 def tabulate(func: gpu.FuncOp, largest_batch: int) -> None:
@@ -79,7 +80,11 @@ def _capacity(func: gpu.FuncOp, largest_batch: int) -> int:
     most = (_MAX_PARAMETER_BYTES - _MAX_PADDING * len(types)) // row_bytes
     if most < 1:
         raise PassFailedException(f"@{func.sym_name.data} has too many parameters for a batch")
-    return min(next_power_of_two(largest_batch), most)
+    if largest_batch <= _ENTRIES_PER_LINE:
+        return min(next_power_of_two(largest_batch), most)
+    # Columns that lie a power of two apart would compete for the same sets of the constant cache.
+    lines = ceil_div(largest_batch, _ENTRIES_PER_LINE) | 1
+    return min(lines * _ENTRIES_PER_LINE, most)
 
 
 def _bytes_of(type_: Attribute, index_bytes: int) -> int:

@@ -238,7 +238,7 @@ def test_passes_scalars_by_value(mock, name, value, dtype):
 
 @pytest.mark.parametrize("index_bits", [32, 64])
 def test_passes_a_table_and_pools_its_workspaces(mock, index_bits):
-    inputs = [torch.randn(length) for length in (5, 9001, 64, 3, 700)]
+    inputs = [torch.randn(length) for length in (9001, 700, *range(3, 19))]
     with fuser.FusionDefinition() as fd:
         for number, x in enumerate(inputs):
             tensor = fd.define_tensor(x.shape, contiguity=True)
