@@ -76,13 +76,14 @@ class Program(Planner):
         *,
         recover: Recover | None = None,
         is_boxed: bool = False,
+        refuses_overlap: bool = False,
     ) -> None:
         """If `is_boxed`, calls come as from AOTAutograd: it has checked the inputs' classes, dtypes
         and devices, and a run empties their list so that each is freed after its last use."""
         super().__init__(module, options, recover)
         self._has_mesh = is_sharded(module)
         self._signature = signature_function(self.inputs, trusts_inputs=is_boxed)
-        self._is_boxed = is_boxed
+        self._is_boxed, self._refuses_overlap = is_boxed, refuses_overlap
         self._calls: dict[Hashable, _Call] = {}
         self._last: BoundPlan | None = None
         with _lock:
@@ -169,7 +170,9 @@ class Program(Planner):
             (shared, values), is_general = self._match_new_sizes(inputs, measures, variant, device)
         if not (has_no_data or shared.plan.has_fences):  # A fence may give an input its memory.
             require_memory(self.inputs, inputs)
-        bound = BoundPlan(self.lines.executable(shared), values, device, self._is_boxed)
+        bound = BoundPlan(
+            self.lines.executable(shared), values, device, self._is_boxed, self._refuses_overlap
+        )
         return _Call(bound, is_general, is_steady=is_final, is_final=is_final)
 
     @property

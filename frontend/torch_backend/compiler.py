@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -24,6 +25,7 @@ from fuser.runtime.common import torch_private
 from fuser.runtime.common.diagnostics import traced
 from fuser.runtime.common.ir_lock import garbage_collector_paused
 from fuser.runtime.compile import workers
+from fuser.runtime.launch.overlap import InputsOverlap
 
 # Tracing a graph of this many nodes takes about as long as a worker takes to start.
 _LARGE_GRAPH = 50
@@ -46,6 +48,7 @@ class Compiler:
         self._device_type = "cuda" if any(each.is_cuda for each in self._examples) else "cpu"
         self._variants: unused_outputs.Variants | None = None
         self._version_checks: list[version_checks.VersionCheck] = []
+        self._can_start_again = True
         self._faulty_rules: dict[object, str] = {}
         self._compile_part = cache(self._as_function)
 
@@ -53,6 +56,7 @@ class Compiler:
         if self._device_type == "cpu" and not self._options.simulate:
             return self._module.forward
         if any(isinstance(each, list | tuple | dict) for each in inputs):  # from compiled autograd
+            self._can_start_again = False  # it empties those lists
             return torch_private.with_flat_inputs(self._module, inputs, self._trace)
         return self._trace(self._module, inputs)
 
@@ -103,7 +107,9 @@ class Compiler:
     def make_runner(
         self, module: fx.GraphModule, translated: Translated, device: torch.device, kind: str
     ) -> Boxed:
-        runner = Runner(module, translated, device, self._options.strict, self._options.matmul)
+        strict, matmul = self._options.strict, self._options.matmul
+        refuses = self._can_start_again and kind in ("forward", "inference")
+        runner = Runner(module, translated, device, strict, matmul, refuses_overlap=refuses)
         runner.compile_ahead()
         return runner
 
@@ -129,7 +135,7 @@ class Compiler:
             if workers.are_ready():  # they can work on backward while forward runs
                 omitted = unused_outputs.likely_omitted(backward.graph) if can_omit else []
                 self._backward_variants(backward)(tuple(omitted))
-        hidden: Callable[..., Any] = _hidden_from_dynamo(run)
+        hidden: Callable[..., Any] = _hidden_from_dynamo(_eager_on_overlap(run, module))
         return hidden
 
     def _partition(
@@ -179,6 +185,21 @@ class Compiler:
 def _prepare(graph: fx.Graph) -> None:
     aten.share_random_keys(graph)
     merge_equal_nodes(graph)
+
+
+def _eager_on_overlap(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+    """Tracing removes mutation for inputs that overlap as the examples did, and torch has no guard
+    against more overlap. Dynamo's graph still has its ops in the program's own order."""
+
+    def guarded(*args: Any) -> Any:
+        try:
+            return run(*args)
+        except InputsOverlap as overlap:
+            message = f"fuser: {overlap}, unlike when it was traced. Such calls run in ATen."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return module(*args)
+
+    return guarded
 
 
 def _restoring_the_stream(run: Boxed, device: torch.device) -> Boxed:

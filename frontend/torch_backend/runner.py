@@ -57,9 +57,16 @@ class Runner:
         device: torch.device,
         strict: bool,
         matmul: str = "auto",
+        refuses_overlap: bool = False,
     ) -> None:
         options = Options(matmul=matmul)
-        self.program = Program(translated.module, options, recover=self._recover, is_boxed=True)
+        self.program = Program(
+            translated.module,
+            options,
+            recover=self._recover,
+            is_boxed=True,
+            refuses_overlap=refuses_overlap,
+        )
         self.device = device
         self._module, self._constants, self._strict = module, translated.constants, strict
         self._examples = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]

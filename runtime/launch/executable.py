@@ -74,12 +74,13 @@ class BoundPlan:
         values: Mapping[str, int],
         device: torch.device,
         is_boxed: bool = False,
+        refuses_overlap: bool = False,
     ) -> None:
         self.executable, self.values, self.device = executable, values, device
         is_simulated = device.type == "cpu" and not executable.plan.is_abstract
         self.simulator = Simulator(self.plan.slots, values) if is_simulated else None
         run = executable.binder(device)(values, self._target(is_boxed))
-        self.run: Run = with_checked_writes(run, self.plan, values, is_boxed)
+        self.run: Run = with_checked_writes(run, self.plan, values, is_boxed, refuses_overlap)
 
     @property
     def plan(self) -> Plan:

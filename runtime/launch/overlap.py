@@ -1,7 +1,8 @@
 """Guards the fact that no input which a plan writes overlaps another input.
 
 A plan is compiled as if that were so. A call that breaks it runs on copies of the inputs
-concerned, so every step still reads the values that the inputs had when the call began.
+concerned, so every step still reads the values that the inputs had when the call began. A caller
+whose ops would have seen each other's writes has the call refused instead.
 """
 
 from __future__ import annotations
@@ -18,6 +19,10 @@ from fuser.runtime.common.torch_types import Input
 Run = Callable[[Sequence[Input]], list[torch.Tensor]]
 
 _MAX_REMEMBERED = 64
+
+
+class InputsOverlap(RuntimeError):
+    """Raised before anything has run."""
 
 
 class Footprint(NamedTuple):
@@ -49,10 +54,15 @@ class Footprint(NamedTuple):
 
 class OverlapGuard:
     def __init__(
-        self, run: Run, inputs: Sequence[Tensor], written: Sequence[int], values: Mapping[str, int]
+        self,
+        run: Run,
+        inputs: Sequence[Tensor],
+        written: Sequence[int],
+        values: Mapping[str, int],
+        refuses: bool,
     ) -> None:
         """`written` lists the inputs that `run` writes, in the order in which it does."""
-        self._run, self._written = run, dict.fromkeys(written)
+        self._run, self._written, self._refuses = run, dict.fromkeys(written), refuses
         self._footprints = {
             position: Footprint.of(layout, values)
             for position, layout in enumerate(inputs)
@@ -67,6 +77,8 @@ class OverlapGuard:
         addresses = tuple([inputs[position].data_ptr() for position in self._positions])
         if addresses not in self._known_apart:
             if clashes := list(self._clashes(addresses)):
+                if self._refuses:
+                    raise InputsOverlap("an input that is updated overlaps another input")
                 return self._run_on_copies(inputs, clashes)
             if len(self._known_apart) >= _MAX_REMEMBERED:
                 self._known_apart.clear()

@@ -17,12 +17,14 @@ def written_inputs(plan: Plan) -> list[int]:
     return list(dict.fromkeys(n for step in plan.steps for n in plan.overwritten_inputs(step)))
 
 
-def with_checked_writes(run: Run, plan: Plan, values: Mapping[str, int], is_boxed: bool) -> Run:
+def with_checked_writes(
+    run: Run, plan: Plan, values: Mapping[str, int], is_boxed: bool, refuses_overlap: bool = False
+) -> Run:
     """A boxed call comes from AOTAutograd, which has applied torch's rules already."""
     written = written_inputs(plan)
     if not written or plan.is_abstract:
         return run
-    guarded = OverlapGuard(run, plan.inputs, written, values)
+    guarded = OverlapGuard(run, plan.inputs, written, values, refuses_overlap)
     if is_boxed:
         return guarded
 

@@ -120,6 +120,19 @@ def test_a_whole_update_is_one_read_and_one_write():
     assert bytes_moved(function, x, *others) == 2 * x.nbytes
 
 
+def test_inputs_that_overlap_only_in_a_later_call():
+    def function(x, y):
+        x.mul_(2)
+        return y + 1
+
+    run, (x, y) = compiled(function), randn(2, 6)
+    run(x.clone(), y.clone())
+    ours, theirs = x.clone(), x.clone()
+    with pytest.warns(RuntimeWarning, match="overlaps another input"):
+        result = run(ours, ours[:])
+    torch.testing.assert_close((result, ours), (function(theirs, theirs[:]), theirs))
+
+
 def test_a_write_to_an_input_that_overlaps_itself():
     memory = torch.tensor([1.0, 2, 3], device=DEVICE)
     compiled(run("x[1] = 0"))(memory.unfold(0, 2, 1), None, None)
