@@ -1,9 +1,10 @@
 """Times generated matrix products beside cuBLAS, on drawn shapes of real layers. Needs an H100.
 
-python benchmarks/products.py [--layers 16] [--seed 0] [--json FILE]
+python benchmarks/products.py [--layers 16] [--seed 0] [--fp8] [--json FILE]
 
 Each layer gives three bare products: forward, and the gradients of its input and of its weight.
 Those are timed as `matmul="generated"`. It also gives two with an epilogue, timed as `"auto"`.
+With `--fp8`, the products are `torch._scaled_mm` under torch.compile, forward only.
 Several processes compile at once, and time one after another.
 """
 
@@ -16,6 +17,7 @@ import statistics
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from timing import device_seconds
 
 import fuser
@@ -66,6 +68,11 @@ FUSED = {
         "mk kn mk kn",
         narrowed(lambda ops, a, b, c, d: ops.add(ops.matmul(a, b), ops.matmul(c, d))),
     ),
+}
+SCALED_BARE = "scaled by tensor", "scaled by row"
+SCALED_FUSED = {
+    "fp8 residual": lambda linear, residual: linear(0) + residual,
+    "fp8 swiglu": lambda linear, residual: F.silu(linear(0)) * linear(1),
 }
 
 
@@ -122,7 +129,56 @@ def measure(job):
         times = [device_seconds(lambda fd=fd: fd.execute(inputs), 3) for fd in definitions]
         del inputs[:]
         torch.cuda.empty_cache()
-    return row | {"library_us": 1e6 * times[0], "us": 1e6 * times[1], "speed": times[0] / times[1]}
+    return row | compared(*times)
+
+
+def measure_scaled(job):
+    name, sizes = job
+    m, n, k = (sizes[letter] for letter in "mnk")
+    is_by_row = name == "scaled by row" or (name in SCALED_FUSED and m % 2)
+    finish = SCALED_FUSED.get(name, lambda linear, residual: linear(0))
+
+    def layer(x, weights, scales, residual):
+        options = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
+        return finish(lambda i: torch._scaled_mm(x, weights[i].T, *scales, **options), residual)
+
+    torch.compiler.reset()
+    modes = "library", "auto" if name in SCALED_FUSED else "generated"
+    runs = [
+        torch.compile(
+            layer, backend="fuser", dynamic=False, options={"matmul": mode, "strict": True}
+        )
+        for mode in modes
+    ]
+    with GPU:
+        x, *weights = (randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n, n))
+        shapes = [(m, 1), (1, n)] if is_by_row else [(), ()]
+        scales = [(1 + torch.rand(shape, device="cuda")) * k**-0.25 for shape in shapes]
+        inputs = x, weights, scales, randn(m, n)
+        torch.cuda.synchronize()
+    # These calls compile, so they hold no lock. They are too brief to move another job's median.
+    theirs, ours = (run(*inputs) for run in runs)
+    with torch.autograd.profiler.profile() as profiler:
+        runs[1](*inputs)
+    calls = {event.name for event in profiler.function_events}
+    row = {"name": name, **sizes, "is_generated": "aten::_scaled_mm" not in calls}
+    with GPU:
+        assert (ours - theirs).float().norm() < 0.01 * theirs.float().norm(), f"{job}: wrong"
+        if name in SCALED_BARE:
+            exact = x[:128].double() @ weights[0].double().T * scales[1]
+            exact *= scales[0][:128] if is_by_row else scales[0]
+            errors = [(output[:128] - exact).norm().item() for output in (ours, theirs)]
+            row["error_ratio"] = errors[0] / errors[1]
+        times = [device_seconds(lambda run=run: run(*inputs), 3) for run in runs]
+    return row | compared(*times)
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def compared(theirs, ours):
+    return {"library_us": 1e6 * theirs, "us": 1e6 * ours, "speed": theirs / ours}
 
 
 def summary(title, rows):
@@ -137,6 +193,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--fp8", action="store_true", help="scaled products of 8-bit floats")
     parser.add_argument("--json", type=Path, help="writes the rows there")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -144,17 +201,19 @@ def main():
     rng = random.Random(args.seed)
     layers = draw_layers(args.layers, rng)
     jobs = [(name, sizes) for sizes in layers for name in (*BARE, *rng.sample([*FUSED], 2))]
+    if args.fp8:
+        jobs = [(name, sizes) for sizes in layers for name in (*SCALED_BARE, *SCALED_FUSED)]
     context = multiprocessing.get_context("spawn")
     with context.Pool(min(len(os.sched_getaffinity(0)), 12), share, (context.Lock(),)) as pool:
-        rows = pool.map(measure, jobs, 1)
+        rows = pool.map(measure_scaled if args.fp8 else measure, jobs, 1)
     print(f"{'':18}{'m':>7}{'n':>7}{'k':>7}{'library us':>12}{'us':>9}{'speed':>7}")
     for row in rows:
         line = "{name:18}{m:7}{n:7}{k:7}{library_us:12.1f}{us:9.1f}{speed:7.2f}".format(**row)
         print(line, "" if row["is_generated"] else "library")
-    bare = [row for row in rows if row["name"] in BARE]
+    bare = [row for row in rows if "error_ratio" in row]
     print(summary("bare", bare))
     print(f"error against float64: at most {max(r['error_ratio'] for r in bare):.2f} of cuBLAS's")
-    print(summary("with epilogues", [row for row in rows if row["name"] in FUSED]))
+    print(summary("with epilogues", [row for row in rows if row not in bare]))
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
 

@@ -21,6 +21,8 @@ from fuser.dialects.sched.device import DeviceSpec
 SMALL_DEVICE = DeviceSpec(
     sms=2, block_threads=64, sm_threads=256, sm_registers=8192, cluster_blocks=4
 )
+# Products need whole multiprocessors. With two, each block takes several tiles.
+SMALL_HOPPER = DeviceSpec(sms=2)
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,30 @@ TWO_LAYOUTS = Workload(
     lambda random, m, n: (random(m, n),),
     lambda b, x: (b.narrow(b.neg(x)), b.stride_order(b.narrow(b.abs(x)), [0, 1])),
     lambda x: (-x, x.abs()),
+)
+
+
+def gated(b, x, gate, up):
+    g, u = (b.linear(b.narrow(x), b.narrow(w)) for w in (gate, up))
+    return g, b.narrow(b.mul(b.relu(g), u))
+
+
+def scaled_gradient(b, dy, w, y):
+    dx = b.mul(b.wide(b.matmul(b.narrow(dy), b.narrow(w))), y)
+    return b.narrow(dx), b.narrow(b.sum(dx, [0]))
+
+
+GATED = Workload(
+    (),
+    lambda random, m, n: (random(m, 328), random(n, 328), random(n, 328)),
+    gated,
+    lambda x, gate, up: (x @ gate.T, (x @ gate.T).relu() * (x @ up.T)),
+)
+GRADIENT = Workload(
+    (),
+    lambda random, m, n: (random(m, 328), random(328, n), random(m, n)),
+    scaled_gradient,
+    lambda dy, w, y: (dy @ w * y, (dy @ w * y).sum(0)),
 )
 _SHUFFLE, _BARRIER, _CLUSTER = "__shfl_xor_sync", "__syncthreads", "__cluster_dims__"
 _BUFFER = "async_copy"
@@ -103,6 +129,9 @@ KINDS = {
     ),
     "short transpose": Kind(WORKLOADS["transpose_add"], (7, 300), "transpose", lacks=(_BARRIER,)),
     "transposed output": Kind(TWO_LAYOUTS, (72, 136), "transpose", (_BARRIER,)),
+    "two products": Kind(GATED, (300, 200), "matmul", ("wgmma",)),
+    "product, odd rows": Kind(GATED, (300, 75), "matmul", ("wgmma",)),
+    "product, column sums": Kind(GRADIENT, (300, 200), "matmul", ("wgmma",), launches=2),
 }
 
 
@@ -122,7 +151,8 @@ def reach(kind, device):
         shape = (*outer, length // 8 * 8 * factor + length % 8)
         inputs = kind.workload.make_inputs(device, shape)
         fd = kind.workload.define(fuser, inputs)
-        fd._options = replace(fd._options, device_spec=SMALL_DEVICE)
+        spec = SMALL_HOPPER if kind.scheduler == "matmul" else SMALL_DEVICE
+        fd._options = replace(fd._options, device_spec=spec, matmul="generated")
         if is_reached(kind, fd.explain(inputs).kernels):
             return fd, inputs
     raise AssertionError(f"no shape up to {shape} gets this kind of kernel")

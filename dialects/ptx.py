@@ -350,7 +350,7 @@ class DescriptorOp(GpuLevelOp):
 
 WGMMA_MAX_COLUMNS = 256
 WGMMA_DEPTH_BYTES = 32
-WGMMA_DTYPES = ("bf16", "f16")
+WGMMA_DTYPES = ("bf16", "f16", "e4m3")
 
 
 @irdl_op_definition
@@ -378,6 +378,8 @@ class WgmmaOp(GpuLevelOp):
         is_legal = self.columns.data in range(8, WGMMA_MAX_COLUMNS + 1, 8)
         require(is_legal, f"expected 8 to {WGMMA_MAX_COLUMNS} columns, in eights")
         require(element_type(self.accumulators) == f32, "the accumulators must be f32")
+        is_transposed = self.lhs_transposed or self.rhs_transposed
+        require(not (is_transposed and self.dtype.data == "e4m3"), "e4m3 cannot be transposed")
 
 
 @irdl_op_definition

@@ -3,8 +3,9 @@
 `lower-to-gpu` writes the first group of ops, each of which is complete when the next one starts.
 `pipeline-loads` replaces its loads by the second group, and `lower-tiles` replaces all by `ptx`.
 
-A tile in shared memory is a `memref<PANELS x ROWS x 64>`, whose panels lie side by side in the
-tensor. A *fragment* is 16 rows by 64 columns in a warp's registers, laid out as accumulators are.
+A tile in shared memory is a `memref<PANELS x ROWS x WIDTH>` with rows of 128 bytes, whose panels
+lie side by side in the tensor. A *fragment* is 16 rows by 64 columns in a warp's registers, laid
+out as accumulators are.
 """
 
 from __future__ import annotations

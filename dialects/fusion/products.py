@@ -17,7 +17,8 @@ from fuser.dialects.fusion.ops import GraphOp, Requirement
 
 @irdl_op_definition
 class ContractOp(GraphOp):
-    """`[..., m, k]` times `[..., k, n]`, summed in f32 and not rounded."""
+    """`[..., m, k]` times `[..., k, n]`, summed in f32 and not rounded. Products of 8-bit floats
+    may be summed with fewer bits, as tensor cores do."""
 
     name = "fusion.contract"
     lhs = operand_def(TensorType)

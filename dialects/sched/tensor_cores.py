@@ -13,18 +13,26 @@ from fuser.dialects.common.base import require
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO, Expr, total
 from fuser.dialects.common.tensor import TensorType, tensor
+from fuser.dialects.ptx import ROW_BYTES
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.nest import Loop, LoopNest, count, position
 from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
 
-FACTOR_DTYPES = DType.bf16, DType.f16
+FACTOR_DTYPES = DType.bf16, DType.f16, DType.f8e4m3
 SLAB = 64
 """The rows that a warpgroup multiplies at once."""
 PANEL = 64
-"""The columns in 128 bytes, which TMA moves at once. The shared axis is stepped by as many."""
+"""The columns that TMA moves at once after the products, which take 128 bytes."""
 MAX_SUMS = 192
 """The most accumulators of one product that a thread can hold."""
+
+
+def step_of(op: ContractOp) -> int:
+    """How far the summed axis advances at a time: by one row of a tile in shared memory."""
+    return ROW_BYTES // tensor(op.factors[0]).dtype.itemsize
+
+
 PRODUCER_WARPS = 4
 
 
@@ -218,10 +226,13 @@ def verify_tensor_cores(ops: Sequence[Operation], flow: Dataflow, nest: LoopNest
     require(not (reason := epilogue_objection(flow)), str(reason))
     require(not any(k.axes & flow.reduced for k in cluster), "a cluster cannot span a reduction")
     rings = {op.value.owner: op.ring.data for op in places if op.ring}
+    steps: dict[str, int] = {}
     for op in flow.contractions:
         lhs, rhs = block.factors_of(op, flow)
         dtype = tensor(lhs.result).dtype
         require(dtype in FACTOR_DTYPES, f"tensor cores do not take {dtype}")
+        is_alike = steps.setdefault(op.axis, step_of(op)) == step_of(op)
+        require(is_alike, "products that share an axis need factors of one size")
         require(lhs in rings and rhs in rings, "the factors must be placed in shared")
         require(rings[lhs] == rings[rhs], "the factors of a product must share a ring")
     depths = {(op.ring, op.depth) for op in places if op.ring}

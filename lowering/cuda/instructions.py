@@ -57,12 +57,13 @@ def wgmma_functions(kernel: str) -> Iterator[str]:
         registers = ", ".join(f"%{number}" for number in range(count))
         bound = ", ".join(f'"+f"(d[{number}])' for number in range(count))
         a, b, add, a_flag, b_flag = (f"%{count + number}" for number in range(5))
+        depth, flags = (32, "") if dtype == "e4m3" else (16, f", {a_flag}, {b_flag}")
         yield (
             f"template <int A_TRANSPOSED, int B_TRANSPOSED>\n"
             f"DEVICE void wgmma_n{columns}_{dtype}(float* d, i64 a, i64 b, bool accumulates) {{\n"
             f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {add}, 0; "\n'
-            f'    "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} "\n'
-            f'    "{{{registers}}}, {a}, {b}, p, 1, 1, {a_flag}, {b_flag}; }}"\n'
+            f'    "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{dtype}.{dtype} "\n'
+            f'    "{{{registers}}}, {a}, {b}, p, 1, 1{flags}; }}"\n'
             f"    : {bound}\n"
             f'    : "l"(a), "l"(b), "r"((int)accumulates), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED));\n'
             f"}}\n"

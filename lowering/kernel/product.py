@@ -41,7 +41,7 @@ from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Loop, Piece, count, position
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.dialects.sched.tensor_cores import PANEL, BlockTile, PersistOp, PlaceOp, TensorizeOp
+from fuser.dialects.sched.tensor_cores import BlockTile, PersistOp, PlaceOp, TensorizeOp, step_of
 from fuser.lowering.emit.emitter import INDEX, X
 from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.context import Held, producers_of
@@ -52,6 +52,11 @@ from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.tensor_maps import NotStrided, StridedView, strided_view
 
 _PAIR = 2
+
+
+def _width_of(op: LoadOp | StoreOp) -> int:
+    """The elements in a row of its tiles."""
+    return ptx.ROW_BYTES // tensor(op.buffer).dtype.itemsize
 
 
 class ProductLowering(KernelLowering):
@@ -191,7 +196,7 @@ class ProductLowering(KernelLowering):
             rows = self._shape_of(op)[1] // self._senders(op)
             while rows > ptx.MAX_BOX:
                 rows //= 2
-            box = PANEL, rows, *[1] * (len(view.axes) - 2)
+            box = _width_of(op), rows, *[1] * (len(view.axes) - 2)
             layout = map(out.index, (view.offset, *view.sizes, *view.strides))
             memory = self._arguments[op.buffer]
             assert isinstance(memory, SSAValue)
@@ -211,14 +216,14 @@ class ProductLowering(KernelLowering):
     def _is_factor(self, op: Operation) -> bool:
         return not set(self._views[op].axes) <= self._flow.space
 
-    def _shape_of(self, op: Operation) -> tuple[int, int]:
+    def _shape_of(self, op: LoadOp | StoreOp) -> tuple[int, int]:
         """The panels and the rows of what is moved at once."""
         block = self._tile
         if not self._is_factor(op):
             return 1, block.rows if isinstance(op, LoadOp) else tile.FRAGMENT_ROWS
         spans = {block.row_axis: block.rows, block.column_axis: block.columns}
-        inner, outer = (spans.get(axis, PANEL) for axis in self._views[op].axes[:2])
-        return inner // PANEL, outer
+        inner, outer = (spans.get(axis, _width_of(op)) for axis in self._views[op].axes[:2])
+        return inner // _width_of(op), outer
 
     def _senders(self, op: Operation) -> int:
         """The blocks that share a load: those of a cluster, if they all want the same tile."""
@@ -243,7 +248,7 @@ class ProductLowering(KernelLowering):
             load = tile.LoadOp.get(
                 *(self._rings[op], self._maps[op], *coordinates[op]),
                 multicast=self._senders(op) > 1,
-                gives=[tile.tile_type(element, *self._shape_of(op), PANEL)],
+                gives=[tile.tile_type(element, *self._shape_of(op), _width_of(op))],
             )
             with out.at(op):
                 tiles[op] = out.add(load)
@@ -257,11 +262,12 @@ class ProductLowering(KernelLowering):
         out, block, axis = self._out, self._tile, products[0].axis
         factors = {op: block.factors_of(op, self._flow) for op in products}
         sums = {op: self._accumulators(op, held) for op in products}
-        steps = out.known.simplify(products[0].length.ceil_div(PANEL))
+        stride = step_of(products[0])
+        steps = out.known.simplify(products[0].length.ceil_div(stride))
         with out.loop(steps, "step", unroll=False) as counter:
             step = self._named(counter, steps)
             tiles = self._load_tiles(
-                (f for pair in factors.values() for f in pair), {axis: step * PANEL}
+                (f for pair in factors.values() for f in pair), {axis: step * stride}
             )
             always = out.constant(IntegerAttr(1, i1))
             is_later = out.test([less(0, step)]) or always

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import IntegerAttr, i1, i64
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import IntegerAttr, bf16, f8E4M3FN, f16, i1, i64
+from xdsl.ir import Attribute, SSAValue
+from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects import cuda, ptx, tile
 from fuser.dialects.common.expr import Expr, as_expr
@@ -12,6 +13,7 @@ from fuser.dialects.common.integers import ceil_div, round_up
 from fuser.lowering.tiles.editor import Editor
 from fuser.lowering.tiles.rings import Place
 
+_DTYPES: dict[Attribute, str] = {bf16: "bf16", f16: "f16", f8E4M3FN: "e4m3"}
 _DESCRIPTOR_UNIT = 16
 """A descriptor holds its address in units of this many bytes, in its lowest bits."""
 
@@ -41,6 +43,8 @@ class _Factor:
 
 
 def lower_mma(out: Editor, op: tile.MmaOp, lhs_place: Place, rhs_place: Place) -> None:
+    if (element := cuda.element_type(op.lhs)) not in _DTYPES:
+        raise PassFailedException(f"tensor cores do not take {element}")
     lhs = _Factor(out, op.lhs, lhs_place, out.named(op.row), bool(op.lhs_transposed))
     _, _, width = tile.shape_of(op.rhs)
     parts = ceil_div(op.columns, ptx.WGMMA_MAX_COLUMNS)
@@ -53,7 +57,7 @@ def lower_mma(out: Editor, op: tile.MmaOp, lhs_place: Place, rhs_place: Place) -
             out.write(
                 ptx.WgmmaOp,
                 *(op.accumulators, first, lhs.at(depth), rhs.at(depth), accumulates),
-                dtype=str(cuda.element_type(op.lhs)),
+                dtype=_DTYPES[element],
                 columns=min(part, op.columns - column),
                 lhs_transposed=op.lhs_transposed,
                 rhs_transposed=op.rhs_transposed,

@@ -32,7 +32,9 @@ class StridedView:
 def strided_view(
     op: LoadOp | StoreOp, tile: Sequence[str], extents: Mapping[str, Expr], facts: Facts
 ) -> StridedView:
-    """`tile` names the two axes that a tile spans, and `extents` has all that `op` may name."""
+    """`tile` names the two axes that a tile spans, and `extents` has all that `op` may name.
+    Elements must be neighbours along the first, unless they have the 16 bits that tensor cores
+    can transpose."""
     address = op.at.data
     if op.conditions or not address.names <= {*extents, *facts.symbols}:
         raise NotStrided("it is masked, or its address depends on data")
@@ -43,6 +45,8 @@ def strided_view(
     inner = next((axis for axis in tile if facts.known.same(strides[axis], ZERO + 1)), None)
     if inner is None:
         raise NotStrided("its elements are not neighbours along either side")
+    if inner != tile[0] and tensor(op.buffer).dtype.itemsize != 2:
+        raise NotStrided("only 16-bit elements can be transposed")
     axes = tuple(dict.fromkeys((inner, *tile, *reversed(strides))))
     if len(axes) > MAX_MAP_RANK:
         raise NotStrided(f"it has more than {MAX_MAP_RANK} dimensions")

@@ -11,7 +11,7 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, product
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion import ops
-from fuser.dialects.fusion.arguments import Operand, leaves_of, parse_arguments
+from fuser.dialects.fusion.arguments import Arguments, Operand, leaves_of, parse_arguments
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.products import ContractOp
@@ -19,10 +19,14 @@ from fuser.dialects.fusion.products import ContractOp
 Add = Callable[[Operation], SSAValue]
 """Appends an op to a graph, and gives its result."""
 
+_OPERATORS = "aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.convolution"
+_SCALED = "aten._scaled_mm"
+_SCALED_OPTIONS = "bias", "scale_result", "out_dtype", "use_fast_accum"
+
 
 @dataclass(frozen=True)
 class LibraryProduct:
-    """`lhs @ rhs + addend`, where batches and the addend broadcast."""
+    """`lhs @ rhs`, times each of `scales`, plus `addend`. Those and the batches broadcast."""
 
     op: Operation
     lhs: SSAValue
@@ -32,6 +36,12 @@ class LibraryProduct:
     """If so, `rhs` is a weight `[n, k]`."""
     is_convolution: bool = False
     """If so, the window is one pixel, and dimension 1 holds the channels."""
+    scales: Sequence[SSAValue] = ()
+
+    @property
+    def dtype(self) -> DType:
+        """That of the factors."""
+        return tensor(self.lhs).dtype
 
     @property
     def result(self) -> SSAValue:
@@ -57,6 +67,8 @@ class LibraryProduct:
             rhs = add(ops.PermuteOp.get(rhs, [1, 0]))
         lhs, rhs = (_stretch(add, x, (*shape[:-2], *tensor(x).shape[-2:])) for x in (lhs, rhs))
         value = add(ContractOp.get(lhs, rhs))
+        for scale in self.scales:
+            value = add(ops.ELEMENTWISE_OPS["mul"].get(value, _stretch(add, inside[scale], shape)))
         if self.addend:
             addend = add(ops.CastOp.get(inside[self.addend], DType.f32))
             value = add(ops.ELEMENTWISE_OPS["add"].get(value, _stretch(add, addend, shape)))
@@ -80,7 +92,8 @@ def as_product(op: Operation) -> LibraryProduct | None:
     if not found or any(t.passing is not Passing.MEMORY or t.is_empty for t in types):
         return None
     has_matrices = tensor(found.lhs).rank >= 2 and tensor(found.rhs).rank >= 2
-    return found if has_matrices and len({type_.dtype for type_ in types}) == 1 else None
+    is_plain = len({type_.dtype for type_ in types}) == 1 and found.dtype.itemsize > 1
+    return found if has_matrices and (is_plain or found.scales) else None
 
 
 def _of_library(op: LibraryOp) -> LibraryProduct | None:
@@ -93,10 +106,12 @@ def _of_library(op: LibraryOp) -> LibraryProduct | None:
 
 def _of_operator(op: OpaqueOp) -> LibraryProduct | None:
     name = op.operator.data.removesuffix(".default")
-    if name not in ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.convolution"):
+    if name not in (*_OPERATORS, _SCALED) or op.unpacks or op.into or op.shares or op.fence:
         return None
     arguments = parse_arguments(op.arguments.data)
-    if arguments.named or op.unpacks or op.into or op.shares or op.fence:
+    if name == _SCALED:
+        return _of_scaled(op, arguments)
+    if arguments.named:
         return None
     values = [op.args[a.position] if isinstance(a, Operand) else a for a in arguments.positional]
     match name, values:
@@ -111,3 +126,26 @@ def _of_operator(op: OpaqueOp) -> LibraryProduct | None:
             if is_plain and is_pixel and not is_transposed and groups == 1:
                 return LibraryProduct(op, x, w, bias, is_convolution=True)
     return None
+
+
+def _of_scaled(op: OpaqueOp, arguments: Arguments) -> LibraryProduct | None:
+    """Tensor cores sum 8-bit floats with few bits, which only `use_fast_accum` allows."""
+    options = dict((*zip(_SCALED_OPTIONS, arguments.positional[4:]), *arguments.named))
+    values = [*arguments.positional[:4], *map(options.get, _SCALED_OPTIONS)]
+    match [op.args[a.position] if isinstance(a, Operand) else a for a in values]:
+        case [SSAValue() as lhs, SSAValue() as rhs, SSAValue() as a, SSAValue() as b, *rest]:
+            bias, result_scale, _, is_fast = rest
+        case _:
+            return None
+    result = tensor(op.results[0])
+    for scale, side in ((a, (result.shape[0], 1)), (b, (1, result.shape[-1]))):
+        type_ = tensor(scale)
+        is_single = type_.numel == 1 and type_.rank <= 2
+        if type_.dtype is not DType.f32 or not (is_single or type_.shape == side):
+            return None
+    if bias is not None and not (isinstance(bias, SSAValue) and tensor(bias).rank == 1):
+        return None
+    is_suited = tensor(lhs).dtype is tensor(rhs).dtype and result.dtype.itemsize > 1
+    if not is_suited or is_fast is not True or result_scale is not None:
+        return None
+    return LibraryProduct(op, lhs, rhs, bias, scales=(a, b))

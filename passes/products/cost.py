@@ -14,7 +14,7 @@ from fuser.dialects.common.tensor import ALIGNMENT, Passing, tensor
 from fuser.dialects.fusion.ops import CastOp, ElementwiseOp
 from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.device import DeviceSpec
-from fuser.dialects.sched.tensor_cores import PANEL, SLAB
+from fuser.dialects.sched.tensor_cores import SLAB, step_of
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.products.calls import LibraryProduct
 from fuser.passes.products.outline import Candidate
@@ -24,7 +24,8 @@ from fuser.passes.products.tiling import Tiling
 @dataclass(frozen=True)
 class Rates:
     """Microseconds on an H100, fitted to the times of each tile over the shapes and epilogues of
-    `benchmarks/products.py`. An *area* is 1,024 elements of a tile, and a *step* is 64 along K."""
+    `benchmarks/products.py`. An *area* is 1,024 elements of a tile, and a *step* is 128 bytes
+    along K."""
 
     launch: float = 2.37
     cluster_launch: float = 1.63
@@ -79,7 +80,7 @@ _CROWDED = 1.1
 
 # cuBLAS at its best. Real calls are no quicker, so a win against these figures is a real one.
 _LIBRARY_LAUNCH = 4.0
-_LIBRARY_FLOPS = 805e6
+_LIBRARY_FLOPS = 805e6  # with 16-bit factors
 _LIBRARY_RESULT_BYTES = 14e6
 # It is this much slower if rows end within a vector, and if they also start within one.
 _RAGGED_ROWS, _MISALIGNED_ROWS = 1.6, 3.2
@@ -133,7 +134,7 @@ class Estimate:
                 load: tiling.factor_bytes(load) / 1024 for load in problem.factors_of(products)
             }
             asked = sum(size / tiling.senders(load) for load, size in sizes.items())
-            steps = ceil_div(self._sizes[products[0].axis], PANEL)
+            steps = ceil_div(self._sizes[products[0].axis], step_of(products[0]))
             loops.append((steps, len(products), sum(sizes.values()), asked))
         return loops
 
@@ -224,6 +225,7 @@ def time_apart(candidate: Candidate, facts: Facts, scale: float = 1.0) -> float:
     time = 0.0
     for product in candidate.products:
         busy = scale * facts.estimate(product.flops) / _LIBRARY_FLOPS
+        busy *= product.dtype.itemsize / 2
         busy *= _library_slowdown(product, facts)
         busy += bytes_of(product.result) / _LIBRARY_RESULT_BYTES
         moved = bytes_of(*product.op.operands, product.result)

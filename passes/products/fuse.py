@@ -165,7 +165,7 @@ class _Fuser:
 
     def _judge(self, candidate: Candidate) -> _Verdict:
         facts, reader = self._facts, candidate.reader
-        if (dtype := tensor(candidate.products[0].result).dtype) not in FACTOR_DTYPES:
+        if (dtype := candidate.products[0].dtype) not in FACTOR_DTYPES:
             raise Unsuited(f"products of {dtype} are not generated")
         if not self._is_forced and (reason := cost.objection(candidate, facts)):
             raise Unsuited(reason)

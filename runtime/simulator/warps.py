@@ -43,7 +43,7 @@ _BY_ANY_LANES = (
     *(ptx.MbarrierOp, ptx.MbarrierArriveOp, ptx.MbarrierWaitOp, ptx.DescriptorOp),
     *(ptx.TmaLoadOp, ptx.TmaStoreOp, ptx.TmaStoreWaitOp),
 )
-_FACTORS = {"bf16": torch.bfloat16, "f16": torch.float16}
+_FACTORS = {"bf16": torch.bfloat16, "f16": torch.float16, "e4m3": torch.float8_e4m3fn}
 _SM_REGISTERS = 65536
 
 

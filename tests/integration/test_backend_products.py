@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE
+from support import DEVICE, slow_except
 from support.backend import assert_like_eager, aten_calls, compiled, fresh_dynamo  # noqa: F401
-from support.products import needs_wgmma
+from support.products import integers, needs_wgmma
 
 import fuser
 
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm"}
 
 
 def randn(*shape, device=DEVICE):
@@ -71,6 +71,39 @@ def test_a_dynamic_count_of_rows():
     for rows in (19, 31, 70):
         x = randn(rows, 16)
         torch.testing.assert_close(run(x, *weights), gated_mlp(x, *weights), rtol=0.05, atol=0.1)
+
+
+def scaled_inputs(is_by_row):
+    """Small integers and powers of two, which even a fast sum keeps exact."""
+    factors = [integers(rows, 144, dtype=torch.float8_e4m3fn) for rows in (80, 48)]
+    shapes = [(80, 1), (1, 48)] if is_by_row else [(), ()]
+    scales = [2.0 ** torch.randint(-3, 0, shape, device=DEVICE) for shape in shapes]
+    return [*factors, *scales, integers(1, 48)[0]]
+
+
+def scaled_layer(x, w, a, b, bias, is_fast=True):
+    return torch._scaled_mm(x, w.T, a, b, bias, None, torch.bfloat16, is_fast).relu()
+
+
+@needs_wgmma
+@pytest.mark.parametrize("is_by_row", slow_except([False, True], [True]))
+def test_a_scaled_product_of_8_bit_floats(is_by_row):
+    x, w, a, b, bias = inputs = scaled_inputs(is_by_row)
+    run = compiled(scaled_layer, matmul="generated")
+    expected = (x.float() @ w.float().T * a * b + bias).relu().bfloat16()
+    assert torch.equal(run(*inputs), expected)
+    with aten_calls() as calls:
+        run(*inputs)
+    assert PRODUCTS.isdisjoint(calls)
+
+
+def test_a_scaled_product_that_asks_for_a_precise_sum_stays_with_the_library():
+    shapes = (8192, 1024), (8192, 1024), (), (), (8192,)
+    dtypes = *[torch.float8_e4m3fn] * 2, torch.float32, torch.float32, torch.bfloat16
+    inputs = [torch.empty(s, dtype=dtype, device="meta") for s, dtype in zip(shapes, dtypes)]
+    for is_fast, left in ((True, []), (False, ["aten._scaled_mm"])):
+        (graph,) = fuser.report(scaled_layer, *inputs, is_fast).graphs
+        assert [each.op for each in graph.left_to_aten] == left
 
 
 def test_library_keeps_every_product():

@@ -31,3 +31,6 @@
 
 // RUN: sed '/sched.tensorize/d; /sched.persist/d; /sched.place/d' %{example} | %{refuse} PLAIN
 // PLAIN: has a product, so it needs sched.tensorize
+
+// RUN: sed 's/bf16\[\(.\), k\]/f8e4m3[\1, k]/g; s/r : bf16/r : f8e4m3/; s/= 200/= 208/g; s/i\*k + r/r*m + i/' %{example} | %{refuse} BYTES
+// BYTES: TMA cannot move %x: only 16-bit elements can be transposed
