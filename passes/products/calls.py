@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Expr, product
+from fuser.dialects.common.expr import ONE, Expr, product
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.arguments import Arguments, Operand, leaves_of, parse_arguments
@@ -138,7 +138,7 @@ def _of_scaled(op: OpaqueOp, arguments: Arguments) -> LibraryProduct | None:
         case _:
             return None
     result = tensor(op.results[0])
-    for scale, side in ((a, (result.shape[0], 1)), (b, (1, result.shape[-1]))):
+    for scale, side in ((a, (result.shape[0], ONE)), (b, (ONE, result.shape[-1]))):
         type_ = tensor(scale)
         is_single = type_.numel == 1 and type_.rank <= 2
         if type_.dtype is not DType.f32 or not (is_single or type_.shape == side):
