@@ -11,7 +11,7 @@ from aten_opinfo import LeftToAten, compile_graph, tensors_in, trace
 from support import DEVICE, needs_gpu, randn, schedulers
 from torch.utils.checkpoint import checkpoint
 
-from fuser.frontend.torch_backend import aten, backend
+from fuser.frontend.torch_backend import backend
 from fuser.frontend.torch_backend.aten.rules import RULES, Rule
 
 NAN, INF = math.nan, math.inf
@@ -153,8 +153,10 @@ def test_results_have_memory_of_their_own():
 
 
 def test_an_input_may_have_other_strides_than_its_example():
-    x, fused = randn(5, 9)[:, 1:5].T, Fused(torch.exp, randn(4, 5))
-    torch.testing.assert_close(fused(x), [x.exp()])
+    x = randn(4, 5).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.T.contiguous(), lambda t: t.T):
+        y = compiled(torch.sin)(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), (x.cos(),))
 
 
 def test_negative_indices_count_from_the_end():
@@ -215,11 +217,13 @@ def test_dynamic_sizes_share_one_definition_and_one_plan():
     assert fused.definition._program().last_plan is plan
 
 
-def test_a_size_that_only_a_product_gives_is_reported():
-    module = trace(lambda x: x.flatten().sin()[: x.shape[0]].cos(), [randn(3, 4)], True)
-    flat, *nodes = (node for node in module.graph.nodes if not aten.objection(node))
-    sizes = next(iter(module.graph.nodes)).meta["val"].shape
-    assert set(aten.unbound_symbols([flat], nodes)) == {size.node.expr for size in sizes}
+def test_a_kernel_gets_a_size_that_its_operand_has_only_in_a_product():
+    def function(x):
+        return x.flatten().cumsum(0).sin()[: x.shape[0]].cos()
+
+    run = compiled(function, dynamic=True)
+    for x in randn(3, 4), randn(6, 2):
+        torch.testing.assert_close(run(x), function(x))
 
 
 @pytest.mark.parametrize(
@@ -228,7 +232,7 @@ def test_a_size_that_only_a_product_gives_is_reported():
         (lambda x: x.cumsum(0), "no translation for this op"),
         (lambda x: x.to(torch.uint16), "torch.uint16 is not supported"),
         (lambda x: x.to(torch.complex64).var(), "no translation for complex numbers"),
-        (lambda x: x.to("meta"), "a tensor is on meta"),
+        (lambda x: x.to("meta"), "it copies between devices"),
         (lambda x: x.half().nextafter(x.half()), "narrower than 32 bits"),
         (lambda x: x[2:].slice_scatter(x[:3]).as_strided([2], [1], 0), "as_strided reads"),
         (lambda x: x[:: x.shape[0] - 2] * 2, "step is symbolic"),
