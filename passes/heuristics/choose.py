@@ -25,9 +25,10 @@ def choose(problem: Problem) -> Choice:
         if tiling := inner_outer(problem):
             return tiling
         raise PassFailedException("no heuristic can carry these reductions across the rows")
-    if problem.innermost in problem.reduced:
-        return rows.rows(problem)
-    return columns.columns(problem)
+    is_inner = problem.innermost in problem.reduced
+    # Segmentation asked this in a trial. Its guards keep the kernel from sizes that want a cut.
+    (rows if is_inner else columns).fills_device(problem)
+    return rows.rows(problem) if is_inner else columns.columns(problem)
 
 
 def reads_rows_again(problem: Problem) -> bool:

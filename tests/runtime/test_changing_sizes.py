@@ -165,3 +165,11 @@ def test_a_captured_call_gets_its_own_plan(settled):
     graph.replay()
     check_centered(outputs, x)
     assert not settled._program().last_plan.is_general
+
+
+def test_a_fused_plan_does_not_serve_rows_too_few_to_fill_the_device():
+    workload = WORKLOADS["softmax"]
+    program = workload.define(fuser, workload.make_inputs("meta"))._program()
+    many, few = (workload.make_inputs("meta", (rows, 2**21)) for rows in (8, 4))
+    assert len(program.plan(many, torch.device("cpu"))[0].kernels) == 1
+    assert len(program.plan(few, torch.device("cpu"))[0].kernels) > 1
