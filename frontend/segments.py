@@ -70,7 +70,7 @@ class Segmentation:
         for position in written:
             require_writable(inputs[position])
         run = partial(self._run, sizes=sizes, runners=runners)
-        return OverlapGuard(run, self._entry.inputs, written, sizes)(inputs)
+        return OverlapGuard(run, self._entry.inputs, written, sizes, refuses=False)(inputs)
 
     def _run(
         self, inputs: Sequence[Input], sizes: dict[str, int], runners: Sequence[Runner]
