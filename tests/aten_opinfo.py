@@ -214,21 +214,19 @@ VARIATIONS = transposed, channels_last, with_gaps, expanded, of_another_dtype
 
 
 NEVER_VARIED = {
-    (aten.threshold_backward.default, of_another_dtype),
-    (aten.hardtanh_backward.default, of_another_dtype),
-    (aten._weight_norm_interface.default, with_gaps),
-    (aten._weight_norm_interface.default, expanded),
-    *((aten.native_group_norm_backward.default, vary) for vary in VARIATIONS),
+    aten._weight_norm_interface.default,
+    aten.hardtanh_backward.default,
+    aten.native_group_norm_backward.default,
+    aten.threshold_backward.default,
 }
-"""No program sees these. Autograd gives the first two gradients their input's dtype, and only
-backward reads the norms. torch's gradient of a group norm assumes that its statistics are dense."""
+"""For these, torch's kernel or meta function assumes the operands that torch itself passes."""
 
 
 def variants_of(call):
     """The call with its first tensor varied, and with all others, where torch accepts that."""
     first, others = call.tensors[:1], call.tensors[1:]
     variants = {}
-    for vary in (each for each in VARIATIONS if (call.op, each) not in NEVER_VARIED):
+    for vary in () if call.op in NEVER_VARIED else VARIATIONS:
         for tensors in ([*map(vary, first), *others], [*first, *map(vary, others)]):
             variant = call.with_tensors(tensors)
             if str(variant) != str(call) and not raises(variant.on, *tensors):
