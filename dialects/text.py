@@ -18,6 +18,8 @@ from xdsl.utils.mlir_lexer import MLIRLexer
 from fuser.dialects.common.locations import location_at, place
 from fuser.dialects.cuda import Cuda
 from fuser.dialects.fusion import Fusion
+from fuser.dialects.fusion.ops import ELEMENTWISE_OPS
+from fuser.dialects.fusion.registered import FORMULAS
 from fuser.dialects.ptx import Ptx
 from fuser.dialects.sched import Sched
 from fuser.dialects.scopes import scope_errors
@@ -62,6 +64,8 @@ def make_context() -> Context:
     context = Context()
     for dialect in (*_UPSTREAM, *DIALECTS):
         context.load_dialect(dialect)
+    for name in FORMULAS:
+        context.load_op(ELEMENTWISE_OPS[name])
     return context
 
 

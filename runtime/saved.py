@@ -128,6 +128,7 @@ def _definition_from_json(
     options = _options_from_json(data["options"])
     with working_on_ir():
         program = Program(parse_module(data["ir"], "<saved definition>"), options)
+    has_plans = has_plans and not program.is_rewritten
     plans = [_plan_from_json(each) for each in data["plans"]] if has_plans else []
     tunings = [decode(each, Tuning) for each in data["tunings"]] if has_plans else []
     return Saved(program, data["extra"]), plans, tunings

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -63,14 +64,32 @@ def report(error: IRError, options: argparse.Namespace) -> None:
     print(error, file=sys.stderr)
 
 
+def _load(name: str, options: argparse.Namespace) -> None:
+    try:
+        import_module(name)
+    except Exception as error:
+        if options.traceback:
+            traceback.print_exception(error)
+        raise CommandError(f"--load {name}: {type(error).__name__}: {error}") from None
+
+
 def run_command(
     parser: argparse.ArgumentParser,
     run: Callable[[argparse.Namespace], int],
     argv: Sequence[str] | None,
 ) -> int:
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    parser.add_argument(
+        "--load",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import a module that registers ops and passes",
+    )
     options = parser.parse_intermixed_args(argv)
     try:
+        for name in options.load:
+            _load(name, options)
         status = run(options)
         sys.stdout.flush()
         return status

@@ -5,49 +5,24 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from io import StringIO
 from pathlib import Path
 from textwrap import fill
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass, PassPipeline
+from xdsl.passes import ModulePass
 from xdsl.targets.mlir import MLIRTarget
 from xdsl.utils.arg_spec import parse_spec
 from xdsl.utils.exceptions import ArgSpecParseError
 from xdsl.utils.target import Target
 
-from fuser.dialects.text import IRError, make_context, parse_module, verify
+from fuser.dialects.text import IRError, make_context, parse_module
+from fuser.lowering.catalog import PASSES, parse_passes, run_each
 from fuser.lowering.cuda.printer import CudaTarget
-from fuser.lowering.pipeline import FusionToGpuPass, lowering_passes
-from fuser.passes.pipeline import (
-    buffer_passes,
-    graph_passes,
-    hand_passes,
-    kernel_passes,
-    sharding_passes,
-)
-from fuser.passes.products.fuse import FuseProductsPass
-from fuser.passes.products.pitches import PadPitchesPass
-from fuser.passes.scheduling.prune_guards import PruneGuardsPass
 from fuser.runtime.common.limits import check_limits
 from fuser.tools.command import CommandError, locating_errors, read_text, report, run_command
 
-PASSES: dict[str, type[ModulePass]] = {
-    each.name: type(each)
-    for each in (
-        *graph_passes(),
-        PadPitchesPass(),
-        FuseProductsPass(),
-        *buffer_passes(),
-        *kernel_passes(),
-        *lowering_passes(),
-        PruneGuardsPass(),
-        FusionToGpuPass(),
-        *hand_passes(),
-        *sharding_passes(),
-    )
-}
 TARGETS: dict[str, type[Target]] = {"mlir": MLIRTarget, "cuda": CudaTarget}
 _SEPARATOR = "// -----"
 _SEPARATOR_LINE = re.compile(rf"^{_SEPARATOR}[ \t]*$", re.MULTILINE)
@@ -83,11 +58,7 @@ def _arguments() -> argparse.ArgumentParser:
 
 def _configure(options: argparse.Namespace) -> tuple[Sequence[ModulePass], Target]:
     try:
-        factories = {name: (lambda cls=cls: cls) for name, cls in PASSES.items()}
-        passes = PassPipeline.parse_spec(factories, options.passes).passes  # type: ignore[arg-type]
-        for each in passes:
-            if isinstance(each, FusionToGpuPass):
-                kernel_passes(each.index_bits)  # the passes that get an option check it
+        passes = parse_passes(options.passes)
         spec = parse_spec(options.target)
         if spec.name not in TARGETS:
             raise ValueError(f"unknown target {spec.name}; the targets are {', '.join(TARGETS)}")
@@ -98,18 +69,10 @@ def _configure(options: argparse.Namespace) -> tuple[Sequence[ModulePass], Targe
         raise CommandError(f"{error}\nSee fuser-opt --help.") from None
 
 
-def _expanded(passes: Sequence[ModulePass], module: ModuleOp) -> Iterator[ModulePass]:
-    """Lazily, since what `fusion-to-gpu` runs depends on what the passes before it have done."""
-    for each in passes:
-        yield from each.passes(module) if isinstance(each, FusionToGpuPass) else (each,)
-
-
 def _apply(
     passes: Sequence[ModulePass], module: ModuleOp, options: argparse.Namespace, output: StringIO
 ) -> None:
-    for each in _expanded(passes, module):
-        each.apply(make_context(), module)
-        verify(module)
+    for each in run_each(passes, module):
         if options.print_between_passes:
             output.write(f"// after {each.name}\n{module!s}\n{_SEPARATOR}\n")
         if each.name == options.stop_after:

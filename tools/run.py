@@ -98,7 +98,7 @@ def _check(
     oracle = Program(graph)
     oracle.bind(inputs)
     # First, since the program may update an input.
-    expected = kernel_reference.estimate(oracle.module, inputs, device)
+    expected = kernel_reference.estimate(oracle.reference, inputs, device)
     outputs = program(inputs, device)
     _show(outputs, folder)
     try:

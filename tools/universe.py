@@ -11,7 +11,8 @@ from typing import TypeVar
 from xdsl.universe import Universe
 
 from fuser.dialects.text import DIALECTS
-from fuser.tools.opt import PASSES, TARGETS
+from fuser.lowering.catalog import PASSES
+from fuser.tools.opt import TARGETS
 
 T = TypeVar("T")
 

@@ -70,6 +70,10 @@ def _rows(
     return {name: Elementwise(name, arity, promotion, accepts, result) for name in names.split()}
 
 
+def float_row(name: str, arity: int) -> Elementwise:
+    return Elementwise(name, arity, Promotion.FLOAT, _FLOAT)
+
+
 ELEMENTWISE: dict[str, Elementwise] = {
     **_rows("acos acosh asin asinh atan atanh cos cosh sin sinh", 1, Promotion.FLOAT, _INEXACT),
     **_rows("tan tanh exp exp2 expm1 log log10 log1p log2", 1, Promotion.FLOAT, _INEXACT),

@@ -186,14 +186,16 @@ class ElementwiseOp(PointwiseOp):
         self._expect_pointwise(row.result_for(dtypes[0]))
 
 
-def _define(row: Elementwise) -> type[ElementwiseOp]:
-    class_name = row.name.title().replace("_", "") + "Op"
-    fields: dict[str, object] = {"name": f"fusion.{row.name}", "ROW": row, "__module__": __name__}
+def define_elementwise(row: Elementwise, name: str) -> type[ElementwiseOp]:
+    class_name = row.name.title().replace("_", "").replace(".", "") + "Op"
+    fields: dict[str, object] = {"name": name, "ROW": row, "__module__": __name__}
     fields["__annotations__"] = {"ROW": ClassVar[Elementwise]}
     return irdl_op_definition(type(class_name, (ElementwiseOp,), fields))
 
 
-ELEMENTWISE_OPS = {name: _define(row) for name, row in ELEMENTWISE.items()}
+ELEMENTWISE_OPS = {
+    name: define_elementwise(row, f"fusion.{name}") for name, row in ELEMENTWISE.items()
+}
 
 
 @irdl_op_definition

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -136,8 +137,13 @@ class RecordedOps:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        function = getattr(self._ops, name)
+        found = getattr(self._ops, name)
+        if isinstance(found, SimpleNamespace):  # the ops of another package
+            members = vars(found).items()
+            return SimpleNamespace(**{op: self._recorded(f"{name}.{op}", f) for op, f in members})
+        return self._recorded(name, found)
 
+    def _recorded(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def op(*args: Any, **kwargs: Any) -> Any:
             state = vars(self._ops).copy()
             try:

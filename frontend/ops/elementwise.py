@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.elementwise import ELEMENTWISE, Promotion
 from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, BoundaryOp, CopyOp, WhereOp
+from fuser.dialects.fusion.registered import FORMULAS
 from fuser.frontend.graph.data_type import DataType, to_dtype
 from fuser.frontend.graph.handles import Operand, Val, real_value_of, type_of, value_of
 from fuser.frontend.graph.reals import real_of
@@ -17,16 +20,21 @@ from fuser.frontend.ops.promotion import promote
 from fuser.frontend.ops.sizes import size_of
 from fuser.runtime.common.facade import state_of
 
-_FROM_TABLE = ELEMENTWISE.keys() - {"philox"}
+_FROM_TABLE = ELEMENTWISE.keys() - FORMULAS.keys() - {"philox"}
 
 
 class ElementwiseOps(OpsBase):
     """The rows of `ELEMENTWISE` are functions here, beside those written out below."""
 
-    def __getattr__(self, name: str) -> Callable[..., Val]:
-        if name not in _FROM_TABLE:
+    def __getattr__(self, name: str) -> Any:
+        if name in _FROM_TABLE:
+            return self._function(name)
+        registered = [each for each in FORMULAS if each.startswith(f"{name}.")]
+        if not registered:
             raise AttributeError(f"fd.ops has no op {name!r}")
+        return SimpleNamespace(**{op.partition(".")[2]: self._function(op) for op in registered})
 
+    def _function(self, name: str) -> Callable[..., Val]:
         def function(*operands: Operand) -> Val:
             return self._apply(name, *operands)
 

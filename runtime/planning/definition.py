@@ -10,6 +10,7 @@ from fuser.dialects.common.locations import mark_origins
 from fuser.dialects.fusion.program import entry_of, functions_of
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.passes.analysis.facts import Facts, state_requirements
+from fuser.passes.extensions.registry import apply_extensions
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.common.limits import check_limits
 from fuser.runtime.common.signature import bind
@@ -26,6 +27,7 @@ class Definition:
         self.options = options
         with working_on_ir():
             check_limits(module)
+            self._untouched = apply_extensions(module)
             self.inputs = entry_of(module).inputs
             self.text = str(module)
         self.key = digest(self.text, repr(options))
@@ -43,6 +45,17 @@ class Definition:
                     state_requirements(func, facts)
                 self._has_checks = True
         return self._module
+
+    @property
+    def reference(self) -> ModuleOp:
+        """What the results are checked against: the module without other packages' passes."""
+        return self.module if self._untouched is None else self._untouched
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether a pass of another package changed the module."""
+        with working_on_ir():
+            return self._untouched is not None and str(self._untouched) != self.text
 
     def bind(self, inputs: Sequence[Input]) -> dict[str, int]:
         """The symbols' values. Raises `InputError` for inputs that the module does not take."""

@@ -27,7 +27,7 @@ def validate(
 ) -> list[torch.Tensor]:
     """Without `expected`, the inputs that are overwritten are checked too, after the outputs."""
     symbols = program.bind(inputs)
-    module = program.module.clone()
+    module = program.reference.clone()
     targets = also_return_updates(module)
     estimates = estimate(module, inputs, choose_device(inputs, device))
     outputs = run()
@@ -35,7 +35,7 @@ def validate(
         updated = [value for n in targets if isinstance(value := inputs[n], torch.Tensor)]
         comparison.check_estimates([*outputs, *updated], estimates)
     else:
-        comparison.compare(program.module, symbols, outputs, expected, estimates)
+        comparison.compare(program.reference, symbols, outputs, expected, estimates)
     return outputs
 
 
@@ -46,12 +46,12 @@ def check(program: Program, inputs: Sequence[Input], outputs: Sequence[torch.Ten
 
 def tolerances(program: Program, inputs: Sequence[Input]) -> list[tuple[float, float]]:
     values = [each.value for each in _estimates(program, inputs)]
-    return comparison.tolerances(program.module, program.bind(inputs), values)
+    return comparison.tolerances(program.reference, program.bind(inputs), values)
 
 
 def _estimates(program: Program, inputs: Sequence[Input]) -> list[Estimate]:
     program.bind(inputs)
-    return estimate(program.module, inputs, choose_device(inputs, None))
+    return estimate(program.reference, inputs, choose_device(inputs, None))
 
 
 def also_return_updates(module: ModuleOp) -> list[int]:

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from fuser.dialects.common.expr import Expr, as_expr
 from fuser.dialects.common.tensor import Tensor
+from fuser.dialects.fusion.values import Body, Value, compute_type
 from fuser.frontend.torch_backend.aten.nodes import examples_of
 from fuser.frontend.torch_backend.aten.rules import (
     RULES,
@@ -21,7 +22,6 @@ from fuser.frontend.torch_backend.aten.rules import (
     refuse_if,
 )
 from fuser.frontend.torch_backend.aten.types import Types
-from fuser.frontend.torch_backend.aten.values import Body, Value, compute_type
 from fuser.runtime.common.torch_private import OpOverload, schema_of
 
 

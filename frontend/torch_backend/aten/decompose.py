@@ -18,7 +18,7 @@ from fuser.frontend.torch_backend.aten import results
 from fuser.frontend.torch_backend.aten.foreach import FOREACH_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.random import RANDOM_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.results import Decomposition
-from fuser.frontend.torch_backend.aten.rules import overloads
+from fuser.frontend.torch_backend.aten.rules import REGISTERED, overloads
 from fuser.runtime.common.torch_private import OpOverload, decompositions_of_torch
 
 _LAYOUTS: dict[results.Layout, str] = {
@@ -92,10 +92,13 @@ def decompositions() -> dict[OpOverload, Decomposition]:
         }
     )
     dtypes = _by_op(_DTYPE_OF_ARGUMENT)
-    table: dict[OpOverload, Decomposition] = _by_op(FOREACH_DECOMPOSITIONS)
+    foreach: dict[OpOverload, Decomposition] = _by_op(FOREACH_DECOMPOSITIONS)
+    table = {op: each for op, each in foreach.items() if op not in REGISTERED}
     for layout, names in [*_LAYOUTS.items(), (results.any_layout, _GRADIENTS)]:
         for op in overloads(names):
-            if decomposition := ours.get(op) or decompositions_of_torch().get(op):
+            if op in REGISTERED:
+                table[op] = results.conforming(results.whole(op), layout, dtypes.get(op))
+            elif decomposition := ours.get(op) or decompositions_of_torch().get(op):
                 table[op] = results.conforming(decomposition, layout, dtypes.get(op))
     for layout, names in _LAYOUTS_OF_RULES.items():
         for op in overloads(names):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
+from fuser.dialects.fusion.values import Operand, Value
 from fuser.frontend.torch_backend.aten.rules import Result, rule
 from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
-from fuser.frontend.torch_backend.aten.values import Operand, Value
 
 
 @rule("full.default full_like new_full fill", takes_complex=True)

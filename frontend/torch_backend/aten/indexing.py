@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.dialects.common.dtypes import DType
+from fuser.dialects.fusion.values import Value, where
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
-from fuser.frontend.torch_backend.aten.values import Value, where
 
 
 def _with_dimensions(x: Value) -> Value:
@@ -48,7 +48,7 @@ def _flip(out: Result, x: Value, dims: Sequence[int]) -> Value:
 
 @rule("index.Tensor _unsafe_index.Tensor", takes_complex=True)
 def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
-    given = {dim: index for dim, index in enumerate(indices) if index}
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
     is_mask = any(index.dtype in (DType.i1, DType.u8) for index in given.values())
     refuse_if(is_mask, "the size of a masked selection depends on the data")
     wrapped = {

@@ -10,9 +10,9 @@ import torch
 
 from fuser.dialects.common.expr import ONE, Expr, as_expr
 from fuser.dialects.fusion.ops import MaxOp
+from fuser.dialects.fusion.values import Operand, Value, where
 from fuser.frontend.torch_backend.aten.reductions import reduced_dims
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
-from fuser.frontend.torch_backend.aten.values import Operand, Value, where
 from fuser.runtime.common.torch_types import TORCH_DTYPES
 
 Values = list[Value | None]

@@ -12,12 +12,12 @@ from xdsl.utils.exceptions import VerifyException
 
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Passing, TensorType
+from fuser.dialects.fusion.values import Body, Value
 from fuser.frontend.torch_backend.aten.application import apply_rule
 from fuser.frontend.torch_backend.aten.nodes import device_of, examples_of, is_view, producer_of
 from fuser.frontend.torch_backend.aten.rules import RULES, Untranslatable, refuse_if
 from fuser.frontend.torch_backend.aten.sizes import Sizes
 from fuser.frontend.torch_backend.aten.types import Types
-from fuser.frontend.torch_backend.aten.values import Body, Value
 from fuser.frontend.torch_backend.graphs.nodes import is_dense, tensors_of, value_of
 
 _MAX_OBJECTIONS = 4096
@@ -39,6 +39,10 @@ def objection(node: Node) -> str | None:
             _objections.clear()
         _objections[key] = _try_translating(node)
     return _objections[key]
+
+
+def forget_objections() -> None:
+    _objections.clear()
 
 
 def _try_translating(node: Node) -> str | None:

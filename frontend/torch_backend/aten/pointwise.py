@@ -12,9 +12,9 @@ import torch
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
+from fuser.dialects.fusion.values import Operand, Value, apply, compute_type, where
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
-from fuser.frontend.torch_backend.aten.values import Operand, Value, apply, compute_type, where
 from fuser.runtime.common.torch_private import register_inductor_prims
 from fuser.runtime.common.torch_types import DTYPES, TORCH_DTYPES
 

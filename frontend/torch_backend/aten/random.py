@@ -18,8 +18,8 @@ from torch.fx import Graph, Node
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, ZERO, product
+from fuser.dialects.fusion.values import Value
 from fuser.frontend.torch_backend.aten.rules import Result, rule
-from fuser.frontend.torch_backend.aten.values import Value
 from fuser.runtime.library.operators import KEY_RANGE, draw_keys
 from fuser.runtime.library.philox import philox
 

@@ -9,8 +9,8 @@ from functools import partial
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO
 from fuser.dialects.fusion.ops import MaxOp, MinOp, ProdOp, ReductionOp
+from fuser.dialects.fusion.values import Operand, Value, compute_type, where
 from fuser.frontend.torch_backend.aten.rules import Result, Untranslatable, rule
-from fuser.frontend.torch_backend.aten.values import Operand, Value, compute_type, where
 
 Dims = int | Sequence[int] | None
 

@@ -15,7 +15,7 @@ import torch
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.tensor import Shape
-from fuser.frontend.torch_backend.aten.values import Body, Operand, Value
+from fuser.dialects.fusion.values import Body, Operand, Value
 from fuser.runtime.common.torch_private import OpOverload, has_own_kernel, schema_of
 
 SETTLED = frozenset(
@@ -51,6 +51,8 @@ class Rule(NamedTuple):
 
 
 RULES: dict[OpOverload, Rule] = {}
+REGISTERED: set[OpOverload] = set()
+"""The ops whose rule comes from another package."""
 
 
 def rule(names: str, takes_complex: bool = False) -> Callable[[AnyFormula], AnyFormula]:

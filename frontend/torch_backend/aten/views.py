@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from fuser.dialects.common.expr import ONE, ZERO, Expr, as_expr, maximum, minimum
 from fuser.dialects.common.tensor import Shape
+from fuser.dialects.fusion.values import Operand, Value, cat, where
 from fuser.frontend.torch_backend.aten.rules import AnyFormula, Result, Untranslatable, rule
-from fuser.frontend.torch_backend.aten.values import Operand, Value, cat, where
 
 
 def _view(names: str) -> Callable[[AnyFormula], AnyFormula]:

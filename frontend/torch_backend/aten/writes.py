@@ -12,10 +12,10 @@ import torch
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, ZERO, Expr, minimum, product
+from fuser.dialects.fusion.values import Operand, Value, common_shape, where
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
-from fuser.frontend.torch_backend.aten.values import Operand, Value, common_shape, where
 from fuser.frontend.torch_backend.aten.views import slice_start, slice_step
 
 
@@ -94,7 +94,7 @@ def _index_put(
     out: Result, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
 ) -> Value:
     refuse_if(accumulate, "it accumulates")
-    given = {dim: index for dim, index in enumerate(indices) if index}
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
     refuse_if(not given, "it has no index")
     if any(index.dtype in (DType.i1, DType.u8) for index in given.values()):
         return _fill_masked(x, given, out.of(values))

@@ -21,12 +21,12 @@ from fuser.dialects.common.tensor import OBJECT, Passing, Tensor, TensorType, te
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import BoundaryOp, CopyOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp, HintOp, ReturnOp
+from fuser.dialects.fusion.values import Body, Value
 from fuser.frontend.graph.locations import from_stack_trace
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.aten.application import apply_rule
 from fuser.frontend.torch_backend.aten.sizes import Sizes
 from fuser.frontend.torch_backend.aten.types import Types
-from fuser.frontend.torch_backend.aten.values import Body, Value
 from fuser.frontend.torch_backend.graphs.nodes import attribute_of, is_item, value_of
 from fuser.frontend.torch_backend.translation.calls import CallWriter
 from fuser.frontend.torch_backend.translation.mutations import Mutation, Mutations, NewValues

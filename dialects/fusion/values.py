@@ -79,6 +79,11 @@ class Value:
     def __invert__(self) -> Value:
         return apply("bitwise_not", self)
 
+    def __bool__(self) -> bool:
+        if self.dtype is DType.i1:
+            raise TypeError("only the kernel knows this condition; use `where` in place of `if`")
+        return True
+
     def __getattr__(self, name: str) -> Callable[..., Value]:
         if name not in ELEMENTWISE:
             raise AttributeError(name)

@@ -1,0 +1,1 @@
+"""What other packages add: their passes, and the expansion of their ops."""
