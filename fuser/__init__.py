@@ -7,7 +7,9 @@ from fuser.frontend.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from fuser.frontend import multidevice
-    from fuser.frontend.definition import FusionDefinition, clone, load
+    from fuser.frontend.definition import FusionDefinition, clone
+    from fuser.frontend.exporting import export
+    from fuser.frontend.loading import load
     from fuser.frontend.executor import FusionExecutorCache
     from fuser.frontend.fusion import Fusion
     from fuser.frontend.graph.data_type import DataType
@@ -59,6 +61,7 @@ __all__ = [
     "clone",
     "compute_tensor_descriptor",
     "execute_with_dtensors",
+    "export",
     "load",
     "multidevice",
     "report",
@@ -94,7 +97,8 @@ _MODULES = {
     "clone": "fuser.frontend.definition",
     "compute_tensor_descriptor": "fuser.frontend.graph.layouts",
     "execute_with_dtensors": "fuser.frontend.multidevice",
-    "load": "fuser.frontend.definition",
+    "export": "fuser.frontend.exporting",
+    "load": "fuser.frontend.loading",
     "report": "fuser.frontend.torch_backend.report",
     "stats": "fuser.runtime.common.counters",
 }

@@ -20,6 +20,7 @@ from fuser.runtime.cache.plan_cache import Variant
 from fuser.runtime.cache.tunings import Edit, Tuning
 from fuser.runtime.common.diagnostics import trace, traced
 from fuser.runtime.common.encoding import decode, encode
+from fuser.runtime.common.files import SavedFileError as SavedFileError
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.compile.disk_cache import write_atomically
 from fuser.runtime.compile.identity import COMPILER_ID, sources_are_unchanged
@@ -31,10 +32,6 @@ from fuser.runtime.program import Options, Program
 _FORMAT, _VERSION = "fuser", 1
 _MAX_HEADER_BYTES = 1024
 _DEVICE_KEY = "card"  # the format's name for `Options.device_spec`
-
-
-class SavedFileError(ValueError):
-    """The file is damaged, is not one of ours, or has a newer format."""
 
 
 @dataclass(frozen=True)

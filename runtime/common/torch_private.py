@@ -26,7 +26,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "FakeTensor",
@@ -38,6 +38,7 @@ __all__ = [
     "TorchDispatchMode",
     "is_traceable_wrapper_subclass",
     "tree_leaves",
+    "tree_map",
     "unset_fake_temporarily",
 ]
 
@@ -174,6 +175,11 @@ def has_own_kernel(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op._name) and not op.has_kernel_for_dispatch_key(composite)
 
 
+def is_dispatched(op: OpOverload) -> bool:
+    """False for the ops of TorchScript alone."""
+    return bool(torch._C._dispatch_has_kernel(op._name))
+
+
 def mutated_views(
     op: OpOverload, kwargs: Mapping[str, Any], describe: Callable[[int, Tensor], Any]
 ) -> dict[str, Any]:
@@ -277,6 +283,37 @@ def trace_with_aot_autograd(
     counters["aot_autograd"]["total"] += 1
     with config.patch(dict(settings)):
         return aot_module_simplified(module, inputs, **hooks)
+
+
+def effects_without_tokens() -> AbstractContextManager[None]:
+    """In it, a traced graph orders its effects by tokens of its own, and not by extra arguments."""
+    from torch._functorch import config
+
+    patched: AbstractContextManager[None] = config.patch(unlift_effect_tokens=True)
+    return patched
+
+
+class ShapeEnvironment:
+    """What tracing knows about the symbols that a size belongs with."""
+
+    def __init__(self, size: torch.SymInt) -> None:
+        self._environment = size.node.shape_env
+
+    def integer(self, symbol: Any, hint: int | None) -> torch.SymInt:
+        made: torch.SymInt = self._environment.create_symintnode(symbol, hint=hint)
+        return made
+
+    def bounds(
+        self, symbol: Any, declared: Mapping[Any, Any] | None = None
+    ) -> tuple[int | None, int | None]:
+        """The least and the greatest value, if any. `declared` ranges come before traced ones."""
+        found = (declared or {}).get(symbol) or self._environment.var_to_range[symbol]
+        low, high = (int(end) if end.is_Integer else None for end in (found.lower, found.upper))
+        return low, high
+
+    def guards(self) -> list[Any]:
+        """The conditions that tracing has relied on so far, as sympy's expressions."""
+        return [self._environment.replace(each.expr) for each in self._environment.guards]
 
 
 def min_cut_partition(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from fuser.runtime.common.diagnostics import log, trace
+from fuser.runtime.common.files import replacing
 from fuser.runtime.compile.identity import digest
 
 _DEFAULT_MEGABYTES = 1024
@@ -90,18 +90,8 @@ def store(key: str, data: bytes, variant: str = "") -> None:
 
 
 def write_atomically(path: Path, content: bytes, sync: bool = False) -> None:
-    """With `sync`, even a power cut leaves the old file or the new one."""
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.tmp")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    with replacing(path, sync) as file:
+        file.write(content)
 
 
 def _shard(key: str) -> Path:

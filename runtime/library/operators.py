@@ -69,7 +69,7 @@ def name_of(target: object) -> str | None:
         return str(target)
     if isinstance(target, HigherOrderOperator):
         name = f"{target.namespace}.{target.__name__}"
-        return name if _in_torch(name) is target else None
+        return name if in_torch(name) is target else None
     return _NAMES.get(target) if callable(target) else None
 
 
@@ -77,7 +77,7 @@ def find_operator(name: str, may_write: bool) -> Callable[..., Any]:
     """Raises `ValueError` unless there is one, and the call admits to the writes of its schema."""
     if function := FUNCTIONS.get(name) or _SHORT_CUTS.get(name):
         return function
-    found = _in_torch(name)
+    found = in_torch(name)
     if isinstance(found, HigherOrderOperator):
         return found
     if not isinstance(found, OpOverload):
@@ -98,7 +98,7 @@ def constant_of(argument: Argument) -> object:
     return value
 
 
-def _in_torch(name: str) -> object:
+def in_torch(name: str) -> object:
     found: object = torch.ops
     for part in name.split("."):
         found = getattr(found, part, None)

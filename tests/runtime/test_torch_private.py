@@ -36,6 +36,37 @@ def test_classes():
     assert isinstance(dist.HashStore(), private.Store)
     assert not private.is_traceable_wrapper_subclass(torch.ones(1))
     assert private.tree_leaves({"a": [1, (None, 2)]}) == [1, None, 2]
+    assert private.tree_map(abs, {"a": [-1]}) == {"a": [1]}
+
+
+def test_is_dispatched():
+    assert private.is_dispatched(aten.mm.default) and private.is_dispatched(aten.linear.default)
+    assert not private.is_dispatched(aten.save.default)
+
+
+@needs_dynamo
+def test_effects_without_tokens():
+    counts = []
+
+    def count_inputs(graph, inputs):
+        counts.append(len(inputs))
+        return private.boxed(lambda args: graph(*args))
+
+    module = fx.symbolic_trace(lambda x: (aten.linalg_inv.default(x),))
+    with private.effects_without_tokens():
+        private.trace_with_aot_autograd(module, [torch.eye(2)], {}, fw_compiler=count_inputs)
+    assert counts == [1]
+
+
+@needs_dynamo
+def test_shape_environment():
+    shapes = [[torch.export.Dim.DYNAMIC(max=9)]]
+    program = torch.export.export(torch.nn.ReLU(), (torch.ones(4),), dynamic_shapes=shapes)
+    (size,) = program.graph.find_nodes(op="placeholder")[0].meta["val"].shape
+    environment, symbol = private.ShapeEnvironment(size), size.node.expr
+    assert environment.bounds(symbol) == environment.bounds(symbol, program.range_constraints)
+    assert environment.bounds(symbol) == (2, 9) and environment.integer(symbol, 4) % 2 == 0
+    assert [bool(environment.guards()[-1].subs(symbol, n)) for n in (5, 6)] == [False, True]
 
 
 def test_view_base():

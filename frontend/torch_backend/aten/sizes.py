@@ -48,7 +48,7 @@ class Sizes:
         return list(dict.fromkeys(name for number in numbers if (name := self(number).name)))
 
     def __call__(self, size: int | torch.SymInt) -> Expr:
-        return as_expr(size) if isinstance(size, int) else self._expression(size.node.expr)
+        return as_expr(size) if isinstance(size, int) else self.of_sympy(size.node.expr)
 
     def can_express(self, size: int | torch.SymInt) -> bool:
         try:
@@ -60,7 +60,7 @@ class Sizes:
     def _bind(self, expr: sympy.Expr) -> Expr:
         return self._known.setdefault(expr, symbol(f"s{next(self._count)}"))
 
-    def _expression(self, expr: sympy.Expr) -> Expr:
+    def of_sympy(self, expr: sympy.Expr) -> Expr:
         if expr not in self._known:
             self._known[expr] = self._convert(expr)
         return self._known[expr]
@@ -73,9 +73,9 @@ class Sizes:
             return self._bind(expr)
         name = type(expr).__name__
         if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*map(self._expression, expr.args))
+            return _FUNCTIONS[name](*map(self.of_sympy, expr.args))
         if name in _DIVISIONS and not expr.args[1].is_negative:
-            return _DIVISIONS[name](*map(self._expression, expr.args))
+            return _DIVISIONS[name](*map(self.of_sympy, expr.args))
         if name in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
-            return product([self._expression(expr.args[0])] * int(expr.args[1]))
+            return product([self.of_sympy(expr.args[0])] * int(expr.args[1]))
         raise Untranslatable(f"the size {expr} is no integer expression")
