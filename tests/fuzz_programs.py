@@ -34,6 +34,8 @@ def judge(source, device):
     error = _error_of(compare, names, device)
     if error is None:
         return Verdict.SAME, None
+    if isinstance(error, torch.AcceleratorError):  # after it, eager would fail too
+        return Verdict.FAILS, error
     if refusal := _error_of(effects, names, names["program"], device):
         return Verdict.EAGER_REFUSES, refusal
     # This backend traces as ours does, and then runs torch's own kernels.
@@ -41,7 +43,9 @@ def judge(source, device):
         case None:
             return Verdict.FAILS, error
         case AssertionError() as difference if not _is_from_torch(difference):
-            return Verdict.TORCH_DIFFERS, difference
+            # torch's fault must not hide one of ours, so we have to be wrong in the same way.
+            ours = _error_of(compare, names, device, "fuser", "aot_eager")
+            return (Verdict.FAILS, ours) if ours else (Verdict.TORCH_DIFFERS, difference)
         case refusal:
             return Verdict.TORCH_REFUSES, refusal
 

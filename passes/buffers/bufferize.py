@@ -26,14 +26,12 @@ from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.base import retype
-from fuser.dialects.common.tensor import Passing, Tensor, tensor
+from fuser.dialects.common.tensor import Passing, tensor
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import (
-    AliasOp,
-    AllocOp,
     BufferizedOp,
     CallOp,
     FuncOp,
@@ -228,12 +226,6 @@ class _Bufferizer:
             self._reasons.setdefault(target, reason)
         copy = self._callees.copy(value, layout, result.op, reason)
         order.insert_before([copy], result.op)
-        if layout.offset != 0:  # an allocation starts at offset 0
-            memory = AllocOp.of((), [Tensor(layout.dtype, (layout.end,))])
-            alias = AliasOp.of([memory.result], [layout])
-            order.insert_before([memory, alias], copy)
-            copy.operands = [value, alias.result]
-            copy.tie(0, 1)
         self._temporaries.add(copy.results[0])
         return copy.results[0]
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from fuser.dialects.common.expr import maximum
 from fuser.dialects.common.tensor import ALIGNMENT, Passing
 from fuser.dialects.fusion.arguments import Argument, Operand, Size, View, parse_arguments
 from fuser.runtime.common.python_source import Arithmetic, Source, integer, listed
@@ -97,8 +98,15 @@ class LauncherWriter:
         return "target.allocate"
 
     def allocate(self, slot: int) -> None:
-        dtype = self.source.constant("dtype", TORCH_DTYPES[self.plan.slots[slot].dtype])
-        self.source.line(f"{variable(slot)} = {self.allocator()}({self._layout(slot)}, {dtype})")
+        type_, layout = self.plan.slots[slot], self._layout(slot)
+        dtype = self.source.constant("dtype", TORCH_DTYPES[type_.dtype])
+        if type_.offset == 0:
+            self.source.line(f"{variable(slot)} = {self.allocator()}({layout}, {dtype})")
+            return
+        # A copy of an input keeps the input's offset, so that the same kernels serve both.
+        length, offset = self.sizes.value(maximum(type_.end, 0)), self.sizes.value(type_.offset)
+        memory = f"{self.allocator()}(({length}, ), (1, ), {dtype})"
+        self.source.line(f"{variable(slot)} = {memory}.as_strided({layout}, {offset})")
 
     def launch(self, step: Launch) -> None:
         args = ", ".join(f"{integer(slot)}: {variable(slot)}" for slot in step.args)

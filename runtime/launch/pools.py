@@ -31,7 +31,8 @@ def pooled_slots(plan: Plan) -> dict[int, Share]:
         total = 0
         for slot in (step.slot for step in run if isinstance(step, Allocate)):
             size = (plan.slots[slot].end * plan.slots[slot].dtype.itemsize).constant
-            if slot not in seen and size is not None and 0 < size <= _MAX_MEMBER_BYTES:
+            is_plain = slot not in seen and plan.slots[slot].offset == 0
+            if is_plain and size is not None and 0 < size <= _MAX_MEMBER_BYTES:
                 offsets[slot] = total
                 total += round_up(size, ALIGNMENT)
         if len(offsets) >= _MIN_MEMBERS:

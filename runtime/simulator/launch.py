@@ -14,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from fuser.dialects import cuda, ptx
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO
-from fuser.dialects.common.tensor import Passing, Tensor
+from fuser.dialects.common.tensor import ALIGNMENT, Passing, Tensor
 from fuser.runtime.common.torch_types import TORCH_DTYPES
 from fuser.runtime.compile.plan import Kernel, Launch, Row
 from fuser.runtime.simulator.memory import TRAFFIC, CheckedMemory, Races, SimulationError
@@ -108,6 +108,8 @@ class Simulator:
         storage, start = value.untyped_storage(), value.storage_offset()
         first = type_.offset.evaluate(self._values)
         size = type_.end.evaluate(self._values) - first if value.numel() else 0
+        if size and (value.data_ptr() - first * value.itemsize) % ALIGNMENT:
+            raise SimulationError(f"the address of slot {slot} does not have the offset {first}")
         whole = value.detach().as_strided([storage.nbytes() // value.itemsize], [1], 0)
         return CheckedMemory(
             name=parameter.name_hint or f"argument {slot}",

@@ -120,6 +120,19 @@ def test_a_whole_update_is_one_read_and_one_write():
     assert bytes_moved(function, x, *others) == 2 * x.nbytes
 
 
+def test_a_copy_of_a_misaligned_input_is_allocated_with_its_offset():
+    def function(x, rows):
+        x[rows] = 1.0
+        x.index_add_(0, rows, x.t()[:2].sin())
+        return x.sum(0)
+
+    memory, rows = randn(10, 11), torch.tensor([3, 1], device=DEVICE)
+    ours, theirs = (memory.clone()[1:9, 2:10] for _ in range(2))
+    torch.testing.assert_close(
+        (compiled(function)(ours, rows), ours), (function(theirs, rows), theirs)
+    )
+
+
 def test_inputs_that_overlap_only_in_a_later_call():
     def function(x, y):
         x.mul_(2)

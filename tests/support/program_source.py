@@ -1,6 +1,8 @@
 """A generated torch program, held as lines of Python."""
 
+import sys
 from dataclasses import dataclass, replace
+from types import ModuleType
 
 import torch
 
@@ -72,7 +74,9 @@ class ProgramSource:
 
     def load(self):
         """The names that the source defines."""
-        names = {"__name__": "generated_program"}
+        # Dynamo may import a function's module by its name.
+        sys.modules["generated_program"] = module = ModuleType("generated_program")
+        names = vars(module)
         exec(compile(str(self), f"<program {self.seed}>", "exec"), names)
         return names
 
@@ -89,14 +93,20 @@ def effects(names, function, device):
     return [observe(function, *names["make_inputs"](*call, device)) for call in names["CALLS"]]
 
 
-def compare(names, device, backend="fuser"):
-    """Raises unless a loaded program does the same when compiled as in eager mode."""
+def _compiled(names, device, backend):
     options = {"strict": True, "simulate": device == "cpu"} if backend == "fuser" else None
     torch.compiler.reset()
-    compiled = torch.compile(
+    return torch.compile(
         names["program"], backend=backend, dynamic=names["DYNAMIC"], fullgraph=True, options=options
     )
-    expected = effects(names, names["program"], device)
+
+
+def compare(names, device, backend="fuser", reference=None):
+    """Raises unless a loaded program does the same when compiled as in eager mode, or as with the
+    backend `reference`."""
+    function = _compiled(names, device, reference) if reference else names["program"]
+    expected = effects(names, function, device)
+    compiled = _compiled(names, device, backend)
     for ours, eagers in zip(effects(names, compiled, device), expected):
         assert_same(ours, eagers)
 
