@@ -10,7 +10,7 @@ test: .venv/installed
 	$(BIN)/lit -s -v tests/lit
 	$(BIN)/pytest -q -n auto -m "not slow" --ignore tests/integration
 
-test-integration: .venv/installed
+test-integration: .venv/installed .venv/cuda12/installed
 	$(BIN)/pytest -q -n auto -m slow
 
 lint: .venv/installed
@@ -21,4 +21,10 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e '.[test,lint]'
+	touch $@
+
+# The oldest CUDA that we support. The tests compile kernels there, which needs no torch.
+.venv/cuda12/installed: pyproject.toml
+	$(PYTHON) -m venv .venv/cuda12
+	.venv/cuda12/bin/pip install -q 'xdsl==0.75.*' cuda-bindings==12.9.4 'nvidia-cuda-nvrtc-cu12==12.6.*'
 	touch $@

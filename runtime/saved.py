@@ -24,7 +24,7 @@ from fuser.runtime.common.files import SavedFileError as SavedFileError
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.compile.disk_cache import write_atomically
 from fuser.runtime.compile.identity import COMPILER_ID, sources_are_unchanged
-from fuser.runtime.compile.nvrtc import Binary
+from fuser.runtime.compile.nvrtc import HAS_NVRTC, Binary
 from fuser.runtime.compile.plan import plan_from_json, plan_to_json
 from fuser.runtime.launch.executable import Executable
 from fuser.runtime.program import Options, Program
@@ -114,7 +114,8 @@ def _options_from_json(data: Any) -> Options:
 
 
 def _plan_to_json(variant: Variant, executable: Executable) -> dict[str, Any]:
-    compiled = {name: encode(each, Binary) for name, each in executable.binaries().items()}
+    binaries = executable.binaries() if HAS_NVRTC else {}
+    compiled = {name: encode(each, Binary) for name, each in binaries.items()}
     key = {"by_value": variant.by_value, "edits": [asdict(edit) for edit in variant.edits]}
     return {"plan": plan_to_json(executable.plan), **key, "binaries": compiled}
 
@@ -133,7 +134,9 @@ def _definition_from_json(
 
 def _plan_from_json(data: Any) -> tuple[Variant, Executable]:
     plan = plan_from_json(data["plan"])
-    compiled = {k.name: decode(data["binaries"][k.name], Binary) for k in plan.kernels}
+    compiled = None
+    if HAS_NVRTC:  # and so it was when the file was saved, since the compiler is the same
+        compiled = {k.name: decode(data["binaries"][k.name], Binary) for k in plan.kernels}
     edits = tuple(Edit(**each) for each in data["edits"])
     variant = Variant(plan.device_spec, tuple(data["by_value"]), edits=edits)
     return variant, Executable(plan, compiled)

@@ -8,6 +8,7 @@ from statistics import median
 import torch
 
 from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile.nvrtc import HAS_NVRTC
 from fuser.runtime.compile.plan import Launch
 from fuser.runtime.launch.gpu import peak_bandwidth
 from fuser.runtime.measure.timing import Stopwatch, floor_bytes
@@ -25,12 +26,16 @@ def print_times(program: Program, inputs: Sequence[Input], device: torch.device)
     for step in bound.plan.steps:
         if isinstance(step, Launch):
             kernel, config = step.kernel, step.kernel.config
-            binary = bound.executable.binaries()[kernel.name]
             clusters = f" in clusters of {config.cluster}" if config.cluster > 1 else ""
-            spills = f", {binary.local_bytes} bytes of local memory" if binary.local_bytes else ""
+            storage = ""
+            if HAS_NVRTC:
+                binary = bound.executable.binaries()[kernel.name]
+                storage = f", {binary.registers} registers"
+                if binary.local_bytes:
+                    storage += f", {binary.local_bytes} bytes of local memory"
             print(
                 f"@{kernel.name}: {step.blocks.evaluate(bound.values)} blocks of {config.threads} "
-                f"threads{clusters}, {binary.registers} registers{spills}, "
+                f"threads{clusters}{storage}, "
                 f"{config.shared_bytes} bytes of shared memory"
             )
     if device.type != "cuda":

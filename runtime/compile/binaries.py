@@ -15,7 +15,7 @@ from fuser.runtime.common.encoding import decode, encode
 from fuser.runtime.common.forking import MAX_WAIT_SECONDS, free_after_fork
 from fuser.runtime.compile import disk_cache
 from fuser.runtime.compile.identity import digest
-from fuser.runtime.compile.nvrtc import NVRTC_ID, Binary, compile_source
+from fuser.runtime.compile.nvrtc import NVRTC_ID, Binary, SetupError, compile_source
 from fuser.runtime.compile.plan import Kernel
 
 _MAX_BINARIES = 1024
@@ -40,6 +40,8 @@ def wait_for(kernels: Sequence[Kernel], arch: int) -> dict[str, Binary]:
 
 
 def _result(kernel: Kernel, future: Future[Binary]) -> Binary:
+    if isinstance(error := future.exception(), SetupError):
+        raise error
     with leaving_repro(lambda: kernel.ir.text, passes=""):
         return future.result()
 

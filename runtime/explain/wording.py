@@ -11,6 +11,7 @@ import torch
 
 from fuser.dialects.common.locations import Place
 from fuser.runtime.common.facade import state_of
+from fuser.runtime.compile.nvrtc import HAS_NVRTC
 from fuser.runtime.explain.analysis import Analysis
 from fuser.runtime.explain.reports import AccessReport, KernelReport, StepReport
 
@@ -107,9 +108,10 @@ def overview(analysis: Analysis, step: StepReport) -> Row:
     row = {"step": step.name, "scheduler": step.kind, "ops": str(len(step.ops))}
     row |= dict.fromkeys(("blocks x threads", "registers", "shared memory"), "")
     if isinstance(step, KernelReport):
-        spilled = f" + {step.local_bytes} B local" if step.local_bytes else ""
         row["scheduler"], row["blocks x threads"] = printable(step.scheduler), launch(step)
-        row["registers"] = f"{step.registers}{spilled}"
+        if HAS_NVRTC:
+            spilled = f" + {step.local_bytes} B local" if step.local_bytes else ""
+            row["registers"] = f"{step.registers}{spilled}"
         row["shared memory"] = size(step.shared_bytes)
     row |= {"bytes moved": size(step.bytes_moved), "floor": size(step.floor_bytes)}
     row |= {"flops": size(step.flops, "FLOP") if step.flops else "", "time": "", "bandwidth": ""}

@@ -22,7 +22,7 @@ from fuser.runtime.common.devices import ClusterTooLarge
 from fuser.runtime.common.diagnostics import traced
 from fuser.runtime.common.python_source import integer
 from fuser.runtime.common.torch_types import TORCH_DTYPES
-from fuser.runtime.compile.nvrtc import Binary
+from fuser.runtime.compile.nvrtc import Binary, require_driver
 from fuser.runtime.compile.plan import Kernel, Launch, Plan, Row
 from fuser.runtime.compile.tensor_maps import TensorMap
 from fuser.runtime.launch.host import LauncherWriter, variable
@@ -243,6 +243,7 @@ def _checked(result: tuple[Any, ...], where: str = "") -> Any:
 
 @cache
 def _primary_context(index: int) -> Any:
+    require_driver(_checked(driver.cuDriverGetVersion()))
     _checked(driver.cuInit(0))
     return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
 

@@ -14,6 +14,7 @@ from fuser.dialects.common.tensor import Passing
 from fuser.runtime.common.counters import COUNTERS
 from fuser.runtime.common.torch_private import spin
 from fuser.runtime.common.torch_types import Input
+from fuser.runtime.compile.nvrtc import HAS_NVRTC
 from fuser.runtime.compile.plan import Launch, LibraryCall
 from fuser.runtime.launch.executable import BoundPlan
 from fuser.runtime.launch.gpu import peak_bandwidth
@@ -157,16 +158,16 @@ def _kernel_record(
     if isinstance(step, LibraryCall):
         return KernelRecord(name=step.function, scheduler="library", **common)
     kernel = step.kernel
-    binary = bound.executable.binaries()[kernel.name]
+    if HAS_NVRTC or not bound.simulator:
+        binary = bound.executable.binaries()[kernel.name]
+        common |= {"compile_ms": 1e3 * binary.seconds, "registers": binary.registers}
     return KernelRecord(
         name=kernel.name,
         scheduler=kernel.scheduler,
-        compile_ms=1e3 * binary.seconds,
         blocks=step.blocks.evaluate(bound.values),
         threads=kernel.config.threads,
         cluster=kernel.config.cluster,
         shared_bytes=kernel.config.shared_bytes,
-        registers=binary.registers,
         **common,
     )
 
