@@ -245,6 +245,8 @@ class _Printer:
             self._line(f"{element}* const {name} = ({element}*)(shared + {op.offset.value.data});")
         else:
             self._line(f"{element} {name}[{array.type.element_count()}];")
+            if any(isinstance(use.operation, ptx.WgmmaOp) for use in array.uses):
+                self._line(f"define_accumulators({name});")
 
     def _for(self, op: scf.ForOp) -> None:
         if op.results:

@@ -49,7 +49,7 @@ with fuser.FusionDefinition() as fd:
 with fuser.PythonProfiler() as profiler:
     fd.validate([x])
 assert len(profiler.profile.kernel_profiles) == 1
-assert "kernel0" in str(fd.explain([x]))
+assert "segment0" in str(fd.explain([x]))
 fd.save(PATH)
 torch.testing.assert_close(fuser.load(PATH).execute([x]), [x.sum(1)])
 assert run.main([EXAMPLE, "--size=m=2", "--size=n=3", "--device=cpu", "--bench"]) == 0

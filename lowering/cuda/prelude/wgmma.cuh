@@ -11,6 +11,14 @@ template <int COUNT> DEVICE void mark_changed(float (&accumulators)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accumulators[i])::"memory");
 }
+// Before 12.9 the assembler makes each wgmma wait for the last, unless the accumulators get values ahead of the loop.
+template <int COUNT> DEVICE void define_accumulators(float (&accumulators)[COUNT]) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1209
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) accumulators[i] = 0;
+  mark_changed(accumulators);
+#endif
+}
 template <int PENDING, class... Arrays> DEVICE void wgmma_wait(Arrays&... accumulators) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
   (mark_changed(accumulators), ...);
