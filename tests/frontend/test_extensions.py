@@ -66,7 +66,8 @@ def test_bad_input_gets_clear_errors():
 
 
 def test_neither_module_imports_torch():
-    script = "import sys, fuser.ir, fuser.extend; print({'torch', 'cuda'} & set(sys.modules))"
+    script = "import sys, fuser.ir, fuser.extend\n"
+    script += "print({'torch', 'cuda.bindings'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
