@@ -35,10 +35,10 @@ from xdsl.traits import ConstantLike, EffectInstance, MemoryEffect, MemoryEffect
 from fuser.dialects.common.attributes import CountAttr, CountsAttr, NameAttr
 from fuser.dialects.common.base import GpuLevelOp, require
 from fuser.dialects.cuda import element_type, is_shared
+from fuser.dialects.sched.tensor_cores import ROW_BYTES as ROW_BYTES
 
 WARPGROUP = 128
 """The threads that issue one `wgmma` together."""
-ROW_BYTES = 128
 SWIZZLE_BYTES = 1024
 """The swizzle repeats after this many bytes, so a matrix starts at a multiple of it."""
 MAX_MAP_RANK = 5

@@ -13,13 +13,14 @@ from fuser.dialects.common.base import require
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO, Expr, total
 from fuser.dialects.common.tensor import TensorType, tensor
-from fuser.dialects.ptx import ROW_BYTES
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.nest import Loop, LoopNest, count, position
 from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
 
 FACTOR_DTYPES = DType.bf16, DType.f16, DType.f8e4m3
+ROW_BYTES = 128
+"""Of one row of a tile in shared memory."""
 SLAB = 64
 """The rows that a warpgroup multiplies at once."""
 PANEL = 64
