@@ -6,6 +6,8 @@ from collections.abc import Collection
 from os import PathLike
 from typing import Any
 
+from fuser.runtime.common.ir_lock import garbage_collector_paused
+
 _ZIP_MAGIC = b"PK"
 
 
@@ -18,9 +20,10 @@ def load(path: str | PathLike[str], *, custom_ops: Collection[str] = ()) -> Any:
     with open(path, "rb") as file:
         is_exported = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
     if is_exported:
-        from fuser.runtime.exported.model import ExportedModel
+        with garbage_collector_paused():  # the imports would set off full collections
+            from fuser.runtime.exported.model import ExportedModel
 
-        return ExportedModel(path, custom_ops)
+            return ExportedModel(path, custom_ops)
     from fuser.frontend import definition
 
     return definition.load(path)

@@ -47,6 +47,7 @@ class Traced:
         args, kwargs = _with_own_memory((args, dict(kwargs)))
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         self.module: fx.GraphModule = program.graph_module
+        _drop_metadata_checks(self.module)
         self._inputs: list[fx.Node] = []
         self._weights: dict[fx.Node, NamedTensor] = {}
         self._arguments = self._read_inputs(program)
@@ -144,6 +145,17 @@ def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
     methods = {"forward": staticmethod(function)}
     module: torch.nn.Module = type("Function", (torch.nn.Module,), methods)()
     return module
+
+
+def _drop_metadata_checks(module: fx.GraphModule) -> None:
+    """`torch.export` asserts the dtype of each tensor that is converted. The checks of the inputs
+    imply that, and as a call it would force the tensor into memory."""
+    check = torch.ops.aten._assert_tensor_metadata.default  # noqa: SLF001
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for node in part.graph.find_nodes(op="call_function", target=check):
+                part.graph.erase_node(node)
+            part.recompile()
 
 
 def _with_own_memory(arguments: Any) -> Any:

@@ -13,9 +13,13 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, randn
 from torch import nn
+from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
 import fuser
+from fuser.frontend.exporting.coverage import require_declared_ranges
+from fuser.frontend.exporting.tracing import Traced
+from fuser.runtime.compile.plan import Launch, LibraryCall
 from fuser.runtime.program import clear_caches
 
 pytestmark = pytest.mark.slow
@@ -192,6 +196,39 @@ def test_a_branch_on_a_size_is_checked_at_each_call(exported):
         loaded(randn(6))
 
 
+def test_a_model_fuses_as_it_does_under_torch_compile(exported):
+    def model(x):
+        y = (x * 2).float()
+        return (y * y.square().mean(-1, keepdim=True).rsqrt()).to(x.dtype) + 1
+
+    x = randn(4, 32, dtype=torch.bfloat16)
+    loaded = exported(model, x)
+    torch.testing.assert_close(loaded(x), model(x), rtol=0.02, atol=0.02)
+    (bound,) = loaded._graphs[-1]._bound.values()
+    work = [type(step) for step in bound.plan.steps if isinstance(step, Launch | LibraryCall)]
+    assert work == [Launch]
+
+
+def test_a_later_assumption_must_hold_in_the_whole_range():
+    symbols = Traced(lambda x: x + 1, (randn(4),), {}, [[Dim("n", min=2, max=9)]]).symbols
+    (size,) = symbols.examples
+    assert size * size != 50  # each of these becomes a guard, as one in a decomposition would
+    require_declared_ranges(symbols)
+    assert size % 7 != 0
+    with pytest.raises(ValueError, match=r"which rules out x.shape\[0\] = 7"):
+        require_declared_ranges(symbols)
+
+
+def test_a_scan_reads_rows_that_are_not_aligned(exported):
+    def model(xs):
+        return scan(lambda total, x: (total + x, (total * x).sin()), torch.ones_like(xs[0]), xs)
+
+    loaded, xs = exported(model, randn(3, 5)), randn(3, 5)
+    totals = torch.cat([torch.ones_like(xs[:1]), xs]).cumsum(0)
+    with no_compiles():
+        torch.testing.assert_close(loaded(xs), (totals[-1], (totals[:-1] * xs).sin()))
+
+
 def test_a_range_needs_a_maximum(exported):
     with pytest.raises(ValueError, match=r"x.shape\[0\] is dynamic but has no max"):
         exported(lambda x: x + 1, randn(4), dynamic_shapes=[[Dim("n")]])
@@ -274,6 +311,7 @@ def test_an_unbounded_size_is_compiled_when_it_is_known(exported):
     torch.testing.assert_close(loaded(indices(9)), model(indices(9)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its tracing drops these checks")
 def test_ops_that_check_their_data_still_do(exported):
     loaded = exported(lambda x: torch.linalg.inv(x) * 2, randn(3, 3))
     assert_same(loaded, lambda x: torch.linalg.inv(x) * 2, torch.eye(3, device=DEVICE) + 1)
