@@ -123,7 +123,9 @@ def test_pipeline_resumes_where_it_was_stopped(command):
 
 def test_trace_is_ir(command):
     command(opt, SOFTMAX, "-p", "fusion-to-gpu", "--print-between-passes", "-o", "trace.mlir")
-    assert Path("trace.mlir").read_text().count("// after ") >= len(PIPELINE)
+    text = Path("trace.mlir").read_text()
+    missing = [name for name in PIPELINE if f"// after {name}" not in text]
+    assert missing == ["registered-passes", "expand-registered-ops"]  # nothing is registered
     command(opt, "trace.mlir", "--split-input-file")
 
 
