@@ -421,6 +421,7 @@ def test_a_failed_segment_still_updates_its_input(monkeypatch, tmp_path):
 
 def test_a_models_ir_is_dumped_and_replays(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSER_DUMP", str(tmp_path))
+    clear_caches()
     compiled(mlp)(*mlp_inputs())
     (folder,) = tmp_path.iterdir()
     first, *_, last = sorted(folder.glob("*.mlir"))

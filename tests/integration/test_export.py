@@ -372,6 +372,8 @@ def test_a_model_from_transformers(exported):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 40}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    if DEVICE == "cuda":  # torch.export cannot prove a guard on the padding of SDPA's mask
+        config._attn_implementation = "eager"
     model = transformers.LlamaForCausalLM(config).to(DEVICE).eval()
     shapes = {"input_ids": {1: Dim("length", min=2, max=12)}, "use_cache": None}
     keywords = {"input_ids": indices([1, 2, 3, 4]), "use_cache": False}
