@@ -19,5 +19,7 @@ def backend(
 ) -> Callable[..., Any]:
     # Dynamo imports this package to look the name up, which should not load the compiler.
     from fuser.frontend.torch_backend.compiler import Compiler
+    from fuser.frontend.torch_backend.input_views import InputViews
 
-    return Compiler(module, Options.parse(options, mode)).compile(example_inputs)
+    settings, views = Options.parse(options, mode), InputViews(module)
+    return views.added_to(Compiler(module, settings).compile(example_inputs))

@@ -133,6 +133,22 @@ def test_a_copy_of_a_misaligned_input_is_allocated_with_its_offset():
     )
 
 
+@pytest.mark.parametrize("has_reshape_in_place", [False, True])
+def test_views_of_an_updated_input_with_gaps(has_reshape_in_place):
+    def function(x):
+        y = x.mul_(2)[1:]
+        if has_reshape_in_place:
+            return (y + 1).t_()
+        return y, x.view(-1), x.chunk(2, 1)[1].expand(x.size(0) - 1, -1, -1), x + 1
+
+    run = compiled(function, dynamic=True)
+    for rows, columns in (4, 12), (5, 16):
+        memory = randn(rows, columns)
+        ours, theirs = memory.clone(), memory.clone()
+        actual, expected = run(ours[:, ::2]), function(theirs[:, ::2])
+        torch.testing.assert_close((actual, ours), (expected, theirs), check_stride=True)
+
+
 def test_inputs_that_overlap_only_in_a_later_call():
     def function(x, y):
         x.mul_(2)
