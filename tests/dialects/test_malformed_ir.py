@@ -124,6 +124,7 @@ def check_typo(seed):
 
 
 @pytest.mark.parametrize("first", slow_except(range(0, 120, 40), [40]))
+@pytest.mark.slow
 def test_random_typos_at_every_level(first):
     for seed in range(first, first + 40):
         check_typo(seed)

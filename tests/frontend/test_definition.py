@@ -36,6 +36,7 @@ def two_kernels(ops, x):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_repr_clone_and_segments_give_equal_values_and_strides(name):
     function, make_inputs = CASES[name]
 

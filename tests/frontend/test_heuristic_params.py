@@ -55,6 +55,7 @@ def applied(fd, params, inputs):
 
 
 @pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.sweep
 def test_each_compatible_scheduler_runs_the_fusion(name):
     function, takers = FUSIONS[name]
     fd = define(function, inputs := [randn(64, 64)])

@@ -107,6 +107,7 @@ def pairs_of(values):
 
 
 @pytest.mark.parametrize("dtype", slow_except(FLOATS, [torch.float32]), ids=str)
+@pytest.mark.slow
 def test_floats(dtype):
     values = torch.tensor([*SPECIAL, *(torch.randn(9) * 2).tolist()], dtype=torch.float64)
     a, b = (x.to(dtype) for x in pairs_of(values))
@@ -186,6 +187,7 @@ def test_booleans():
 
 
 @pytest.mark.parametrize("dtype", slow_except(COMPLEX, [torch.complex64]), ids=str)
+@pytest.mark.slow
 def test_complex(dtype):
     parts = torch.tensor([0.0, -0.0, 1e-3, 0.5, -0.75, 2.0, -3.0], dtype=torch.float64)
     on_cuts = torch.complex(*pairs_of(parts))
@@ -241,6 +243,7 @@ def test_complex_at_extremes(dtype):
 
 @pytest.mark.filterwarnings("ignore:.*imaginary part")
 @pytest.mark.parametrize("source", DTYPES, ids=str)
+@pytest.mark.sweep
 def test_casts(source):
     x = sample(source, 48)
     x = wide(x).abs().to(source) if source in FLOATS else x  # negative to unsigned is undefined
@@ -291,6 +294,7 @@ def test_ops_of_three_operands(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, *FP8[:1], torch.float16, *COMPLEX], ids=str)
+@pytest.mark.sweep
 def test_layouts(dtype):
     """Empty, single, odd, offset, strided, transposed and expanded operands."""
     base = sample(dtype, 19, 40)

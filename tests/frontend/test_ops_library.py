@@ -59,6 +59,7 @@ def test_grouped_mm(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sweep
 def test_sorts_and_scans(dtype):
     x = sample(dtype, 9, 5).T[1:]
     w, few = wide(x), lambda ops, x: ops.slice(x, [0, 0], [2, 9])

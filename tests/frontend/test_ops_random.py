@@ -27,6 +27,7 @@ def largest_gap(values, cdf):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.sweep
 def test_distributions(dtype):
     def outputs(ops, x):
         shape, options = ops.shape(x), {"dtype": from_torch(dtype)}
@@ -60,6 +61,7 @@ def test_runs_follow_the_seed_and_count_the_offset():
         assert len({float(x[0, 0]) for x in drawn}) == 4
 
 
+@pytest.mark.slow
 def test_values_do_not_depend_on_the_schedule():
     x = torch.zeros(37, 130)
 

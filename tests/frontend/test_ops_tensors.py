@@ -29,6 +29,7 @@ def is_inexact(dtype):
 
 
 @pytest.mark.parametrize("dtype", slow_except(DTYPES, COMMON_DTYPES), ids=str)
+@pytest.mark.sweep
 def test_reductions(dtype):
     x = sample(dtype, 7, 75)[1:, 2:]
     w, total = wide(x), dtype if is_inexact(dtype) else torch.int64
@@ -56,6 +57,7 @@ def test_reductions(dtype):
 
 
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+@pytest.mark.slow
 def test_long_complex_reductions(dtype):
     x = sample(dtype, 2, 3001) + 1
     cases = {
@@ -112,6 +114,7 @@ def test_moments(shape):
 
 
 @pytest.mark.parametrize("dtype", slow_except(DTYPES, COMMON_DTYPES), ids=str)
+@pytest.mark.sweep
 def test_moving_elements(dtype):
     x, index = sample(dtype, 6, 22)[1:, ::2], torch.randint(5, (4, 11), dtype=torch.int32)
     w, at, one = wide(x), index.long(), torch.ones((), dtype=dtype).item()
@@ -211,6 +214,7 @@ def test_full_and_stride_order_are_dense():
     assert torch.equal(ordered, x)
 
 
+@pytest.mark.slow
 def test_run_time_shapes():
     def outputs(ops, x, a, b):
         half = ops.where(ops.gt(x.size(0), 4), ops.bitwise_right_shift(x.size(0), 1), 1)
@@ -228,6 +232,7 @@ def test_run_time_shapes():
             fd.execute([x, *shape])
 
 
+@pytest.mark.slow
 def test_run_time_bounds():
     def outputs(ops, x, start, end):
         return [ops.neg(ops.slice(x, [start], [end], [step])) for step in (1, 3)] + [

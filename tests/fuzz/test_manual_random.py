@@ -107,6 +107,7 @@ def draw(name, seed):
 
 @pytest.mark.parametrize("seed", slow_except(range(3 if DEVICE == "cpu" else 24), [0]))
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_schedule_changes_no_result(name, seed):
     fd, inputs = draw(name, seed)
     print(fd.repro_script_for(inputs))

@@ -12,6 +12,7 @@ FINDS = [
 
 
 @pytest.mark.parametrize("seed", slow_except([*range(200), *FINDS], [*range(20), *FINDS]))
+@pytest.mark.sweep
 def test_random_graph_matches_torch(seed):
     check(generate(seed), seed, quick=True)
 

@@ -248,6 +248,7 @@ def check(text, inputs, expected):
 
 @pytest.mark.parametrize("seed", slow_except(range(8), [0, 1]))
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sweep
 def test_schedule_changes_no_result(name, seed):
     text, inputs, expected = draw(name, seed)
     print(text)
@@ -256,6 +257,7 @@ def test_schedule_changes_no_result(name, seed):
 
 @pytest.mark.parametrize("seed", slow_except(range(3), [0]))
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sweep
 def test_buffers_change_no_result(name, seed):
     text, inputs, expected = draw(name, seed, is_buffered=True)
     print(text)

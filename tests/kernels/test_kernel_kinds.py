@@ -16,5 +16,6 @@ def test_product_is_reached_and_right(name):
 
 
 @pytest.mark.parametrize("name", [name for name in KINDS if name not in PRODUCTS])
+@pytest.mark.sweep
 def test_kind_is_reached_and_right(name):
     run(KINDS[name], DEVICE)

@@ -28,6 +28,7 @@ def max_and_sum_of_exp(ops, x):
 @DEVICE_SPECS
 @pytest.mark.parametrize("shape, dim", [((64, 700), 1), ((16, 9000), 1), ((3000, 64), 0)])
 @pytest.mark.parametrize("normalizes", [False, True], ids=["alone", "in a norm"])
+@pytest.mark.sweep
 def test_variance_around_a_large_mean(shape, dim, normalizes, device_spec):
     def graph(ops, x):
         var, mean = ops.var_mean(x, [dim], 0, True)
@@ -44,6 +45,7 @@ def test_variance_around_a_large_mean(shape, dim, normalizes, device_spec):
 @DEVICE_SPECS
 @pytest.mark.parametrize("graph", [softmax, max_and_sum_of_exp])
 @pytest.mark.parametrize("length", [40, 9001])
+@pytest.mark.sweep
 def test_softmax_of_special_rows(graph, length, device_spec):
     x, inf = randn(8, length), math.inf
     x[0] = -inf
@@ -75,12 +77,14 @@ def test_a_scaled_row_less_its_maximum_is_never_positive():
 
 @DEVICE_SPECS
 @pytest.mark.parametrize("dims", [[0], [1], [0, 1]])
+@pytest.mark.sweep
 def test_repeated_runs_give_equal_bits(dims, device_spec):
     x = randn(600, 520)
     fd = define(lambda ops, x: ops.sum(x, dims), [x], device_spec)
     assert torch.equal(fd.execute([x])[0], fd.execute([x])[0])
 
 
+@pytest.mark.slow
 def test_many_column_sums_stay_within_shared_memory():
     x = randn(300, 256, dtype=torch.bfloat16)
     fd = define(lambda ops, x: [ops.sum(ops.add(x, float(k)), [0]) for k in range(40)], [x])

@@ -55,6 +55,7 @@ def full_size(name, device_spec=None):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.sweep
 def test_kernels_are_the_expected_ones_and_do_not_spill(name):
     fd, inputs = full_size(name)
     assert schedulers(fd, inputs) == KERNELS[name]
@@ -64,6 +65,7 @@ def test_kernels_are_the_expected_ones_and_do_not_spill(name):
 
 @pytest.mark.parametrize("arch", DEVICE_SPECS)
 @pytest.mark.parametrize("name", slow_except(WORKLOADS, ["softmax_wide", "layernorm_bwd"]))
+@pytest.mark.sweep
 def test_compiles_for_other_devices(name, arch):
     fd, inputs = full_size(name, DEVICE_SPECS[arch])
     for kernel in fd.explain(inputs).kernels:
@@ -71,6 +73,7 @@ def test_compiles_for_other_devices(name, arch):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.sweep
 def test_large_tensors_move_once_and_in_whole_packs(name):
     workload = WORKLOADS[name]
     inputs = workload.make_inputs("cpu", SMALL_SHAPES.get(name) or (8, workload.shape[1]))
@@ -90,6 +93,7 @@ def test_large_tensors_move_once_and_in_whole_packs(name):
 
 @pytest.mark.parametrize("name", ["rmsnorm", "softmax", "sum_rows", "bias_gelu"])
 @pytest.mark.parametrize("length, offset", [(7, 0), (27, 0), (1001, 0), (1024, 3)])
+@pytest.mark.sweep
 def test_odd_rows_and_offset_pointers_keep_whole_packs(name, length, offset):
     workload, rows = WORKLOADS[name], 32768 // length
     inputs = workload.make_inputs("cpu", (rows, length))

@@ -15,6 +15,7 @@ def both_ways(ops, x, y):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("shape", [(72, 136), (67, 131), (5, 300), (300, 5)], ids=str)
+@pytest.mark.sweep
 def test_any_mix_of_layouts_is_one_kernel(shape, dtype):
     inputs = [randn(*shape, dtype=dtype), randn(*shape[::-1], dtype=dtype).T]
     fd = define(both_ways, inputs)

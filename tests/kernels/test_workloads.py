@@ -31,6 +31,7 @@ def shapes_for(name):
 @pytest.mark.parametrize(
     "name, shape", [(name, shape) for name in WORKLOADS for shape in shapes_for(name)], ids=str
 )
+@pytest.mark.sweep
 def test_matches_torch_in_float64(name, shape, device_spec):
     workload = WORKLOADS[name]
     dtype = torch.float32 if sum(shape) % 3 == 0 else None

@@ -181,6 +181,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sweep
 def test_sizes_do_not_double_with_each_slice(name):
     layer, eager = LAYERS[name]
     x = want = whole(101)

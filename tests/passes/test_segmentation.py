@@ -56,6 +56,7 @@ def test_a_boundary_beside_memory_costs_no_kernel():
     assert kernel_count(before_view, (8, 16)) == 1
 
 
+@pytest.mark.slow
 def test_parameters_stay_within_4_kib():
     rank, count = 8, 60
     with fuser.FusionDefinition() as fd:

@@ -55,6 +55,7 @@ def public_rows():
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.sweep
 def test_shown_output_is_real(page):
     text = (ROOT / page).read_text()
     assert SESSION.search(text)

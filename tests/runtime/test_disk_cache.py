@@ -97,6 +97,7 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.sweep
 def test_a_damaged_entry_is_compiled_again_and_replaced(folder, damage):
     compiles_from_scratch()
     a, b = files(folder)

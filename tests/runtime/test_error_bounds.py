@@ -40,6 +40,7 @@ ILL_CONDITIONED = {
 
 
 @pytest.mark.parametrize("name", ILL_CONDITIONED)
+@pytest.mark.sweep
 def test_rounding_raises_no_alarm(name):
     (result,) = run(ILL_CONDITIONED[name], torch.randn(8, 5003) + 3, device_spec=TOY_DEVICE)
     assert not result.isnan().any()

@@ -26,6 +26,7 @@ def scheduled_and_compared(fd, inputs):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.sweep
 def test_workloads(name):
     workload = WORKLOADS[name]
     shape = (130, 67) if len(workload.shape) == 2 else (2, 32, 6, 8)

@@ -111,6 +111,7 @@ def resealed(content, **changes):
         (lambda content: resealed(content, plans=[7]), "bad contents"),
     ],
 )
+@pytest.mark.sweep
 def test_a_bad_file_is_refused_by_name(path, spoil, message):
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(SavedFileError, match=f"centered.fuser.*{message}"):

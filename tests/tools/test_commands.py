@@ -98,6 +98,7 @@ def test_any_pass_alone_on_a_graph_ends_cleanly(capsys):
 
 
 @pytest.mark.parametrize("sizes", ["m = 6, n = 200", "m = 3, n = 1031"])
+@pytest.mark.slow
 def test_every_level_prints_parses_and_runs(command, sizes):
     graph = Path(SOFTMAX).read_text().replace("m = 32768, n = 4096", sizes)
     Path("graph.mlir").write_text(graph)
@@ -261,6 +262,7 @@ def test_run_reports_bad_ir_with_its_place(command):
     assert command(run, "bad.mlir", fails=True).startswith("bad.mlir:6:3: error: fusion.max: ")
 
 
+@pytest.mark.slow
 def test_demo():
     output = subprocess.check_output([sys.executable, EXAMPLES / "rmsnorm.py"], text=True)
     assert "__global__" in output and "matches torch" in output
