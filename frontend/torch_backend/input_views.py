@@ -54,7 +54,7 @@ class InputViews:
             results, views = run(*args), make_views(*args)
             return [views.get(position, result) for position, result in enumerate(results)]
 
-        return torch.compiler.disable(with_views)  # type: ignore[no-any-return]
+        return torch.compiler.disable(with_views)  # type: ignore[no-any-return, no-untyped-call]
 
     def _is_view(self, x: Any) -> bool:
         if isinstance(x, tuple | list):
