@@ -47,11 +47,11 @@ class InputViews:
     def added_to(self, run: Compiled) -> Compiled:
         if not self._views:
             return run
-        self._graph.output(self._views)
+        self._graph.output(list(self._views.values()))
         make_views = fx.GraphModule({}, self._graph)
 
         def with_views(*args: Any) -> Any:
-            results, views = run(*args), make_views(*args)
+            results, views = run(*args), dict(zip(self._views, make_views(*args)))
             return [views.get(position, result) for position, result in enumerate(results)]
 
         return torch.compiler.disable(with_views)  # type: ignore[no-any-return, no-untyped-call]
