@@ -108,7 +108,8 @@ class Simulator:
         storage, start = value.untyped_storage(), value.storage_offset()
         first = type_.offset.evaluate(self._values)
         size = type_.end.evaluate(self._values) - first if value.numel() else 0
-        if size and (value.data_ptr() - first * value.itemsize) % ALIGNMENT:
+        # A tensor that is mapped from a file may start between two multiples of its element size.
+        if size and (value.data_ptr() - first * value.itemsize) % ALIGNMENT >= value.itemsize:
             raise SimulationError(f"the address of slot {slot} does not have the offset {first}")
         whole = value.detach().as_strided([storage.nbytes() // value.itemsize], [1], 0)
         return CheckedMemory(

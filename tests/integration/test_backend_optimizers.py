@@ -124,10 +124,9 @@ def test_a_cuda_graph_captures_the_tables():
     torch.testing.assert_close(ours, theirs)
 
 
+@needs_gpu
 def test_a_step_counter_on_the_host_does_not_part_the_kernels():
-    """Meta tensors stand for the GPU's here, so that the counters are on another device."""
-    device = "meta" if DEVICE == "cpu" else DEVICE
-    parameters = [torch.zeros(shape, device=device) for shape in SHAPES]
+    parameters = [torch.zeros(shape, device=DEVICE) for shape in SHAPES]
     counters = [torch.zeros(()) for _ in parameters]
 
     def step():
