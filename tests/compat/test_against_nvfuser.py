@@ -14,6 +14,7 @@ HAS_NVFUSER = DEVICE == "cuda" and importlib.machinery.PathFinder.find_spec("nvf
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_matches_the_reference_evaluator(name):
     function, make_inputs = CASES[name]
     inputs = make_inputs()

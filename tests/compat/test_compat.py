@@ -200,6 +200,7 @@ expected = [torch.tensor(v, device='cuda') for v in ([13, 11], [3, 1, 8, 6])]
 
 
 @pytest.mark.parametrize("script", [SCALED_CAT, EMPTY_CATS], ids=["scaled", "empty"])
+@pytest.mark.sweep
 def test_a_cat_cut_off_from_its_pads_is_cloned_and_segmented_again(nvfuser, monkeypatch, script):
     scope = run_script(script)
     inputs, expected = scope["inputs"], scope["expected"]
@@ -244,6 +245,7 @@ def test_a_cat_cut_off_from_its_pads_is_cloned_and_segmented_again(nvfuser, monk
         ("x.relu().sum(axes=[0])", "x.relu().sum(0)"),
     ],
 )  # fmt: skip
+@pytest.mark.sweep
 def test_an_old_spelling_runs_and_prints_as_the_same_fusion(nvfuser, old, in_torch):
     x = randn(4, 6)
     with nvfuser.FusionDefinition() as fd:
@@ -371,6 +373,7 @@ def test_automatic_serialisation_loads_what_was_written(nvfuser, tmp_path, monke
 @pytest.mark.parametrize(
     "rank, affine, tracks", [(1, False, False), (2, True, True), (3, True, False)]
 )
+@pytest.mark.sweep
 def test_instance_norm_modules_match_torch(rank, affine, tracks):
     from nvfuser.contrib.nn import normalization
 

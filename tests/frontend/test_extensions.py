@@ -65,6 +65,7 @@ def test_bad_input_gets_clear_errors():
         ir.compile(EXP)
 
 
+@pytest.mark.slow
 def test_neither_module_imports_torch():
     script = "import sys, fuser.ir, fuser.extend\n"
     script += "print({'torch', 'cuda.bindings'} & set(sys.modules))"

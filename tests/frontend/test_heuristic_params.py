@@ -87,6 +87,7 @@ def test_each_compatible_scheduler_runs_the_fusion(name):
         (lambda ops, x, y: ops.exp(x), "none", "no scheduler"),
     ],
 )
+@pytest.mark.sweep
 def test_a_scheduler_that_declines_says_why(function, scheduler, reason):
     fd = define(function, inputs := [randn(16, 16), randn(16, 16)])
     accepts, text = fd.sched.can_schedule(fd.fusion, SchedulerType[scheduler], inputs)
@@ -146,6 +147,7 @@ def test_a_copy_has_its_own_edits(duplicate):
     assert applied(fd, other, inputs).config.threads == 64
 
 
+@pytest.mark.slow
 def test_a_prefetch_goes_with_the_loop_over_rows():
     fd, inputs, params = start("both ways")
     assert params.prefetch and "prefetch" in applied(fd, params, inputs).ir.text
@@ -156,6 +158,7 @@ def test_a_prefetch_goes_with_the_loop_over_rows():
         applied(fd, params, inputs)
 
 
+@pytest.mark.slow
 def test_fewer_threads_hold_more_of_a_row():
     fd, inputs, params = start("softmax", (3, 1000))
     assert params.fastest_dim and params.persistent_kernel and params.keep == "registers"
@@ -192,6 +195,7 @@ def test_fewer_threads_hold_more_of_a_row():
         ("view", "p.lparams.bdimx = 64", ValueError, "no setting inner_threads"),
     ],
 )
+@pytest.mark.sweep
 def test_no_edit_is_ignored(name, edit, error, message):
     fd, inputs, params = start(name, (64, 40))
     with pytest.raises(error, match=message):
@@ -214,6 +218,7 @@ def test_misused_parameters():
 @pytest.mark.parametrize(
     "name", slow_except(WORKLOADS, ["softmax", "sum_columns", "transpose_add"])
 )
+@pytest.mark.sweep
 def test_random_edits_are_refused_or_compute_the_right_values(name):
     workload, draw = WORKLOADS[name], random.Random(name)
     shape = draw.choice([(24, 67), (9, 256)]) if len(workload.shape) == 2 else (2, 32, 2, 8)

@@ -103,6 +103,7 @@ def test_x_varies_fastest_wherever_it_stands():
     fd.manual_validate([randn(20, 12)])
 
 
+@pytest.mark.slow
 def test_an_axis_of_any_size_can_be_bound_to_threads():
     fd, _, total = row_sum()
     bind(total, grid_x, block_x)
@@ -479,6 +480,7 @@ def test_the_schedule_module_acts_on_the_current_fusion():
         fd.manual_validate([randn(20)])
 
 
+@pytest.mark.slow
 def test_a_schedule_method_schedules_only_its_own_definition(nvfuser):
     inputs = [randn(5, 300, dtype=torch.bfloat16)]
 

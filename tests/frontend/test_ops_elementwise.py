@@ -130,6 +130,7 @@ def test_floats(dtype):
 
 
 @pytest.mark.parametrize("dtype", slow_except(INTEGERS, [torch.int32]), ids=str)
+@pytest.mark.slow
 def test_integers(dtype):
     info = torch.iinfo(dtype)
     values = [0, 1, 2, 7, 12, info.bits - 1, info.bits, info.max, info.max - 5, info.max // 2 + 1]
@@ -154,6 +155,7 @@ def test_integers(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int64], ids=str)
+@pytest.mark.sweep
 def test_float_functions_of_integers(dtype):
     a, b = sample(dtype, 33), sample(dtype, 33)
     cases = {n: case(n, torch.float32, a.double()) for n in ("sin", "sqrt", "erf", "sigmoid")}
@@ -172,6 +174,7 @@ def test_clamping_integers_to_bounds_that_they_cannot_hold(dtype):
     check_cases(cases, x)
 
 
+@pytest.mark.slow
 def test_booleans():
     a, b = pairs_of(torch.tensor([False, True]))
     expected = {
@@ -204,6 +207,7 @@ def test_complex(dtype):
 
 
 @pytest.mark.parametrize("name", "exp sqrt log sin cosh tanh asin acos acosh atan atanh".split())  # noqa: SIM905
+@pytest.mark.sweep
 def test_complex_functions_of_infinite_and_nan_parts(name):
     a = torch.complex(*pairs_of(torch.tensor([0, 0.5, -2, math.inf, -math.inf, math.nan])))
     if name in ("acosh", "tanh"):  # C17 changed these values, and torch's GPU kernels follow C99
@@ -225,6 +229,7 @@ def test_complex_sigmoid_of_an_infinite_part():
 
 
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+@pytest.mark.sweep
 def test_complex_at_extremes(dtype):
     a = torch.complex(*pairs_of(torch.tensor(SPECIAL, dtype=dtype.to_real())))
     names = ("isnan", "isinf", "isfinite", "isreal", "logical_not")
@@ -258,6 +263,7 @@ def test_casts(source):
 
 
 @pytest.mark.parametrize("dtype", FP8, ids=str)
+@pytest.mark.sweep
 def test_fp8_conversions_are_exact(dtype):
     codes = torch.arange(256).to(torch.uint8).view(dtype)
     steps = codes.float()[:128]
@@ -276,6 +282,7 @@ def test_fp8_conversions_are_exact(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.sweep
 def test_ops_of_three_operands(dtype):
     a, b, c = (torch.cat([sample(dtype, 30), torch.tensor([math.nan], dtype=dtype)]) for _ in "abc")
     x, y, z, widened = wide(a), wide(b), wide(c), torch.promote_types(dtype, torch.float32)

@@ -47,6 +47,7 @@ def test_distributions(dtype):
     assert correlations.abs().max() < 4 / math.sqrt(COUNT)
 
 
+@pytest.mark.slow
 def test_runs_follow_the_seed_and_count_the_offset():
     def seeded(ops, seed, offset):
         return ops.uniform(0.0, 1.0, [3, 7], rng_seed=seed, rng_offset=offset)
@@ -77,6 +78,7 @@ def test_values_do_not_depend_on_the_schedule():
     assert torch.equal(draw(lambda ops, r: ops.slice(r, [3, 1], [9, 99]), x), plain[3:9, 1:99])
 
 
+@pytest.mark.slow
 def test_shapes_of_no_and_one_element():
     drawn = run(
         lambda ops, n: [ops.normal(0, 1, s, dtype=DataType.BFloat16) for s in ([], [n, 2])], 0

@@ -73,6 +73,7 @@ def test_long_complex_reductions(dtype):
     check_cases(cases, x, device_spec=TOY_DEVICE, arch=90, ulps=32)
 
 
+@pytest.mark.slow
 def test_reductions_of_special_values():
     x = torch.tensor(
         [[1, math.nan, 2], [math.inf, 1, -math.inf], [-math.inf] * 3, [0, math.inf, 1]]
@@ -96,6 +97,7 @@ def test_reductions_of_special_values():
 
 @pytest.mark.parametrize("shape", [(5, 1), (3, 67)], ids=str)
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.sweep
 def test_moments(shape):
     x = sample(torch.float32, *shape) + 100
     w, count = wide(x), shape[1]
@@ -149,6 +151,7 @@ def test_moving_elements(dtype):
 
 
 @pytest.mark.parametrize("count", [0, 1, 7])
+@pytest.mark.sweep
 def test_indexing_shapes(count):
     x, index = sample(torch.float32, 3, 4, 5), torch.randint(3, (count,))
     along = torch.randint(4, (1, count, 5))
@@ -247,6 +250,7 @@ def test_run_time_bounds():
         torch.testing.assert_close(fd.execute([x, start, end]), expected)
 
 
+@pytest.mark.slow
 def test_sizes_of_long_chains_stay_small():
     def outputs(ops, x, n):
         other = ops.slice(x, [0], [n])
@@ -263,6 +267,7 @@ def test_sizes_of_long_chains_stay_small():
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.sweep
 def test_batch_norm(training, channels_last):
     x, (weight, bias, mean, var) = sample(torch.float32, 4, 3, 5), torch.rand(4, 3) + 0.5
     inputs = [on_device(t) for t in (x.mT if channels_last else x, weight, bias, mean, var)]

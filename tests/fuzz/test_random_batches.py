@@ -35,6 +35,7 @@ def define(graph, copies, is_static):
 
 
 @pytest.mark.parametrize("seed", slow_except(range(24), [1, 2]))
+@pytest.mark.sweep
 def test_each_copy_matches_torch(seed):
     """In every third case, two of the copies have other sizes, and the sizes may be symbolic."""
     graph, runs = small_graph(seed), [0, 0, 0, 0] if seed % 3 else [0, 1, 0, 1]

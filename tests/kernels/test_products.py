@@ -38,6 +38,7 @@ MAJORS = [(False, False), (False, True), (True, False), (True, True)]
 
 
 @pytest.mark.parametrize("majors", slow_except(MAJORS, MAJORS[1:3]))
+@pytest.mark.sweep
 def test_both_majors_of_both_factors(majors):
     a, b = integers(72, 72, transposed=majors[0]), integers(72, 104, transposed=majors[1])
     check(matmul, torch.matmul, [a, b], **tile(128, 128))
@@ -61,6 +62,7 @@ def test_each_tile_with_ragged_edges(number, shape):
 
 
 @pytest.mark.parametrize("depth", slow_except([8, 64, 520, 1100], [8]))
+@pytest.mark.slow
 def test_a_ring_with_fewer_steps_than_stages_or_many_laps(depth):
     check(matmul, torch.matmul, [integers(130, depth), integers(depth, 72)], **SMALL)
 
@@ -73,23 +75,27 @@ def test_a_residual_comes_by_tma(settings):
     assert len(plan.kernels[0].tensor_maps) == 4
 
 
+@pytest.mark.slow
 def test_odd_sizes_are_stored_without_tma():
     inputs = [integers(35, 33), integers(33, 67), integers(35, 67).contiguous()]
     plan = check(residual, lambda a, b, c: a @ b + c, inputs, **SMALL)
     assert len(plan.kernels[0].tensor_maps) == 2
 
 
+@pytest.mark.slow
 def test_float16_with_a_bias_and_a_batch_that_joins_the_rows():
     inputs = [integers(*shape, dtype=torch.float16) for shape in ((3, 20, 24), (40, 24), (40,))]
     plan = check(lambda ops, *x: ops.linear(*x), torch.nn.functional.linear, inputs, **SMALL)
     assert [len(each.box) for each in plan.kernels[0].tensor_maps] == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_batches_with_a_broadcast_and_heads_that_interleave():
     a, b = integers(2, 20, 2, 16).permute(0, 2, 1, 3), integers(2, 1, 16, 24)
     check(matmul, torch.matmul, [a, b], **SMALL)
 
 
+@pytest.mark.slow
 def test_outputs_of_several_dtypes_and_layouts():
     def function(ops, a, b, scale):
         y = ops.matmul(a, b)
@@ -117,6 +123,7 @@ def test_a_gather_in_the_epilogue_checks_only_the_rows_that_exist():
     check(function, lambda a, b, table, index: a @ b + table[index], inputs, **SMALL)
 
 
+@pytest.mark.slow
 def test_products_with_a_common_factor_load_it_once():
     def gated(ops, x, gate, up):
         return (g := ops.linear(x, gate)), ops.mul(g, ops.linear(x, up))
@@ -127,6 +134,7 @@ def test_products_with_a_common_factor_load_it_once():
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.5])
+@pytest.mark.sweep
 def test_products_that_are_added_share_their_accumulators(scale):
     def function(ops, a, b, c, d):
         return ops.add(ops.matmul(a, b), ops.mul(ops.matmul(c, d), scale))
@@ -178,6 +186,7 @@ def test_an_update_of_the_residual_is_right():
 
 
 @pytest.mark.parametrize("is_exact", [False, True])
+@pytest.mark.sweep
 def test_an_unstored_product_is_rounded_only_under_exact(is_exact):
     a, b = randn(16, 64, dtype=torch.bfloat16), randn(64, 16, dtype=torch.bfloat16)
     fd = generated(lambda ops, a, b: ops.cast(ops.matmul(a, b), F32), [a, b], exact=is_exact)

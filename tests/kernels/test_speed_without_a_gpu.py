@@ -112,6 +112,7 @@ def test_odd_rows_and_offset_pointers_keep_whole_packs(name, length, offset):
         ("groupnorm_silu", (21, 32, 7, 7)),
     ],
 )
+@pytest.mark.sweep
 def test_many_short_rows_move_once_and_in_whole_packs(name, shape):
     inputs = WORKLOADS[name].make_inputs("cpu", shape, torch.bfloat16)
     with record_traffic() as traffic:

@@ -16,6 +16,7 @@ def mixed(ops, x, index):
 
 
 @pytest.mark.parametrize("device_spec", [None, TOY_DEVICE], ids=["real", "toy"])
+@pytest.mark.sweep
 def test_forced_64_bit_indices(device_spec):
     x, index = (torch.randint(0, 131, (37, n), device=DEVICE) for n in (131, 9))
     turned = torch.nn.functional.pad(x, [1, 2], value=7).T.flatten()

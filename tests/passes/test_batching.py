@@ -63,6 +63,7 @@ INPUTS = {
 
 @pytest.mark.parametrize("kind", slow_except(INPUTS, ["odd", "misaligned"]))
 @pytest.mark.parametrize("function", [squares, total, normalized])
+@pytest.mark.sweep
 def test_flat_kernels_of_any_shapes_are_one_launch(function, kind):
     inputs = INPUTS[kind]()
     assert launches(for_each(function, inputs), inputs) == [len(inputs)]
@@ -98,6 +99,7 @@ def test_a_batch_can_be_tuned():
     assert launches(fd, inputs) == [5]
 
 
+@pytest.mark.slow
 def test_a_plan_serves_other_lengths_only_where_its_guards_hold_for_every_entry():
     fd = for_each(total, [randn(8) for _ in range(4)], TOY_DEVICE)
     for lengths in [(8, 16, 24, 32), (32, 8, 8, 4), (8, 16, 23, 32), (8, 9000, 24, 32)]:
@@ -127,12 +129,14 @@ def test_a_tensor_with_gaps_keeps_its_own_kernel():
     assert sorted(launches(for_each(squares, inputs), inputs)) == [1, 4]
 
 
+@pytest.mark.slow
 def test_operands_in_different_orders_are_not_taken_as_flat():
     inputs = [x for n in range(3, 7) for x in (randn(n, n), randn(n, n).t())]
     fd = define(lambda ops, *xs: [*map(ops.add, xs[::2], xs[1::2])], inputs)
     assert launches(fd, inputs) == [1, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_batch_that_exceeds_the_table_is_several_launches(monkeypatch):
     monkeypatch.setattr(table, "_MAX_PARAMETER_BYTES", 400)
     segments.forget()
@@ -197,6 +201,7 @@ def peak_bytes(fd, inputs):
     return peak
 
 
+@pytest.mark.slow
 def test_temporaries_are_batched_only_within_the_old_peak(monkeypatch):
     inputs = [randn(n) for n in (4000, *[800] * 10)]
 

@@ -31,6 +31,7 @@ def on_cpu(inputs):
 @pytest.mark.parametrize(
     "sizes, device_spec", [((4, 6, 64, 128), None), ((2, 3, 5, 7), TOY_DEVICE)], ids=["real", "toy"]
 )
+@pytest.mark.sweep
 def test_a_cat_of_permuted_heads_and_its_sum(sizes, device_spec):
     q, k, v, *_ = inputs = head_inputs(*sizes)
     fd = define(cat_and_sum, inputs, device_spec)
@@ -47,6 +48,7 @@ def test_the_cat_without_its_sum_is_one_kernel():
     assert len(schedulers(define(cat_of_heads, inputs), inputs)) == 1
 
 
+@pytest.mark.slow
 def test_cats_with_an_empty_part():
     def graph(ops, x, empty):
         c = ops.cat([empty, ops.add(x, ops.where(ops.lt(x, 0), 5, 0))])
@@ -59,6 +61,7 @@ def test_cats_with_an_empty_part():
 
 
 @pytest.mark.parametrize("padded_here", [False, True], ids=["inputs", "pads-in-another-segment"])
+@pytest.mark.sweep
 def test_manual_padding_takes_operands_from_anywhere(padded_here):
     def graph(ops, a, b):
         if padded_here:

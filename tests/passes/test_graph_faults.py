@@ -34,6 +34,7 @@ def any_layout(function, *ranks, updates=False):
 
 
 @pytest.mark.parametrize("device_spec", [None, TOY_DEVICE], ids=["real", "toy"])
+@pytest.mark.sweep
 def test_views_pads_and_cats_around_reductions(device_spec):
     def graph(ops, x):
         rows = ops.sum(ops.pad(ops.slice(ops.reshape(x, [6, 20]), [1, 3], [6, 20]), [2, 1]), [1])
@@ -47,6 +48,7 @@ def test_views_pads_and_cats_around_reductions(device_spec):
     )
 
 
+@pytest.mark.slow
 def test_one_definition_on_every_alignment_and_layout():
     fd = any_layout(lambda ops, x, y: [ops.add(ops.slice(x, [0, 1], ops.shape(x)), y)], 2, 2)
     flat, y = whole(4000), whole(16, 64)
@@ -56,6 +58,7 @@ def test_one_definition_on_every_alignment_and_layout():
         assert_equal(fd.execute([x, y]), [x[:, 1:] + y])
 
 
+@pytest.mark.slow
 def test_sizes_0_and_1_and_stride_0_on_some_calls_only():
     def graph(ops, x):
         return ops.sum(x, [1]), ops.pad(x, [1, 1], 2.0), ops.neg(ops.reshape(x, [-1]))
@@ -95,6 +98,7 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.sweep
 def test_an_update_comes_after_every_read(name):
     graph, eager = UPDATES[name]
     fd = any_layout(graph, 2, 2, updates=True)
@@ -117,6 +121,7 @@ def test_results_that_compute_never_share_memory():
     assert len({tensor.data_ptr() for tensor in (x, *outputs)}) == 5
 
 
+@pytest.mark.slow
 def test_padding_does_not_leak_into_a_reduction():
     def graph(ops, x):
         return ops.max(x, [1]), ops.sum(ops.add(ops.pad(ops.add(x, 1.0), [1, 2]), 1.0), [1])
@@ -135,6 +140,7 @@ def test_narrowing_casts_are_kept():
     assert_equal(define(graph, [x]).execute([x]), [x.to(middle).float() for middle in middles])
 
 
+@pytest.mark.slow
 def test_nan_and_infinity_in_extremes():
     x = whole(4, 70)
     x[0, 69], x[1, 0], x[2] = math.nan, math.inf, -math.inf
@@ -148,6 +154,7 @@ def test_signs_in_integer_division():
     assert_equal(fd.execute([a, b]), [a.div(b, rounding_mode="trunc"), a % b, a.fmod(b)])
 
 
+@pytest.mark.slow
 def test_nested_rotations_are_cut_before_they_multiply():
     def graph(ops, x):
         for _ in range(24):

@@ -62,6 +62,7 @@ def test_two_inputs_swap_in_one_kernel():
 
 
 @pytest.mark.parametrize("shape", [(40, 64), (8, 20000), (1, 3000)])
+@pytest.mark.sweep
 def test_a_row_that_is_walked_again_after_its_store(shape):
     body = """
       %new = fusion.add %x, %y : f32[m, n]
@@ -77,6 +78,7 @@ def test_a_row_that_is_walked_again_after_its_store(shape):
 
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("result", ["%sum", "%old"])
+@pytest.mark.sweep
 def test_running_statistics(dim, result):
     """With `%old`, every thread needs the value that one of them replaces."""
     shape = "expanded n, n" if dim == 0 else "n, expanded n"
@@ -127,6 +129,7 @@ UPDATE = "\n%0 = fusion.update %x, %all : f32[m, n]\n"
 
 @pytest.mark.parametrize("rows", [(4,), (5, 0, 2), (1, 3, 1, 1)])
 @pytest.mark.parametrize("length", [1, 7, 256])
+@pytest.mark.sweep
 def test_a_scatter_of_rows(rows, length):
     inputs = randn(6, length), randn(len(rows), length), integers(*rows)
     assert is_in_place(run(f"{SCATTER} -> ()", ROWS + UPDATE + "fusion.return", *inputs))

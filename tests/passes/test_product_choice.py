@@ -53,6 +53,7 @@ def softmax(ops, x, w, r):
         (softmax, layer(16384, 3072, 768), {}, "needs a whole row"),
     ],
 )
+@pytest.mark.sweep
 def test_the_library_keeps_a_product_and_explain_says_why(function, inputs, options, reason):
     step = explained(function, inputs, **options)[0]
     assert step.kind == "library" and reason in step.reasons[0]

@@ -77,6 +77,7 @@ def unprepared(ops, x, single, empty):
 
 
 @pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.sweep
 def test_segmentation_needs_no_pass_before_it(is_static):
     x, single, _ = inputs = [randn(3, 4), randn(3, 1), randn(3, 0)]
     with fuser.FusionDefinition() as fd:

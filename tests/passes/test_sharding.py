@@ -18,6 +18,7 @@ from fuser.runtime.reference.reference import evaluate
 
 
 @pytest.mark.parametrize("seed", slow_except(range(24), range(6)))
+@pytest.mark.sweep
 def test_random_graph(seed):
     fuzz_shardings.check(seed)
 
@@ -56,6 +57,7 @@ LIBRARY_CALLS = {
 
 
 @pytest.mark.parametrize("name", slow_except(LIBRARY_CALLS, ["linear"]))
+@pytest.mark.slow
 def test_every_split_of_the_operands(name):
     function, make = LIBRARY_CALLS[name]
     wholes, grid = make(torch.randn), grid_of((2,))
@@ -81,6 +83,7 @@ def test_index_outside_a_split_table_is_an_error():
         in_lockstep(program, [[part, index] for part in table.chunk(2)])
 
 
+@pytest.mark.slow
 def test_segmentation_keeps_the_collectives_in_order():
     """The readers of `x` could share a kernel if the second collective were to come first."""
 

@@ -63,6 +63,7 @@ def test_shown_output_is_real(page):
 
 
 @pytest.mark.parametrize("number", [0, 1])
+@pytest.mark.sweep
 def test_readme_example_runs(number):
     example = python_blocks("README.md")[number]
     assert "assert_close" in example

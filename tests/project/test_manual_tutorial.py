@@ -12,6 +12,7 @@ def page():
     return run_page()
 
 
+@pytest.mark.slow
 def test_shown_ir_is_real(page):
     (shown,) = re.findall(r"```mlir\n(.*?)```", PAGE.read_text(), re.DOTALL)
     assert define(page, "row_sum", "threads_along_row").fusion.print_math() == shown

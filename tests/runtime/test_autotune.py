@@ -60,6 +60,7 @@ def tune(fd, inputs, timer, candidates=2, progress=False):
     return autotune(fd._program(), inputs, timer=timer, candidates=candidates, progress=progress)
 
 
+@pytest.mark.slow
 def test_it_climbs_to_the_fastest_and_execute_uses_it(capsys):
     inputs = [randn(2048)]
     fd, equal = exp(inputs), exp(inputs)
@@ -82,6 +83,7 @@ def test_other_sizes_keep_the_heuristic():
     assert threads(fd, [randn(2048)]) == [128]
 
 
+@pytest.mark.slow
 def test_each_kernel_gets_its_own_winner():
     inputs = [randn(512)]
     fd = define(lambda ops, x: ops.exp(ops.segment_set(ops.neg(x))), inputs)
@@ -89,6 +91,7 @@ def test_each_kernel_gets_its_own_winner():
     assert threads(fd, inputs) == [128, 512]
 
 
+@pytest.mark.slow
 def test_the_winner_outlives_the_process(disk):
     inputs = [randn(2048)]
     tune(exp(inputs), inputs, best_at(128))
@@ -105,6 +108,7 @@ def test_the_winner_outlives_the_process(disk):
     assert threads(fd, inputs) == [256]
 
 
+@pytest.mark.slow
 def test_a_damaged_winner_is_dropped(disk):
     fd = exp(inputs := [randn(2048)])
     tune(fd, inputs, best_at(128))
@@ -114,6 +118,7 @@ def test_a_damaged_winner_is_dropped(disk):
     assert threads(fd, inputs) == [256]
 
 
+@pytest.mark.slow
 def test_a_saved_file_keeps_the_winner(disk, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSER_CACHE_MB", "0")
     fd = exp(inputs := [randn(2048)])
@@ -155,6 +160,7 @@ def lucky_at_first():
     ],
     ids=["noise", "drift", "luck", "within the margin", "slower with a cold cache"],
 )
+@pytest.mark.sweep
 def test_only_a_sure_gain_displaces_the_heuristic(timer):
     fd = exp(inputs := [randn(512)])
     report = tune(fd, inputs, timer)
@@ -173,6 +179,7 @@ def test_a_fast_but_wrong_candidate_is_dropped(monkeypatch, caplog):
     assert ["differs" in trial.failure for trial in report.trials] == [True, True]
 
 
+@pytest.mark.slow
 def test_other_rounding_is_no_failure():
     fd = define(lambda ops, x: ops.sum(x, [1]), inputs := [randn(3, 500)])
     report = tune(fd, inputs, best_at(32), candidates=4)
@@ -192,6 +199,7 @@ def random_state():
     return torch.cuda.get_rng_state() if DEVICE == "cuda" else torch.get_rng_state()
 
 
+@pytest.mark.slow
 def test_tensors_and_random_state_stay_as_they_were():
     x = randn(4, 301)[:, 1:].requires_grad_()
     before, version, state = x.detach().clone(), x._version, random_state()
@@ -202,6 +210,7 @@ def test_tensors_and_random_state_stay_as_they_were():
 
 
 @pytest.mark.parametrize("calls", [0, 20, 60])
+@pytest.mark.sweep
 def test_ctrl_c_changes_nothing(calls, disk):
     fd, ticks = exp(inputs := [randn(512)]), itertools.count()
 

@@ -47,6 +47,7 @@ def settled():
 
 @pytest.mark.parametrize("sweep", slow_except(SWEEPS, ["many rows"]))
 @pytest.mark.parametrize("name", slow_except(MATRIX_WORKLOADS, ["softmax"]))
+@pytest.mark.slow
 def test_lengths_up_to_8192_need_few_compiles(name, sweep):
     workload = WORKLOADS[name]
     program = workload.define(fuser, workload.make_inputs("meta"))._program()
@@ -62,6 +63,7 @@ def test_lengths_up_to_8192_need_few_compiles(name, sweep):
 
 @pytest.mark.parametrize("device_spec", [None, TOY_DEVICE], ids=["real", "toy"])
 @pytest.mark.parametrize("name", slow_except(MATRIX_WORKLOADS, ["sum_all"]))
+@pytest.mark.sweep
 def test_general_kernels_are_right_at_both_ends_of_their_ranges(name, device_spec):
     workload = WORKLOADS[name]
     examples = workload.make_inputs("meta", dtype=torch.float32)
@@ -75,12 +77,14 @@ def test_general_kernels_are_right_at_both_ends_of_their_ranges(name, device_spe
     assert fd._program().last_plan.is_general
 
 
+@pytest.mark.slow
 def test_sizes_that_come_again_get_their_own_plan(settled):
     assert call(settled, 77, times=2).is_general
     assert not call(settled, 77).is_general
     assert not call(settled, 120).is_general, "steady sizes earn the next ones a plan"
 
 
+@pytest.mark.slow
 def test_a_series_of_steady_sizes_never_gets_a_general_plan():
     fd = define(centered, [randn(4, 9)])
     for length in (3, 17, 50, 101, 256, 1000):
@@ -88,6 +92,7 @@ def test_a_series_of_steady_sizes_never_gets_a_general_plan():
         call(fd, length, times=2)
 
 
+@pytest.mark.slow
 def test_sizes_that_alternate_are_steady_too(settled):
     rounds = [[call(settled, length).is_general for length in (77, 120)] for _ in range(4)]
     assert rounds[0] == [True, True] and rounds[-1] == [False, False]
@@ -102,6 +107,7 @@ def test_a_creeping_length_settles_though_each_layer_repeats_it():
     assert grown.compiles <= 7
 
 
+@pytest.mark.slow
 def test_lengths_that_stay_aligned_keep_whole_vectors():
     fd = define(centered, [randn(4, 9)])
     plan = [call(fd, length) for length in (16, 48, 112, 400)][-1]
@@ -110,10 +116,12 @@ def test_lengths_that_stay_aligned_keep_whole_vectors():
     assert call(fd, 144) is plan and call(fd, 145) is not plan
 
 
+@pytest.mark.slow
 def test_an_equal_definition_has_a_history_of_its_own(settled):
     assert not call(define(centered, [randn(4, 9)]), 101).is_general
 
 
+@pytest.mark.slow
 def test_deterministic_mode_gives_no_general_plan(settled):
     torch.use_deterministic_algorithms(True)
     try:
@@ -122,6 +130,7 @@ def test_deterministic_mode_gives_no_general_plan(settled):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.slow
 def test_the_ir_replays_a_general_plan(settled):
     program = settled._program()
     text = str(program.specialize_for(program.last_plan))
@@ -148,6 +157,7 @@ def test_a_module_can_say_that_a_size_varies():
     assert grown.compiles == 2
 
 
+@pytest.mark.slow
 def test_a_saved_general_plan_needs_no_compile(settled, tmp_path):
     settled.save(tmp_path / "general.fuser")
     clear_caches()

@@ -78,6 +78,7 @@ def test_a_dump_that_cannot_be_written_costs_one_warning(monkeypatch, tmp_path, 
 
 
 @pytest.mark.parametrize("place", [(SchedulePass, "apply"), (binaries, "compile_source")])
+@pytest.mark.sweep
 def test_an_internal_error_names_a_file_that_replays(monkeypatch, tmp_path, capsys, place):
     run = program_of(define(centered, [randn(4, 8)]))
     with monkeypatch.context() as patch, pytest.raises(InternalError, match="planted") as caught:

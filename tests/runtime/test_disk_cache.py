@@ -39,6 +39,7 @@ def compiles_from_scratch(shape=(6, 40), **options):
     return grown.compiles, grown.kernel_compiles
 
 
+@pytest.mark.slow
 def test_a_stored_plan_serves_the_sizes_that_its_guards_allow(folder):
     assert compiles_from_scratch() == (1, 1)
     assert compiles_from_scratch((1, 40)) == (1, 1)
@@ -46,6 +47,7 @@ def test_a_stored_plan_serves_the_sizes_that_its_guards_allow(folder):
     assert len(files(folder)) == 4 and folder.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_the_key_covers_options_device_compiler_and_nvrtc(monkeypatch):
     compiles_from_scratch()
     specs = TOY_DEVICE, replace(TOY_DEVICE, sms=3)
@@ -128,6 +130,7 @@ def test_a_plan_that_is_not_well_formed_is_refused(spoil):
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC], ids=["read-only", "full"])
+@pytest.mark.sweep
 def test_a_disk_that_takes_no_writes_costs_one_warning(monkeypatch, folder, caplog, code):
     def refuse(*args):
         raise OSError(code, os.strerror(code))

@@ -54,6 +54,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_kernel_facts():
     (kernel,) = explain(softmax, meta(*BIG)).kernels
     names = [op.name for op in kernel.ops if op.name != "broadcast"]
@@ -121,6 +122,7 @@ def test_each_access_has_its_own_width():
         (lambda ops, x: ops.pad(x, [4, 4]), (16, 64)),
     ],
 )
+@pytest.mark.sweep
 def test_bytes_and_widths_are_those_that_the_simulator_counts(function, shape):
     x = torch.randn(shape)
     fd = define(function, [x], TOY_DEVICE)
@@ -134,6 +136,7 @@ def test_bytes_and_widths_are_those_that_the_simulator_counts(function, shape):
         assert {w for access in own for w in access.widths} == {width for _, width in counted}
 
 
+@pytest.mark.slow
 def test_second_read_counts_against_the_floor():
     explanation = explain(softmax, meta(1024, 1 << 22))
     (kernel,) = explanation.kernels
@@ -142,6 +145,7 @@ def test_second_read_counts_against_the_floor():
     assert "read 2 times" in str(explanation)
 
 
+@pytest.mark.slow
 def test_floor_leaves_out_what_lies_between_steps():
     explanation = explain(several_segments, meta(*BIG), meta(*BIG))
     assert explanation.floor_bytes == 3 * BIG_BYTES
@@ -174,6 +178,7 @@ def through_a_library_call(ops, x):
         ),
     ],
 )
+@pytest.mark.sweep
 def test_why_a_segment_ends(function, reason):
     first = explain(function, meta(3 * 1024, 3 * 1024)).kernels[0]
     assert any(re.search(reason, text) for text in first.reasons), first.reasons
@@ -237,6 +242,7 @@ def test_table_has_a_row_for_each_step():
     assert all("why it ends" in detail for detail in details) and len(details) == len(rows)
 
 
+@pytest.mark.slow
 def test_page_is_whole_and_needs_no_network(tmp_path):
     explanation = explain(several_segments, meta(*BIG), meta(*BIG))
     text = explanation.html(tmp_path / "page.html")
@@ -282,6 +288,7 @@ def test_degenerate_fusions_are_explained(function, shape):
 
 
 @pytest.mark.parametrize("stage", ["segment", "schedule", "lower-to-gpu"])
+@pytest.mark.sweep
 def test_ir_of_any_level_is_explained(stage):
     inputs = WORKLOADS["sum_columns"].make_inputs("meta")
     fd = WORKLOADS["sum_columns"].define(fuser, inputs)

@@ -74,6 +74,7 @@ def test_a_static_size_and_the_number_of_arguments_are_checked():
         model(ids, {})
 
 
+@pytest.mark.slow
 def test_damage_is_found_or_does_no_harm(tmp_path):
     """Some bytes are never read, such as the dates and another compiler's plans."""
     data, path, draw = RELEASED.read_bytes(), tmp_path / "damaged.fuser", random.Random(0)

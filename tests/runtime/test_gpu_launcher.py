@@ -185,6 +185,7 @@ def bound_on(mock, function, inputs, **options):
     return mock.bind(program_of(define(function, inputs), **options), inputs)
 
 
+@pytest.mark.slow
 def test_passes_tensor_maps_and_keeps_them_for_each_address(mock):
     a, b = torch.ones(2, 24, 64, dtype=torch.bfloat16)[1, :, 8:48], torch.ones(40, 16).bfloat16()
     program = program_with(generated(lambda ops, a, b: ops.matmul(a, b), [a, b]), **tile(128, 64))
@@ -237,6 +238,7 @@ def test_passes_scalars_by_value(mock, name, value, dtype):
 
 
 @pytest.mark.parametrize("index_bits", [32, 64])
+@pytest.mark.sweep
 def test_passes_a_table_and_pools_its_workspaces(mock, index_bits):
     inputs = [torch.randn(length) for length in (9001, 700, *range(3, 19))]
     with fuser.FusionDefinition() as fd:
@@ -250,6 +252,7 @@ def test_passes_a_table_and_pools_its_workspaces(mock, index_bits):
     assert len(mock.launches) == 2 and len(mock.tensors) == len(inputs) + len(outputs) + 1
 
 
+@pytest.mark.slow
 def test_runs_both_launches_of_a_grid_reduction(mock):
     x = torch.randn(40000)
     device_spec = replace(TOY_DEVICE, cluster_blocks=1)
@@ -291,6 +294,7 @@ def test_works_again_after_a_failed_launch(mock, name, error):
         assert mock.device == 0
 
 
+@pytest.mark.slow
 def test_threads_do_not_mix_up_their_parameters(mock):
     inputs = [torch.randn(4, 40) for _ in range(4)]
     bound = bound_on(mock, centered, inputs[:1])

@@ -43,6 +43,7 @@ def test_a_child_that_was_forked_during_a_compile_can_compile():
     assert run_python(FORKS_DURING_COMPILES, CUDA_VISIBLE_DEVICES="").split() == ["0", "0"]
 
 
+@pytest.mark.slow
 def test_clearing_the_caches_frees_the_index_expressions():
     def count():
         program.clear_caches()

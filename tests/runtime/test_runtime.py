@@ -63,6 +63,7 @@ def test_each_call_takes_the_cheapest_tier():
         assert [name for name in tiers if getattr(grown, name)] == [tier]
 
 
+@pytest.mark.slow
 def test_equal_definitions_share_plans_and_others_do_not():
     x = randn(5, 8)
     for constant, options, compiles in [
@@ -137,6 +138,7 @@ EXPRS = st.recursive(
 
 
 @given(EXPRS, st.booleans(), st.lists(st.integers(0, 4), min_size=3, max_size=3))
+@pytest.mark.slow
 def test_generated_guards_agree_with_evaluation_after_json(expr, is_equality, numbers):
     kinds = tuple(Tensor(DType.i64, passing=Passing.SCALAR, binds=symbol(name)) for name in NAMES)
     condition, values = Condition(expr, is_equality), dict(zip(NAMES, numbers))
@@ -150,6 +152,7 @@ def test_generated_guards_agree_with_evaluation_after_json(expr, is_equality, nu
     [("rmsnorm", lambda n: (n, 4096), 4), ("softmax", lambda n: (1024, n), 30)],
     ids=["rmsnorm rows", "softmax lengths"],
 )
+@pytest.mark.sweep
 def test_300_sizes_need_few_compiles(name, shape, most):
     workload = WORKLOADS[name]
     run = program_of(workload.define(fuser, workload.make_inputs("meta")))
@@ -180,6 +183,7 @@ def test_memory_stays_flat_over_100_000_calls_with_changing_shapes():
     assert later_blocks - blocks < 1000 and later_device_bytes <= device_bytes
 
 
+@pytest.mark.slow
 def test_the_plans_and_definitions_in_memory_are_bounded(monkeypatch):
     monkeypatch.setattr(plan_cache, "MAX_PLANS", 2)
     monkeypatch.setattr(plan_cache, "MAX_DEFINITIONS", 1)
@@ -237,6 +241,7 @@ def test_threads_share_one_compile_and_get_their_own_results():
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("place", [(SchedulePass, "apply"), (binaries, "compile_source")])
+@pytest.mark.sweep
 def test_the_next_call_works_after_a_compile_was_cut_short(monkeypatch, place, error):
     x = randn(6, 40)
     run = program_of(define(centered, [x]))
@@ -328,6 +333,7 @@ ABSTRACT_CASES = {
 
 @pytest.mark.parametrize("is_fake", [False, True], ids=["meta", "fake"])
 @pytest.mark.parametrize("case", ABSTRACT_CASES)
+@pytest.mark.sweep
 def test_tensors_without_data_give_the_real_layouts_and_compile_nothing(case, is_fake):
     function, make_inputs = ABSTRACT_CASES[case]
     inputs = make_inputs()

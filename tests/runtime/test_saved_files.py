@@ -72,11 +72,13 @@ def test_loaded_plans_serve_an_equal_definition(path):
     assert compiles_of(program_of(define(centered, [randn(6, 40)]))) == 0
 
 
+@pytest.mark.slow
 def test_another_compiler_loads_the_definition_and_compiles_again(path, monkeypatch):
     monkeypatch.setattr(saved, "COMPILER_ID", "another")
     assert compiles_of(load(path)[0].program) == 4
 
 
+@pytest.mark.slow
 def test_another_device_loads_the_definition_and_compiles_again(path, monkeypatch):
     device_spec = replace(planner.device_spec_for(torch.empty(0, device=DEVICE).device), sms=100)
     monkeypatch.setattr(planner, "device_spec_for", lambda *args: device_spec)

@@ -160,6 +160,7 @@ def test_correct_kernel_runs(name):
 
 
 @pytest.mark.parametrize("name, old, new, message", FAULTS, ids=[f[3] for f in FAULTS])
+@pytest.mark.sweep
 def test_planted_fault_is_caught(name, old, new, message):
     body, _ = KERNELS[name]
     assert body.count(old) == 1

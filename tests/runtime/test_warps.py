@@ -104,6 +104,7 @@ FAULTS = [
     "name, kind, position, plant, message",
     [*QUICK_FAULTS, *(pytest.param(*fault, marks=pytest.mark.slow) for fault in FAULTS)],
 )
+@pytest.mark.sweep
 def test_fault_is_caught(name, kind, position, plant, message):
     with pytest.raises(SimulationError, match=message):
         run(name, kind, plant, position)

@@ -84,6 +84,7 @@ def test_standard_input(command, monkeypatch):
     assert command(opt) == command(opt, SOFTMAX)
 
 
+@pytest.mark.slow
 def test_reader_that_leaves_early_causes_no_traceback():
     arguments = [sys.executable, "-m", "fuser.tools.opt", SOFTMAX]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -91,6 +92,7 @@ def test_reader_that_leaves_early_causes_no_traceback():
         assert process.stderr.read() == b""
 
 
+@pytest.mark.slow
 def test_any_pass_alone_on_a_graph_ends_cleanly(capsys):
     for name in PIPELINE:
         opt.main([SOFTMAX, "-p", name])
@@ -114,6 +116,7 @@ def test_every_level_prints_parses_and_runs(command, sizes):
     assert "gpu.func" in text
 
 
+@pytest.mark.slow
 def test_pipeline_resumes_where_it_was_stopped(command):
     whole = command(opt, SOFTMAX, "-p", "fusion-to-gpu", "-t", "cuda")
     for name in ("concretize", "segment", "form-kernels", "schedule"):
@@ -122,6 +125,7 @@ def test_pipeline_resumes_where_it_was_stopped(command):
         assert command(opt, "part.mlir", "-p", "fusion-to-gpu", "-t", "cuda") == whole
 
 
+@pytest.mark.slow
 def test_trace_is_ir(command):
     command(opt, SOFTMAX, "-p", "fusion-to-gpu", "--print-between-passes", "-o", "trace.mlir")
     text = Path("trace.mlir").read_text()
@@ -154,6 +158,7 @@ def test_check_sees_the_input_before_its_update(command):
     assert "matches the reference" in command(run, "update.mlir", "--check")
 
 
+@pytest.mark.slow
 def test_a_dumped_schedule_runs_after_an_edit_by_hand(command, monkeypatch):
     monkeypatch.setenv("FUSER_DUMP", "dump")
     command(run, SOFTMAX, "--size", "m=6", "--size", "n=512")
@@ -201,6 +206,7 @@ def test_kernels_refuse_sizes_that_they_were_not_compiled_for(command):
     ["", "strides [1, m]", "strides [n + 3, 1]", "strides [a, b] offset o", "offset 3"],
 )
 @pytest.mark.parametrize("stored", ["<f4 C", "<f4 F", ">f4 C"])
+@pytest.mark.sweep
 def test_npy_inputs_get_the_declared_layout(command, layout, stored):
     x = np.arange(12.0).reshape(3, 4)
     np.save("x.npy", x.astype(stored[:3], order=stored[-1]))
