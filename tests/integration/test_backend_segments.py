@@ -149,7 +149,7 @@ OPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_graphs_keep_their_meaning(seed):
     def function(*inputs):
         draw, values = random.Random(seed), list(inputs)
