@@ -9,6 +9,7 @@ from textwrap import indent
 
 import torch
 
+from fuser.dialects.common.integers import span
 from fuser.frontend.graph.handles import Val
 from fuser.frontend.graph.recording import RecordedCall, Recording
 from fuser.frontend.version import VERSION
@@ -108,8 +109,7 @@ def _random_like(value: Input) -> str:
     offset = misalignment(value) if value.numel() else 0
     if not offset and strides == torch.empty(shape, device="meta").stride():
         return f"torch.testing.make_tensor({shape}, {keywords})"
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-    storage = f"torch.testing.make_tensor(({offset + span if value.numel() else 0},), {keywords})"
+    storage = f"torch.testing.make_tensor(({offset + span(shape, strides)},), {keywords})"
     return f"{storage}.as_strided({shape}, {strides}, {offset})"
 
 

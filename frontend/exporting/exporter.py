@@ -12,7 +12,7 @@ from torch import fx
 from fuser.frontend.exporting.coverage import plans_for, require_declared_ranges
 from fuser.frontend.exporting.tracing import NamedTensor, Traced, require_storable
 from fuser.frontend.torch_backend.compiler import Compiler
-from fuser.frontend.torch_backend.graphs.nodes import value_of
+from fuser.frontend.torch_backend.graphs.nodes import has_single_result, value_of
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.runner import Boxed
 from fuser.frontend.torch_backend.translation import Translated
@@ -118,7 +118,7 @@ class _Translator(Compiler):
         return _never_run
 
     def _as_function(self, body: fx.GraphModule) -> Any:
-        is_single = not isinstance(body.graph.output_node().args[0], list | tuple)
+        is_single = has_single_result(body.graph)
         self.compile_graph(body, "body")
         return Body(len(self._parts) - 1, is_single)
 

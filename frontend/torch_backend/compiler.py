@@ -16,7 +16,7 @@ from fuser.frontend.torch_backend import aten, unused_outputs, version_checks
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.graphs import effects, streams, subgraphs
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
-from fuser.frontend.torch_backend.graphs.nodes import op_name, tensors_of
+from fuser.frontend.torch_backend.graphs.nodes import has_single_result, op_name, tensors_of
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.partition import partition
 from fuser.frontend.torch_backend.runner import Boxed, Runner, in_aten, report_failure
@@ -166,7 +166,7 @@ class Compiler:
 
     def _as_function(self, body: fx.GraphModule) -> Callable[..., Any]:
         """Takes its arguments one by one, and gives its results as the graph's own code would."""
-        is_single = not isinstance(body.graph.output_node().args[0], list | tuple)
+        is_single = has_single_result(body.graph)
         run = self.compile_graph(body, "body")
         return lambda *args: run([*args])[0] if is_single else tuple(run([*args]))
 

@@ -19,6 +19,7 @@ from weakref import WeakSet
 import torch
 from torch import fx
 
+from fuser.dialects.common.integers import span
 from fuser.frontend.torch_backend.graphs.nodes import (
     is_dense,
     is_static,
@@ -232,8 +233,7 @@ def _without_overlap(tensor: torch.Tensor) -> torch.Tensor:
     """All of the memory from the first element to the last, unless the tensor is just that."""
     if tensor.is_contiguous():
         return tensor
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.as_strided((span,), (1,))
+    return tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
 
 
 def _layout(value: Any) -> Hashable:

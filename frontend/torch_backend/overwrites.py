@@ -25,6 +25,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fuser.dialects.common.integers import span
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.graphs.nodes import (
     bytes_of,
@@ -256,17 +257,12 @@ def _cut_costs(
     return costs
 
 
-def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    """The number of elements from a tensor's first to its last."""
-    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
-
-
 def _span_bytes(node: fx.Node) -> float:
     example = value_of(node)
     if not is_dense(example):
         return bytes_of(node)
     sizes, strides = [*map(hint, example.shape)], [*map(hint, example.stride())]
-    return inf if None in sizes + strides else _span(sizes, strides) * example.itemsize
+    return inf if None in sizes + strides else span(sizes, strides) * example.itemsize
 
 
 def _insert_copy(node: fx.Node) -> fx.Node:
@@ -288,8 +284,8 @@ def _insert_copy(node: fx.Node) -> fx.Node:
 
 def _clone_strided(x: Tensor) -> Tensor:
     """Unlike `clone`, it keeps the strides of a tensor that has gaps or overlaps."""
-    span = x.as_strided([_span(x.shape, x.stride())], [1])
-    return span.clone().as_strided(x.shape, x.stride())
+    memory = x.as_strided([span(x.shape, x.stride())], [1])
+    return memory.clone().as_strided(x.shape, x.stride())
 
 
 aten.define_op(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from fuser.dialects.common.integers import span
 from fuser.runtime.common.signature import misalignment
 
 
 def span_of(x: torch.Tensor) -> torch.Tensor:
     """The memory from the first element to the last."""
-    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    return x.detach().as_strided([reach + 1 if x.numel() else 0], [1])
+    return x.detach().as_strided([span(x.shape, x.stride())], [1])
 
 
 def exact_copy(x: torch.Tensor) -> torch.Tensor:

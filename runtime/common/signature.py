@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.common.dtypes import Category, DType
 from fuser.dialects.common.expr import Condition, Expr
+from fuser.dialects.common.integers import span
 from fuser.dialects.common.tensor import ALIGNMENT, OBJECT, Passing, Tensor
 from fuser.dialects.fusion.program import CheckOp, GuardOp, entry_of, with_named_sizes
 from fuser.dialects.text import place_of
@@ -163,9 +164,8 @@ def require_memory(declared: Sequence[Tensor], inputs: Sequence[Input]) -> None:
     """Raises `InputError` for a tensor that reaches past the end of its storage."""
     for position, (kind, value) in enumerate(zip(declared, inputs)):
         if kind.passing is Passing.MEMORY and isinstance(value, torch.Tensor) and value.numel():
-            steps = ((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
-            last = value.numel() - 1 if value.is_contiguous() else sum(steps)
-            needed = (value.storage_offset() + last + 1) * value.itemsize
+            length = value.numel() if value.is_contiguous() else span(value.shape, value.stride())
+            needed = (value.storage_offset() + length) * value.itemsize
             if (held := 0 if is_lazy_zero(value) else value.untyped_storage().nbytes()) < needed:
                 raise InputError(
                     f"input {position}: expected a storage of {needed} bytes or more, got one of "

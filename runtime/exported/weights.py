@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fuser.dialects.common.integers import span
 from fuser.dialects.common.tensor import ALIGNMENT
 from fuser.runtime.common.torch_private import storage_key
 from fuser.runtime.exported.manifest import Weight
@@ -21,7 +22,7 @@ class Storages:
         self.parts: list[torch.Tensor] = []
         self._places: dict[int, tuple[int, int]] = {}
         for key, views in sharing.items():
-            starts, ends = zip(*map(_span, views))
+            starts, ends = zip(*map(_byte_range, views))
             start = min(starts) // ALIGNMENT * ALIGNMENT
             whole = torch.empty(0, dtype=torch.uint8, device=views[0].device)
             self._places[key] = len(self.parts), start
@@ -52,13 +53,12 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def spans_meet(a: torch.Tensor, b: torch.Tensor) -> bool:
-    (start, end), (other_start, other_end) = _span(a), _span(b)
+    (start, end), (other_start, other_end) = _byte_range(a), _byte_range(b)
     return storage_key(a) == storage_key(b) and max(start, other_start) < min(end, other_end)
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """In bytes from the start of the storage."""
+def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """Counted from the start of the storage."""
     first = int(tensor.storage_offset())
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    end = first + reach + 1 if tensor.numel() else first
+    end = first + span(tensor.shape, tensor.stride())
     return first * tensor.itemsize, end * tensor.itemsize

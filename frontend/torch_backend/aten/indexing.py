@@ -5,17 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import Expr
 from fuser.dialects.fusion.values import Value, where
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 
 
-def _with_dimensions(x: Value) -> Value:
+def with_dimensions(x: Value) -> Value:
     return x if x.rank else x.unsqueeze(0)
+
+
+def counted_from_start(index: Value, size: Expr) -> Value:
+    """A negative index counts from the end."""
+    return where(index < 0, index.to(DType.i64) + size, index)
 
 
 def _take(x: Value, dim: int, index: Value) -> Value:
     """Replaces `dim` by the dimensions of `index`. A 0-dim index counts as having size 1."""
-    index = _with_dimensions(index)
+    index = with_dimensions(index)
     before, after, last = x.shape[:dim], x.shape[dim + 1 :], dim + index.rank - 1
     places = [*range(dim), *range(last, last + len(after) + 1)]
     source = x.broadcast([*before, *index.shape[:-1], *x.shape[dim:]], places)
@@ -26,12 +32,12 @@ def _take(x: Value, dim: int, index: Value) -> Value:
 
 @rule("gather", takes_complex=True)
 def _gather(out: Result, x: Value, dim: int, index: Value) -> Value:
-    return _with_dimensions(x).gather(x.dim(dim), _with_dimensions(index)).reshape(out.shape)
+    return with_dimensions(x).gather(x.dim(dim), with_dimensions(index)).reshape(out.shape)
 
 
 @rule("index_select", takes_complex=True)
 def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
-    return _take(_with_dimensions(x), x.dim(dim), index).reshape(out.shape)
+    return _take(with_dimensions(x), x.dim(dim), index).reshape(out.shape)
 
 
 @rule("embedding", takes_complex=True)
@@ -51,10 +57,7 @@ def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     is_mask = any(index.dtype in (DType.i1, DType.u8) for index in given.values())
     refuse_if(is_mask, "the size of a masked selection depends on the data")
-    wrapped = {
-        dim: where(index < 0, index.to(DType.i64) + x.shape[dim], index)
-        for dim, index in given.items()
-    }
+    wrapped = {dim: counted_from_start(index, x.shape[dim]) for dim, index in given.items()}
     dims = list(wrapped)
     position = wrapped[dims[0]]
     for dim in dims[1:]:

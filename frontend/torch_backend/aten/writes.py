@@ -14,6 +14,7 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, ZERO, Expr, minimum, product
 from fuser.dialects.fusion.values import Operand, Value, common_shape, where
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
+from fuser.frontend.torch_backend.aten.indexing import counted_from_start, with_dimensions
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
 from fuser.frontend.torch_backend.aten.views import slice_start, slice_step
@@ -50,29 +51,20 @@ def _scatter(x: Value, update: Value, indices: Mapping[int, Value]) -> Value:
     return x.body.add(ScatterOp.get(x.rounded().ssa, update.rounded().ssa, positions, [*indices]))
 
 
-def _with_dimensions(x: Value) -> Value:
-    return x if x.rank else x.unsqueeze(0)
-
-
-def _wrapped(index: Value, size: Expr) -> Value:
-    """A negative index counts from the end."""
-    return where(index < 0, index.to(DType.i64) + size, index)
-
-
 @rule("scatter.src scatter.value", takes_complex=True)
 def _scatter_along(out: Result, x: Value, dim: int, index: Value, source: Operand) -> Value:
     if ZERO in index.shape:  # then its rank may be any
         return x
     refuse_overflow(out.dtype, source)
-    index, update = _with_dimensions(index), out.of(source)
+    index, update = with_dimensions(index), out.of(source)
     for each in range(update.rank):  # the source may be larger than the index
         update = update.narrow(each, ZERO, index.shape[each])
-    scattered = _scatter(_with_dimensions(x), update.expand(index.shape), {x.dim(dim): index})
+    scattered = _scatter(with_dimensions(x), update.expand(index.shape), {x.dim(dim): index})
     return scattered.reshape(out.shape)
 
 
 def _write_slices(x: Value, dim: int, index: Value, update: Value) -> Value:
-    shape, x, index = x.shape, _with_dimensions(x), _with_dimensions(index)
+    shape, x, index = x.shape, with_dimensions(x), with_dimensions(index)
     update = update.expand(x.with_size(dim, index.shape[0]))
     return _scatter(x, update, {dim: index.placed([dim], x.rank)}).reshape(shape)
 
@@ -85,8 +77,8 @@ def _index_copy(out: Result, x: Value, dim: int, index: Value, source: Value) ->
 @rule("index_fill.int_Scalar index_fill.int_Tensor", takes_complex=True)
 def _index_fill(out: Result, x: Value, dim: int, index: Value, fill: Operand) -> Value:
     refuse_overflow(out.dtype, fill)
-    size = _with_dimensions(x).shape[x.dim(dim)]
-    return _write_slices(x, x.dim(dim), _wrapped(index, size), out.of(fill))
+    size = with_dimensions(x).shape[x.dim(dim)]
+    return _write_slices(x, x.dim(dim), counted_from_start(index, size), out.of(fill))
 
 
 @rule("index_put.default _unsafe_index_put", takes_complex=True)
@@ -110,7 +102,10 @@ def _index_put(
     order = [*others[:place], *dims, *others[place:]]
     update = update.permute([order.index(dim) for dim in range(x.rank)])
     positions = {
-        dim: _wrapped(index, x.shape[dim]).expand(picked).reshape([count]).placed(dims[:1], x.rank)
+        dim: counted_from_start(index, x.shape[dim])
+        .expand(picked)
+        .reshape([count])
+        .placed(dims[:1], x.rank)
         for dim, index in given.items()
     }
     return _scatter(x, update, positions)

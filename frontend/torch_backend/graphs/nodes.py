@@ -102,6 +102,11 @@ def stream_of(node: fx.Node) -> int | None:
     return stream
 
 
+def has_single_result(graph: fx.Graph) -> bool:
+    """Whether it returns a value by itself, and not in a list or tuple."""
+    return not isinstance(graph.output_node().args[0], list | tuple)
+
+
 def is_item(node: fx.Node) -> bool:
     return node.target is getitem
 
@@ -127,14 +132,21 @@ def returns_fresh_memory(node: fx.Node) -> bool:
     )
 
 
+def written_arguments(op: OpOverload) -> dict[str, int]:
+    """The name and position of each argument that the op's schema declares as written."""
+    return {
+        formal.name: position
+        for position, formal in enumerate(schema_of(op).arguments)
+        if formal.alias_info and formal.alias_info.is_write
+    }
+
+
 def mutated_by(node: fx.Node) -> Iterator[fx.Node]:
     if isinstance(node.target, OpOverload) and is_mutation(node):
-        for position, formal in enumerate(schema_of(node.target).arguments):
-            if formal.alias_info and formal.alias_info.is_write:
-                given = node.args[position : position + 1], node.kwargs.get(formal.name)
-                found: list[fx.Node] = []
-                fx.map_arg(given, found.append)
-                yield from found
+        for name, position in written_arguments(node.target).items():
+            found: list[fx.Node] = []
+            fx.map_arg((node.args[position : position + 1], node.kwargs.get(name)), found.append)
+            yield from found
 
 
 def op_name(node: fx.Node) -> str:

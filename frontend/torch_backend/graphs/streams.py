@@ -6,7 +6,13 @@ from typing import Any
 
 from torch import fx
 
-from fuser.frontend.torch_backend.graphs.nodes import attribute_of, op_name, stream_of, tensors_of
+from fuser.frontend.torch_backend.graphs.nodes import (
+    attribute_of,
+    is_item,
+    op_name,
+    stream_of,
+    tensors_of,
+)
 from fuser.runtime.library.operators import FUNCTIONS
 
 
@@ -20,7 +26,7 @@ def unwrap_synchronization(module: fx.GraphModule) -> None:
         with graph.inserting_before(node):
             results: Any = graph.graph_copy(inner, given)
         if isinstance(results, tuple | list):
-            for item in [user for user in node.users if op_name(user) == "getitem"]:
+            for item in [user for user in node.users if is_item(user)]:
                 item.replace_all_uses_with(results[item.args[1]])
                 graph.erase_node(item)
             results = results[0]
@@ -54,4 +60,4 @@ def switch_streams(graph: fx.Graph) -> bool:
 
 
 def _does_work(node: fx.Node) -> bool:
-    return op_name(node) != "getitem" and bool(tensors_of(node) or not node.users)
+    return not is_item(node) and bool(tensors_of(node) or not node.users)

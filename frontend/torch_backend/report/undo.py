@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.torch_backend.graphs.nodes import is_dense
+from fuser.frontend.torch_backend.graphs.nodes import is_dense, written_arguments
 from fuser.runtime.common import torch_private
 from fuser.runtime.common.torch_private import OpOverload, storage_key, tree_leaves
 
@@ -44,9 +44,9 @@ class _SavingOldValues(torch_private.TorchDispatchMode):
     ) -> Any:
         formals = torch_private.schema_of(op).arguments if isinstance(op, OpOverload) else []
         given = dict(zip((formal.name for formal in formals), args)) | dict(kwargs or {})
+        declared = written_arguments(op) if formals else {}
         for formal in formals:
-            is_declared = formal.alias_info is not None and formal.alias_info.is_write
-            if is_declared or formal.name in _UNDECLARED_WRITES:
+            if formal.name in declared or formal.name in _UNDECLARED_WRITES:
                 for target in filter(is_dense, tree_leaves(given.get(formal.name))):
                     self._save(target)
         return op(*args, **(kwargs or {}))

@@ -18,7 +18,13 @@ from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.aten.rules import Untranslatable, overloads
 from fuser.frontend.torch_backend.aten.sizes import Sizes
 from fuser.frontend.torch_backend.aten.types import Types
-from fuser.frontend.torch_backend.graphs.nodes import is_item, op_name, overlaps_itself, value_of
+from fuser.frontend.torch_backend.graphs.nodes import (
+    is_item,
+    op_name,
+    overlaps_itself,
+    value_of,
+    written_arguments,
+)
 from fuser.frontend.torch_backend.translation.calls import Overwritten, Window
 from fuser.frontend.torch_backend.translation.roles import Role, Roles
 from fuser.runtime.common import torch_private
@@ -127,14 +133,9 @@ def _with_cloned_arguments(node: fx.Node) -> Mutation:
         overwritten.append(operand)
         return Overwritten(len(overwritten) - 1)
 
-    written = {name: fx.map_arg(node.kwargs.get(name), number) for name in _written_names(op)}
+    written = {name: fx.map_arg(node.kwargs.get(name), number) for name in written_arguments(op)}
     new_values = [_positions(argument) for argument in written.values()]
     return Mutation(op, (), {**node.kwargs, **written}, overwritten, new_values)
-
-
-def _written_names(op: OpOverload) -> list[str]:
-    formals = torch_private.schema_of(op).arguments
-    return [each.name for each in formals if each.alias_info and each.alias_info.is_write]
 
 
 def _positions(argument: Any) -> NewValues:
@@ -163,5 +164,5 @@ def _older_values(node: fx.Node) -> Iterator[fx.Node]:
     elif op_name(node) == "auto_functionalized_v2":
         arguments = node.kwargs.get("_all_bases")
     elif op_name(node) == "auto_functionalized" and isinstance(op := node.args[0], OpOverload):
-        arguments = [node.kwargs.get(name) for name in _written_names(op)]
+        arguments = [node.kwargs.get(name) for name in written_arguments(op)]
     return (each for each in torch_private.tree_leaves(arguments) if isinstance(each, fx.Node))
