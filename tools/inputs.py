@@ -12,15 +12,9 @@ from xdsl.dialects.builtin import ModuleOp
 from fuser.dialects.common.tensor import Passing, Tensor
 from fuser.dialects.fusion.program import entry_of
 from fuser.passes.analysis.facts import Facts
+from fuser.runtime.common.random_inputs import element_count, file_dtype, random_input, view_as
 from fuser.runtime.common.torch_types import TORCH_DTYPES, Input
 from fuser.tools.command import CommandError
-
-_NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
-
-
-def file_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The floats that NumPy lacks, such as bfloat16, are stored as float32."""
-    return torch.float32 if dtype.is_floating_point and dtype not in _NUMPY_FLOATS else dtype
 
 
 def random_inputs(module: ModuleOp, overrides: Sequence[str], device: torch.device) -> list[Input]:
@@ -49,31 +43,17 @@ def _sizes(module: ModuleOp, overrides: Sequence[str]) -> dict[str, int]:
 
 
 def _random(type_: Tensor, sizes: Mapping[str, int], device: torch.device) -> Input:
-    if type_.binds is not None:
-        return type_.binds.evaluate(sizes)
-    dtype = TORCH_DTYPES[type_.dtype]
-    count = _element_count(type_, sizes)
+    _require_natural(type_, sizes)
     try:
-        if dtype.is_floating_point or dtype.is_complex:
-            memory = torch.randn(count, dtype=file_dtype(dtype)).to(dtype)
-        else:  # 0 or 1, since they might be indices
-            memory = torch.randint(0, 2, (count,)).to(dtype)
+        return random_input(type_, sizes, device)
     except (RuntimeError, TypeError):
+        count = element_count(type_, sizes)
         raise CommandError(f"no memory for {count} elements of {type_}; pass --size") from None
-    if type_.passing is not Passing.MEMORY:
-        return memory[0] if type_.passing is Passing.HOST else memory.item()
-    return _view(memory.to(device), type_, sizes)
 
 
-def _element_count(type_: Tensor, sizes: Mapping[str, int]) -> int:
+def _require_natural(type_: Tensor, sizes: Mapping[str, int]) -> None:
     if any(expr.evaluate(sizes) < 0 for expr in (*type_.shape, *type_.layout, type_.offset)):
         raise CommandError(f"the sizes give {type_} a negative size, stride or offset")
-    return type_.end.evaluate(sizes) if type_.numel.evaluate(sizes) else 0
-
-
-def _view(memory: torch.Tensor, type_: Tensor, sizes: Mapping[str, int]) -> torch.Tensor:
-    shape, strides = ([e.evaluate(sizes) for e in exprs] for exprs in (type_.shape, type_.layout))
-    return memory.as_strided(shape, strides, type_.offset.evaluate(sizes))
 
 
 def _load(path: str, type_: Tensor, device: torch.device) -> Input:
@@ -100,9 +80,10 @@ def _laid_out(value: torch.Tensor, type_: Tensor, path: str) -> torch.Tensor:
     is_decided = all(expr.names <= sizes.keys() for expr in (*type_.shape, *type_.layout))
     if not is_decided or [e.evaluate(sizes) for e in type_.shape] != list(value.shape):
         return value
-    memory = value.new_zeros(_element_count(type_, sizes))
-    memory[_view(torch.arange(len(memory), device=value.device), type_, sizes)] = value
-    result = _view(memory, type_, sizes)
+    _require_natural(type_, sizes)
+    memory = value.new_zeros(element_count(type_, sizes))
+    memory[view_as(torch.arange(len(memory), device=value.device), type_, sizes)] = value
+    result = view_as(memory, type_, sizes)
     if not ((result == value) | (value != value)).all():
         raise CommandError(f"{path}: elements that share an address in {type_} differ")
     return result

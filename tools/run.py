@@ -16,6 +16,7 @@ from fuser.dialects.text import IRError, parse_module
 from fuser.runtime.common.devices import choose_device
 from fuser.runtime.common.diagnostics import InternalError
 from fuser.runtime.common.limits import LimitError
+from fuser.runtime.common.random_inputs import file_dtype
 from fuser.runtime.common.signature import InputError
 from fuser.runtime.common.torch_types import Input
 from fuser.runtime.program import Options, Program
@@ -24,7 +25,7 @@ from fuser.runtime.reference.comparison import check_estimates
 from fuser.runtime.simulator import SimulationError
 from fuser.tools.bench import print_times
 from fuser.tools.command import CommandError, locating_errors, read_text, run_command
-from fuser.tools.inputs import file_dtype, loaded_inputs, random_inputs
+from fuser.tools.inputs import loaded_inputs, random_inputs
 
 _SLOW_TO_SIMULATE = 1 << 24  # elements
 

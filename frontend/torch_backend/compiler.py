@@ -13,6 +13,7 @@ from torch import fx
 
 from fuser.dialects.fusion.program import DonatedOp, entry_of
 from fuser.frontend.torch_backend import aten, unused_outputs, version_checks
+from fuser.frontend.torch_backend.aten.random import drawing_as_eager
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.graphs import effects, streams, subgraphs
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
@@ -84,6 +85,8 @@ class Compiler:
             device = self._main_device(module.graph)
             effects.untype_tokens(module.graph)
             streams.unwrap_synchronization(module)
+            if self._options.eager_random:
+                effects.keep_draws_in_order(module.graph)
             has_streams = kind != "body" and streams.switch_streams(module.graph)
             subgraphs.compile_bodies(module, self._compile_part)
             subgraphs.outline_spans(module, device, self._is_fusible, self._compile_part)
@@ -110,13 +113,16 @@ class Compiler:
         strict, matmul = self._options.strict, self._options.matmul
         refuses = self._can_start_again and kind in ("forward", "inference")
         runner = Runner(module, translated, device, strict, matmul, refuses_overlap=refuses)
+        if self._options.autotune:
+            runner.autotune()
         runner.compile_ahead()
         return runner
 
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._device_type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
             workers.start()
-        with garbage_collector_paused():
+        is_eager = self._options.eager_random
+        with garbage_collector_paused(), drawing_as_eager(is_eager):
             run = torch_private.trace_with_aot_autograd(
                 module,
                 inputs,

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 from fuser.dialects.common.tensor import Passing
 from fuser.frontend.torch_backend.graphs.nodes import hint, value_of
 from fuser.frontend.torch_backend.translation import Translated
+from fuser.runtime.autotune.whole_graph import autotune_graph
 from fuser.runtime.common.diagnostics import InternalError
 from fuser.runtime.common.signature import InputError
 from fuser.runtime.common.torch_private import below_autograd, tree_leaves
@@ -80,6 +81,18 @@ class Runner:
         # AOTAutograd has done the work of autograd, and counts the versions of inputs too.
         with below_autograd():
             return bound.run(args)
+
+    def autotune(self) -> None:
+        """For the traced sizes, if there are any."""
+        if (inputs := self.example_inputs()) is None:
+            return
+        try:
+            autotune_graph(self.program, inputs, self.device)
+        except Exception as error:
+            if self._strict:
+                raise
+            message = f"fuser failed to autotune a graph. {type(error).__name__}: {error}"
+            warnings.warn(f"{message}\nIt runs untuned.", RuntimeWarning, stacklevel=1)
 
     def compile_ahead(self) -> None:
         """For the traced sizes, if there are any. With workers, it goes on in the background."""

@@ -20,6 +20,8 @@ class Edit:
     kernel: str
     name: str
     value: Value
+    follows_segmenting: bool = False
+    """If so, it is for every call of the kernel, and has no say in what is fused or batched."""
 
     def __post_init__(self) -> None:
         if reason := complaint(self.name, self.value):

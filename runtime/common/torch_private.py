@@ -248,6 +248,28 @@ def has_saved_tensor_hooks() -> bool:
 # Dynamo and AOTAutograd
 
 
+def inductor_modes() -> Mapping[str, Mapping[str, Any]]:
+    """The options that each `mode` of `torch.compile` stands for."""
+    from torch._inductor import list_mode_options
+
+    return list_mode_options()
+
+
+def inductor_options() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def keeping_draws(is_on: bool) -> AbstractContextManager[None]:
+    """While it is on, tracing keeps a draw that nothing reads, and gives a checkpointed block no
+    generator of its own."""
+    from torch._inductor import config
+
+    patched: AbstractContextManager[None] = config.patch(fallback_random=is_on)
+    return patched
+
+
 def is_autograd_compiled() -> bool:
     return bool(torch._dynamo.config.compiled_autograd)
 

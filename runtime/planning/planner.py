@@ -16,7 +16,7 @@ from fuser.dialects.sched.params import ParamsOp, add_params
 from fuser.passes.segmentation.segment import is_scheduled_by_hand
 from fuser.runtime.cache import plan_cache
 from fuser.runtime.cache.plan_cache import Match, PlanCache, Variant
-from fuser.runtime.cache.tunings import Occasion, by_kernel
+from fuser.runtime.cache.tunings import Edits, Occasion, by_kernel
 from fuser.runtime.common.counters import COUNTERS
 from fuser.runtime.common.devices import (
     SIMULATOR,
@@ -88,14 +88,23 @@ class Planner(Definition):
         values = {hint.name: hint.value for hint in plan.hints}
         steps = [(hint.name, hint.step) for hint in plan.hints if hint.step]
         module = compiler.specialize(self.module, values, plan.device_spec, by_value, steps)
-        return add_params(module, by_kernel(self.cache.edits_of(plan)))
+        return self._edited(module, self.cache.edits_of(plan))
+
+    def winner(self, inputs: Sequence[Input], device: torch.device) -> Edits | None:
+        """What autotuning chose for such a call. None if it has not been tuned."""
+        occasion = self._occasion(inputs, measure(self.inputs, inputs), device)
+        return self.cache.tunings.winners.get(occasion)
 
     def _device_for(self, inputs: Sequence[Input], wanted: DeviceLike) -> torch.device:
         return choose_device(without_objects(self.inputs, inputs), wanted)
 
     def _specialize(self, inputs: Sequence[Input], variant: Variant) -> ModuleOp:
         module = self.specialize(inputs, variant.device_spec, variant.by_value, variant.steps)
-        return add_params(module, by_kernel(variant.edits))
+        return self._edited(module, variant.edits)
+
+    def _edited(self, module: ModuleOp, edits: Edits) -> ModuleOp:
+        is_late = any(edit.follows_segmenting for edit in edits)
+        return add_params(self.segment(module) if is_late else module, by_kernel(edits))
 
     def _variant(
         self,

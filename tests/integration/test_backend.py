@@ -66,7 +66,7 @@ def test_cpu_graphs_stay_with_aten_by_default():
     [
         ({"options": {"cudagraphs": True}}, "no option 'cudagraphs'; it has 'strict', 'simulate'"),
         ({"options": {"strict": "no"}}, "'strict' must be True or False, got 'no'"),
-        ({"mode": "max-autotune"}, "no mode 'max-autotune'"),
+        ({"mode": "autotune"}, "no mode 'autotune'; it has .*'max-autotune'"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):

@@ -39,6 +39,22 @@ def test_classes():
     assert private.tree_map(abs, {"a": [-1]}) == {"a": [1]}
 
 
+@needs_dynamo
+def test_inductors_modes_and_options():
+    assert private.inductor_modes()["reduce-overhead"] == {"triton.cudagraphs": True}
+    assert {"epilogue_fusion", "triton.cudagraphs"} < set(private.inductor_options())
+
+
+@needs_dynamo
+@pytest.mark.parametrize("is_on", [False, True])
+def test_keeping_draws(is_on):
+    graph = fx.Graph()
+    graph.call_function(aten.rand.default, ([2],))
+    graph.output(())
+    with torch._guards.tracing(torch._guards.TracingContext(None)), private.keeping_draws(is_on):
+        assert graph.eliminate_dead_code() != is_on
+
+
 def test_is_dispatched():
     assert private.is_dispatched(aten.mm.default) and private.is_dispatched(aten.linear.default)
     assert not private.is_dispatched(aten.save.default)

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,7 +21,9 @@ from torch.fx import Graph, Node
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, ZERO, product
 from fuser.dialects.fusion.values import Value
-from fuser.frontend.torch_backend.aten.rules import Result, rule
+from fuser.frontend.torch_backend.aten.results import Decomposition, whole
+from fuser.frontend.torch_backend.aten.rules import Result, overloads, rule
+from fuser.runtime.common.torch_private import keeping_draws
 from fuser.runtime.library.operators import KEY_RANGE, draw_keys
 from fuser.runtime.library.philox import philox
 
@@ -27,6 +31,7 @@ _WORD_BITS = 32
 _PRECISION = {4: 24, 8: 53}
 """The number of random bits in a fraction, by the item size of its dtype."""
 
+_draws_as_eager: ContextVar[bool] = ContextVar("draws_as_eager", default=False)
 _library = torch.library.Library("fuser", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
@@ -183,14 +188,37 @@ def _normal_like(x: Tensor, mean: float = 0, std: float = 1, *, generator: objec
     return (standard * std + mean).to(x.dtype)
 
 
-RANDOM_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+@contextmanager
+def drawing_as_eager(is_on: bool) -> Iterator[None]:
+    """While it is on, tracing leaves the random ops to ATen."""
+    token = _draws_as_eager.set(is_on)
+    try:
+        with keeping_draws(is_on):
+            yield
+    finally:
+        _draws_as_eager.reset(token)
+
+
+def _unless_eager(name: str, decomposition: Decomposition) -> Decomposition:
+    as_it_is = whole(*overloads(name))
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        return (as_it_is if _draws_as_eager.get() else decomposition)(*args, **kwargs)
+
+    return decompose
+
+
+_DRAWS: dict[str, Decomposition] = {
     "rand.default rand_like.default": _factory(lambda draw, dtype: _between(draw(), dtype)),
     "randn.default randn_like.default": _factory(
         lambda draw, dtype: _gaussian(draw(), draw()).to(dtype)
     ),
     "native_dropout.default": _dropout,
-    "native_dropout_backward.default": _dropout_backward,
     "bernoulli.default bernoulli.p bernoulli.Tensor": _bernoulli,
     "uniform.default": _uniform_like,
     "normal_functional.default": _normal_like,
+}
+RANDOM_DECOMPOSITIONS: dict[str, Decomposition] = {
+    "native_dropout_backward.default": _dropout_backward,
+    **{name: _unless_eager(name, each) for names, each in _DRAWS.items() for name in names.split()},
 }

@@ -14,6 +14,7 @@ from torch import fx
 from fuser.runtime.common.torch_private import OpOverload, schema_of, storage_key
 from fuser.runtime.library.operators import FUNCTIONS
 
+FENCE = "fuser.fence"  # in the metadata of a node that was made one
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _STREAM_SWITCHES = FUNCTIONS["stream.enter"], FUNCTIONS["stream.leave"]
 _UNKNOWN_SIZE = 1024  # stands for a size that depends on data, where bytes are only compared
@@ -117,6 +118,8 @@ def is_mutation(node: fx.Node) -> bool:
 
 def is_fence(node: fx.Node) -> bool:
     """Whether it may have an effect that the graph's edges do not show."""
+    if node.meta.get(FENCE):
+        return True
     if isinstance(node.target, OpOverload):
         is_for_its_effect = value_of(node) is None and node.target.namespace != "aten"
         return is_mutation(node) or is_for_its_effect
