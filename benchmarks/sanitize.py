@@ -78,6 +78,25 @@ GRADIENT = Workload(
     scaled_gradient,
     lambda dy, w, y: (dy @ w * y, (dy @ w * y).sum(0)),
 )
+
+
+def normed_product(b, x, w):
+    scale = b.rsqrt(b.sum(b.mul(x, x), [1], keepdim=True))
+    return b.linear(b.narrow(b.mul(x, scale)), b.narrow(w))
+
+
+NORMED = Workload(
+    (),
+    lambda random, m, n: (random(m, n), random(37, n)),
+    normed_product,
+    lambda x, w: x / x.norm(dim=1, keepdim=True) @ w.T,
+)
+FEW_ROWS = Workload(
+    (),
+    lambda random, m, n: (random(m, n), random(37, n)),
+    lambda b, x, w: b.linear(b.narrow(x), b.narrow(w)),
+    lambda x, w: x @ w.T,
+)
 _SHUFFLE, _BARRIER, _CLUSTER = "__shfl_xor_sync", "__syncthreads", "__cluster_dims__"
 _BUFFER = "async_copy"
 _SOFTMAX, _SUM_ROWS = WORKLOADS["softmax"], WORKLOADS["sum_rows"]
@@ -129,6 +148,8 @@ KINDS = {
     ),
     "short transpose": Kind(WORKLOADS["transpose_add"], (7, 300), "transpose", lacks=(_BARRIER,)),
     "transposed output": Kind(TWO_LAYOUTS, (72, 136), "transpose", (_BARRIER,)),
+    "few rows": Kind(FEW_ROWS, (3, 520), "inner_reduction", ("prefetch(",)),
+    "one row, normed": Kind(NORMED, (1, 520), "inner_persistent", ("prefetch(",)),
     "two products": Kind(GATED, (300, 200), "matmul", ("wgmma",)),
     "product, odd rows": Kind(GATED, (300, 75), "matmul", ("wgmma",)),
     "product, column sums": Kind(GRADIENT, (300, 200), "matmul", ("wgmma",), launches=2),

@@ -42,7 +42,7 @@ class Segmentation:
     """Segments a specialised module, in place. Aliases and updates stay with the host."""
 
     def __init__(self, module: ModuleOp, options: Options) -> None:
-        run_passes(module, graph_passes(), options)
+        run_passes(module, graph_passes(options.matmul), options)
         self._entry = entry_of(module)
         self._facts = [op.condition.data for op in module.ops if isinstance(op, GuardOp | CheckOp)]
         self._symbols = names_in(self._entry)

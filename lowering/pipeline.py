@@ -56,12 +56,12 @@ class FusionToGpuPass(ModulePass):
             *late,
         ]
         if is_sharded(module):
-            return [*sharding_passes(), *graph_passes(), *late]
+            return [*sharding_passes(), *graph_passes(self.matmul), *late]
         entry = entry_of(module)
         is_segmented = not any(isinstance(op, GraphOp) for op in entry.block.ops) and any(
             op.regions for op in module.ops if op is not entry
         )
-        return late if is_segmented else [*graph_passes(), *late]
+        return late if is_segmented else [*graph_passes(self.matmul), *late]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for each in self.passes(op):

@@ -24,6 +24,7 @@ from fuser.passes.graph.trivial_reductions import TrivialReductionsPass
 from fuser.passes.graph.unify_extents import UnifyExtentsPass
 from fuser.passes.kernels.form_kernels import FormKernelsPass
 from fuser.passes.products.merge import MergeProductsPass
+from fuser.passes.products.stream import StreamProductsPass
 from fuser.passes.scheduling.finish_grid_reductions import FinishGridReductionsPass
 from fuser.passes.scheduling.hand_schedule import ApplyHandSchedulePass
 from fuser.passes.scheduling.philox_blocks import PhiloxBlocksPass
@@ -58,11 +59,12 @@ def sharding_passes() -> list[ModulePass]:
     return [*whole_program_passes(), *partitioning_passes()]
 
 
-def graph_passes() -> list[ModulePass]:
+def graph_passes(matmul: str = "auto") -> list[ModulePass]:
     """They end in a segmented module."""
     return [
         UnifyExtentsPass(),
         ConcretizePass(),  # shows which sizes are 0 or 1
+        StreamProductsPass(matmul),  # leaves copies, casts and views to fold
         RemoveEmptyPass(),
         TrivialReductionsPass(),  # leaves reshapes to fold
         OneHotSumsPass(),  # leaves casts and views to fold

@@ -32,6 +32,7 @@ Sched = Dialect(
         schedule.UnswitchOp,
         schedule.LockstepOp,
         schedule.DependentLaunchOp,
+        schedule.EarlyFetchOp,
         schedule.OccupancyOp,
         tensor_cores.TensorizeOp,
         tensor_cores.PlaceOp,

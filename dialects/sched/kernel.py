@@ -50,6 +50,7 @@ from fuser.dialects.sched.nest import LoopNest, count
 from fuser.dialects.sched.schedule import (
     Binding,
     BufferOp,
+    EarlyFetchOp,
     ExchangeOp,
     KeepOp,
     LoopsOp,
@@ -190,6 +191,9 @@ class KernelOp(IRDLOperation):
             serial = nest.bound_to(Binding.SERIAL)
             is_over_rows = len(serial) == 1 and not serial[0].axes & flow.swept
             require(is_over_rows, "sched.prefetch needs one serial loop, which is over rows")
+        for fetch in self.ops_of(EarlyFetchOp):
+            is_plain = all(flow.is_plain_load(producer(value)) for value in fetch.values)
+            require(is_plain, "only a load whose address depends on no data can be fetched early")
         exchanges = self.ops_of(ExchangeOp)
         require(len({op.loops for op in exchanges}) <= 1, "all exchanges must bind the loops alike")
         for exchange in exchanges:
@@ -234,7 +238,7 @@ def _verify_contractions(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> No
         elif op in flow.sinks:
             require(not open_axes[op], f"{op.name} cannot vary along the axis of a product")
     if kernel.ops_of(TensorizeOp):
-        others = KeepOp, SharedCopyOp, ExchangeOp, BufferOp, PrefetchOp, OccupancyOp
+        others = KeepOp, SharedCopyOp, ExchangeOp, BufferOp, PrefetchOp, OccupancyOp, EarlyFetchOp
         found = [op.name for op in kernel.block.ops if isinstance(op, others)]
         require(not found, f"sched.tensorize excludes {', '.join(found)}")
 

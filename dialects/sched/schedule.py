@@ -7,7 +7,14 @@ from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.irdl import irdl_attr_definition, irdl_op_definition, operand_def, prop_def, traits_def
+from xdsl.irdl import (
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    traits_def,
+    var_operand_def,
+)
 from xdsl.parser import AttrParser
 from xdsl.traits import HasParent, OpTrait
 
@@ -24,6 +31,7 @@ from fuser.dialects.common.attributes import (
 from fuser.dialects.common.base import ClauseOp, require
 from fuser.dialects.common.tensor import TensorType, tensor
 from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.sched.body import LoadOp
 
 
 class Binding(StrEnum):
@@ -243,6 +251,20 @@ class DependentLaunchOp(ScheduleOp):
     runs, and wait for its end. That hides much of a short kernel's time. It needs sm_90."""
 
     name = "sched.start_early"
+
+
+@irdl_op_definition
+class EarlyFetchOp(ScheduleOp):
+    """The first blocks ask the L2 cache for what these loads read first, and only then wait for the
+    previous kernel. That is right even if it still writes them, since the cache is coherent."""
+
+    name = "sched.fetch_early"
+    values = var_operand_def(TensorType)
+    blocks = prop_def(CountAttr)
+
+    @property
+    def loads(self) -> list[LoadOp]:
+        return [value.owner for value in self.values if isinstance(value.owner, LoadOp)]
 
 
 @irdl_op_definition

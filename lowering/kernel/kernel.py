@@ -26,13 +26,14 @@ from fuser.dialects import cuda
 from fuser.dialects.common.expr import ZERO, Expr, delinearize, less, product, symbol
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion.ops import ConstantOp
-from fuser.dialects.sched.body import ReduceOp, SubscriptOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.sched.nest import Limit, Loop, Piece, count
+from fuser.dialects.sched.nest import Limit, Loop, Piece, count, position
 from fuser.dialects.sched.schedule import (
     Binding,
     DependentLaunchOp,
+    EarlyFetchOp,
     ExchangeOp,
     KeepOp,
     LockstepOp,
@@ -115,6 +116,8 @@ class KernelLowering:
         blocks = [*body.bound_to(Binding.GRID), *body.bound_to(Binding.CLUSTER)]
         self._bind(gpu.BlockIdOp, blocks)
         self._bind(gpu.ThreadIdOp, body.bound_to(Binding.THREAD))
+        for op in self._kernel.ops_of(EarlyFetchOp):
+            self._fetch_early(op, position(blocks))
         self._overlap_with_neighbours()
         self._mbarriers = Mbarriers.initialize(self._context, self._pieces)
         carried = [op for op in flow.reductions if op.carried]
@@ -209,8 +212,19 @@ class KernelLowering:
     def _prefetch(self, row: Loop) -> None:
         following = row.variable + 1
         piece = self._body.substitute({row.name: following})
+        flow = self._flow
+        plain = filter(flow.is_plain_load, self._kernel.ops_of(LoadOp))
+        loads = [op for op in plain if flow.axes(op) == flow.space and not op.conditions]
         with self._out.when(self._out.test([less(following, row.extent)])):
-            Sweep(self._context, piece, self._flow.space, dict(self._arguments)).prefetch()
+            Sweep(self._context, piece, flow.space, dict(self._arguments)).prefetch(loads)
+
+    def _fetch_early(self, op: EarlyFetchOp, block: Expr) -> None:
+        serial = self._body.bound_to(Binding.SERIAL)
+        first = self._body.substitute({loop.name: ZERO for loop in serial})
+        with self._out.when(self._out.test([less(block, op.blocks.data)])):
+            for load in op.loads:
+                axes = self._context.axes_of(load)
+                Sweep(self._context, first, axes, dict(self._arguments)).prefetch([load])
 
     def _sweep(self, sinks: Sequence[Operation], held_in: HeldByPiece) -> None:
         context = self._context

@@ -10,7 +10,7 @@ for serial loops:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -35,6 +35,7 @@ from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.accesses import MemoryAccess, zero
 from fuser.lowering.kernel.context import Held, KernelContext, loops_along, producers_of, tile_loops
 from fuser.lowering.kernel.elements import bind_subscript, value_of
+from fuser.lowering.kernel.interleave import Interleaving
 from fuser.lowering.kernel.masks import loops_in_range, unswitch
 from fuser.lowering.kernel.straddle import Straddle
 from fuser.lowering.kernel.tiles import Tile
@@ -118,16 +119,17 @@ class Sweep:
             self._emit(op)
         self._held.update((value, self._values[value]) for value in values)
 
-    def prefetch(self) -> None:
-        """Prefetches each plain load that varies along all of this sweep's axes."""
-        out, flow = self._out, self._flow
+    def prefetch(self, loads: Iterable[LoadOp]) -> None:
+        """Asks the L2 cache for the vectors of plain `loads`."""
+        out = self._out
         start = {self._vector_loop.name: ZERO} if self._vector_loop else {}
-        loads = [op for op in flow.ops if flow.is_plain_load(op) and flow.axes(op) == self._axes]
         with self._each_vector():
-            for access in (self._access(op) for op in loads if isinstance(op, LoadOp)):
-                if not access.mask and not cuda.is_shared(access.memory):
-                    at = out.index(access.address.substitute(start))
-                    out.op(cuda.PrefetchOp, (access.memory, at))
+            for access in map(self._access, loads):
+                if not cuda.is_shared(access.memory):
+                    mask = (each.map(lambda e: e.substitute(start)) for each in access.mask)
+                    with out.when(out.test(mask)):
+                        at = out.index(access.address.substitute(start))
+                        out.op(cuda.PrefetchOp, (access.memory, at))
 
     def _copy_to_shared(self, roots: Sequence[Operation]) -> list[Operation]:
         """Does the shared-memory copies that `roots` need, and returns the ops that remain."""
@@ -156,9 +158,15 @@ class Sweep:
         loads = [op for op in ops if flow.is_plain_load(op)]
         if len(loads) == len(ops) and all(_is_copied(fills[op.results[0]]) for op in loads):
             return ops
+        # No factor of a product has an element for each point, so each serves several iterations.
+        addresses = (op.at.data for op in flow.ops if isinstance(op, LoadOp))
+        is_product = flow.reduced and not any(flow.space <= at.names for at in addresses)
         for op in loads:
+            if is_product and isinstance(op, LoadOp) and self._load_interleaved(op):
+                continue
             axes = self._context.axes_of(op)
-            if flow.axes(op) == self._axes or not loops_along(self._piece, axes, Binding.UNROLL):
+            is_whole = flow.axes(op) == self._axes
+            if is_whole or is_product or not loops_along(self._piece, axes, Binding.UNROLL):
                 groups.setdefault(axes, []).append(op.results[0])
         for axes, values in groups.items():
             ahead = Sweep(self._context, self._piece, axes, self._values)
@@ -170,6 +178,17 @@ class Sweep:
             with ahead._each_vector():
                 ahead._lower_vector([op for op in loads if op.results[0] in tiles], tiles)
         return [op for op in ops if not (op.results and op.results[0] in self._values)]
+
+    def _load_interleaved(self, op: LoadOp) -> bool:
+        """Loads `op` ahead as whole vectors, if two loops interleave along it."""
+        if not (loops := Interleaving.of(self._out, self._piece, self._access(op))):
+            return False
+        ahead = Sweep(self._context, loops.piece, self._context.axes_of(op), self._values)
+        tile = ahead.new_tile(op.result)
+        with ahead._each_vector():
+            ahead._lower_vector([op], {op.result: tile})
+        self._values[op.result] = loops.as_read(tile)
+        return True
 
     def _is_mask_steady(self, op: LoadOp) -> bool:
         """Whether `op` has a mask that is constant along a vector and along an unrolled loop."""

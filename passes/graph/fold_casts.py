@@ -37,17 +37,19 @@ class SkipLosslessCast(RewritePattern):
         if not isinstance(inner, CastOp):
             return
         first, middle = tensor(inner.input).dtype, inner.type.dtype
-        if not _is_lossless(first, middle):
+        if not is_lossless(first, middle):
             return
         if first is op.type.dtype:
             forward(op, inner.input, rewriter)
-        elif first.category is middle.category:
+        elif first.category is middle.category or (first.is_integer and op.type.dtype.is_float):
             rewriter.replace(op, CastOp.of([inner.input], [op.type]))
 
 
-def _is_lossless(source: DType, target: DType) -> bool:
+def is_lossless(source: DType, target: DType) -> bool:
     if source is DType.i1:
         return True
+    if source.is_integer and target.is_float:
+        return source.itemsize < target.itemsize  # even bfloat16 has 8 significant bits
     if source.category is not target.category:
         return False
     if source.is_integer:

@@ -6,14 +6,12 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import at_most
-from fuser.dialects.common.tensor import tensor
-from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, BoundaryOp, BroadcastOp, CastOp, CatOp, SumOp
-from fuser.dialects.fusion.products import ContractOp
+from fuser.dialects.fusion.ops import BoundaryOp, BroadcastOp, CatOp
 from fuser.dialects.fusion.program import FuncOp, entry_of, named_sizes
 from fuser.passes.analysis.facts import Facts, state_requirements
 from fuser.passes.graph.concretize import ConcretizePass, extents_of
+from fuser.passes.graph.contractions import ExpandContraction
 from fuser.passes.graph.graph_pass import apply_patterns, erase_dead_ops, forward
 from fuser.passes.graph.layouts import is_in_memory, lay_out_results
 from fuser.passes.graph.remove_empty import RemoveEmpty
@@ -54,22 +52,6 @@ def _is_concrete(func: FuncOp, facts: Facts) -> bool:
             if not all(a == 1 or facts.known.same(a, b) for a, b in pairs):
                 return False
     return all(facts.holds(at_most(1, size)) for size in extents_of(func) if size.atoms)
-
-
-class ExpandContraction(RewritePattern):
-    """A product that is given as such is a sum of a multiply. Only `fuse-products`, which knows
-    what tensor cores can take, puts one into a segment."""
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: ContractOp, rewriter: PatternRewriter, /) -> None:
-        *batch, row, summed, column = range(op.type.rank + 1)
-        shape = (*tensor(op.lhs).shape, op.type.shape[-1])
-        casts = [CastOp.get(factor, DType.f32) for factor in op.operands]
-        places = [*batch, row, summed], [*batch, summed, column]
-        wide = [BroadcastOp.get(cast.result, shape, dims) for cast, dims in zip(casts, places)]
-        terms = ELEMENTWISE_OPS["mul"].get(*(each.result for each in wide))
-        total = SumOp.of([terms.result], [op.type], dims=[summed])
-        rewriter.replace(op, [*casts, *wide, terms, total])
 
 
 class LimitCatParts(RewritePattern):

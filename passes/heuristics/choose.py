@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.passes.heuristics import columns, rows
+from fuser.passes.heuristics import columns, matvec, rows
 from fuser.passes.heuristics.inner_outer import inner_outer
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Problem, state_bytes_of
@@ -25,6 +25,8 @@ def choose(problem: Problem) -> Choice:
         if tiling := inner_outer(problem):
             return tiling
         raise PassFailedException("no heuristic can carry these reductions across the rows")
+    if tiling := matvec.matvec(problem):
+        return tiling
     is_inner = problem.innermost in problem.reduced
     # Segmentation asked this in a trial. Its guards keep the kernel from sizes that want a cut.
     (rows if is_inner else columns).fills_device(problem)
@@ -33,7 +35,7 @@ def choose(problem: Problem) -> Choice:
 
 def reads_rows_again(problem: Problem) -> bool:
     """Whether a later stage would fetch its rows from memory, as a kernel of its own would."""
-    if not problem.walks_rows_again or problem.flow.carried:
+    if not problem.walks_rows_again or problem.flow.carried or matvec.matvec(problem):
         return False
     return problem.innermost in problem.reduced and not rows.holds_rows(problem)
 
@@ -42,6 +44,8 @@ def objection(problem: Problem) -> str | None:
     """Why the ops should rather be several kernels, if they should."""
     flow = problem.flow
     if not problem.reduced:
+        return None
+    if matvec.matvec(problem):
         return None
     for op in flow.reductions:
         if flow.domain[op] != flow.space and not op.carried:
@@ -53,8 +57,18 @@ def objection(problem: Problem) -> str | None:
     if flow.carried:
         if all(flow.domain[op] != flow.space for op in flow.reductions if op.carried):
             return "a loop over the rows would save only one value for each row"
+        if _carries_other_loads(problem):
+            return "the rows and the columns would read different tensors"
         return None if inner_outer(problem) else "the columns' partial results do not fit"
     heuristic = rows if is_inner else columns
     if not heuristic.fills_device(problem):
         return "the rows are too few or too long for a block"
     return None
+
+
+def _carries_other_loads(problem: Problem) -> bool:
+    """Whether the column sums read a large tensor, and none that the rows read."""
+    flow, bulk = problem.flow, {access.op for access in problem.bulk_loads}
+    by_columns = bulk.intersection(flow.needed_for(op for op in flow.reductions if op.carried))
+    by_rows = flow.needed_for(op for op in flow.reductions if not op.carried)
+    return bool(by_columns) and by_columns.isdisjoint(by_rows)

@@ -39,7 +39,7 @@ _LONG_ROW_SHARE_OF_WAVE = 1 / 16
 _MIN_SHARE_OF_WAVES = 3 / 4
 
 
-def columns(problem: Problem) -> Tiling:
+def columns(problem: Problem, min_iterations: int = _MIN_ITERATIONS) -> Tiling:
     if not problem.may_use_grid:
         outer, inner = _block(problem, problem.vectorization(problem.kept))
         if problem.walks_rows_again:
@@ -51,8 +51,9 @@ def columns(problem: Problem) -> Tiling:
     is_narrow = _is_narrow(problem, inner)
     resident = _resident_blocks(problem, outer, inner)
     wave = problem.device.sms * resident
-    waves = _waves(problem, outer, inner, wave)
-    outer = replace(outer, blocks=_blocks_per_column(problem, outer, inner, wave * waves))
+    chunks = _chunks(problem, outer, min_iterations)
+    waves = _waves(problem, outer, inner, chunks, wave)
+    outer = replace(outer, blocks=_blocks_per_column(problem, outer, inner, chunks, wave * waves))
     # Short blocks of whole vectors do best with the registers that the CUDA compiler gives them.
     occupancy = resident if waves < _MANY_WAVES or is_narrow else 0
     tiling = Tiling(Scheduler.OUTER_REDUCTION, outer, inner, occupancy=occupancy)
@@ -126,13 +127,13 @@ def _spans(problem: Problem, inner: Dimension) -> Expr:
     return problem.vectors(problem.kept, inner.vectorization).ceil_div(inner.threads)
 
 
-def _chunks(problem: Problem, outer: Dimension) -> Expr:
+def _chunks(problem: Problem, outer: Dimension, min_iterations: int) -> Expr:
     """The most blocks that could share a column."""
-    block_rows = outer.phases * outer.threads * outer.unroll * _MIN_ITERATIONS
+    block_rows = outer.phases * outer.threads * outer.unroll * min_iterations
     return problem.extent(problem.reduced) // block_rows
 
 
-def _waves(problem: Problem, outer: Dimension, inner: Dimension, wave: int) -> int:
+def _waves(problem: Problem, outer: Dimension, inner: Dimension, chunks: Expr, wave: int) -> int:
     """Blocks that only read whole vectors stay in step, and one wave of them is best. Others drift
     apart, so they come in several short waves."""
     is_narrow = _is_narrow(problem, inner)
@@ -148,14 +149,14 @@ def _waves(problem: Problem, outer: Dimension, inner: Dimension, wave: int) -> i
         waves = _FEW_WAVES
     # The last of only a few waves also leaves SMs idle.
     min_waves = int(waves * _MIN_SHARE_OF_WAVES) if one_wave_is_full else 2
-    return waves if problem.at_least(row_blocks * _chunks(problem, outer), min_waves * wave) else 1
+    return waves if problem.at_least(row_blocks * chunks, min_waves * wave) else 1
 
 
 def _blocks_per_column(
-    problem: Problem, outer: Dimension, inner: Dimension, grid_blocks: int
+    problem: Problem, outer: Dimension, inner: Dimension, chunks: Expr, grid_blocks: int
 ) -> Expr | None:
     """How many blocks share a column, for about `grid_blocks` in all. None if one takes it."""
-    spans, chunks = _spans(problem, inner), _chunks(problem, outer)
+    spans = _spans(problem, inner)
     wanted = ceil_div(grid_blocks, outer.phases)
     if not problem.at_least(chunks, 2) or problem.at_least(spans, wanted // 2 + 1):
         return None

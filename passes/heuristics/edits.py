@@ -15,6 +15,7 @@ from fuser.dialects.common.expr import as_expr, at_most
 from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.sched.params import Settings, Value
 from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, Memory
+from fuser.passes.heuristics import matvec
 from fuser.passes.heuristics.choose import Choice, choose
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Problem, Vectorization
@@ -32,7 +33,11 @@ class Decision:
 
     def steps(self, problem: Problem) -> list[Operation]:
         steps = self.choice.steps(problem)
-        return [*steps, DependentLaunchOp.of()] if self.is_dependent_launch else steps
+        if self.is_dependent_launch:
+            steps.append(DependentLaunchOp.of())
+            if isinstance(self.choice, Tiling):
+                steps += matvec.early_fetches(problem, self.choice)
+        return steps
 
     def settings(self, problem: Problem) -> dict[str, Value]:
         """The settings that apply to this kernel, with their values."""
@@ -56,7 +61,7 @@ def decide(problem: Problem, edits: Settings) -> Decision:
     if "start_early" in edits:
         is_dependent_launch = bool(edits["start_early"])
     else:
-        is_dependent_launch = problem.gains_from_dependent_launch()
+        is_dependent_launch = matvec.is_product(problem) or problem.gains_from_dependent_launch()
     if edits:
         known = Decision(choice, is_dependent_launch).settings(problem)
         if unfit := sorted(edits.keys() - known.keys()):

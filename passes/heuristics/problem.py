@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -90,6 +91,16 @@ class Problem:
         self.kept = [axis for axis in self.axes if axis not in self.flow.reduced]
         memory_ops = (op for op in self.flow.ops if isinstance(op, LoadOp | StoreOp))
         self.accesses = [MemoryAccess(op, self.flow.domain[op]) for op in memory_ops]
+        self.sharing_rows = 1
+        """How many rows of a product a thread computes from each bulk load."""
+
+    def sharing_loads(self, axes: Container[str], rows: int) -> Problem:
+        """What remains to be tiled once each thread unrolls `axes`, which the bulk loads lack."""
+        rest = copy(self)
+        rest.kept = [axis for axis in self.kept if axis not in axes]
+        rest.reduced = [axis for axis in self.reduced if axis not in axes]
+        rest.sharing_rows = rows
+        return rest
 
     @property
     def innermost(self) -> str:
@@ -116,8 +127,8 @@ class Problem:
 
     @property
     def state_bytes(self) -> int:
-        """The size of one accumulator for each reduction."""
-        return state_bytes_of(self.flow.reductions)
+        """The size of one accumulator for each reduction, and for each row that shares a load."""
+        return state_bytes_of(self.flow.reductions) * self.sharing_rows
 
     @property
     def column_bytes(self) -> int:

@@ -203,12 +203,18 @@ def _looped(problem: Problem, vectorization: Vectorization) -> Dimension:
     row = Dimension(
         problem.reduced, vectorization, threads=threads, unroll=unroll, rest=Binding.SERIAL
     )
+    return spread_over_grid(problem, row)
+
+
+def spread_over_grid(problem: Problem, row: Dimension) -> Dimension:
+    """Gives each row several blocks, if the rows are long and too few to fill the device."""
     if not problem.may_use_grid:
         return row
+    device, threads = problem.device, row.threads
     row_count = problem.extent(problem.kept)
     wanted_blocks = _GRID_WAVES * device.sms * device.sm_threads // threads
-    vectors = problem.vectors(problem.reduced, vectorization)
-    chunks = vectors // (threads * unroll * _MIN_GRID_ITERATIONS)
+    vectors = problem.vectors(problem.reduced, row.vectorization)
+    chunks = vectors // (threads * row.unroll * _MIN_GRID_ITERATIONS)
     if not problem.at_least(chunks, _MIN_GRID_BLOCKS) or problem.at_least(row_count, wanted_blocks):
         return row
     blocks = minimum(chunks, (row_count + wanted_blocks - 1) // row_count)

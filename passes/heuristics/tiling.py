@@ -83,6 +83,8 @@ class Tiling:
     inner: Dimension
     """The dimension whose threads are neighbours in a warp."""
     _: KW_ONLY
+    sharing: Sequence[Dimension] = ()
+    """Short dimensions whose iterations share the bulk loads, as the rows of a product do."""
     keep: Memory | None = None
     occupancy: int = 0
     is_buffered: bool = False
@@ -104,7 +106,8 @@ class Tiling:
 
     def steps(self, problem: Problem) -> list[Operation]:
         writer = ScheduleWriter(problem)
-        loops = [*writer.tile(self.outer), *writer.tile(self.inner)]
+        dimensions = self.outer, self.inner, *self.sharing
+        loops = [loop for dimension in dimensions for loop in writer.tile(dimension)]
         order = sorted(loops, key=lambda loop: list(Binding).index(loop[1]))
         steps = [*writer.steps, LoopsOp.of(order=order)]
         if self.occupancy:

@@ -55,9 +55,11 @@ def order_by_stride(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[st
 
 
 def step_along(address: Expr, axis: str, facts: Facts) -> int:
-    """An estimate of how many elements apart the first two points along `axis` lie."""
+    """An estimate of how many elements apart the first two points along `axis` lie. If they share
+    an element, as packed values do, it is the step to the next one."""
     origin = {name: facts.hints.get(name, 0) for name in address.names}
-    return abs(address.evaluate(origin | {axis: 1}) - address.evaluate(origin))
+    steps = (address.evaluate(origin | {axis: n}) - address.evaluate(origin) for n in (1, 2, 4, 8))
+    return abs(next(filter(None, steps), 0))
 
 
 def rename(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:

@@ -17,13 +17,14 @@ from fuser.dialects.common.expr import Expr, Monomial
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
-from fuser.dialects.fusion.ops import BoundaryOp, CatOp, GraphOp
+from fuser.dialects.fusion.ops import BoundaryOp, CatOp, CopyOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.layouts import Layouts
 from fuser.passes.graph.written_memory import first_version
 from fuser.passes.heuristics.choose import objection, reads_rows_again
+from fuser.passes.heuristics.matvec import repeats_prologue
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
@@ -188,6 +189,10 @@ class RootedGraph:
         if _parameter_count(kernel, self.facts) > MAX_PARAMETERS:
             return "the kernel would have too many parameters"
         problem = Problem(kernel, self.facts)
+        copies = {op for op in segment.ops if isinstance(op, CopyOp)}
+        reads_a_copy = any(operand.owner in copies for op in segment.ops for operand in op.operands)
+        if reads_a_copy and repeats_prologue(problem):
+            return "one factor of a product would be computed again too often"
         return objection(problem) or problem
 
 

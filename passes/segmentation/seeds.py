@@ -14,12 +14,12 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import (
-    BoundaryOp,
     BroadcastOp,
     CastOp,
     CatOp,
     ElementwiseOp,
     GraphOp,
+    IdentityOp,
     ReductionOp,
     ViewOp,
 )
@@ -39,7 +39,7 @@ _PLAIN_OPS = frozenset(
 
 def choose_roots(graph: RootedGraph) -> None:
     for op in graph.ops:
-        if isinstance(op, ReductionOp | BoundaryOp):
+        if isinstance(op, ReductionOp | IdentityOp):
             graph.roots.add(op)
         elif isinstance(op, ScatterOp):
             graph.roots.add(op)

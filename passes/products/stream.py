@@ -1,0 +1,139 @@
+"""Takes products with few rows from the library, before anything is segmented.
+
+    %w = fusion.cast %packed : bf16[n, k]            %w = fusion.cast %packed : bf16[n, k]
+    %y = fusion.library linear %x, %w        ->      %t = fusion.permute %w dims [1, 0]
+                                                     %p = fusion.contract %x, %t
+                                                     %y = fusion.cast %p : bf16[1, n]
+
+Such a product is bound by the bytes of its weights, so it needs no tensor cores. As a sum of a
+multiply it fuses like any reduction: with a norm before it, with the decoding of its weights, and
+with what follows it. Attention with few queries is two such products.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from xdsl.ir import Operation, SSAValue
+
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import product
+from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.ops import CatOp, CopyOp, GraphOp, PointwiseOp, ViewOp
+from fuser.dialects.fusion.program import AliasOp, FuncOp
+from fuser.dialects.fusion.values import Body, Value
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.graph.graph_pass import GraphPass
+from fuser.passes.graph.unpin import replace_call, unpinned
+from fuser.passes.heuristics.matvec import MAX_ROWS
+from fuser.passes.products.attention import LibraryAttention, as_attention
+from fuser.passes.products.calls import LibraryProduct, as_product
+from fuser.passes.products.fuse import check_mode
+
+# An H100 issues 10 instructions for each byte that its memory delivers, if nothing ever stalls.
+_INSTRUCTIONS_PER_BYTE = 7
+# A weight takes a multiply-add for each row, and about as much again to fetch and sum the rows.
+_INSTRUCTIONS_PER_ROW = 2
+# A smaller product takes no longer than its launch, so it would not repay compiling a kernel.
+_MIN_BYTES_PER_SM = 1024
+# With more queries for each key, their scores take more bytes than is worth it.
+_MAX_QUERIES = 8
+
+
+@dataclass(frozen=True)
+class StreamProductsPass(GraphPass):
+    """Write products with few rows as ops of the graph. `matmul` is auto, library or generated."""
+
+    name = "stream-products"
+    matmul: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_mode(self.matmul)
+
+    def rewrite(self, func: FuncOp, facts: Facts) -> None:
+        for op in [] if self.matmul == "library" else list(func.block.ops):
+            body = Body()
+            body.location = op.location
+            if (call := as_product(op)) and _is_worth_streaming(call, facts):
+                replace_call(op, _written_out(call, body, facts))
+            elif (attention := as_attention(op)) and _is_worth_writing_out(attention, facts):
+                replace_call(op, attention.write(body, facts))
+
+
+def _is_worth_streaming(call: LibraryProduct, facts: Facts) -> bool:
+    weights = tensor(call.rhs)
+    if call.is_convolution or call.dtype.widened is not DType.f32:
+        return False
+    if call.depth == 1:  # it sums nothing, as in the table of a rotary embedding
+        return True
+    if not _is_large(call.rhs, facts):
+        return False
+    # The rows of all batches share weights that have no batches of their own.
+    shape = tensor(call.result).shape
+    rows = product(shape[:-1]) if weights.rank == 2 else shape[-2]
+    most_rows = min(_affordable_rows(call.rhs, facts), MAX_ROWS)
+    return most_rows > 0 and facts.bucket(rows, [most_rows]) is not None
+
+
+def _is_worth_writing_out(call: LibraryAttention, facts: Facts) -> bool:
+    """Either the keys would be repeated in memory for the heads that share them, or those heads are
+    too few for the library to fill the device."""
+    (_, heads, queries, _), keys = tensor(call.queries).shape, tensor(call.keys)
+    if facts.estimate(keys.stored_bytes) > _source_bytes(call.keys, facts):
+        return facts.bucket(queries, [_MAX_QUERIES]) is not None
+    return (
+        not call.splits_keys
+        and facts.bucket(queries * heads // keys.shape[1], [_MAX_QUERIES]) is not None
+        and _is_large(call.keys, facts)
+        and not facts.reaches(keys.shape[0] * heads, facts.device.sms)
+    )
+
+
+def _is_large(value: SSAValue, facts: Facts) -> bool:
+    return facts.reaches(tensor(value).stored_bytes, facts.device.sms * _MIN_BYTES_PER_SM)
+
+
+def _affordable_rows(weights: SSAValue, facts: Facts) -> int:
+    """Up to this many rows, the arithmetic takes no longer than the library's memory traffic."""
+    decoding = _computed_only_for(weights)
+    size = facts.estimate(tensor(weights).stored_bytes)
+    steps = _instructions(decoding, facts)
+    is_stored_first = any(not isinstance(op, AliasOp | ViewOp) for op in decoding)
+    traffic = _source_bytes(weights, facts) + 2 * size if is_stored_first else size
+    count = size // tensor(weights).dtype.itemsize
+    spare = (traffic * _INSTRUCTIONS_PER_BYTE - steps) // count - 1  # one widens the weight
+    return spare // _INSTRUCTIONS_PER_ROW
+
+
+def _source_bytes(value: SSAValue, facts: Facts) -> int:
+    """What a kernel would read that computed `value` for itself."""
+    ops = _computed_only_for(value)
+    sources = {v for op in ops for v in op.operands if v.owner not in ops} if ops else {value}
+    return sum(facts.estimate(tensor(source).stored_bytes) for source in sources)
+
+
+def _computed_only_for(value: SSAValue) -> set[Operation]:
+    """The ops before `value` that could run inside its one user, and serve nothing else."""
+    found: set[Operation] = set()
+    pending = [value] if value.has_one_use() else []
+    while pending:
+        op = pending.pop().owner
+        if isinstance(op, PointwiseOp | ViewOp | CatOp | CopyOp | AliasOp) and op not in found:
+            found.add(op)
+            pending += (v for v in op.operands if all(use.operation in found for use in v.uses))
+    return found
+
+
+def _instructions(ops: Iterable[Operation], facts: Facts) -> int:
+    computing = (op for op in ops if isinstance(op, PointwiseOp))
+    return sum(facts.estimate(product(op.type.stored_shape)) for op in computing)
+
+
+def _written_out(call: LibraryProduct, body: Body, facts: Facts) -> Value:
+    def add(op: Operation) -> SSAValue:
+        assert isinstance(op, GraphOp)
+        return body.add(op).ssa
+
+    inside = {operand: unpinned(operand, body, facts).ssa for operand in call.op.operands}
+    return Value(body, call.write(add, inside), tensor(call.result).dtype)
