@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fuser.dialects.fusion.program import DonatedOp, entry_of
-from fuser.frontend.torch_backend import aten, unused_outputs, version_checks
+from fuser.frontend.torch_backend import aten, tracing_faults, unused_outputs, version_checks
 from fuser.frontend.torch_backend.aten.random import drawing_as_eager
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.graphs import effects, streams, subgraphs
@@ -56,6 +56,10 @@ class Compiler:
     def compile(self, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self._device_type == "cpu" and not self._options.simulate:
             return self._module.forward
+        if reason := tracing_faults.untraceable_update(self._module.graph):
+            warnings.warn(f"fuser: a graph runs in ATen: {reason}.", RuntimeWarning, stacklevel=1)
+            return self._module.forward
+        tracing_faults.keep_layouts_of_updates(self._module)
         if any(isinstance(each, list | tuple | dict) for each in inputs):  # from compiled autograd
             self._can_start_again = False  # it empties those lists
             return torch_private.with_flat_inputs(self._module, inputs, self._trace)

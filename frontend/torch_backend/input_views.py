@@ -1,16 +1,17 @@
-"""Takes the results that are views of an input with gaps out of Dynamo's graph.
+"""Takes the results that are views of an input with gaps or shared memory out of Dynamo's graph.
 
     x.clamp_(-2, 2)     # x is every other column of a matrix
     return x.view(-1)
 
 Tracing takes the view of a dense new value of `x`. With symbolic sizes, AOTAutograd then applies
-that view's strides to `x` itself, and silently returns other elements. So we make such views after
-the call, with the program's own ops.
+that view's strides to `x` itself, and silently returns other elements. It does the same to a view
+of inputs that share their memory. So we make such views after the call, with the program's own ops.
 """
 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend.torch_backend.graphs.nodes import hint, is_dense, is_static, op_name
+from fuser.frontend.torch_backend.graphs.nodes import example_of, hint, is_dense, is_static, op_name
 from fuser.runtime.common.torch_private import storage_key
 
 Compiled = Callable[..., Any]
@@ -30,14 +31,18 @@ class InputViews:
         self._graph = fx.Graph()
         inputs = module.graph.find_nodes(op="placeholder")
         self._copies: dict[fx.Node, Any] = {n: self._graph.placeholder(n.name) for n in inputs}
-        self._storages = {storage_key(x) for x in map(_example, inputs) if _is_at_risk(x)}
+        tensors = [x for x in map(example_of, inputs) if is_dense(x) and not x.requires_grad]
+        holders = Counter(map(storage_key, tensors))
+        self._storages = {
+            storage_key(x) for x in tensors if _has_gaps(x) or holders[storage_key(x)] > 1
+        }
         end = module.graph.output_node()
         applies = self._storages and not any(map(_reshapes_in_place, module.graph.nodes))
         results = end.args[0] if applies and isinstance(end.args[0], tuple | list) else ()
         self._views = {
             position: view
             for position, node in enumerate(results)
-            if isinstance(node, fx.Node) and self._is_view(_example(node))
+            if isinstance(node, fx.Node) and self._is_view(example_of(node))
             if (view := self._copy(node))
         }
         if self._views:
@@ -69,8 +74,8 @@ class InputViews:
         return copy
 
     def _new_copy(self, node: fx.Node) -> fx.Node | None:
-        value, operands = _example(node), node.all_input_nodes
-        if same := next((each for each in operands if _example(each) is value), None):
+        value, operands = example_of(node), node.all_input_nodes
+        if same := next((each for each in operands if example_of(each) is value), None):
             return self._copy(same)  # An op in place gives its operand back.
         sizes = value if isinstance(value, torch.Size) else [value]
         is_size = all(type(hint(size)) is int for size in sizes)  # Data gives no hint.
@@ -80,12 +85,8 @@ class InputViews:
         return None
 
 
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def _is_at_risk(x: Any) -> bool:
-    if not is_dense(x) or is_static(x) or x.requires_grad:
+def _has_gaps(x: torch.Tensor) -> bool:
+    if is_static(x):
         return False
     sizes, strides = [*map(hint, x.shape)], [*map(hint, x.stride())]
     if None in (*sizes, *strides):

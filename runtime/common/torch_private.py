@@ -236,6 +236,10 @@ def running_autograd_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+"""What `torch.no_grad()` and its like become in Dynamo's graph."""
+
+
 def version(tensor: Tensor) -> int:
     """It rises with each in-place op on the tensor or on a view of it."""
     return tensor._version

@@ -245,7 +245,8 @@ def test_a_static_cache_is_updated_without_a_copy():
         num_attention_heads=2,
     )
     model = LlamaForCausalLM(config).to(DEVICE).eval()
-    caches = [StaticCache(config, max_cache_len=2048) for _ in range(2)]
+    # With a longer cache, attention would be our kernels, and their reads of it would count.
+    caches = [StaticCache(config, max_cache_len=1024) for _ in range(2)]
     prompt, token = torch.tensor([[1, 2, 3], [4, 0, 0]], device=DEVICE).split(1)
 
     def decode(cache):

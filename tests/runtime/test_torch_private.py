@@ -398,3 +398,19 @@ def test_object_by_index():
 
     torch.compile(function, backend=backend, fullgraph=True)(randn(2))
     assert found == [stream]
+
+
+@needs_dynamo
+def test_no_grad_is_traced_as_set_grad_enabled():
+    targets = []
+
+    def backend(module, inputs):
+        targets.extend((node.target, node.args) for node in module.graph.nodes)
+        return module
+
+    def function(x):
+        with torch.no_grad():
+            return x + 1
+
+    torch.compile(function, backend=backend)(torch.ones(2))
+    assert (private.SET_GRAD_ENABLED, (False,)) in targets

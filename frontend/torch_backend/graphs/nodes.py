@@ -24,6 +24,11 @@ def value_of(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def example_of(node: fx.Node) -> Any:
+    """In Dynamo's graph, the node's value as it is at the end of the graph."""
+    return node.meta.get("example_value")
+
+
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     value = value_of(node)
     items = value if isinstance(value, tuple | list) else [value]
