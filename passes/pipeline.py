@@ -20,6 +20,7 @@ from fuser.passes.graph.narrow_updates import NarrowUpdatesPass
 from fuser.passes.graph.one_hot_sums import OneHotSumsPass
 from fuser.passes.graph.remove_broadcast_squeeze import RemoveBroadcastSqueezePass
 from fuser.passes.graph.remove_empty import RemoveEmptyPass
+from fuser.passes.graph.store_tapped import StoreTappedPass
 from fuser.passes.graph.trivial_reductions import TrivialReductionsPass
 from fuser.passes.graph.unify_extents import UnifyExtentsPass
 from fuser.passes.kernels.form_kernels import FormKernelsPass
@@ -77,6 +78,7 @@ def graph_passes(matmul: str = "auto") -> list[ModulePass]:
         MovePadPass(),
         FoldViewsPass(),  # the two before leave idle slices and pads
         CsePass(),
+        StoreTappedPass(),  # after the rewrites, which change what a value costs
         LayOutCallsPass(),  # before aliases, which take their layouts from it
         MarkAliasesPass(),  # before layouts, since an alias can have any
         PropagateLayoutsPass(),

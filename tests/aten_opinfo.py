@@ -260,7 +260,7 @@ class LeftToAten(Exception):
 
 def trace(function, tensors, is_dynamic=False):
     mode = "symbolic" if is_dynamic else "fake"
-    with enable_python_dispatcher():
+    with enable_python_dispatcher(), translator.keeping_ops_whole():
         return make_fx(function, translator.decompositions(), tracing_mode=mode)(*tensors)
 
 

@@ -41,10 +41,11 @@ def define(graph):
 
 
 def expected(graph, run):
-    """The outputs, and the storages after the updates. Every step reads the old inputs."""
+    """The outputs, and the storages after the updates. Every step reads the old inputs, and an
+    updated input is returned with its new values."""
     storages, inputs = graph.tensors(run, "cpu")
     values = graph.apply(OnTorch(), inputs)
-    outputs = [values[value].clone() for value in graph.outputs]
+    outputs = [values[n] if n in graph.updates else values[n].clone() for n in graph.outputs]
     for target, new in [(target, values[value].clone()) for target, value in graph.updates.items()]:
         values[target].copy_(new)
     return outputs, storages

@@ -22,6 +22,7 @@ Fusion = Dialect(
         ops.PermuteOp,
         ops.SliceOp,
         ops.PadOp,
+        ops.WindowOp,
         ops.CatOp,
         ops.GatherOp,
         writes.InsertSliceOp,

@@ -424,6 +424,71 @@ class PadOp(GraphOp):
 
 
 @irdl_op_definition
+class WindowOp(GraphOp):
+    """Replaces `dim` by one dimension for each of `steps`. With two, element `(i, k)` is element
+    `(start + i*steps[0] + k*steps[1]) / divisor` of the operand, or the nearest one that exists.
+
+    It is no `ViewOp`, since it may skip some elements and repeat others.
+    """
+
+    name = "fusion.window"
+    input = operand_def(TensorType)
+    dim = prop_def(CountAttr)
+    start = prop_def(ExprAttr)
+    steps = prop_def(ExprsAttr)
+    divisor = prop_def(ExprAttr)
+    result = result_def(TensorType)
+
+    @classmethod
+    def get(
+        cls,
+        value: SSAValue,
+        dim: int,
+        sizes: Sequence[Expr],
+        start: Expr,
+        steps: Sequence[Expr],
+        divisor: Expr,
+    ) -> Self:
+        source = tensor(value)
+        result = Tensor(source.dtype, (*source.shape[:dim], *sizes, *source.shape[dim + 1 :]))
+        return cls.of([value], [result], dim=dim, start=start, steps=tuple(steps), divisor=divisor)
+
+    @property
+    def source(self) -> Tensor:
+        return tensor(self.input)
+
+    @property
+    def new_dims(self) -> range:
+        return range(self.dim.data, self.dim.data + len(self.steps.data))
+
+    @property
+    def kept_dims(self) -> dict[int, int]:
+        """For each of the operand's other dimensions, its place in the result."""
+        dim, added = self.dim.data, len(self.steps.data) - 1
+        return {d: d + added * (d > dim) for d in range(self.source.rank) if d != dim}
+
+    @property
+    def reach(self) -> list[Expr]:
+        """Bounds on the numbers that arise on the way to an index."""
+        terms = [step * self.type.shape[d] for step, d in zip(self.steps.data, self.new_dims)]
+        terms += self.start.data, self.start.data + total(terms), self.divisor.data
+        return [sign * term for term in terms for sign in (1, -1)]
+
+    def verify_types(self) -> None:
+        verify_dims([self.dim.data], self.source.rank)
+        require(self.steps.data, "expected at least one step")
+        self._expect(self.source.dtype, self.source.rank + len(self.steps.data) - 1)
+
+    def requirements(self) -> Iterator[Requirement]:
+        dim, shape = self.dim.data, self.source.shape
+        made = (self.type.shape[d] for d in self.new_dims)
+        yield from same_sizes((*shape[:dim], *made, *shape[dim + 1 :]), self.type.shape, "sizes")
+        yield Requirement(at_most(1, self.divisor.data), "the divisor must be positive")
+        reason = f"the empty dimension {dim} has no nearest element"
+        yield Requirement(at_most(minimum(self.type.numel, 1), shape[dim]), reason)
+
+
+@irdl_op_definition
 class CatOp(GraphOp):
     name = "fusion.cat"
     parts = var_operand_def(TensorType)

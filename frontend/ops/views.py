@@ -16,7 +16,7 @@ from fuser.dialects.common.expr import (
     total,
 )
 from fuser.dialects.common.tensor import Tensor
-from fuser.dialects.fusion.ops import BroadcastOp, CopyOp, PermuteOp, ReshapeOp, SliceOp
+from fuser.dialects.fusion.ops import BroadcastOp, CopyOp, PermuteOp, ReshapeOp, SliceOp, WindowOp
 from fuser.frontend.graph.handles import Operand, Val, value_of, wrap_dim
 from fuser.frontend.graph.layouts import memory_order
 from fuser.frontend.ops.elementwise import ElementwiseOps
@@ -178,6 +178,30 @@ class ViewOps(ElementwiseOps):
             starts[dim], length = self._span(start, end, size)
             shape.append(graph.named(graph.known.simplify(length.ceil_div(steps[dim]))))
         return graph.tensor(graph.add(SliceOp.get(value_of(arg), starts, shape, steps)))
+
+    def window(
+        self,
+        arg: TensorView,
+        dim: int,
+        sizes: ShapeLike,
+        steps: ShapeLike,
+        start: Operand = 0,
+        divisor: Operand = 1,
+    ) -> TensorView:
+        """Replaces `dim` by dimensions of `sizes`, which walk along it by `steps`."""
+        graph, op = self._graph, "window"
+        dim = wrap_dim(dim, graph.tensor_operand(arg, op).ndim, op)
+        counts, strides = graph.sizes(sizes, op), graph.sizes(steps, op)
+        if not counts or len(counts) != len(strides):
+            raise RuntimeError(
+                f"{op}: expected a step for each of one or more sizes, "
+                f"got {len(strides)} for {len(counts)}"
+            )
+        for count in counts:
+            graph.require(at_most(0, count), f"{op}: a size cannot be negative, got {count}")
+        first, parts = graph.sizes([start, divisor], op)
+        window = WindowOp.get(value_of(arg), dim, counts, first, strides, parts)
+        return graph.tensor(graph.add(window, op))
 
     def _span(self, start: Expr, end: Expr, size: Expr) -> tuple[Expr, Expr]:
         """The first index and the length of a range that is clamped to `size`."""

@@ -126,7 +126,7 @@ class Compiler:
         if self._device_type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
             workers.start()
         is_eager = self._options.eager_random
-        with garbage_collector_paused(), drawing_as_eager(is_eager):
+        with garbage_collector_paused(), drawing_as_eager(is_eager), aten.keeping_ops_whole():
             run = torch_private.trace_with_aot_autograd(
                 module,
                 inputs,
@@ -195,6 +195,7 @@ class Compiler:
 def _prepare(graph: fx.Graph) -> None:
     aten.share_random_keys(graph)
     merge_equal_nodes(graph)
+    aten.save_less_for_pooling(graph)
 
 
 def _eager_on_overlap(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:

@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fuser.dialects.common.expr import ONE, ZERO, Expr, at_most, delinearize, linearize, symbol
+from fuser.dialects.common.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    at_most,
+    delinearize,
+    linearize,
+    maximum,
+    minimum,
+    symbol,
+    total,
+)
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Shape, Tensor
-from fuser.dialects.fusion.ops import BroadcastOp, PermuteOp, ReshapeOp, SliceOp, ViewOp
+from fuser.dialects.fusion.ops import BroadcastOp, PermuteOp, ReshapeOp, SliceOp, ViewOp, WindowOp
 from fuser.passes.analysis.facts import Facts
 
 Index = tuple[Expr, ...]
 
 
-def operand_index(op: ViewOp, index: Index, known: Simplifier) -> Index:
+def operand_index(op: ViewOp | WindowOp, index: Index, known: Simplifier) -> Index:
     match op:
         case BroadcastOp():
             return tuple(index[dim] for dim in op.dims.data)
@@ -22,6 +33,11 @@ def operand_index(op: ViewOp, index: Index, known: Simplifier) -> Index:
             return tuple(index[op.dims.data.index(dim)] for dim in range(len(index)))
         case SliceOp():
             return tuple(a + i * s for a, i, s in zip(op.start.data, index, op.step.data))
+        case WindowOp():
+            dim, made = op.dim.data, op.new_dims
+            walked = total(index[d] * step for d, step in zip(made, op.steps.data))
+            place = known.simplify(maximum(op.start.data + walked, 0)) // op.divisor.data
+            return *index[:dim], minimum(place, op.source.shape[dim] - 1), *index[made.stop :]
     assert isinstance(op, ReshapeOp)
     return reshape_index(index, op.type.shape, op.source.shape, known)
 

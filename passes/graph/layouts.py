@@ -27,6 +27,7 @@ from fuser.dialects.fusion.ops import (
     PointwiseOp,
     ReductionOp,
     ReshapeOp,
+    WindowOp,
 )
 from fuser.dialects.fusion.program import FuncOp, TensorsAttr
 from fuser.dialects.fusion.writes import ScatterOp, WriteOp
@@ -136,6 +137,9 @@ class Layouts:
                 return tuple(op.kept_dims.index(dim) for dim in orders[0] if dim in op.kept_dims)
             case ReshapeOp():
                 return self._through_reshape(op, orders[0])
+            case WindowOp():
+                places = {old: [new] for old, new in op.kept_dims.items()}
+                return tuple(new for old in orders[0] for new in places.get(old, op.new_dims))
             case GatherOp():
                 return tuple(range(rank))
             case WriteOp() if orders[0] or isinstance(op, ScatterOp):

@@ -18,6 +18,7 @@ from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.runs import Rows, Run
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.heuristics.taps import widest_under_taps
 
 REGISTER_BYTES = 4
 
@@ -236,6 +237,9 @@ class Problem:
         inner = axes[-1]
         sizes = [access.itemsize for access in along]
         width = min(ALIGNMENT // min(sizes), _MAX_VECTOR_BYTES // max(sizes))
+        loads = (access.op for access in self.bulk_accesses if isinstance(access.op, LoadOp))
+        if (most := widest_under_taps(loads, inner, self.axes[inner], self.facts)) and most < width:
+            width, peel_from = most, None
         # Loads can be shifted into phase and stores cannot, so vectors are aligned with a store.
         anchor = max(along, key=lambda access: access.is_store)
         start = anchor.address.substitute({inner: ZERO})

@@ -56,9 +56,10 @@ def order_by_stride(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[st
 
 def step_along(address: Expr, axis: str, facts: Facts) -> int:
     """An estimate of how many elements apart the first two points along `axis` lie. If they share
-    an element, as packed values do, it is the step to the next one."""
+    an element, as packed values and enlarged images do, it is the step to a later one."""
     origin = {name: facts.hints.get(name, 0) for name in address.names}
-    steps = (address.evaluate(origin | {axis: n}) - address.evaluate(origin) for n in (1, 2, 4, 8))
+    points = 1, 2, 4, 8, 32, 256
+    steps = (address.evaluate(origin | {axis: n}) - address.evaluate(origin) for n in points)
     return abs(next(filter(None, steps), 0))
 
 

@@ -32,6 +32,7 @@ from fuser.dialects.fusion.ops import (
     SizeOp,
     ViewOp,
     WhereOp,
+    WindowOp,
 )
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
@@ -51,6 +52,8 @@ Answer = Generator[Request, SSAValue, SSAValue]
 # and cats double the requests at each level.
 REQUESTS_PER_OP = 4
 SPARE_REQUESTS = 64
+# Each tap of a window computes its operand again, and `store-tapped` has bounded that.
+REQUESTS_PER_WINDOW = 64
 
 
 class BodyBuilder:
@@ -66,6 +69,7 @@ class BodyBuilder:
         self._serving: Operation | None = None
         """New ops get this op's location. A load gets that of the op which reads it."""
         self._budget = REQUESTS_PER_OP * len(segment.ops) + len(layouts) + SPARE_REQUESTS
+        self._budget += REQUESTS_PER_WINDOW * sum(isinstance(op, WindowOp) for op in segment.ops)
         self._reductions = {
             op: homes.of_reduction(op) for op in segment.ops if isinstance(op, ReductionOp)
         }
@@ -130,7 +134,7 @@ class BodyBuilder:
                 return self._emit(IndexOp.of((), [Tensor(DType.i64)], value=index[0]))
             case IdentityOp():
                 return (yield op.input, index, mask)
-            case ViewOp():
+            case ViewOp() | WindowOp():
                 return (yield op.input, operand_index(op, index, self._known), mask)
             case PointwiseOp():
                 operands = []

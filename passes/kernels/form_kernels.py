@@ -21,7 +21,7 @@ from fuser.dialects.common.attributes import CountAttr
 from fuser.dialects.common.batch import by_entry, entries_of
 from fuser.dialects.common.expr import at_most
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.fusion.ops import GraphOp, PadOp
+from fuser.dialects.fusion.ops import GraphOp, PadOp, WindowOp
 from fuser.dialects.fusion.program import AllocOp, CallOp, entry_of, functions_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.passes.analysis.facts import Facts
@@ -94,6 +94,8 @@ def index_bits_for(segment: Segment, facts: Facts, forced: int | None) -> int:
         reach.append(op.type.numel)
         if isinstance(op, PadOp):
             reach += [sign * low for low in op.low.data for sign in (1, -1)]
+        elif isinstance(op, WindowOp):
+            reach += op.reach
     largest_first = sorted(dict.fromkeys(reach), key=facts.estimate, reverse=True)
     if all(facts.holds(at_most(expr, MAX_32_BIT_INDEX)) for expr in largest_first):
         return 32

@@ -60,6 +60,10 @@ def labels_of(op: Operation, facts: Facts) -> Labels | None:
             row = _alike([sources[0], op.type], same)
             row = tuple(label if low == 0 else None for label, low in zip(row, op.low.data))
             return Labels([row, ()], [row])
+        case ops.WindowOp():
+            places = op.kept_dims
+            row = tuple(places.get(dim) for dim in range(op.source.rank))
+            return Labels([row], [tuple(None if dim in op.new_dims else dim for dim in result)])
         case ops.GatherOp():
             dim, row = op.dim.data, _alike(sources, same, but=op.dim.data)
             picks = _with(row, dim, dim)

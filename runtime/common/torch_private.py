@@ -7,7 +7,7 @@ on first use, since they take seconds and a `FusionDefinition` needs neither.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from types import CodeType
 from typing import Any, NamedTuple
@@ -206,6 +206,29 @@ def decompositions_of_torch() -> Mapping[Any, Callable[..., Any]]:
     from torch._decomp import decomposition_table
 
     return decomposition_table
+
+
+@contextmanager
+def traced_as(
+    kernels: Mapping[OpOverload, Callable[..., Any] | None],
+    fakes: Mapping[OpOverload, Callable[..., Any]],
+) -> Iterator[None]:
+    """torch's tracing breaks some ops up before autograd sees them, whatever the backend asks
+    for. In this context each runs its kernel from `kernels` in that place, or stays whole for None.
+    `fakes` give the results of ops on tensors without data."""
+    key = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for op in {*kernels, *fakes}:
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(patch.dict(op.py_kernels))
+            op._dispatch_cache.clear()
+        for op, kernel in kernels.items():
+            for early in (key.Autograd, key.CompositeImplicitAutograd):
+                if op.py_kernels.pop(early, None) and kernel:
+                    op.py_kernels[early] = kernel
+        for op, fake in fakes.items():
+            op.py_kernels[key.Meta] = fake
+        yield
 
 
 # Autograd

@@ -48,6 +48,7 @@ MOVING_OPS = (
     ops.ViewOp,
     ops.IdentityOp,
     ops.PadOp,
+    ops.WindowOp,
     ops.CatOp,
     ops.GatherOp,
     ops.WhereOp,
@@ -160,6 +161,14 @@ class Evaluator:
                 return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=device)
         raise IRError.at(op, "the reference evaluates only the fusion dialect")
 
+    def _window(self, op: ops.WindowOp, x: torch.Tensor, shape: list[int]) -> torch.Tensor:
+        start, divisor, *steps = self._numbers([op.start.data, op.divisor.data, *op.steps.data])
+        places, dim = torch.tensor(start, device=x.device), op.dim.data
+        for made, step in zip(op.new_dims, steps):
+            places = places[..., None] + step * torch.arange(shape[made], device=x.device)
+        places = (places // divisor).clamp(0, x.shape[dim] - 1).flatten()
+        return (x.index_select(dim, places) if x.numel() else x).reshape(shape)
+
     def _move(self, op: Operation, args: Tensors, shape: list[int]) -> torch.Tensor:
         match op:
             case ops.WhereOp():
@@ -183,6 +192,8 @@ class Evaluator:
                 return memory[self._places(_laid_out(op))]
             case ops.PadOp():
                 return _pad(args[0], args[1], self._numbers(op.low.data), shape)
+            case ops.WindowOp():
+                return self._window(op, args[0], shape)
             case ops.CatOp():
                 return torch.cat(list(args), op.dim.data)
             case ops.GatherOp():

@@ -33,6 +33,7 @@ LIBRARY_CALLS = re.compile(
     r"linalg\.(?!vector_norm|cross)|fft|sparse|lowrank|conv|pool|grid_sampl|attention|interpolate"
     r"|upsample|ormqr|^(lu|svd|qr|cov|corrcoef|cholesky|masked\.|histogram)"
 )
+WINDOWS = re.compile(r"(avg|max)_pool|interpolate|upsample")
 CUDA_ONLY = {*overloads("_fused_rms_norm.default _fused_rms_norm_backward")}
 """OpInfo reaches these on a GPU alone, so they have tests of their own."""
 
@@ -45,6 +46,7 @@ def pair():
     return [randn(3, 2), randn(5)]
 
 
+POOLING = [3], [2], [1], [1], False
 NO_OPINFO = {
     "OpInfo's samples give this operand as a tensor only": {
         "bitwise_and.Scalar bitwise_or.Scalar bitwise_xor.Scalar": lambda: (ints(5, -6, 7), 3),
@@ -103,6 +105,14 @@ NO_OPINFO = {
                 "requires_grad": False,
             },
         ),
+        "fuser::max_pool": lambda: (randn(2, 7, 6), 2, *POOLING),
+        "fuser::max_pool_backward": lambda: (
+            randn(2, 4, 3),
+            randn(2, 7, 6),
+            2,
+            *POOLING,
+            torch.ops.fuser.max_pool(randn(2, 7, 6), 2, *POOLING)[1],
+        ),
         "fuser::uniform": lambda: (ints(-5, 2**40), [3, 7], torch.float64),
     },
 }
@@ -124,6 +134,17 @@ def calls_by_op(dtype):
     return found
 
 
+@cache
+def window_calls_by_op():
+    """Their rules refuse many samples, such as those with large windows."""
+    found = defaultdict(list)
+    for info in (info for name, info in opinfos().items() if WINDOWS.search(name)):
+        for call in calls_of(info, torch.float32, DEVICE, 18):
+            if WINDOWS.search(str(call.op)):
+                found[call.op].append(call)
+    return found
+
+
 def shortened(call):
     """Each tensor of a `_foreach` op's lists takes a kernel of its own."""
     if "_foreach" not in str(call.op):
@@ -137,6 +158,7 @@ def test_every_op_is_reached_by_an_opinfo_or_has_a_sample_here():
         *calls_by_op(torch.float32),
         *calls_by_op(torch.int64),
         *calls_by_op(torch.complex64),
+        *window_calls_by_op(),
     }
     missing = translated_ops() - reached - OWN_SAMPLES.keys() - CUDA_ONLY
     assert not sorted(map(str, missing))
@@ -157,6 +179,14 @@ def test_one_call_of_each_op(dtype):
     left = [detail for verdict, detail in results if verdict == "left"]
     assert len(results) - len(left) > 100
     assert dtype.is_complex or len(left) <= 5, left  # many rules take no complex numbers
+
+
+def test_one_call_of_each_op_with_windows():
+    chance = random.Random(0)
+    for op, calls in window_calls_by_op().items():
+        calls = [call for call in calls if call.tensors[0].numel()]
+        outcomes = (outcome(call, False) for call in chance.sample(calls, len(calls)))
+        assert next((each for each in outcomes if each[0] != "left"), op) == ("passed", "")
 
 
 def test_one_call_of_each_op_with_another_layout_or_dtype():

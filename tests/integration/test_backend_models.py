@@ -18,7 +18,7 @@ from support.backend import (
 )
 
 # All that may run in ATen during a step. No pointwise op and no reduction is among it.
-LIBRARY = {"mm", "bmm", "addmm", "convolution", "max_pool2d_with_indices", "embedding_dense"}
+LIBRARY = {"mm", "bmm", "addmm", "convolution", "embedding_dense"}
 SCATTERS = {"index_put_"}
 NO_ARITHMETIC = {"empty", "empty_strided", "detach", "as_strided", "view", "ones_like", "alias"}
 NO_ARITHMETIC |= {"new_empty", "_has_compatible_shallow_copy_type"}  # from the version checks

@@ -55,6 +55,25 @@ def test_keeping_draws(is_on):
         assert graph.eliminate_dead_code() != is_on
 
 
+@needs_dynamo
+def test_traced_as():
+    from torch._dispatch.python import enable_python_dispatcher
+
+    op, x = aten.upsample_bilinear2d.default, torch.ones(1, 1, 2, 2, requires_grad=True)
+
+    def gradient_op():
+        with enable_python_dispatcher():
+            return op(x, [4, 4], False).grad_fn.name()
+
+    with private.traced_as({op: None}, {op: lambda x, *_: x.new_empty(7)}):
+        assert gradient_op() == "UpsampleBilinear2DBackward0"
+        with enable_python_dispatcher():
+            assert op(x.detach().to("meta"), [4, 4], False).shape == (7,)
+    with private.traced_as({op: lambda x, *_: x.exp()}, {}):
+        assert gradient_op() == "ExpBackward0"
+    assert gradient_op() not in ("UpsampleBilinear2DBackward0", "ExpBackward0")
+
+
 def test_is_dispatched():
     assert private.is_dispatched(aten.mm.default) and private.is_dispatched(aten.linear.default)
     assert not private.is_dispatched(aten.save.default)

@@ -111,6 +111,8 @@ class _Generator:
         self.zero_chance = self.pick([0, 0, 0, 0.15])
         self.has_specials = self.chance(0.15)
         self.is_static = self.chance(0.2)
+        # The other seeds keep the graphs with which some of them found faults.
+        self.window_weight = 3 * (seed % 5 in (1, 2))
         self.sizes = [self.new_size() for _ in range(4)]
 
     def chance(self, probability):
@@ -308,6 +310,11 @@ class _Generator:
         widths = [self.pick([0, 0, 0, 1, 1, 2, 4, -1]) for _ in range(2 + 2 * self.dim(x))]
         self.step("pad", x, widths=widths, fill=self.fill(x))
 
+    def draw_window(self, x):
+        step, divisor = self.pick([1, 1, 2, 3, -1, 0]), self.pick([1, 1, 2, 3])
+        taps, start = self.pick([[], [], [2], [3]]), self.pick([0, -1, -3, 1, 5])
+        self.step("slide", x, dim=self.dim(x), taps=taps, step=step, start=start, divisor=divisor)
+
     def draw_cat(self, x):
         dim = self.dim(x)
         if self.chance(0.25):
@@ -365,6 +372,7 @@ class _Generator:
             self.draw_stretch: 1,
             self.draw_slice: 2.5,
             self.draw_pad: 2,
+            self.draw_window: self.window_weight,
             self.draw_cat: 2,
             self.draw_gather: 1,
             self.draw_reduction: 3,

@@ -93,6 +93,11 @@ class Steps:
             widths[:0] = 0, 0 if dim == skip else self.size_op("sub", wanted, size)
         return self.pad(x, widths, fill)
 
+    def slide(self, x, dim, taps, step, start, divisor):
+        """As many windows as `dim` has elements. With `taps`, each has a dimension of its own."""
+        sizes, steps = [self.shape(x)[dim], *taps], [step, *[1] * len(taps)]
+        return self.window(x, dim, sizes, steps, start, divisor)
+
     def rejoin(self, x, dim, cut, swap):
         parts = [self.narrow(x, dim, 0, cut, 1), self.narrow(x, dim, cut, "end", 1)]
         return self.cat(*(parts[::-1] if swap else parts), dim=dim)
@@ -151,6 +156,14 @@ class OnTorch(Steps):
     def pad(self, x, widths, fill):
         return torch.nn.functional.pad(x, widths, value=fill)
 
+    def window(self, x, dim, sizes, steps, start, divisor):
+        places = torch.tensor(start, device=x.device)
+        for size, step in zip(sizes, steps):
+            places = places[..., None] + step * torch.arange(size, device=x.device)
+        if not x.shape[dim]:
+            raise RuntimeError("there is no nearest element")
+        return x[(slice(None),) * dim + ((places // divisor).clamp(0, x.shape[dim] - 1),)]
+
     def cat(self, *parts, dim):
         return torch.cat([self.cast(part, parts[0].dtype) for part in parts], dim)
 
@@ -205,6 +218,9 @@ class OnFuser(Steps):
 
     def pad(self, x, widths, fill):
         return self.ops.pad(x, widths, self.fd.define_scalar(fill, x.dtype()))
+
+    def window(self, x, dim, sizes, steps, start, divisor):
+        return self.ops.window(x, dim, sizes, steps, start, divisor)
 
     def cat(self, *parts, dim):
         return self.ops.cat([self.ops.cast(part, parts[0].dtype()) for part in parts], dim)

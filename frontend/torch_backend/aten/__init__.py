@@ -3,13 +3,17 @@
 from fuser.frontend.torch_backend.aten import (  # noqa: F401  (they register their rules)
     factories,
     indexing,
+    max_pooling,
     norms,
     pointwise,
+    pooling,
     reductions,
+    resampling,
     views,
     writes,
 )
 from fuser.frontend.torch_backend.aten.decompose import decompositions
+from fuser.frontend.torch_backend.aten.kept_whole import keeping_ops_whole
 from fuser.frontend.torch_backend.aten.nodes import (
     device_of,
     is_matched_exactly,
@@ -17,6 +21,7 @@ from fuser.frontend.torch_backend.aten.nodes import (
     producer_of,
 )
 from fuser.frontend.torch_backend.aten.objections import fills_storage, objection
+from fuser.frontend.torch_backend.aten.pooling_saves import save_less_for_pooling
 from fuser.frontend.torch_backend.aten.random import define_op, share_random_keys
 
 __all__ = [
@@ -26,7 +31,9 @@ __all__ = [
     "fills_storage",
     "is_matched_exactly",
     "is_view",
+    "keeping_ops_whole",
     "objection",
     "producer_of",
+    "save_less_for_pooling",
     "share_random_keys",
 ]

@@ -1,0 +1,126 @@
+"""Pooling, resampling and their kin under `torch.compile`. OpInfo's samples check each op alone."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, randn
+from support.backend import (  # noqa: F401
+    assert_like_eager,
+    compiled,
+    fresh_dynamo,
+)
+
+import fuser
+from fuser.runtime.compile.nvrtc import compile_source
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def meta(*shape, dtype=torch.bfloat16, layout=torch.contiguous_format):
+    x = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
+    return x.requires_grad_()
+
+
+def kernels_of(graph):
+    assert not graph.left_to_aten
+    return graph.explanation.kernels
+
+
+def saved_for_backward(function, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        compiled(function)(*inputs)
+    return [(x.dtype, list(x.shape)) for x in saved]
+
+
+def pyramid(x):
+    small = F.avg_pool2d(F.max_pool2d(x.relu(), 3, 2, 1), 3, 1, 1, count_include_pad=False)
+    return F.interpolate(small.tanh(), scale_factor=2, mode="bilinear"), F.interpolate(x, (9, 20))
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_pyramid_at_odd_sizes(is_dynamic):
+    run = compiled(pyramid, dynamic=is_dynamic)
+    x = randn(2, 16, 7, 10)
+    assert_like_eager(pyramid, [x if is_dynamic else channels_last(x)], run)
+
+
+def test_max_pooling_has_torchs_ties_and_nan():
+    x = torch.randint(-1, 2, (2, 3, 9, 8), device=DEVICE).float()
+    x[0, 0], x[1, :, ::2, ::3] = -math.inf, math.nan
+
+    def pool(x):
+        return F.max_pool2d(x, 3, 2, 1, ceil_mode=True)
+
+    assert_like_eager(pool, [x], equal_nan=True)
+
+
+def test_an_infinite_gradient_reaches_only_its_own_elements():
+    def enlarge(x):
+        return F.interpolate(x, (9, 9), mode="bilinear")
+
+    x, grad = randn(1, 1, 5, 5).requires_grad_(), randn(1, 1, 9, 9)
+    grad[0, 0, -1, 3] = math.inf
+    ours, theirs = (torch.autograd.grad(f(x), x, grad)[0] for f in (compiled(enlarge), enlarge))
+    assert torch.equal(ours.isfinite(), theirs.isfinite())
+
+
+def test_nearest_picks_what_torchs_rounding_picks():
+    x = torch.arange(2.0, device=DEVICE).view(1, 1, 2)
+    assert F.interpolate(x, 82)[0, 0, 41] == 0, "exact arithmetic gives 1"
+    assert torch.equal(compiled(lambda x: F.interpolate(x, 82))(x), F.interpolate(x, 82))
+
+
+def test_pooling_saves_a_byte_for_each_window_or_nothing():
+    x = randn(2, 3, 8, 8).requires_grad_()
+    assert saved_for_backward(lambda x: F.max_pool2d(x, 2), x) == [(torch.uint8, [2, 3, 4, 4])]
+    assert saved_for_backward(lambda x: F.avg_pool2d(x, 2), x) == []
+
+
+@pytest.mark.parametrize("settings", [([3], [2], [1], [1], True), ([2, 3], [], [0], [2], False)])
+def test_the_ops_with_places_also_run_in_aten(settings):
+    x = randn(2, 3, 9, 11).requires_grad_()
+    expected = torch.ops.aten.max_pool2d(x, *settings)
+    pooled, places = torch.ops.fuser.max_pool(x.detach(), 2, *settings)
+    grad = torch.ops.fuser.max_pool_backward(pooled, x.detach(), 2, *settings, places)
+    assert torch.equal(pooled, expected)
+    assert torch.equal(grad, torch.autograd.grad(expected, x, pooled)[0])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.interpolate(x, scale_factor=32, mode="bicubic"),
+        lambda x: F.multi_margin_loss(x[0, 0], torch.ones(8, dtype=torch.long, device=x.device)),
+    ],
+    ids=["large_windows", "margin_loss"],
+)
+def test_an_op_that_is_not_fused_keeps_its_own_gradient(function):
+    backward = fuser.report(function, meta(2, 3, 8, 8, dtype=torch.float32)).graphs[1]
+    (call,) = backward.left_to_aten
+    assert call.op.endswith("_backward")
+
+
+def test_channels_last_pooling_moves_whole_vectors():
+    x = meta(128, 64, 112, 112, layout=torch.channels_last)
+    for graph in fuser.report(lambda x: F.max_pool2d(x.relu(), 3, 2, 1), x).graphs:
+        (kernel,) = kernels_of(graph)
+        assert min(min(access.widths) for access in kernel.accesses) >= 8
+        assert compile_source(kernel.source, 90).local_bytes == 0
+
+
+def test_an_enlargement_walks_along_rows_and_moves_each_tensor_once():
+    def merge(coarse, fine):
+        return F.interpolate(coarse, scale_factor=2, mode="bilinear") + fine
+
+    coarse, fine = (meta(16, 256, n, n, dtype=torch.float32) for n in (64, 128))
+    forward, backward = map(kernels_of, fuser.report(merge, coarse, fine).graphs)
+    assert [access.widths for access in forward[0].accesses] == [(4,), (16,), (16,)]
+    moved = sum(kernel.bytes_moved for kernel in (*forward, *backward))
+    assert moved < 1.01 * (2 * coarse.nbytes + 3 * fine.nbytes)
+    # The gradient's taps are two elements apart, so a longer vector would spread a warp's loads.
+    assert "vector" not in [loop.binding for loop in backward[-1].loops]
