@@ -96,8 +96,7 @@ class _Translator(Compiler):
         self._parts: list[_Part] = []
 
     def translate(self) -> list[_Part]:
-        with torch_private.effects_without_tokens():
-            self.compile(self._traced.examples)
+        self.compile(self._traced.examples)
         return self._parts
 
     def make_runner(

@@ -18,8 +18,6 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     # Dynamo imports this package to look the name up, which should not load the compiler.
-    from fuser.frontend.torch_backend.compiler import Compiler
-    from fuser.frontend.torch_backend.input_views import InputViews
+    from fuser.frontend.torch_backend.compiler import compile_for_dynamo
 
-    settings, views = Options.parse(options, mode), InputViews(module)
-    return views.added_to(Compiler(module, settings).compile(example_inputs))
+    return compile_for_dynamo(module, example_inputs, Options.parse(options, mode))

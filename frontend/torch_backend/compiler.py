@@ -1,151 +1,121 @@
-"""Takes a graph from Dynamo through AOTAutograd, and compiles the ATen graphs that come out."""
+"""Takes a graph from Dynamo through AOTAutograd, or through its cache."""
 
 from __future__ import annotations
 
+import secrets
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from fuser.dialects.fusion.program import DonatedOp, entry_of
-from fuser.frontend.torch_backend import aten, tracing_faults, unused_outputs, version_checks
+from fuser.frontend.torch_backend import aten, cache_keys, tracing_faults
 from fuser.frontend.torch_backend.aten.random import drawing_as_eager
-from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
-from fuser.frontend.torch_backend.graphs import effects, streams, subgraphs
+from fuser.frontend.torch_backend.aten_compiler import AtenCompiler, hidden_from_dynamo
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
-from fuser.frontend.torch_backend.graphs.nodes import has_single_result, op_name, tensors_of
+from fuser.frontend.torch_backend.input_views import InputViews
 from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.partition import partition
-from fuser.frontend.torch_backend.runner import Boxed, Runner, in_aten, report_failure
-from fuser.frontend.torch_backend.translation import Translated, translate
+from fuser.frontend.torch_backend.precompiled import Precompiled
+from fuser.frontend.torch_backend.stored_graphs import CompiledGraph, StoredGraph, compiling_with
 from fuser.runtime.common import torch_private
-from fuser.runtime.common.diagnostics import traced
+from fuser.runtime.common.diagnostics import trace, traced
 from fuser.runtime.common.ir_lock import garbage_collector_paused
-from fuser.runtime.compile import workers
+from fuser.runtime.compile import disk_cache, workers
 from fuser.runtime.launch.overlap import InputsOverlap
 
 # Tracing a graph of this many nodes takes about as long as a worker takes to start.
 _LARGE_GRAPH = 50
 _AOT_SETTINGS = {
     "cse": False,  # we have merged equal nodes by then
-    "donated_buffer": False,  # we overwrite no saved tensor, so backward may always keep its graph
     "recompute_views": True,  # a saved weight then keeps its version counter, and views fold
+    # Our backward waits by itself, and an entry is stored only once it has both graphs.
+    "force_non_lazy_backward_lowering": True,
+    "unlift_effect_tokens": True,  # A function that comes from the cache passes no tokens.
 }
-_hidden_from_dynamo: Callable[[Any], Any] = torch.compiler.disable
 
 
-class Compiler:
+def compile_for_dynamo(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    compiler, is_saved = Compiler(module, options), torch_private.is_precompiling()
+    if compiler.runs_as_captured:
+        return torch_private.serializable_module(module) if is_saved else module.forward
+    views = InputViews.taken_from(module)
+    key = _cache_key(module, inputs, options)
+    if not is_saved:
+        return views.added_to(compiler.compile(inputs, key))
+    # Only a graph with a key is stored. A random one never meets another's entry.
+    run = compiler.trace(module, inputs, key or secrets.token_hex())
+    compiler.compile_backward_ahead()
+    return Precompiled(run, compiler, views)
+
+
+class Compiler(AtenCompiler):
     """For one graph from Dynamo."""
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
-        self.backward: fx.GraphModule | None = None
-        self._module, self._options = module, options
-        examples = [n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes]
-        self._examples = [x for x in torch_private.tree_leaves(examples) if torch.is_tensor(x)]
-        self._device_type = "cuda" if any(each.is_cuda for each in self._examples) else "cpu"
-        self._variants: unused_outputs.Variants | None = None
-        self._version_checks: list[version_checks.VersionCheck] = []
-        self._can_start_again = True
-        self._faulty_rules: dict[object, str] = {}
-        self._compile_part = cache(self._as_function)
+        examples = _examples_of(module)
+        has_subclasses = any(map(torch_private.is_traceable_wrapper_subclass, examples))
+        home = next((x.device for x in examples if x.is_cuda), torch.device("cpu"))
+        super().__init__(options, home, has_subclasses)
+        self._module = module
 
-    def compile(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self._device_type == "cpu" and not self._options.simulate:
-            return self._module.forward
+    @cached_property
+    def runs_as_captured(self) -> bool:
+        if self.home.type == "cpu" and not self.options.simulate:
+            return True
         if reason := tracing_faults.untraceable_update(self._module.graph):
             warnings.warn(f"fuser: a graph runs in ATen: {reason}.", RuntimeWarning, stacklevel=1)
+        return reason is not None
+
+    def compile(self, inputs: Sequence[Any], key: str | None = None) -> Callable[..., Any]:
+        """Without a `key`, it leaves AOTAutograd's cache alone."""
+        if self.runs_as_captured:
             return self._module.forward
-        tracing_faults.keep_layouts_of_updates(self._module)
         if any(isinstance(each, list | tuple | dict) for each in inputs):  # from compiled autograd
             self._can_start_again = False  # it empties those lists
-            return torch_private.with_flat_inputs(self._module, inputs, self._trace)
-        return self._trace(self._module, inputs)
+            return torch_private.with_flat_inputs(self._module, inputs, self._compile_flat)
+        return self._compile_flat(self._module, inputs, key)
 
-    def objection(self, node: fx.Node) -> str | None:
-        """Why `node` stays with ATen, if it does."""
-        op = aten.producer_of(node)
-        if op.target in self._faulty_rules:
-            return self._faulty_rules[op.target]
-        try:
-            reason = aten.objection(node)
-        except Exception as error:
-            report_failure(f"the op {op_name(op)}", error, self._options.strict)
-            return self._faulty_rules.setdefault(op.target, f"the compiler failed: {error!r}")
-        if reason is None and (place := aten.device_of(node).type) != self._device_type:
-            return f"its result is on the {place} device"
-        return reason
-
-    def compile_graph(self, module: fx.GraphModule, kind: str) -> Boxed:
-        """`kind` is forward, backward or inference, or body for a part of another graph."""
-        with (
-            traced(f"the {kind} graph"),
-            torch_private.unset_fake_temporarily(),
-            garbage_collector_paused(),
-        ):
-            device = self._main_device(module.graph)
-            effects.untype_tokens(module.graph)
-            streams.unwrap_synchronization(module)
-            if self._options.eager_random:
-                effects.keep_draws_in_order(module.graph)
-            has_streams = kind != "body" and streams.switch_streams(module.graph)
-            subgraphs.compile_bodies(module, self._compile_part)
-            subgraphs.outline_spans(module, device, self._is_fusible, self._compile_part)
-            try:
-                translated = translate(module, device, self._is_fusible, kind == "inference")
-            except Exception as error:
-                report_failure("a graph", error, self._options.strict)
-                run = in_aten(module)
-            else:
-                if kind == "backward":  # Nothing else holds what forward saved.
-                    translated.module.body.block.insert_op_before(
-                        DonatedOp.of(), entry_of(translated.module)
-                    )
-                run = self.make_runner(module, translated, device, kind)
-        if has_streams:
-            run = _restoring_the_stream(run, device)
-        if self._options.cuda_graphs and kind != "body":
-            return with_cuda_graphs(run, module.graph, is_backward=kind == "backward")
-        return run
-
-    def make_runner(
-        self, module: fx.GraphModule, translated: Translated, device: torch.device, kind: str
-    ) -> Boxed:
-        strict, matmul = self._options.strict, self._options.matmul
-        refuses = self._can_start_again and kind in ("forward", "inference")
-        runner = Runner(module, translated, device, strict, matmul, refuses_overlap=refuses)
-        if self._options.autotune:
-            runner.autotune()
-        runner.compile_ahead()
-        return runner
-
-    def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self._device_type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
+    def trace(
+        self, module: fx.GraphModule, inputs: Sequence[Any], key: str | None
+    ) -> Callable[..., Any]:
+        """Gives AOTAutograd's function."""
+        tracing_faults.keep_layouts_of_updates(self._module)
+        if self.home.type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
             workers.start()
-        is_eager = self._options.eager_random
-        with garbage_collector_paused(), drawing_as_eager(is_eager), aten.keeping_ops_whole():
-            run = torch_private.trace_with_aot_autograd(
+        compile_traced = partial(self._compile_traced, is_stored=key is not None)
+        with (
+            garbage_collector_paused(),
+            drawing_as_eager(self.options.eager_random),
+            aten.keeping_ops_whole(),
+            # We overwrite no saved tensor, so backward may always keep its graph.
+            torch_private.donating_nothing(),
+            torch_private.caching_aot_autograd(module, key),
+            compiling_with(self.compile_whole),
+        ):
+            return torch_private.trace_with_aot_autograd(
                 module,
                 inputs,
                 _AOT_SETTINGS,
-                fw_compiler=self._compile_forward,
-                bw_compiler=self._compile_backward,
-                inference_compiler=self._compile_inference,
+                fw_compiler=partial(compile_traced, "forward"),
+                bw_compiler=partial(compile_traced, "backward"),
+                inference_compiler=partial(compile_traced, "inference"),
                 partition_fn=self._partition,
                 decompositions=aten.decompositions(),
                 keep_inference_input_mutations=True,
             )
-        if backward := self.backward:
-            can_omit = unused_outputs.can_omit_gradients(backward.graph, self._examples)
-            run = unused_outputs.omitting_gradients(run) if can_omit else run
-            run = version_checks.recording_versions(run, self._version_checks)
-            if workers.are_ready():  # they can work on backward while forward runs
-                omitted = unused_outputs.likely_omitted(backward.graph) if can_omit else []
-                self._backward_variants(backward)(tuple(omitted))
-        hidden: Callable[..., Any] = _hidden_from_dynamo(_eager_on_overlap(run, module))
+
+    def _compile_flat(
+        self, module: fx.GraphModule, inputs: Sequence[Any], key: str | None = None
+    ) -> Callable[..., Any]:
+        run = self.for_autograd(self.trace(module, inputs, key))
+        if workers.are_ready():  # they can work on backward while forward runs
+            self.compile_backward_ahead()
+        hidden: Callable[..., Any] = hidden_from_dynamo(_eager_on_overlap(run, module))
         return hidden
 
     def _partition(
@@ -153,43 +123,33 @@ class Compiler:
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         with traced("partitioning the joint graph"):
             parts = partition(joint, inputs, _prepare, self._is_fusible, **settings)
-        forward, self.backward, self._version_checks = parts
-        return forward, self.backward
+        self._version_checks = parts.version_checks
+        return parts.forward, parts.backward
 
-    def _compile_forward(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
-        return torch_private.boxed(partial(self.compile_graph(gm, "forward")))
+    def _compile_traced(
+        self, kind: str, module: fx.GraphModule, examples: Sequence[Any], is_stored: bool
+    ) -> CompiledGraph:
+        if kind == "inference":
+            _prepare(module.graph)
+        checks = self._version_checks if kind == "backward" else ()
+        stored = StoredGraph.of(module, kind, checks) if is_stored else None  # Compiling edits it.
+        if stored and torch_private.is_precompiling():
+            stored.restore()  # A file has no way to trace again, so it must fail here if at all.
+        return CompiledGraph(self.compile_whole(module, kind, checks), stored)
 
-    def _compile_inference(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
-        _prepare(gm.graph)
-        return torch_private.boxed(partial(self.compile_graph(gm, "inference")))
 
-    def _compile_backward(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
-        run = unused_outputs.for_given_gradients(gm, self._backward_variants(gm))
-        run = version_checks.checking_versions(run, gm.graph)
-        return torch_private.boxed(_hidden_from_dynamo(run))
+def _examples_of(module: fx.GraphModule) -> list[torch.Tensor]:
+    values = [node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes]
+    return [x for x in torch_private.tree_leaves(values) if torch.is_tensor(x)]
 
-    def _backward_variants(self, backward: fx.GraphModule) -> unused_outputs.Variants:
-        if self._variants is None:
-            compile_graph = partial(self.compile_graph, kind="backward")
-            self._variants = unused_outputs.variants(backward, compile_graph)
-        return self._variants
 
-    def _as_function(self, body: fx.GraphModule) -> Callable[..., Any]:
-        """Takes its arguments one by one, and gives its results as the graph's own code would."""
-        is_single = has_single_result(body.graph)
-        run = self.compile_graph(body, "body")
-        return lambda *args: run([*args])[0] if is_single else tuple(run([*args]))
-
-    def _main_device(self, graph: fx.Graph) -> torch.device:
-        places = Counter(x.device for node in graph.nodes for x in tensors_of(node))
-        ours = (place for place, _ in places.most_common() if place.type == self._device_type)
-        return next(ours, None) or next(
-            (x.device for x in self._examples if x.device.type == self._device_type),
-            torch.device("cpu"),
-        )
-
-    def _is_fusible(self, node: fx.Node) -> bool:
-        return self.objection(node) is None
+def _cache_key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str | None:
+    if not disk_cache.capacity():
+        return None
+    if reason := cache_keys.objection(module, inputs):
+        trace(f"a graph is traced without AOTAutograd's cache: {reason}")
+        return None
+    return cache_keys.key(module, inputs, options)
 
 
 def _prepare(graph: fx.Graph) -> None:
@@ -211,17 +171,3 @@ def _eager_on_overlap(run: Callable[..., Any], module: fx.GraphModule) -> Callab
         return module(*args)
 
     return guarded
-
-
-def _restoring_the_stream(run: Boxed, device: torch.device) -> Boxed:
-    """An error must not leave the caller on a stream that the graph entered."""
-
-    def restoring(args: list[Any]) -> Sequence[Any]:
-        stream = torch.accelerator.current_stream(device)
-        try:
-            return run(args)
-        except BaseException:
-            torch.accelerator.set_stream(stream)
-            raise
-
-    return restoring

@@ -13,6 +13,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -25,10 +26,31 @@ from fuser.runtime.common.torch_private import storage_key
 Compiled = Callable[..., Any]
 
 
+@dataclass(frozen=True)
 class InputViews:
-    def __init__(self, module: fx.GraphModule) -> None:
+    positions: tuple[int, ...] = ()
+    """Among the results."""
+    make: fx.GraphModule | None = None
+
+    @staticmethod
+    def taken_from(module: fx.GraphModule) -> InputViews:
         """Leaves None in the place of each such result."""
-        self._graph = fx.Graph()
+        return _Finder(module).take()
+
+    def added_to(self, run: Compiled) -> Compiled:
+        if (make := self.make) is None:
+            return run
+
+        def with_views(*args: Any) -> Any:
+            results, views = run(*args), dict(zip(self.positions, make(*args)))
+            return [views.get(position, result) for position, result in enumerate(results)]
+
+        return torch.compiler.disable(with_views)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Finder:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module, self._graph = module, fx.Graph()
         inputs = module.graph.find_nodes(op="placeholder")
         self._copies: dict[fx.Node, Any] = {n: self._graph.placeholder(n.name) for n in inputs}
         tensors = [x for x in map(example_of, inputs) if is_dense(x) and not x.requires_grad]
@@ -36,30 +58,23 @@ class InputViews:
         self._storages = {
             storage_key(x) for x in tensors if _has_gaps(x) or holders[storage_key(x)] > 1
         }
-        end = module.graph.output_node()
+
+    def take(self) -> InputViews:
+        module, end = self._module, self._module.graph.output_node()
         applies = self._storages and not any(map(_reshapes_in_place, module.graph.nodes))
         results = end.args[0] if applies and isinstance(end.args[0], tuple | list) else ()
-        self._views = {
+        views = {
             position: view
             for position, node in enumerate(results)
             if isinstance(node, fx.Node) and self._is_view(example_of(node))
             if (view := self._copy(node))
         }
-        if self._views:
-            end.args = (tuple(None if n in self._views else x for n, x in enumerate(results)),)
-            module.recompile()
-
-    def added_to(self, run: Compiled) -> Compiled:
-        if not self._views:
-            return run
-        self._graph.output(list(self._views.values()))
-        make_views = fx.GraphModule({}, self._graph)
-
-        def with_views(*args: Any) -> Any:
-            results, views = run(*args), dict(zip(self._views, make_views(*args)))
-            return [views.get(position, result) for position, result in enumerate(results)]
-
-        return torch.compiler.disable(with_views)  # type: ignore[no-any-return, no-untyped-call]
+        if not views:
+            return InputViews()
+        end.args = (tuple(None if n in views else x for n, x in enumerate(results)),)
+        module.recompile()
+        self._graph.output(list(views.values()))
+        return InputViews(tuple(views), fx.GraphModule({}, self._graph))
 
     def _is_view(self, x: Any) -> bool:
         if isinstance(x, tuple | list):

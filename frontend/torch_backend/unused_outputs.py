@@ -30,12 +30,10 @@ def gradient_inputs(backward: fx.Graph) -> dict[int, fx.Node]:
     return {position: node for position, node in inputs if node.name.startswith("tangents")}
 
 
-def can_omit_gradients(backward: fx.Graph, tensors: Sequence[torch.Tensor]) -> bool:
-    """`tensors` are those that Dynamo saw. A subclass needs a real gradient to take apart."""
+def can_omit_gradients(backward: fx.Graph) -> bool:
     gradients, sizes = [*map(value_of, gradient_inputs(backward).values())], _sizes(backward)
     return (
         len(gradients) > 1
-        and not any(map(torch_private.is_traceable_wrapper_subclass, tensors))
         and all(map(is_dense, gradients))
         and all(type(n) is int or str(n) in sizes for each in gradients for n in each.shape)
     )

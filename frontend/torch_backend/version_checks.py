@@ -65,7 +65,8 @@ def checking_versions(backward: Boxed, graph: fx.Graph) -> Boxed:
             tensor = counter()
             if tensor is not None and torch_private.version(tensor) != version:
                 names = positions if check.gradients is None else check.gradients
-                if any(args[positions[name]] is not None for name in names):
+                # The token that orders effects is traced as a gradient, but is never passed.
+                if any(args[positions[name]] is not None for name in names if name in positions):
                     raise RuntimeError(_message(check))
         return backward(args)
 

@@ -50,7 +50,8 @@ class PlanCache:
         self.compiling = free_after_fork(threading.RLock())
         """Held from a miss until the plan is added, so that two threads do not both compile it."""
         self.tunings = Tunings(key)
-        self._key = key
+        self.name = digest("plans", COMPILER_ID, key)
+        """Equal in all processes that would compile the same plans."""
         # Replaced and never changed, so that a look-up needs no lock.
         self._plans: dict[Variant, tuple[Executable, ...]] = {}
 
@@ -121,7 +122,7 @@ class PlanCache:
         disk_cache.store(self._disk_key(variant), data.encode(), variant=head)
 
     def _disk_key(self, variant: Variant) -> str:
-        return digest("plan", COMPILER_ID, self._key, repr(variant))
+        return digest(self.name, repr(variant))
 
 
 _clock = count(1)

@@ -315,12 +315,13 @@ def test_gradients_of_unused_outputs_are_not_made():
     assert not calls["zeros"]
 
 
-def test_backward_twice_and_saved_tensors_are_freed():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_backward_twice_and_saved_tensors_are_freed(dynamic):
     x, saved = randn(4, 4).requires_grad_(), []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: saved.append(weakref.ref(kept := t.clone())) or kept, lambda t: t
     ):
-        loss = compiled(lambda x: (x @ x).sin().sum())(x)
+        loss = compiled(lambda x: (x @ x).sin().sum(), dynamic)(x)
     assert_close(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(loss, x))
     assert saved and not any(each() is not None for each in saved)
 

@@ -16,7 +16,7 @@ from support.backend import (
 from torch import nn
 from torch.testing import assert_close
 
-from fuser.frontend.torch_backend import compiler, cuda_graphs
+from fuser.frontend.torch_backend import aten_compiler, cuda_graphs
 from fuser.runtime.common.torch_private import spin
 
 
@@ -57,7 +57,7 @@ def counts(monkeypatch):
         monkeypatch.setattr(cuda_graphs, "_watch_for_waits", lambda call: (call(), False))
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         monkeypatch.setattr(
-            compiler,
+            aten_compiler,
             "with_cuda_graphs",
             lambda run, flow, is_backward: cuda_graphs.Replayer(run, flow, is_backward, None),
         )

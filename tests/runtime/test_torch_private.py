@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from support import DEVICE, needs_gpu, randn
 from support.programs import run_python
 from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from fuser.runtime.common import torch_private as private
@@ -31,6 +33,7 @@ def test_each_name_has_a_test():
 
 def test_classes():
     assert isinstance(aten.mm.default, private.OpOverload)
+    assert isinstance(aten.mm, private.OpOverloadPacket)
     assert isinstance(torch.ops.higher_order.cond, private.HigherOrderOperator)
     assert isinstance(torch.nn.InstanceNorm2d(2), private.InstanceNorm)
     assert isinstance(dist.HashStore(), private.Store)
@@ -77,20 +80,6 @@ def test_traced_as():
 def test_is_dispatched():
     assert private.is_dispatched(aten.mm.default) and private.is_dispatched(aten.linear.default)
     assert not private.is_dispatched(aten.save.default)
-
-
-@needs_dynamo
-def test_effects_without_tokens():
-    counts = []
-
-    def count_inputs(graph, inputs):
-        counts.append(len(inputs))
-        return private.boxed(lambda args: graph(*args))
-
-    module = fx.symbolic_trace(lambda x: (aten.linalg_inv.default(x),))
-    with private.effects_without_tokens():
-        private.trace_with_aot_autograd(module, [torch.eye(2)], {}, fw_compiler=count_inputs)
-    assert counts == [1]
 
 
 @needs_dynamo
@@ -433,3 +422,133 @@ def test_no_grad_is_traced_as_set_grad_enabled():
 
     torch.compile(function, backend=backend)(torch.ones(2))
     assert (private.SET_GRAD_ENABLED, (False,)) in targets
+
+
+@needs_dynamo
+def test_pickled_graphs_keep_their_example_values():
+    def function(x):
+        return x[0].sin(), x[1]
+
+    traced = make_fx(function, tracing_mode="symbolic")(torch.ones(3, 4))
+    x = traced.graph.find_nodes(op="placeholder")[0]
+    x.meta["val"] = next(iter(x.users)).meta["val"]  # a part comes before its whole storage
+    module = private.unpickle_graph(private.pickle_graph(traced, ["val"]))
+    assert all(node.meta.keys() <= {"val"} for node in module.graph.nodes)
+    part, first, sine, second = (node.meta["val"] for node in list(module.graph.nodes)[:-1])
+    assert len({*map(private.storage_key, (part, first, second, sine))}) == 2
+    assert second.storage_offset().node.hint == 4
+    assert part.untyped_storage().nbytes().node.hint == 48
+
+
+@pytest.fixture
+def torchs_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+        yield
+
+
+def negating(error=None):
+    """A compiled graph for an entry. It joins `LOADS` if it is loaded."""
+
+    class Negating(private.output_code_class()):
+        _time_taken_ns = 0
+
+        def __call__(self, args):
+            return [-args[0]]
+
+        def __reduce__(self):
+            return negating, (error,)
+
+        def prepare_for_serialization(self):
+            if error:
+                raise error
+
+        def post_compile(self, *_):
+            LOADS.append(self)
+
+    return private.boxed(Negating())
+
+
+LOADS = []
+
+
+@needs_dynamo
+def test_caching_aot_autograd(torchs_cache):
+    functions = []
+
+    def is_hit(key, error=None):
+        def backend(module, inputs):
+            hooks = {"fw_compiler": lambda *_: negating(error=error)}
+            with private.caching_aot_autograd(module, key):
+                functions.append(private.trace_with_aot_autograd(module, inputs, {}, **hooks))
+            return functions[-1]
+
+        LOADS.clear(), torch.compiler.reset()
+        assert torch.compile(lambda x: -x, backend=backend)(torch.ones(())) == -1
+        return bool(LOADS)
+
+    assert [is_hit(key) for key in ("a", "a", "b", None, None)] == [False, True, *[False] * 3]
+    assert not is_hit("c", private.cache_bypass("no")) and not is_hit("c")
+    saved = private.save_aot_function(functions[0])
+    assert private.load_aot_function(saved)(torch.ones(())) == [-1] and LOADS
+    with pytest.raises(RuntimeError, match="cannot be saved"):
+        private.save_aot_function(functions[3])
+
+
+@needs_dynamo
+def test_effects_can_do_without_tokens():
+    counts = []
+
+    def count_inputs(graph, inputs):
+        counts.append(len(inputs))
+        return private.boxed(lambda args: graph(*args))
+
+    module = fx.symbolic_trace(lambda x: (aten.linalg_inv.default(x),))
+    settings = {"unlift_effect_tokens": True}
+    private.trace_with_aot_autograd(module, [torch.eye(2)], settings, fw_compiler=count_inputs)
+    assert counts == [1]
+
+
+@needs_dynamo
+def test_donating_nothing():
+    def backend(module, inputs):
+        def as_it_is(graph, _):
+            return private.boxed(lambda args: graph(*args))
+
+        settings = {"force_non_lazy_backward_lowering": True}
+        with private.donating_nothing():
+            return private.trace_with_aot_autograd(module, inputs, settings, fw_compiler=as_it_is)
+
+    x = torch.ones(2, requires_grad=True)
+    loss = torch.compile(lambda x: x.sin().sin().sum(), backend=backend)(x)
+    assert_close(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(loss, x))
+
+
+@needs_dynamo
+def test_precompiling():
+    def backend(module, inputs):
+        assert private.is_precompiling()
+        made = private.serializable_module(module)
+        assert isinstance(made, private.serializable_class())
+        return made
+
+    run = torch.compile(lambda x: -x, backend=backend, fullgraph=True)
+    assert run.aot_compile(((torch.ones(()),), {}))(torch.ones(())) == -1
+    assert not private.is_precompiling()
+
+
+@needs_dynamo
+def test_artifacts(torchs_cache):
+    alive = torch.ones(())
+    private.offer_artifact("one", alive, lambda x: b"replaced")
+    private.offer_artifact("one", alive, lambda x: b"%d" % x)
+    alive += 1
+    artifacts, _ = torch.compiler.save_cache_artifacts()
+    assert private.loaded_artifacts("one") == []
+    torch.compiler.load_cache_artifacts(artifacts)
+    assert private.loaded_artifacts("one") == [b"2"]
+
+
+def test_attention_priorities():
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True):
+        assert private.attention_priorities()[0] == int(SDPBackend.CUDNN_ATTENTION)
