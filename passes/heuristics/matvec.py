@@ -112,13 +112,15 @@ def is_product(problem: Problem) -> bool:
 
 
 def _multiplies(op: ReduceOp, prologue: Container[Operation], problem: Problem) -> bool:
-    """Whether `op` sums a value of the prologue times an element of one matrix."""
+    """Whether `op` sums a value of the prologue times an element of a matrix. With one row, a
+    matrix that is computed from several tensors is rather a gradient, and an ordinary reduction."""
     term = op.operands[0].owner
     if op.kind.data != "sum" or not isinstance(term, ELEMENTWISE_OPS["mul"]):
         return False
     needed = problem.flow.needed_for([op])
-    matrices = {access.op.buffer for access in problem.bulk_loads if access.op in needed}
-    return len(matrices) == 1 and any(factor.owner in prologue for factor in term.operands)
+    tensors = {access.op.buffer for access in problem.bulk_loads if access.op in needed}
+    is_matrix = len(tensors) == 1 or not _matrix_axes(problem).issuperset(problem.kept)
+    return is_matrix and any(factor.owner in prologue for factor in term.operands)
 
 
 def _sums(problem: Problem) -> list[ReduceOp]:

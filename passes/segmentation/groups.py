@@ -7,10 +7,10 @@ Two groups can merge if their ranges meet and no third group lies on a path betw
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from fuser.dialects.common.tensor import Passing, tensor
 from fuser.dialects.fusion.distributed import CollectiveOp
@@ -18,6 +18,7 @@ from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import AliasOp
+from fuser.dialects.fusion.writes import ScatterOp
 from fuser.passes.segmentation.graph import RootedGraph, is_call, is_fence
 
 SMALL = 8
@@ -153,7 +154,7 @@ class Groups:
             roots=list(roots),
             rank=rank,
             inputs=dict.fromkeys(inputs),
-            weight=max(map(graph.bytes_of, (*inputs, *results)), default=0),
+            weight=max(map(graph.bytes_of, _touched(roots, (*inputs, *results))), default=0),
             held=max(map(graph.bytes_of, filter(_is_made_by_a_call, inputs)), default=0),
             first_gap=max([first_gap, *gaps]),
             last_gap=len(self._calls) - 1,
@@ -162,6 +163,15 @@ class Groups:
             _link(source, group)
         self.of_root.update(dict.fromkeys(roots, group))
         return group
+
+
+def _touched(roots: Sequence[Operation], values: Sequence[SSAValue]) -> Iterator[SSAValue]:
+    """Of an input that is scattered into, such as a cache, a kernel touches only the update."""
+    scatters = [op for op in roots if isinstance(op, ScatterOp)]
+    in_place = [op for op in scatters if isinstance(op.destination, BlockArgument)]
+    whole = {value for op in in_place for value in (op.destination, op.result)}
+    yield from (op.update for op in in_place)
+    yield from (value for value in values if value not in whole)
 
 
 def _is_made_by_a_call(value: SSAValue) -> bool:

@@ -86,3 +86,15 @@ def test_generate_with_a_static_cache(family):
     accesses = (each for step in graph.explanation.steps for each in step.accesses)
     stored = (each.bytes_moved for each in accesses if each.is_write)
     assert max(stored) < cache.layers[0].keys.nbytes / 2
+
+
+def test_one_kernel_writes_both_caches():
+    def step(keys, values, projected, position):
+        key, value = projected.view(2, 8, 1, 64)
+        keys[:, position], values[:, position] = key * 2, value
+
+    caches = [torch.empty(8, 2048, 64, device="meta") for _ in range(2)]
+    projected = torch.empty(1024, device="meta")
+    position = torch.empty(1, dtype=torch.int64, device="meta")
+    (graph,) = fuser.report(step, *caches, projected, position).graphs
+    assert len(graph.explanation.kernels) == 1 and graph.copied_bytes == 0
