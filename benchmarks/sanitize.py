@@ -54,6 +54,12 @@ TWO_LAYOUTS = Workload(
     lambda b, x: (b.narrow(b.neg(x)), b.stride_order(b.narrow(b.abs(x)), [0, 1])),
     lambda x: (-x, x.abs()),
 )
+ROW_SCAN = Workload(
+    (), lambda random, m, n: (random(m, n),), lambda b, x: b.cumsum(x, 1), lambda x: x.cumsum(1)
+)
+COLUMN_SCAN = replace(ROW_SCAN, graph=lambda b, x: b.cummax(x, 0), eager=lambda x: x.cummax(0)[0])
+SORT = replace(ROW_SCAN, graph=lambda b, x: b.sort(x)[0], eager=lambda x: x.sort()[0])
+TOP = replace(ROW_SCAN, graph=lambda b, x: b.topk(x, 5)[0], eager=lambda x: x.topk(5)[0])
 
 
 def gated(b, x, gate, up):
@@ -148,6 +154,12 @@ KINDS = {
     ),
     "short transpose": Kind(WORKLOADS["transpose_add"], (7, 300), "transpose", lacks=(_BARRIER,)),
     "transposed output": Kind(TWO_LAYOUTS, (72, 136), "transpose", (_BARRIER,)),
+    "row scan": Kind(ROW_SCAN, (3, 4099), "inner_scan", (_SHUFFLE, _BARRIER)),
+    "column scan": Kind(COLUMN_SCAN, (99, 200), "outer_scan", (_BARRIER,)),
+    "grid scan": Kind(ROW_SCAN, (1, 9001), "inner_scan", launches=3),
+    "sort": Kind(SORT, (9, 500), "sort", (_SHUFFLE,)),
+    "sort across warps": Kind(SORT, (3, 200), "sort", (_BARRIER,)),
+    "top of long rows": Kind(TOP, (3, 3001), "inner_reduction", launches=4),
     "few rows": Kind(FEW_ROWS, (3, 520), "inner_reduction", ("prefetch(",)),
     "one row, normed": Kind(NORMED, (1, 520), "inner_persistent", ("prefetch(",)),
     "two products": Kind(GATED, (300, 200), "matmul", ("wgmma",)),

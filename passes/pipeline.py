@@ -20,6 +20,8 @@ from fuser.passes.graph.narrow_updates import NarrowUpdatesPass
 from fuser.passes.graph.one_hot_sums import OneHotSumsPass
 from fuser.passes.graph.remove_broadcast_squeeze import RemoveBroadcastSqueezePass
 from fuser.passes.graph.remove_empty import RemoveEmptyPass
+from fuser.passes.graph.reverse_scans import ReverseScansPass
+from fuser.passes.graph.split_long_rows import SplitLongRowsPass
 from fuser.passes.graph.store_tapped import StoreTappedPass
 from fuser.passes.graph.trivial_reductions import TrivialReductionsPass
 from fuser.passes.graph.unify_extents import UnifyExtentsPass
@@ -31,6 +33,7 @@ from fuser.passes.scheduling.hand_schedule import ApplyHandSchedulePass
 from fuser.passes.scheduling.philox_blocks import PhiloxBlocksPass
 from fuser.passes.scheduling.running_softmax import RunningSoftmaxPass
 from fuser.passes.scheduling.schedule import SchedulePass
+from fuser.passes.scheduling.start_grid_scans import StartGridScansPass
 from fuser.passes.scheduling.welford_to_two_passes import WelfordToTwoPassesPass
 from fuser.passes.segmentation.segment import SegmentPass
 from fuser.passes.sharding.combine import CombineCollectivesPass
@@ -69,8 +72,10 @@ def graph_passes(matmul: str = "auto") -> list[ModulePass]:
         RemoveEmptyPass(),
         TrivialReductionsPass(),  # leaves reshapes to fold
         OneHotSumsPass(),  # leaves casts and views to fold
+        ReverseScansPass(),
         CanonicalizePass(),  # drops idle casts, which would hide chains of views
         FoldCastsPass(),
+        SplitLongRowsPass(),  # once no idle op hides what a scan could fuse with
         NarrowUpdatesPass(),  # before views are merged, which would hide how writes nest
         RemoveBroadcastSqueezePass(),
         CsePass(),  # lets the parts of a cat share their scalars
@@ -114,5 +119,6 @@ def kernel_passes(index_bits: int | None = None) -> list[ModulePass]:
         WelfordToTwoPassesPass(),
         SchedulePass(),
         PhiloxBlocksPass(),  # after the heuristics, which need not see its quotients
+        StartGridScansPass(),
         FinishGridReductionsPass(),
     ]

@@ -4,7 +4,7 @@ from xdsl.ir import Dialect
 
 from fuser.dialects.common import attributes
 from fuser.dialects.common.tensor import TensorType
-from fuser.dialects.fusion import distributed, library, opaque, ops, products, program, writes
+from fuser.dialects.fusion import distributed, library, opaque, ops, products, program, rows, writes
 
 Fusion = Dialect(
     "fusion",
@@ -32,6 +32,9 @@ Fusion = Dialect(
         ops.MaxOp,
         ops.MinOp,
         ops.WelfordOp,
+        rows.ScanOp,
+        rows.LocateOp,
+        rows.SortOp,
         products.ContractOp,
         library.LibraryOp,
         library.UpdateOp,

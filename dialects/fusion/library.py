@@ -45,6 +45,7 @@ LIBRARY = {
     "grouped_mm": Signature(3),
     "sdpfa_fwd": Signature(3, results=4, optional=f"bias mask {_ATTENTION} draw"),
     "sdpfa_bwd": Signature(8, results=3, optional=_ATTENTION),
+    "sort": Signature(1, results=2, required="dim descending"),
     "argsort": Signature(1, required="dim descending stable"),
     "topk": Signature(1, results=2, required="dim largest sorted", sizes=1),
     **dict.fromkeys(("cumsum", "cumprod", "cummin", "cummax"), Signature(1, required="dim")),

@@ -14,6 +14,7 @@ from fuser.dialects.common.expr import ONE, ZERO, Expr, product
 from fuser.dialects.common.tensor import Shape, Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.elementwise import ELEMENTWISE
+from fuser.dialects.fusion.rows import RowOp
 
 
 def compute_type(dtype: DType) -> DType:
@@ -191,6 +192,11 @@ class Value:
         if not dims:
             return self.unsqueeze(0).moments([0], keepdim=False)
         return self.wide()._reduce(ops.WelfordOp, dims, keepdim)
+
+    def along_rows(self, op: RowOp) -> list[Value]:
+        """Adds a scan or a selection, and gives all its results."""
+        self.body.add(op)
+        return [Value(self.body, result, tensor(result).dtype) for result in op.results]
 
     def _reduce(
         self, reduction: type[ops.ReductionOp], dims: Sequence[int], keepdim: bool

@@ -18,6 +18,8 @@ Sched = Dialect(
         body.SubscriptOp,
         body.ContractOp,
         body.ReduceOp,
+        body.ScanOp,
+        body.SortOp,
         schedule.SpaceOp,
         schedule.SplitOp,
         schedule.PeelOp,

@@ -7,6 +7,7 @@ to memory and to the axes.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import cycle
 from typing import ClassVar
 
 from xdsl.dialects.builtin import UnitAttr
@@ -21,11 +22,19 @@ from xdsl.irdl import (
     var_result_def,
 )
 
-from fuser.dialects.common.attributes import BindingsAttr, ExprAttr, MaskAttr, NameAttr, NamesAttr
+from fuser.dialects.common.attributes import (
+    BindingsAttr,
+    CountAttr,
+    ExprAttr,
+    MaskAttr,
+    NameAttr,
+    NamesAttr,
+)
 from fuser.dialects.common.base import ClauseOp, require
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Condition, Expr
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
+from fuser.dialects.fusion.rows import LOCATING_KINDS, SCAN_KINDS, verify_kind
 
 
 class MaskedOp(ClauseOp):
@@ -62,12 +71,13 @@ class LoadOp(MaskedOp):
 
 @irdl_op_definition
 class StoreOp(MaskedOp):
-    """Happens once for each point of the axes that the address names."""
+    """Happens once for each point of the axes that the address names, where the mask holds."""
 
     name = "sched.store"
     value = operand_def(TensorType)
     buffer = operand_def(TensorType)
     at = prop_def(ExprAttr)
+    mask = opt_prop_def(MaskAttr)
 
     def verify_(self) -> None:
         _verify_access(self.buffer, self.value)
@@ -153,28 +163,19 @@ _ARITIES = {
     "prod": (1, 1),
     "max": (1, 1),
     "min": (1, 1),
+    "logsumexp": (1, 1),
+    **dict.fromkeys(LOCATING_KINDS, (2, 2)),  # the extreme, and the least index that it came with
     "welford": (4, 2),  # the mean in two parts, sum of squared deviations, count
     "softmax": (2, 2),  # maximum, sum of exp(x - maximum)
 }
 
 
-@irdl_op_definition
-class ReduceOp(ClauseOp):
-    """Folds its operand over some axes.
+class RowOp(ClauseOp):
+    """Relates the points that differ only along the axes `over`. Each op declares that clause
+    again, so that it precedes the op's own."""
 
-    A kernel's reductions share their axes, except those marked `carried`, which may span others:
-    they accumulate across a block's rows and are known only after the last. A `partial` reduction
-    stops at the edge of a block and gives its running state; one that `resumes` takes such states.
-    """
-
-    name = "sched.reduce"
-    LEADING: ClassVar = "kind"
-    kind = prop_def(NameAttr)
     values = var_operand_def(TensorType)
     over = prop_def(NamesAttr)
-    carried = opt_prop_def(UnitAttr)
-    partial = opt_prop_def(UnitAttr)
-    resumes = opt_prop_def(UnitAttr)
     outputs = var_result_def(TensorType)
 
     @property
@@ -186,20 +187,126 @@ class ReduceOp(ClauseOp):
         return tensor(self.operands[0]).dtype
 
     @property
+    def gives_one_value(self) -> bool:
+        """Whether the results are the same all along the row."""
+        return False
+
+
+class FoldOp(RowOp):
+    """Carries a running state along the row. `argmax` and `argmin` take a value and its index."""
+
+    LEADING: ClassVar = "kind"
+    kind = prop_def(NameAttr)
+
+    @property
     def state_size(self) -> int:
         return _ARITIES[self.kind.data][0]
+
+    @property
+    def state_dtypes(self) -> list[DType]:
+        if self.kind.data in LOCATING_KINDS:
+            return [tensor(operand).dtype for operand in self.operands[:2]]
+        return [self.dtype] * self.state_size
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(dtype.itemsize for dtype in self.state_dtypes)
+
+    def _verify_dtypes(self) -> None:
+        kind, dtypes = self.kind.data, [dtype.widened for dtype in self.state_dtypes]
+        is_locating = kind in LOCATING_KINDS
+        wanted = f"{dtypes[0]} and {dtypes[1]}" if is_locating else f"all be {dtypes[0]}"
+        for values in (self.operands, self.results):
+            require(
+                all(tensor(v).logical() == Tensor(d) for v, d in zip(values, cycle(dtypes))),
+                f"operands and results must {'be ' * is_locating}{wanted}",
+            )
+        if is_locating:
+            require(dtypes[1] in (DType.i32, DType.i64), "an index must be i32 or i64")
+        else:
+            require(len(dtypes) == 1 or self.dtype.is_float, f"{kind} needs a float operand")
+        verify_kind(kind, self.dtype)
+
+
+@irdl_op_definition
+class ReduceOp(FoldOp):
+    """Folds its operand over some axes.
+
+    A kernel's reductions share their axes, except those marked `carried`, which may span others:
+    they accumulate across a block's rows and are known only after the last. A `partial` reduction
+    stops at the edge of a block and gives its running state; one that `resumes` takes such states.
+    """
+
+    name = "sched.reduce"
+    over = prop_def(NamesAttr)
+    carried = opt_prop_def(UnitAttr)
+    partial = opt_prop_def(UnitAttr)
+    resumes = opt_prop_def(UnitAttr)
+
+    @property
+    def gives_one_value(self) -> bool:
+        return True
 
     def verify_(self) -> None:
         kind = self.kind.data
         require(kind in _ARITIES, f"unknown kind {kind}; the kinds are {', '.join(_ARITIES)}")
-        operands = self.state_size if self.resumes else 1
+        operands = self.state_size if self.resumes or kind in LOCATING_KINDS else 1
         results = _ARITIES[kind][0 if self.partial else 1]
         require(len(self.operands) == operands, f"expected {operands} operands")
         require(len(self.results) == results, f"expected {results} results")
         require(self.over.data, "expected at least one axis")
-        values = (*self.operands, *self.results)
-        require(
-            all(tensor(v).logical() == Tensor(self.dtype.widened) for v in values),
-            f"operands and results must all be {self.dtype.widened}",
-        )
-        require(self.state_size == 1 or self.dtype.is_float, f"{kind} needs a float operand")
+        self._verify_dtypes()
+
+
+@irdl_op_definition
+class ScanOp(FoldOp):
+    """A reduction that keeps its prefixes, which are known in the same stage as its operands.
+
+    An `exclusive` prefix leaves out the point's own element. A scan stops at the edge of a block,
+    so one that spans the grid has further operands: the state that its block starts from.
+    """
+
+    name = "sched.scan"
+    over = prop_def(NamesAttr)
+    reverse = opt_prop_def(UnitAttr)
+    exclusive = opt_prop_def(UnitAttr)
+
+    @property
+    def elements(self) -> Sequence[SSAValue]:
+        return self.operands[: self.state_size]
+
+    @property
+    def start(self) -> Sequence[SSAValue]:
+        return self.operands[self.state_size :]
+
+    def verify_(self) -> None:
+        kind = self.kind.data
+        require(kind in SCAN_KINDS, f"unknown kind {kind}; the kinds are {', '.join(SCAN_KINDS)}")
+        size = self.state_size
+        require(len(self.operands) in (size, 2 * size), f"expected {size} or {2 * size} operands")
+        require(len(self.results) == size, f"expected {size} results")
+        require(len(self.over.data) == 1, "expected one axis")
+        self._verify_dtypes()
+
+
+@irdl_op_definition
+class SortOp(RowOp):
+    """The element that a stable sort puts at this point of the row, and where it was before. Like
+    a reduction's, the results are known one stage later. With `first`, they mean nothing beyond
+    that many points."""
+
+    name = "sched.sort"
+    over = prop_def(NamesAttr)
+    descending = opt_prop_def(UnitAttr)
+    first = opt_prop_def(CountAttr)
+
+    @property
+    def gives_one_value(self) -> bool:
+        return self.first is not None and self.first.data == 1
+
+    def verify_(self) -> None:
+        require(len(self.operands) == len(self.over.data) == 1, "expected one operand and one axis")
+        verify_kind("sort", self.dtype)
+        dtypes = [tensor(result).dtype for result in self.results]
+        require(dtypes == [self.dtype, DType.i32], f"expected results of {self.dtype} and i32")
+        require(self.first is None or self.first.data > 0, "first must be positive")

@@ -8,10 +8,22 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from fuser.dialects.common.base import exprs_of, require
 from fuser.dialects.common.expr import Expr
-from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.fusion.rows import LOCATING_KINDS
+from fuser.dialects.sched.body import (
+    ContractOp,
+    LoadOp,
+    ReduceOp,
+    RowOp,
+    ScanOp,
+    SortOp,
+    StoreOp,
+    SubscriptOp,
+)
 from fuser.dialects.sched.schedule import ScheduleOp
 
 Axes = frozenset[str]
+STAGE_ENDS = (ReduceOp, SortOp)
+"""These need a whole row before they give anything, and their results are held from then on."""
 
 
 class Dataflow:
@@ -25,11 +37,23 @@ class Dataflow:
         self.ops = [op for op in body.ops if not isinstance(op, ScheduleOp)]
         self.reductions = [op for op in self.ops if isinstance(op, ReduceOp)]
         self.contractions = [op for op in self.ops if isinstance(op, ContractOp)]
-        self.sinks = [op for op in self.ops if isinstance(op, ReduceOp | StoreOp)]
-        self.reduced = _shared_axes([op for op in self.reductions if not op.carried])
+        self.scans = [op for op in self.ops if isinstance(op, ScanOp)]
+        self.sorts = [op for op in self.ops if isinstance(op, SortOp)]
+        self.sinks = [op for op in self.ops if isinstance(op, ReduceOp | SortOp | StoreOp)]
+        plain = (op for op in self.reductions if not op.carried)
+        self.reduced = _shared_axes([*plain, *self.scans, *self.sorts])
+        """The axes that are reduced, scanned or sorted."""
         self.carried = _shared_axes([op for op in self.reductions if op.carried])
         require(self.reduced | self.carried <= self.space, "only the kernel's axes can be reduced")
         require(self.reduced or not self.carried, "a carried reduction needs a plain one beside it")
+        require(
+            not (self.is_ordered and self.carried), "a scan or a sort allows no carried reduction"
+        )
+        locates = any(op.kind.data in LOCATING_KINDS for op in self.reductions)
+        require(
+            not (self.contractions and (self.is_ordered or locates)),
+            "a product cannot share a kernel with a scan, a sort or the place of an extreme",
+        )
         self.swept: Axes = self.reduced or self.space
         """The axes of a row."""
 
@@ -49,11 +73,16 @@ class Dataflow:
         producers: list[Operation] = [v.op for v in op.operands if isinstance(v, OpResult)]
         producers += [subscripts[name] for name in names if name in subscripts]
         self.producers[op] = producers
-        own = op.axes if isinstance(op, ReduceOp) else self.space.intersection(names)
+        own = op.axes if isinstance(op, RowOp) else self.space.intersection(names)
         self.domain[op] = own.union(*map(self.axes, producers))
         self.stage[op] = max(map(self.ready, producers), default=0)
         if isinstance(op, SubscriptOp):
             subscripts[op.named.data] = op
+        if isinstance(op, ScanOp):
+            starts = (value.op for value in op.start if isinstance(value, OpResult))
+            require(
+                not any(self.axes(k) & own for k in starts), "a start cannot vary along the row"
+            )
         if isinstance(op, StoreOp) and not self.may_collide(op):
             require(self.domain[op] == own, "a stored value varies along an axis its address lacks")
         if any(p in self.epilogue or (isinstance(p, ReduceOp) and p.carried) for p in producers):
@@ -66,7 +95,7 @@ class Dataflow:
     def _delay_overwrites(self) -> None:
         """A later stage may load an element again, so the store over it waits for that stage."""
         stores = [op for op in self.sinks if isinstance(op, StoreOp) and op not in self.epilogue]
-        loads = [op for op in self.ops if isinstance(op, LoadOp)] if self.reductions else []
+        loads = [op for op in self.ops if isinstance(op, LoadOp)] if self.reduced else []
         pairs = [
             (load, store)
             for store in stores
@@ -87,17 +116,28 @@ class Dataflow:
 
     def axes(self, op: Operation) -> Axes:
         """The axes that an op's results vary along."""
-        return self.domain[op] - op.axes if isinstance(op, ReduceOp) else self.domain[op]
+        if isinstance(op, RowOp) and op.gives_one_value:
+            return self.domain[op] - op.axes
+        return self.domain[op]
 
     def ready(self, op: Operation) -> int:
         """The first stage that can use an op's results."""
-        if isinstance(op, ReduceOp):
-            return 0 if op.carried else self.stage[op] + 1
-        return self.stage[op]
+        if isinstance(op, ReduceOp) and op.carried:
+            return 0
+        return self.stage[op] + isinstance(op, STAGE_ENDS)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the order of the points along the row matters."""
+        return bool(self.scans or self.sorts)
+
+    @property
+    def scans_both_ways(self) -> bool:
+        return len({op.reverse for op in self.scans}) > 1
 
     @property
     def row_sinks(self) -> list[Operation]:
-        """The stores and reductions that walk along the row."""
+        """The stores, reductions and sorts that walk along the row."""
         return [op for op in self.sinks if op not in self.epilogue and self.domain[op] & self.swept]
 
     @property
@@ -107,12 +147,12 @@ class Dataflow:
     def needed_for(
         self, roots: Iterable[Operation], known: Container[Operation] = ()
     ) -> list[Operation]:
-        """`roots` and their producers, in order. The search stops at reductions and `known` ops."""
+        """`roots` and their producers, in order, as far back as `STAGE_ENDS` and `known` ops."""
         needed = set(roots)
         for op in reversed(self.ops):
             if op in needed:
                 producers = self.producers[op]
-                needed.update(p for p in producers if not (isinstance(p, ReduceOp) or p in known))
+                needed.update(p for p in producers if not (isinstance(p, STAGE_ENDS) or p in known))
         return [op for op in self.ops if op in needed]
 
     def accumulated_by(self, op: ContractOp) -> ContractOp | None:
@@ -141,7 +181,7 @@ def producer(value: SSAValue) -> Operation:
     return value.op
 
 
-def _shared_axes(reductions: list[ReduceOp]) -> Axes:
-    axes = {op.axes for op in reductions}
+def _shared_axes(ops: Iterable[RowOp]) -> Axes:
+    axes = {op.axes for op in ops}
     require(len(axes) <= 1, "reductions over different axes cannot share a kernel")
     return next(iter(axes), frozenset())

@@ -41,12 +41,15 @@ from fuser.dialects.sched.body import (
     LoadOp,
     MaskedOp,
     ReduceOp,
+    RowOp,
+    SortOp,
     StoreOp,
     SubscriptOp,
 )
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.device import DeviceSpec, device_spec_of
 from fuser.dialects.sched.nest import LoopNest, count
+from fuser.dialects.sched.ordered import verify_order
 from fuser.dialects.sched.schedule import (
     Binding,
     BufferOp,
@@ -70,7 +73,7 @@ _BODY_OPS = (
     MaskedOp,
     IndexOp,
     ContractOp,
-    ReduceOp,
+    RowOp,
     ScheduleOp,
 )
 _PLACEMENTS = (KeepOp, SharedCopyOp, ExchangeOp, PlaceOp)
@@ -172,6 +175,8 @@ class KernelOp(IRDLOperation):
         _verify_launch(nest, device_spec_of(module))
         if self.is_scheduled:
             _verify_reductions(flow, nest)
+        if self.is_scheduled and flow.is_ordered:
+            verify_order(flow, nest)
         if self.is_scheduled and self.index_bits.data == 32 and (wide := nest.wide_axes()):
             raise VerifyException(
                 f"the loops along {wide[0]} count past 32 bits; use index_bits 64"
@@ -303,6 +308,8 @@ def _verify_reductions(flow: Dataflow, nest: LoopNest) -> None:
 def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
     op = producer(keep.value)
     require(not isinstance(op, ReduceOp), "the result of a reduction is held anyway")
+    require(not isinstance(op, SortOp), "the result of a sort is held anyway")
+    require(len(op.results) == 1, "a scan with indices cannot be kept; keep its operand")
     require(op not in flow.epilogue, "what follows a carried reduction is computed only once")
     require(flow.reduced and flow.axes(op) & flow.reduced, "only a value along a row can be kept")
     for loop in nest.bound_to(Binding.SERIAL):
@@ -314,6 +321,7 @@ def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
 
 def _verify_shared_copy(copy: SharedCopyOp, flow: Dataflow, nest: LoopNest) -> None:
     op = producer(copy.value)
+    require(not flow.is_ordered, "a kernel that scans or sorts cannot use sched.stage")
     require(
         not isinstance(op, ReduceOp), "the result of a reduction cannot be copied to shared memory"
     )
@@ -333,8 +341,17 @@ def _verify_buffers(kernel: KernelOp, nest: LoopNest) -> None:
         not nest.bound_to(Binding.CLUSTER) and not nest.peeled_axes,
         "a kernel with cluster or peeled loops cannot buffer",
     )
+    buffered = {op.argument for op in kernel.ops_of(BufferOp)}
+    require(
+        not any(op.conditions and op.buffer in buffered for op in kernel.ops_of(StoreOp)),
+        "a store with a mask cannot be buffered",
+    )
     require(not kernel.ops_of(ExchangeOp), "a kernel that exchanges values cannot buffer")
-    rows = frozenset(kernel.row_axes())
+    rows, flow = frozenset(kernel.row_axes()), kernel.dataflow()
+    require(
+        not flow.sorts and not (flow.scans and rows & flow.reduced),
+        "a kernel that sorts, or scans across its rows, cannot buffer",
+    )
     outside = nest.bound_to(Binding.GRID, Binding.SERIAL)
     require(
         nest.closure(rows) == rows and all(loop.axes == rows for loop in outside),
@@ -347,7 +364,7 @@ def _verify_buffers(kernel: KernelOp, nest: LoopNest) -> None:
 
 
 def _verify_exchange(other: LoopNest, flow: Dataflow, nest: LoopNest) -> None:
-    require(not flow.reductions, "a kernel with reductions cannot exchange values")
+    require(not flow.reduced, "a kernel with reductions cannot exchange values")
     require(
         not nest.bound_to(Binding.SERIAL) and not nest.peeled_axes,
         "a kernel with serial or peeled loops cannot exchange values",

@@ -89,6 +89,16 @@ class Piece:
     def bound_to(self, *bindings: Binding) -> list[Loop]:
         return [loop for loop in self.loops if loop.binding in bindings]
 
+    def digits(self, axis: str) -> list[Loop]:
+        """The loops along `axis`, from the one that takes the longest steps."""
+        steps: dict[Loop, int] = {}
+        for loop in (loop for loop in self.loops if axis in loop.axes and loop.extent != 1):
+            slope = self.index[axis].slope(loop.name)
+            step = None if slope is None or len(loop.axes) > 1 else slope.constant
+            require(step is not None, f"{axis} keeps its order, so only constants can split it")
+            steps[loop] = step or 0
+        return sorted(steps, key=steps.__getitem__, reverse=True)
+
 
 @dataclass(frozen=True)
 class _Peel:

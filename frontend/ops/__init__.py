@@ -3,7 +3,8 @@
 from fuser.frontend.ops.attention import AttentionOps
 from fuser.frontend.ops.normalization import NormalizationOps
 from fuser.frontend.ops.random import RandomOps
+from fuser.frontend.ops.rows import RowOps
 
 
-class Operators(RandomOps, NormalizationOps, AttentionOps):
+class Operators(RandomOps, NormalizationOps, AttentionOps, RowOps):
     pass

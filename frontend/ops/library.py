@@ -1,4 +1,4 @@
-"""Ops that run as calls to torch: products of matrices, sorts, scans and scattered writes."""
+"""Ops that run as calls to torch: products of matrices and scattered writes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import Any
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, at_most, equal
 from fuser.dialects.common.tensor import Tensor
-from fuser.dialects.fusion.elementwise import Promotion
-from fuser.frontend.graph.handles import Operand, Val, type_of, wrap_dim
+from fuser.frontend.graph.handles import Operand, type_of, wrap_dim
 from fuser.frontend.graph.unsupported import refusal, refused_function
 from fuser.frontend.ops.factories import FactoryOps
 from fuser.frontend.scheduling.handles import TensorView
@@ -87,62 +86,6 @@ class LibraryOps(FactoryOps):
         if 1 in (a, b) and not all(map(self._graph.may_stretch, (a, b))):
             raise RuntimeError(f"{message}; declare size 1 in both operands or in neither")
         self._graph.require(equal(a, b), message)
-
-    def argsort(
-        self, arg: TensorView, dim: int, descending: bool = False, stable: bool = False
-    ) -> TensorView:
-        source = self._ordered(arg, "argsort")
-        dim, result = wrap_dim(dim, source.rank or 1, "argsort"), Tensor(DType.i64, source.shape)
-        flags = {"descending": bool(descending), "stable": bool(stable)}
-        return self._call("argsort", [arg], [result], dim=dim, **flags)[0]
-
-    def topk(
-        self, arg: TensorView, k: Operand, dim: int = -1, largest: bool = True, sorted: bool = False
-    ) -> tuple[TensorView, TensorView]:
-        source = self._ordered(arg, "topk")
-        dim, (count,) = wrap_dim(dim, source.rank, "topk"), self._extents([k], "topk")
-        size = source.shape[dim]
-        self._graph.require(at_most(count, size), f"topk: k is {count}, more than the size {size}")
-        shape = (*source.shape[:dim], count, *source.shape[dim + 1 :])
-        results = [Tensor(source.dtype, shape), Tensor(DType.i64, shape)]
-        flags = {"largest": bool(largest), "sorted": bool(sorted)}
-        values, indices = self._call("topk", [arg], results, [count], dim=dim, **flags)
-        return values, indices
-
-    def _ordered(self, arg: TensorView, op: str) -> Tensor:
-        source = self._graph.operand_type(arg, op)
-        if source.dtype.is_complex:
-            raise RuntimeError(f"{op}: complex numbers have no order; take abs or real first")
-        return source
-
-    def cumsum(self, arg: TensorView, dim: int, init: Operand | None = None) -> TensorView:
-        return self._scan("cumsum", "add", arg, dim, init)
-
-    def cumprod(self, arg: TensorView, dim: int, init: Operand | None = None) -> TensorView:
-        return self._scan("cumprod", "mul", arg, dim, init)
-
-    def cummin(self, arg: TensorView, dim: int, init: Operand | None = None) -> TensorView:
-        self._ordered(arg, "cummin")
-        return self._scan("cummin", "minimum", arg, dim, init)
-
-    def cummax(self, arg: TensorView, dim: int, init: Operand | None = None) -> TensorView:
-        self._ordered(arg, "cummax")
-        return self._scan("cummax", "maximum", arg, dim, init)
-
-    def _scan(
-        self, op: str, step: str, arg: TensorView, dim: int, init: Operand | None
-    ) -> TensorView:
-        source = self._graph.operand_type(arg, op)
-        dim = wrap_dim(dim, source.rank, op)
-        if dim in source.expanded:
-            raise RuntimeError(f"{op}: dimension {dim} is expanded; scan a dense tensor")
-        # Narrow floats are rounded once, by the kernel that reads the scan.
-        dtype = source.dtype.widened if source.dtype.is_float else source.dtype
-        result: Val = self._call(op, [arg], [Tensor(dtype, source.shape)], dim=dim)[0]
-        if init is not None:
-            first = self._cast(self._single(init, op), dtype)
-            result = self._apply(step, first, result, promotion=Promotion.KEEP)
-        return self._as_tensor(self._cast(result, source.dtype))
 
     def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
         graph, op = self._graph, "scatter"

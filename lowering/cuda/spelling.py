@@ -62,6 +62,7 @@ _TEMPLATES = {
     "arith.shrui": "({T})(({U}){0} >> {1})",
     "arith.select": "{0} ? {1} : {2}",
     "arith.index_cast": "({T}){0}",
+    "arith.bitcast": "bit_cast<{T}>({0})",
     "arith.extsi": "({T}){0}",
     "arith.extui": "({T})({U}){0}",
     "arith.trunci": "({T}){0}",

@@ -112,7 +112,9 @@ class MemoryAccess:
 
     def _store(self, out: Emitter, op: type[Operation], value: SSAValue, address: Expr) -> None:
         marks = {cuda.MAY_COLLIDE: UnitAttr()} if self.may_collide else {}
-        out.append(op.create(operands=(value, self.memory, out.index(address)), attributes=marks))
+        with out.when(out.test(self.mask)):
+            operands = value, self.memory, out.index(address)
+            out.append(op.create(operands=operands, attributes=marks))
 
 
 def zero(out: Emitter, dtype: DType, width: int) -> SSAValue:

@@ -7,27 +7,25 @@ its own block, or of every block of the cluster. Each thread that needs the tota
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import replace
 
 from xdsl.dialects import arith, gpu
 from xdsl.ir import SSAValue
 
 from fuser.dialects import cuda
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Expr, delinearize, equal, less, linearize
+from fuser.dialects.common.expr import Expr, delinearize, equal, less
 from fuser.dialects.common.integers import (
     ceil_div,
-    largest_power_of_two_dividing,
     next_power_of_two,
 )
 from fuser.dialects.sched.body import ReduceOp
-from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.nest import Loop, Piece, count, position
 from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.emit.emitter import INDEX, Emitter, located
 from fuser.lowering.kernel.context import KernelContext, tile_loops
 from fuser.lowering.kernel.reducers import State
+from fuser.lowering.kernel.teams import Digit, Team, count_of, number_of
 
 # Up to this many partial results, each vector_loop reads them all rather than shuffling again.
 _FEW_PARTIALS = 4
@@ -63,56 +61,11 @@ class Mbarriers:
         return self._taken - 2
 
 
-@dataclass(frozen=True)
-class _Digit:
-    """A digit of the thread's number, which takes `count` values, `stride` lanes apart."""
-
-    value: Expr
-    count: int
-    stride: int = 0
-
-
-@dataclass(frozen=True)
-class _Team:
-    """The threads of a block, seen from a reduction over some axes."""
-
-    lanes: Sequence[_Digit]
-    """The digits that differ between the threads of a row that shuffles can reach."""
-    warps: Sequence[_Digit]
-    """The digits that differ between the other threads of a row."""
-    rows: Sequence[_Digit]
-
-    @staticmethod
-    def of(piece: Piece, axes: frozenset[str]) -> _Team:
-        lanes: list[_Digit] = []
-        warps: list[_Digit] = []
-        rows: list[_Digit] = []
-        stride = 1
-        for loop in reversed(piece.bound_to(Binding.THREAD)):
-            if loop.axes <= axes:
-                room_in_warp = WARP // stride if WARP % stride == 0 else 1
-                reach = min(largest_power_of_two_dividing(loop.count), room_in_warp)
-                lanes.insert(0, _Digit(loop.variable % reach, reach, stride))
-                warps.insert(0, _Digit(loop.variable // reach, loop.count // reach))
-            else:
-                rows.insert(0, _Digit(loop.variable, loop.count))
-            stride *= loop.count
-        return _Team(lanes, warps, rows)
-
-
-def _number(digits: Sequence[_Digit]) -> Expr:
-    return linearize((digit.value for digit in digits), (digit.count for digit in digits))
-
-
-def _count(digits: Sequence[_Digit]) -> int:
-    return prod(digit.count for digit in digits)
-
-
-def _lowest(lanes: Sequence[_Digit], wanted: int) -> list[_Digit]:
+def _lowest(lanes: Sequence[Digit], wanted: int) -> list[Digit]:
     """The low bits of `lanes` that are enough to count to `wanted`."""
-    result: list[_Digit] = []
+    result: list[Digit] = []
     for digit in reversed(lanes):
-        reach = min(digit.count, next_power_of_two(ceil_div(wanted, _count(result))))
+        reach = min(digit.count, next_power_of_two(ceil_div(wanted, count_of(result))))
         result.insert(0, replace(digit, value=digit.value % reach, count=reach))
     return result
 
@@ -137,14 +90,14 @@ class Combine:
 
     def run(self, ops: Sequence[ReduceOp], is_for_all: bool) -> None:
         """Leaves the total in the first thread of each row or, if `is_for_all`, in every one."""
-        team = _Team.of(self._piece, ops[0].axes)
+        team = Team.of(self._piece, ops[0].axes)
         blocks = [k for k in self._piece.bound_to(Binding.CLUSTER) if k.axes <= ops[0].axes]
         for op in ops:
             with self._out.loops(self._tile_loops(op)):
                 self._shuffle(op, team.lanes)
         # With one row to a block, there are few enough states for each warp to send its own.
-        is_direct = blocks and _count(team.rows) == 1 and not any(map(self._tile_loops, ops))
-        if _count(team.warps) > 1 and not is_direct:
+        is_direct = blocks and count_of(team.rows) == 1 and not any(map(self._tile_loops, ops))
+        if count_of(team.warps) > 1 and not is_direct:
             self._across_warps(ops, team, is_for_all or bool(blocks))
         if blocks:
             self._across_blocks(ops, team, team.warps if is_direct else (), blocks)
@@ -153,18 +106,20 @@ class Combine:
                 with self._out.loops(self._tile_loops(op)):
                     self._set(op, self._context.reducer(op).finish(self._state(op)))
 
-    def _across_warps(self, ops: Sequence[ReduceOp], team: _Team, is_for_all: bool) -> None:
+    def _across_warps(self, ops: Sequence[ReduceOp], team: Team, is_for_all: bool) -> None:
         out = self._out
-        partials = _count(team.warps)
+        partials = count_of(team.warps)
         arrays = {op: self._arrays(op, team, partials) for op in ops}
-        with out.when(out.test([equal(_number(team.lanes), 0)])):
+        with out.when(out.test([equal(number_of(team.lanes), 0)])):
             for op in ops:
                 with out.loops(self._tile_loops(op)):
                     for array, value in zip(arrays[op], self._state(op)):
-                        out.store(value, array, self._slot(op, team, _number(team.warps), partials))
+                        out.store(
+                            value, array, self._slot(op, team, number_of(team.warps), partials)
+                        )
         out.op(gpu.BarrierOp)
-        is_alone = not is_for_all and (_count(team.lanes) < 8 or partials <= _FEW_PARTIALS)
-        first = equal(_number([*team.warps, *team.lanes]), 0)
+        is_alone = not is_for_all and (count_of(team.lanes) < 8 or partials <= _FEW_PARTIALS)
+        first = equal(number_of([*team.warps, *team.lanes]), 0)
         with out.when(out.test([first] if is_alone else ())):
             for op in ops:
                 self._gather(
@@ -172,40 +127,40 @@ class Combine:
                 )
 
     def _across_blocks(
-        self, ops: Sequence[ReduceOp], team: _Team, warps: Sequence[_Digit], blocks: list[Loop]
+        self, ops: Sequence[ReduceOp], team: Team, warps: Sequence[Digit], blocks: list[Loop]
     ) -> None:
         """Threads that hold the same state share the work of sending it to each block."""
         out, mbarriers = self._out, self._mbarriers
         assert mbarriers is not None
         senders = team.lanes if warps else [*team.warps, *team.lanes]
-        partials = count(blocks) * _count(warps)
-        own = position(blocks) * _count(warps)
+        partials = count(blocks) * count_of(warps)
+        own = position(blocks) * count_of(warps)
         arrays = {op: self._arrays(op, team, partials) for op in ops}
         mbarrier = mbarriers.array, out.index(self._row % 2 + mbarriers.take_pair())
-        with out.counted(ceil_div(count(blocks), _count(senders)), "target") as iteration:
-            target = iteration * _count(senders) + _number(senders)
+        with out.counted(ceil_div(count(blocks), count_of(senders)), "target") as iteration:
+            target = iteration * count_of(senders) + number_of(senders)
             places = delinearize(target, (loop.extent for loop in blocks))
             rank = position(self._piece.bound_to(Binding.CLUSTER))
             rank = rank.substitute({loop.name: place for loop, place in zip(blocks, places)})
             with out.when(out.test([less(target, count(blocks))])):
                 for op in ops:
                     with out.loops(self._tile_loops(op)):
-                        slot = out.index(self._slot(op, team, own + _number(warps), partials))
+                        slot = out.index(self._slot(op, team, own + number_of(warps), partials))
                         for array, value in zip(arrays[op], self._state(op)):
                             out.op(
                                 cuda.AsyncStoreOp, (value, array, slot, out.index(rank), *mbarrier)
                             )
-        size = sum(self._size(op, team, partials) * op.state_size * op.dtype.itemsize for op in ops)
+        size = sum(self._size(op, team, partials) * op.state_bytes for op in ops)
         phase = self._row // 2 % 2
         out.op(cuda.MbarrierWaitOp, (*mbarrier, out.index(size), out.index(phase)))
         for op in ops:
             self._gather(op, team, arrays[op], partials)
 
     @located
-    def _gather(self, op: ReduceOp, team: _Team, arrays: list[SSAValue], partials: int) -> None:
+    def _gather(self, op: ReduceOp, team: Team, arrays: list[SSAValue], partials: int) -> None:
         out, reducer = self._out, self._context.reducer(op)
         readers = _lowest(team.lanes, partials) if partials > _FEW_PARTIALS else []
-        step = _count(readers)
+        step = count_of(readers)
 
         def read(partial: Expr) -> State:
             return [out.load(array, self._slot(op, team, partial, partials)) for array in arrays]
@@ -213,17 +168,17 @@ class Combine:
         with out.loops(self._tile_loops(op)):
             if partials < step:
                 self._set(op, reducer.identity())
-            with out.when(out.test([less(_number(readers), partials)])):
-                self._set(op, read(_number(readers)))
+            with out.when(out.test([less(number_of(readers), partials)])):
+                self._set(op, read(number_of(readers)))
             if partials > step:
                 with out.counted((partials - 1) // step, "gather") as iteration:
-                    partial = (iteration + 1) * step + _number(readers)
+                    partial = (iteration + 1) * step + number_of(readers)
                     with out.when(out.test([less(partial, partials)])):
                         self._set(op, reducer.merge(self._state(op), read(partial)))
             self._shuffle(op, readers)
 
     @located
-    def _shuffle(self, op: ReduceOp, digits: Sequence[_Digit]) -> None:
+    def _shuffle(self, op: ReduceOp, digits: Sequence[Digit]) -> None:
         out = self._out
         for digit in digits:
             if digit.count > 1:
@@ -243,14 +198,14 @@ class Combine:
         for tile, value in zip(self._context.accumulators[op, self._piece], state):
             tile.write(self._out, value)
 
-    def _size(self, op: ReduceOp, team: _Team, partials: int) -> int:
-        return count(self._tile_loops(op)) * partials * _count(team.rows)
+    def _size(self, op: ReduceOp, team: Team, partials: int) -> int:
+        return count(self._tile_loops(op)) * partials * count_of(team.rows)
 
-    def _arrays(self, op: ReduceOp, team: _Team, partials: int) -> list[SSAValue]:
+    def _arrays(self, op: ReduceOp, team: Team, partials: int) -> list[SSAValue]:
         size = self._slot_sets * self._size(op, team, partials)
-        return [self._out.shared_array(op.dtype, 1, size, "partial") for _ in range(op.state_size)]
+        return [self._out.shared_array(dtype, 1, size, "partial") for dtype in op.state_dtypes]
 
-    def _slot(self, op: ReduceOp, team: _Team, partial: Expr, partials: int) -> Expr:
+    def _slot(self, op: ReduceOp, team: Team, partial: Expr, partials: int) -> Expr:
         element = position(self._tile_loops(op))
-        slot = (element * partials + partial) * _count(team.rows) + _number(team.rows)
+        slot = (element * partials + partial) * count_of(team.rows) + number_of(team.rows)
         return self._row % 2 * self._size(op, team, partials) + slot

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from xdsl.dialects import gpu
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.expr import Expr
-from fuser.dialects.sched.body import ReduceOp
+from fuser.dialects.sched.body import FoldOp, ReduceOp, RowOp
 from fuser.dialects.sched.dataflow import Axes, Dataflow
 from fuser.dialects.sched.nest import Loop, LoopNest, Piece
 from fuser.dialects.sched.schedule import Binding
@@ -34,6 +34,8 @@ class KernelContext:
     is_unswitched: bool = False
     is_in_lockstep: bool = False
     accumulators: dict[tuple[ReduceOp, Piece], list[Tile]] = field(default_factory=dict)
+    intakes: dict[Operation, Callable[[Sequence[SSAValue]], None]] = field(default_factory=dict)
+    """For each scan or sort that is under way, what takes its operands at one point."""
     copied_to_shared: set[SSAValue] = field(default_factory=set)
 
     @contextmanager
@@ -48,12 +50,12 @@ class KernelContext:
         """Rewrites `expr` from the axes to the loop variables."""
         return self.out.known.simplify(expr.substitute(piece.index))
 
-    def reducer(self, op: ReduceOp) -> Reducer:
-        return reducer_for(op.kind.data, Arithmetic(self.out, op.dtype, op in self.approximable))
+    def reducer(self, op: FoldOp) -> Reducer:
+        return reducer_for(op, Arithmetic(self.out, op.dtype, op in self.approximable))
 
     def axes_of(self, op: Operation) -> Axes:
         """The axes whose loops the results of `op` vary with."""
-        if isinstance(op, ReduceOp):
+        if isinstance(op, RowOp) and op.gives_one_value:
             return self.nest.closure(self.flow.domain[op]) - op.axes
         return self.nest.closure(self.flow.axes(op))
 

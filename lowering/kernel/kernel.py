@@ -6,7 +6,7 @@ for each row of this block:
     for each stage:
         compute what is constant along the row
         sweep along the row
-        combine the stage's reductions across threads
+        combine the stage's reductions across threads, and sort
 combine the carried reductions, and store what follows from them
 """
 
@@ -50,6 +50,7 @@ from fuser.lowering.kernel.combine import Combine, Mbarriers
 from fuser.lowering.kernel.context import Held, KernelContext, producers_of, tile_loops
 from fuser.lowering.kernel.exchange import Exchange
 from fuser.lowering.kernel.precision import approximable_ops
+from fuser.lowering.kernel.sort import Sort
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
 from fuser.passes.analysis.facts import Facts
@@ -74,6 +75,13 @@ class KernelLowering:
         if self._flow.carried and not kernel.is_scheduled:
             raise PassFailedException(
                 f"@{self._name} has a carried reduction, so it needs a schedule"
+            )
+        if self._flow.sorts and not kernel.is_scheduled:
+            raise PassFailedException(f"@{self._name} has a sort, so it needs a schedule")
+        is_spread = any(k.axes & self._flow.reduced for k in nest.bound_to(Binding.GRID))
+        if is_spread and not all(op.start for op in self._flow.scans):
+            raise PassFailedException(
+                f"@{self._name} scans across the grid; run start-grid-scans first"
             )
         if broken := next((each for each in nest.assumptions if not facts.holds(each)), None):
             raise PassFailedException(
@@ -199,7 +207,11 @@ class KernelLowering:
             self._hoist(along, held_in)
             self._sweep([op for op in now if op not in along], held_in)
             self._start(reductions)
+            sorts = [Sort(self._context, self._body, op) for op in flow.sorts if op in now]
             self._sweep(along, held_in)
+            for sort in sorts:
+                with self._out.at(sort.op):
+                    held_in[self._body].update(zip(sort.op.results, sort.run()))
             if rows and [stage] == flow.row_stages[:1] and self._kernel.ops_of(PrefetchOp):
                 self._prefetch(rows[0])
             if reductions:
@@ -310,7 +322,9 @@ class KernelLowering:
             identity = context.reducer(op).identity()
             for piece in self._pieces_along(axes):
                 loops = tile_loops(piece, axes)
-                tiles = [Tile.in_registers(out, op.dtype, loops, op.kind.data) for _ in identity]
+                tiles = [
+                    Tile.in_registers(out, each, loops, op.kind.data) for each in op.state_dtypes
+                ]
                 context.accumulators[op, piece] = tiles
                 with out.at(op), out.loops(loops):
                     for tile, value in zip(tiles, identity):

@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CastOp, ElementwiseOp, WhereOp
-from fuser.dialects.sched.body import ReduceOp, StoreOp
+from fuser.dialects.sched.body import FoldOp, StoreOp
 from fuser.dialects.sched.dataflow import Dataflow
 
 # These turn a tiny error into a large one.
@@ -31,5 +31,5 @@ def _passes_errors_on(op: Operation) -> bool:
         return tensor(op.value).dtype.is_narrow_float
     if isinstance(op, ElementwiseOp) and op.ROW.name in _STEPS:
         return False
-    is_smooth = isinstance(op, ElementwiseOp | CastOp | WhereOp | ReduceOp)
-    return is_smooth and tensor(op.results[0]).dtype.is_float
+    is_smooth = isinstance(op, ElementwiseOp | CastOp | WhereOp | FoldOp)
+    return is_smooth and all(tensor(result).dtype.is_float for result in op.results)

@@ -11,6 +11,8 @@ from xdsl.ir import SSAValue
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.fusion.ops import reduction_identity
+from fuser.dialects.fusion.rows import LOCATING_KINDS
+from fuser.dialects.sched.body import FoldOp
 from fuser.lowering.emit.arithmetic import Arithmetic
 
 State = Sequence[SSAValue]
@@ -25,7 +27,7 @@ class Reducer(ABC):
     def identity(self) -> State: ...
 
     @abstractmethod
-    def update(self, state: State, x: SSAValue) -> State: ...
+    def update(self, state: State, element: State) -> State: ...
 
     @abstractmethod
     def merge(self, a: State, b: State) -> State: ...
@@ -35,15 +37,51 @@ class Reducer(ABC):
 
 
 class _Fold(Reducer):
+    """An element is a state by itself."""
+
     def identity(self) -> State:
         return [self.m.value(reduction_identity(self.kind, self.m.dtype))]
 
-    def update(self, state: State, x: SSAValue) -> State:
-        return self.merge(state, [x])
+    def update(self, state: State, element: State) -> State:
+        return self.merge(state, element)
 
     def merge(self, a: State, b: State) -> State:
         name = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[self.kind]
         return [self.m.apply(name, a[0], b[0])]
+
+
+class _LogSumExp(_Fold):
+    def identity(self) -> State:
+        return [self.m.value(-math.inf)]
+
+    def merge(self, a: State, b: State) -> State:
+        op, top = self.m.apply, self.m.apply("maximum", a[0], b[0])
+        excess = op("log1p", op("exp", op("sub", op("minimum", a[0], b[0]), top)))
+        return [self.m.where(op("isinf", top), top, op("add", top, excess))]
+
+
+class _Locate(_Fold):
+    """(extreme, index). Of equal extremes the least index wins, whichever comes first."""
+
+    def __init__(self, kind: str, arithmetic: Arithmetic, index: DType) -> None:
+        super().__init__(kind.removeprefix("arg"), arithmetic)
+        self._indices = Arithmetic(arithmetic.out, index)
+
+    def identity(self) -> State:
+        return *super().identity(), self._indices.value(self._indices.dtype.limits[1])
+
+    def merge(self, a: State, b: State) -> State:
+        logic, is_earlier = self.m.logic, self._indices.apply("lt", b[1], a[1])
+        is_no_worse = logic.apply("bitwise_not", self._beats(a[0], b[0]))
+        wins_tie = logic.apply("bitwise_and", is_no_worse, is_earlier)
+        wins = logic.apply("bitwise_or", self._beats(b[0], a[0]), wins_tie)
+        return [self.m.where(wins, new, old) for old, new in zip(a, b)]
+
+    def _beats(self, x: SSAValue, y: SSAValue) -> SSAValue:
+        m, logic = self.m, self.m.logic
+        beats = logic.apply("bitwise_not", m.apply("le" if self.kind == "max" else "ge", x, y))
+        # A comparison with NaN is false, so NaN has beaten all so far. But nothing beats it.
+        return logic.apply("bitwise_and", beats, m.apply("eq", y, y)) if m.dtype.is_float else beats
 
 
 class _Welford(Reducer):
@@ -53,8 +91,8 @@ class _Welford(Reducer):
     def identity(self) -> State:
         return [self.m.value(0)] * 4
 
-    def update(self, state: State, x: SSAValue) -> State:
-        op, (anchor, offset, m2, count) = self.m.apply, state
+    def update(self, state: State, element: State) -> State:
+        op, (anchor, offset, m2, count), (x,) = self.m.apply, state, element
         anchor = self.m.where(op("eq", count, 0), x, anchor)
         x, count = op("sub", x, anchor), op("add", count, 1)
         before = op("sub", x, offset)
@@ -89,8 +127,8 @@ class _Softmax(Reducer):
         lowest = -_FLOAT32_MAX if self.m.dtype is DType.f32 else -sys.float_info.max
         return self.m.value(lowest), self.m.value(0)
 
-    def update(self, state: State, x: SSAValue) -> State:
-        op, (top, total) = self.m.apply, state
+    def update(self, state: State, element: State) -> State:
+        op, (top, total), (x,) = self.m.apply, state, element
         ratio = self._ratio(top, x)
         rescaled, added = op("add", op("mul", total, ratio), 1), op("add", total, ratio)
         return op("maximum", top, x), self.m.where(op("gt", x, top), rescaled, added)
@@ -112,6 +150,15 @@ class _Softmax(Reducer):
         return self.m.exp_beside_one(exponent)
 
 
-def reducer_for(kind: str, arithmetic: Arithmetic) -> Reducer:
-    special: dict[str, type[Reducer]] = {"welford": _Welford, "softmax": _Softmax}
-    return special[kind](kind, arithmetic) if kind in special else _Fold(kind, arithmetic)
+_SPECIAL: dict[str, type[Reducer]] = {
+    "logsumexp": _LogSumExp,
+    "welford": _Welford,
+    "softmax": _Softmax,
+}
+
+
+def reducer_for(op: FoldOp, arithmetic: Arithmetic) -> Reducer:
+    kind = op.kind.data
+    if kind in LOCATING_KINDS:
+        return _Locate(kind, arithmetic, op.state_dtypes[1])
+    return _SPECIAL.get(kind, _Fold)(kind, arithmetic)

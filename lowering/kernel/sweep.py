@@ -2,6 +2,7 @@
 
 for serial loops:
     for unrolled loops: load the operands into registers   // all in flight at once
+    for each scan: compute its operands like this, and replace them by their prefixes
     for unrolled loops, where in range:
         compute what the whole vector shares, and load its other operands
         for the elements of the vector: compute, accumulate
@@ -26,7 +27,7 @@ from fuser.dialects.common.expr import ZERO, Condition, Expr, as_expr, equal, sy
 from fuser.dialects.common.integers import largest_power_of_two_dividing
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.fusion.ops import CastOp
-from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp, RowOp, ScanOp, SortOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes
 from fuser.dialects.sched.nest import Loop, Piece
 from fuser.dialects.sched.schedule import Binding, Memory
@@ -37,6 +38,7 @@ from fuser.lowering.kernel.context import Held, KernelContext, loops_along, prod
 from fuser.lowering.kernel.elements import bind_subscript, value_of
 from fuser.lowering.kernel.interleave import Interleaving
 from fuser.lowering.kernel.masks import loops_in_range, unswitch
+from fuser.lowering.kernel.scan import Scan, walking_backwards
 from fuser.lowering.kernel.straddle import Straddle
 from fuser.lowering.kernel.tiles import Tile
 
@@ -88,24 +90,45 @@ class Sweep:
         """Does the stores and reductions in `sinks`, and writes `fills` to their tiles."""
         roots = [*sinks, *producers_of(fills)]
         serial = loops_along(self._piece, self._axes & self._flow.swept, Binding.SERIAL)
-        self._owner = self._common_owner(sinks) if sinks and not fills else []
         out, context = self._out, self._context
-        iteration = partial(self._iteration, roots, fills)
-        served = self._flow.needed_for(roots, known=producers_of(self._held)) if serial else ()
-        with context.serial_loops(serial, served), out.when(out.test(self._owner)):
-            if context.is_unswitched and self._unrolled:
+        needed = self._flow.needed_for(roots, known=producers_of(self._held))
+        scans = [Scan(context, self._piece, self._axes, k) for k in needed if isinstance(k, ScanOp)]
+        # All threads take part in a scan, and by the same path.
+        self._owner = self._common_owner(sinks) if sinks and not (fills or scans) else []
+        iteration = partial(self._iteration, roots, fills, scans)
+        with (
+            context.serial_loops(serial, needed if serial else ()),
+            walking_backwards(out, serial if any(scan.op.reverse for scan in scans) else ()),
+            out.when(out.test(self._owner)),
+        ):
+            if context.is_unswitched and self._unrolled and not scans:
                 unswitch(out, self._mask, self._unrolled, iteration)
             else:
                 iteration()
         self._held.update(fills)
 
-    def _iteration(self, roots: Sequence[Operation], fills: Mapping[SSAValue, Tile]) -> None:
+    def _iteration(
+        self, roots: Sequence[Operation], fills: Mapping[SSAValue, Tile], scans: Sequence[Scan]
+    ) -> None:
         self._values = dict(self._held)
         ops = self._copy_to_shared(roots)
         if self._unrolled:
             ops = self._load_ahead(ops, fills)
+        for scan in scans:
+            self._scan(scan)
+        if scans:
+            known = producers_of(self._values)
+            ops = [op for op in self._flow.needed_for(roots, known) if op not in known]
         with self._each_vector():
             self._lower_vector(ops, fills)
+
+    def _scan(self, scan: Scan) -> None:
+        before = dict(self._values)
+        with self._out.at(scan.op):
+            scan.clear()
+            with self._each_vector():
+                self._lower_vector(self._flow.needed_for([scan.op], producers_of(before)), {})
+            self._values = before | dict(zip(scan.op.results, scan.run()))
 
     def _each_vector(self, loops: Sequence[Loop] | None = None) -> AbstractContextManager[None]:
         return loops_in_range(self._out, self._unrolled if loops is None else loops, self._mask)
@@ -262,7 +285,7 @@ class Sweep:
         self, op: Operation, straddle: Straddle, others: Container[Operation]
     ) -> bool:
         """Whether `op` has at most two values in a vector. The `others` may have more."""
-        is_pure = not isinstance(op, ReduceOp | StoreOp | SubscriptOp)
+        is_pure = not isinstance(op, RowOp | StoreOp | SubscriptOp)
         ignores_axis = straddle.axis not in self._flow.axes(op)
         return is_pure and ignores_axis and not self._reads_varying(op, others)
 
@@ -275,7 +298,7 @@ class Sweep:
         """Whether `op` must run for each element of a vector."""
         if not self._vector_loop:
             return False
-        if isinstance(op, ReduceOp | StoreOp) or self._reads_varying(op, varying):
+        if isinstance(op, RowOp | StoreOp) or self._reads_varying(op, varying):
             return True
         if isinstance(op, LoadOp):
             return self._vector_loop.name in self._access(op).names
@@ -414,11 +437,11 @@ class Sweep:
                 reducer = self._context.reducer(op)
                 state = [tile.read(out) for tile in tiles]
                 new = [self._read(operand) for operand in op.operands]
-                state = list(
-                    reducer.merge(state, new) if op.resumes else reducer.update(state, new[0])
-                )
-                for tile, value in zip(tiles, state):
+                step = reducer.merge if op.resumes else reducer.update
+                for tile, value in zip(tiles, step(state, new)):
                     tile.write(out, value)
+            case ScanOp() | SortOp():
+                self._context.intakes[op]([self._read(operand) for operand in op.operands])
             case SubscriptOp():
                 bind_subscript(self._context, self._piece, op, self._read(op.value))
             case LoadOp():

@@ -30,6 +30,7 @@ from fuser.dialects.fusion.ops import (
     WindowOp,
 )
 from fuser.dialects.fusion.program import FuncOp, TensorsAttr
+from fuser.dialects.fusion.rows import ScanOp, SortOp
 from fuser.dialects.fusion.writes import ScatterOp, WriteOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import reshape_groups
@@ -140,7 +141,7 @@ class Layouts:
             case WindowOp():
                 places = {old: [new] for old, new in op.kept_dims.items()}
                 return tuple(new for old in orders[0] for new in places.get(old, op.new_dims))
-            case GatherOp():
+            case GatherOp() | ScanOp() | SortOp():
                 return tuple(range(rank))
             case WriteOp() if orders[0] or isinstance(op, ScatterOp):
                 return orders[0]

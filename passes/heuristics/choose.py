@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.passes.heuristics import columns, matvec, rows
+from fuser.passes.heuristics import columns, matvec, ordered, rows
 from fuser.passes.heuristics.inner_outer import inner_outer
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Problem, state_bytes_of
@@ -21,6 +21,8 @@ _MAX_COLUMN_STATE_BYTES = 32
 def choose(problem: Problem) -> Choice:
     if not problem.reduced:
         return transpose(problem) or pointwise(problem)
+    if problem.flow.is_ordered:
+        return ordered.ordered(problem)
     if problem.flow.carried:
         if tiling := inner_outer(problem):
             return tiling
@@ -50,6 +52,8 @@ def objection(problem: Problem) -> str | None:
     for op in flow.reductions:
         if flow.domain[op] != flow.space and not op.carried:
             return "a smaller reduction would be repeated for each row"
+    if flow.is_ordered:
+        return ordered.objection(problem)
     is_inner = problem.innermost in problem.reduced
     by_column = (op for op in flow.reductions if op.carried or not is_inner)
     if state_bytes_of(by_column) > _MAX_COLUMN_STATE_BYTES:

@@ -15,7 +15,7 @@ from fuser.dialects.common.expr import as_expr, at_most
 from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.sched.params import Settings, Value
 from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, Memory
-from fuser.passes.heuristics import matvec
+from fuser.passes.heuristics import matvec, ordered
 from fuser.passes.heuristics.choose import Choice, choose
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Problem, Vectorization
@@ -74,6 +74,8 @@ def decide(problem: Problem, edits: Settings) -> Decision:
             choice = _edited_transpose(choice, known | dict(edits))
         else:
             choice = _edited_tiling(choice, edits, problem)
+            if problem.flow.is_ordered:
+                ordered.check(problem, choice)
     return Decision(choice, is_dependent_launch)
 
 

@@ -100,6 +100,8 @@ def is_product(problem: Problem) -> bool:
     flow, sums = problem.flow, _sums(problem)
     if not sums or flow.carried or problem.has_bulk_stores or not _matrix_axes(problem):
         return False
+    if flow.is_ordered:
+        return False
     prologue, last = _prologue(problem), flow.row_stages[-1]
     others = (op for op in flow.row_sinks if op not in sums)
     return (

@@ -141,6 +141,8 @@ class Problem:
         """The bulk accesses that could be buffered by blocks which share out the axes `rows`."""
         if not rows or list(rows) != list(self.axes)[: len(rows)]:
             return []
+        if self.flow.sorts or (self.flow.scans and self.flow.reduced.intersection(rows)):
+            return []
         view = Rows(self._kernel, rows, self.facts.known)
         arguments = dict.fromkeys(access.op.buffer for access in self.bulk_accesses)
         runs = filter(None, map(view.run_of, arguments))
@@ -371,4 +373,4 @@ def bytes_of(ops: Sequence[Operation]) -> int:
 
 
 def state_bytes_of(reductions: Iterable[ReduceOp]) -> int:
-    return sum(op.state_size * op.dtype.itemsize for op in reductions)
+    return sum(op.state_bytes for op in reductions)

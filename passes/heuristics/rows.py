@@ -53,12 +53,9 @@ _GRID_WAVES = 2
 
 
 def rows(problem: Problem) -> Tiling:
-    if tiling := short_rows(problem):
+    if tiling := in_block(problem):
         return tiling
-    vectorization = _vectorization(problem)
-    if row := _in_registers(problem, vectorization):
-        return _register_tiling(problem, row)
-    outer = Dimension(problem.kept)
+    vectorization, outer = _vectorization(problem), Dimension(problem.kept)
     if not problem.walks_rows_again:
         return Tiling(Scheduler.INNER_REDUCTION, outer, _looped(problem, vectorization))
     if row := _in_shared(problem, vectorization):
@@ -70,6 +67,14 @@ def rows(problem: Problem) -> Tiling:
         cluster=problem.device.cluster_blocks,
     )
     return Tiling(Scheduler.INNER_REREAD, outer, row)
+
+
+def in_block(problem: Problem) -> Tiling | None:
+    """A tiling in which a block takes whole rows at once, if they are short enough."""
+    if tiling := short_rows(problem):
+        return tiling
+    row = _in_registers(problem, _vectorization(problem))
+    return _register_tiling(problem, row) if row else None
 
 
 def fills_device(problem: Problem) -> bool:
@@ -96,13 +101,16 @@ def holds_rows(problem: Problem) -> bool:
     """
     with problem.facts.trial():
         vectorization = _vectorization(problem)
-        if _in_registers(problem, vectorization):
+        if problem.flow.sorts or _in_registers(problem, vectorization):
             return True
+        if problem.flow.scans:  # A scan cannot span a cluster.
+            return False
         return problem.walks_rows_again and _in_shared(problem, vectorization) is not None
 
 
 def _vectorization(problem: Problem) -> Vectorization:
-    return problem.vectorization(problem.reduced, peel_from=_MIN_PEELED_VECTORS)
+    peel_from = None if problem.flow.is_ordered else _MIN_PEELED_VECTORS
+    return problem.vectorization(problem.reduced, peel_from)
 
 
 def _register_tiling(problem: Problem, row: Dimension) -> Tiling:

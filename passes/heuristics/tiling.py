@@ -40,6 +40,9 @@ class Scheduler(StrEnum):
     OUTER_PERSISTENT = "outer_persistent"
     OUTER_REREAD = "outer_reread"
     INNER_OUTER = "inner_outer"
+    INNER_SCAN = "inner_scan"
+    OUTER_SCAN = "outer_scan"
+    SORT = "sort"
 
     def keeping_rows(self, keeps_rows: bool) -> Scheduler:
         """The label of the same kernel when it holds its rows, or else reads them again."""
@@ -70,6 +73,8 @@ class Dimension:
     phases: int = 1
     """Rows this far apart have the same phase. A block takes rows of only one phase, so that it
     can peel them all alike."""
+    is_blocked: bool = False
+    """Swaps `unroll` and `threads`, so that a thread takes neighbouring vectors."""
 
     @property
     def width(self) -> int:
@@ -181,10 +186,13 @@ class ScheduleWriter:
         if dimension.phases > 1:
             loop, inner = self.split(loop, dimension.phases, f"{stem}_alike", f"{stem}_phase")
             loops = [(inner, Binding.GRID)]
+        in_block = [
+            _Level(dimension.threads, Binding.THREAD, "trips"),
+            _Level(dimension.unroll, Binding.UNROLL, "runs" if dimension.is_blocked else "tiles"),
+        ]
         levels = [
             _Level(dimension.width if phase is None else 1, Binding.VECTOR, "vecs"),
-            _Level(dimension.threads, Binding.THREAD, "trips"),
-            _Level(dimension.unroll, Binding.UNROLL, "tiles"),
+            *(reversed(in_block) if dimension.is_blocked else in_block),
             _Level(dimension.batch, Binding.SERIAL, "batches"),
             _Level(dimension.cluster, Binding.CLUSTER, "spans"),
             _Level(1 if dimension.blocks is None else dimension.blocks, Binding.GRID, "rounds"),

@@ -14,25 +14,25 @@ from fuser.dialects.common.base import exprs_of, map_exprs
 from fuser.dialects.common.expr import ZERO, Expr, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, RowOp, StoreOp, SubscriptOp
 from fuser.passes.analysis.facts import Facts
 
 
 def coalesce(axes: dict[str, Expr], body: Block, known: Simplifier) -> dict[str, Expr]:
     """Merges axes `a` and `b` wherever they only ever appear as `a * extent(b) + b`."""
     axes = dict(axes)
-    reductions = [op for op in body.ops if isinstance(op, ReduceOp)]
+    row_ops = [op for op in body.ops if isinstance(op, RowOp)]
     exprs = dict.fromkeys(expr for op in body.ops for expr in exprs_of(op))
     for outer, inner in permutations(list(axes), 2):
         if outer not in axes or inner not in axes:
             continue
-        if any((outer in op.axes) != (inner in op.axes) for op in reductions):
+        if any((outer in op.axes) != (inner in op.axes) for op in row_ops):
             continue
         merged = {inner: symbol(inner) - symbol(outer) * axes[inner]}
         if not any(outer in expr.substitute(merged).names for expr in exprs):
             axes[inner] = known.simplify(axes[inner] * axes.pop(outer))
             _rewrite(body, lambda expr: expr.substitute({outer: ZERO}))  # noqa: B023
-            for op in reductions:
+            for op in row_ops:
                 op.over = NamesAttr(tuple(axis for axis in op.over.data if axis != outer))
             return coalesce(axes, body, known)
     return axes
@@ -66,9 +66,10 @@ def step_along(address: Expr, axis: str, facts: Facts) -> int:
 def rename(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
     """Reduced axes become r, r1, ..., those of products s, s1, ..., the others i, j, k, ..., and
     subscripts g, g1, ..."""
-    reductions = [op for op in body.ops if isinstance(op, ReduceOp)]
+    row_ops = [op for op in body.ops if isinstance(op, RowOp)]
     subscripts = [op for op in body.ops if isinstance(op, SubscriptOp)]
-    reduced = {axis for op in reductions if not op.carried for axis in op.axes}
+    plain = (op for op in row_ops if not (isinstance(op, ReduceOp) and op.carried))
+    reduced = {axis for op in plain for axis in op.axes}
     letters: Iterator[str] = iter("ijkl")
     wishes = {axis: "r" if axis in reduced else next(letters, "i") for axis in axes}
     products = [op for op in body.ops if isinstance(op, ContractOp)]
@@ -78,8 +79,8 @@ def rename(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
         names[old] = facts.fresh(wish, names.values())
     symbols: Mapping[str, Expr] = {old: symbol(new) for old, new in names.items()}
     _rewrite(body, lambda expr: facts.known.compact(expr.substitute(symbols)))
-    for reduction in reductions:
-        reduction.over = NamesAttr(tuple(names[axis] for axis in axes if axis in reduction.axes))
+    for op in row_ops:
+        op.over = NamesAttr(tuple(names[axis] for axis in axes if axis in op.axes))
     for product in products:
         product.over = BindingsAttr(((names[product.axis], product.length),))
     for subscript in subscripts:

@@ -15,6 +15,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO, Condition, Expr, at_most, equal, less, symbol
+from fuser.dialects.common.integers import next_power_of_two
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
@@ -31,10 +32,13 @@ from fuser.dialects.fusion.ops import (
     ReductionOp,
     SizeOp,
     ViewOp,
+    WelfordOp,
     WhereOp,
     WindowOp,
+    reduction_identity,
 )
 from fuser.dialects.fusion.products import ContractOp
+from fuser.dialects.fusion.rows import LOCATING_KINDS, LocateOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.dialects.sched import body
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
@@ -73,17 +77,19 @@ class BodyBuilder:
         self._reductions = {
             op: homes.of_reduction(op) for op in segment.ops if isinstance(op, ReductionOp)
         }
+        self._rows = {op: homes.of_row_op(op) for op in segment.ops if isinstance(op, RowOp)}
         for source, argument in self._arguments.items():
             argument.name_hint = source.name_hint
         for (value, layout), buffer in zip(segment.outputs, self.block.args[len(segment.inputs) :]):
             buffer.name_hint = "out"
             if scatter := segment.scatter_of(value):
-                result, address = self._scatter(scatter, layout)
+                result, address, mask = self._scatter(scatter, layout)
             else:
                 index = homes.of_output(value, layout)
-                result = self._request((value, index, ()))
+                mask = homes.mask(index, layout.stored_shape)
+                result = self._request((value, index, mask))
                 address = known.simplify(layout.address(index))
-            store = StoreOp.of([result, buffer], at=address)
+            store = StoreOp.of([result, buffer], at=address, mask=mask or None)
             self.block.add_op(inherit(store, value.owner))
 
     def answers_for(self, value: SSAValue) -> list[SSAValue]:
@@ -157,6 +163,8 @@ class BodyBuilder:
                 return (yield from self._contract(op, index, mask))
             case ReductionOp():
                 return (yield from self._reduce(op, op.results.index(value), index))
+            case RowOp():
+                return (yield from self._along_row(op, op.results.index(value), index))
         raise Unfusable(f"{op} has no kernel")
 
     def _emit(self, op: Operation, result: int = 0) -> SSAValue:
@@ -243,22 +251,22 @@ class BodyBuilder:
         element = yield op.input, (*index[:dim], subscript, *index[dim + 1 :]), mask
         return element if self._is_used(subscript) else self._checking(subscript, element)
 
-    def _scatter(self, op: ScatterOp, layout: Tensor) -> tuple[SSAValue, Expr]:
-        """An element of the update, and its address in a destination of that layout."""
+    def _scatter(self, op: ScatterOp, layout: Tensor) -> tuple[SSAValue, Expr, Mask]:
+        """An element of the update, its address in a destination of that layout, and its mask."""
         if op.destination not in self._arguments:
             raise Unfusable("the destination of a scatter must be in memory first")
         index, window = self._homes.of_scatter(op), op.window(layout)
-        place = list(index)
+        place, mask = list(index), self._homes.mask(index, tensor(op.update).shape)
         for dim, positions in zip(op.dims.data, op.indices):
-            position = self._request((positions, index, ()))
-            place[dim] = self._subscript(op, position, window.shape[dim], ())
+            position = self._request((positions, index, mask))
+            place[dim] = self._subscript(op, position, window.shape[dim], mask)
         address = self._known.simplify(window.address(place))
         for dim in op.dims.data:
             # The subscript of a dimension of size 1 drops out of the address. A term that is always
             # 0 keeps it, so that it is checked and the store is known to collide.
             if place[dim].name not in address.names:
                 address += place[dim] // window.shape[dim]
-        return self._request((op.update, index, ())), address
+        return self._request((op.update, index, mask)), address, mask
 
     def _subscript(self, op: Operation, position: SSAValue, size: Expr, mask: Mask) -> Expr:
         """A name for `position` in addresses, which is checked to be below `size`."""
@@ -299,10 +307,62 @@ class BodyBuilder:
         domain, axes = self._reductions[op]
         if index != normal_index((domain[dim] for dim in op.kept_dims), op.type, self._known):
             raise Unfusable("a reduction's result is used outside its own row")
-        dtype = op.type.dtype
-        element = self._cast((yield op.input, domain, ()), dtype.widened)
+        dtype, mask = op.type.dtype, self._homes.mask(domain, op.source.shape)
+        element = self._cast((yield op.input, domain, mask), dtype.widened)
+        if mask:
+            if isinstance(op, WelfordOp) or not mask[0].expr.names & axes:
+                raise Unfusable("this reduction cannot take only the first of a sorted row")
+            holds = self._emit(HoldsOp.of((), [Tensor(DType.i1)], mask=mask))
+            identity = ConstantOp.get(reduction_identity(op.KIND, dtype.widened), dtype.widened)
+            element = self._emit(WhereOp.get(holds, element, self._emit(identity)))
         if not axes:  # it reduces only sizes of 1
             raise Unfusable("a reduction has nothing to reduce; run remove-trivial-reductions")
         results = [Tensor(dtype.widened)] * len(op.results)
         reduce = ReduceOp.of([element], results, kind=op.KIND, over=sorted(axes))
         return self._cast(self._emit(reduce, result), dtype)
+
+    def _along_row(self, op: RowOp, result: int, index: Index) -> Answer:
+        domain, axes = self._rows[op]
+        if index != normal_index(domain, op.type, self._known):
+            raise Unfusable("the result of a scan or a selection is used at another place")
+        mask = self._homes.mask(domain, op.source.shape)
+        # What lies beyond the first elements of a row cannot reach their prefixes.
+        if mask and not (isinstance(op, ScanOp) and not op.reverse and mask[0].expr.names & axes):
+            raise Unfusable("only a forward scan can take the first of a sorted row")
+        element = yield op.input, domain, mask
+        if not axes:  # the row has one element
+            return self._emit(ConstantOp.get(0, DType.i64)) if result else element
+        if isinstance(op, SortOp):
+            value = self._emit(self._sort(op, element, axes), result)
+        else:
+            assert isinstance(op, ScanOp | LocateOp)
+            value = self._fold(op, self._cast(element, op.type.dtype.widened), result)
+        return self._cast(value, tensor(op.results[result]).dtype)
+
+    def _sort(self, op: SortOp, element: SSAValue, axes: frozenset[str]) -> Operation:
+        is_whole = self._known.same(op.count, op.length)
+        first = None if is_whole else next_power_of_two(self._homes.facts.bound(op.count))
+        results = [Tensor(op.type.dtype), Tensor(DType.i32)]
+        return body.SortOp.of(
+            [element], results, over=sorted(axes), descending=op.descending, first=first
+        )
+
+    def _fold(self, op: ScanOp | LocateOp, element: SSAValue, result: int) -> SSAValue:
+        domain, axes = self._rows[op]
+        # The least index wins a tie. A forward scan wants the greatest, so it counts downwards.
+        sign = -1 if isinstance(op, ScanOp) and not op.reverse else 1
+        operands = [element]
+        if op.kind.data in LOCATING_KINDS:
+            place = IndexOp.of((), [Tensor(DType.i64)], value=sign * domain[op.dim.data])
+            is_short = self._homes.facts.holds(less(op.length, 2**31))
+            operands.append(self._cast(self._emit(place), DType.i32 if is_short else DType.i64))
+        results = [Tensor(tensor(operand).dtype) for operand in operands]
+        if isinstance(op, LocateOp):
+            return self._emit(
+                ReduceOp.of(operands, results, kind=op.kind, over=sorted(axes)), result
+            )
+        scan = body.ScanOp.of(
+            operands, results, kind=op.kind, over=sorted(axes), reverse=op.reverse
+        )
+        value = self._emit(scan, result)
+        return self._emit(ELEMENTWISE_OPS["neg"].get(value)) if result and sign < 0 else value

@@ -1,23 +1,28 @@
 """Places a segment's outputs and reductions in one iteration space.
 
-The space comes from a reference: the largest input of a reduction, or else the largest output.
-From there an index spreads through the graph, backwards and forwards, across every op that maps
-elements one to one. The index that a value gets in this way is called its home. Any index that
-names each element once would be correct. Spreading finds the one at which the value's neighbours
-are computed anyway, so that nothing is computed twice.
+The space comes from a reference: the largest input of a reduction, a scan or a sort, or else the
+largest output. From there an index spreads through the graph, backwards and forwards, across every
+op that maps elements one to one. The index that a value gets in this way is called its home. Any
+index that names each element once would be correct. Spreading finds the one at which the value's
+neighbours are computed anyway, so that nothing is computed twice.
+
+The first `k` elements of a sorted row, and what follows from them, are at home in the first `k`
+points of its axis. A mask leaves out the others.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from typing import cast
 
 from xdsl.ir import SSAValue
 
-from fuser.dialects.common.expr import ZERO, Expr, product, symbol
+from fuser.dialects.common.expr import ZERO, Condition, Expr, less, product, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Shape, Tensor, tensor
 from fuser.dialects.fusion.ops import GatherOp, GraphOp, PointwiseOp, ReductionOp, SliceOp, ViewOp
+from fuser.dialects.fusion.rows import LocateOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import (
@@ -37,10 +42,13 @@ class Space:
     """The axes, and the reference's index in them."""
 
     def __init__(self, segment: Segment, facts: Facts) -> None:
+        self.facts = facts
+        row_ops = [op for op in segment.ops if isinstance(op, RowOp)]
         reductions = [op for op in segment.ops if isinstance(op, ReductionOp)]
-        self.reference: ReductionOp | SSAValue
-        if reductions:
-            self.reference = max(reductions, key=lambda op: facts.estimate(op.source.numel))
+        self.reference: RowOp | ReductionOp | SSAValue
+        if row_ops or reductions:
+            candidates: list[RowOp | ReductionOp] = [*row_ops, *reductions]
+            self.reference = max(candidates, key=lambda op: facts.estimate(op.source.numel))
             self.shape = self.reference.source.shape
         else:
             stored = (_stored(segment, *output) for output in segment.outputs)
@@ -56,12 +64,15 @@ class Space:
         self.index: Index = tuple(symbol(name) if name in self.axes else ZERO for name in names)
 
     def refine(self, exprs: list[Expr], known: Simplifier) -> bool:
-        """Splits the axes that `exprs` divide evenly, after which those divisions vanish."""
+        """Splits the axes that `exprs` divide evenly, after which those divisions vanish. A row
+        whose order matters stays one axis."""
+        is_ordered = isinstance(self.reference, ScanOp | SortOp)
+        row = self.index[cast(RowOp, self.reference).dim.data].name if is_ordered else None
         splits: dict[str, Expr] = {}
         axes = dict(self.axes)
         for atom in dict.fromkeys(atom for expr in exprs for atom in expr.nested_atoms()):
             name = atom.args[0].name if atom.kind in ("div", "mod") else None
-            if name in self.axes and name not in splits:
+            if name in self.axes and name not in splits and name != row:
                 inner = atom.args[1]
                 outer = known.quotient(self.axes[name], inner)
                 if outer is not None and outer != 1:
@@ -96,11 +107,14 @@ class Homes:
                 self._users.setdefault(operand, []).append(op)
         self._inputs = segment.inputs
         self._homes: dict[SSAValue, Index] = {}
-        self._domains: dict[ReductionOp, Index] = {}
+        self.facts = space.facts
+        self._domains: dict[ReductionOp | RowOp, Index] = {}
+        self._prefixes: list[tuple[Expr, Expr]] = []
+        """The coordinate of each sorted row of which only some elements are taken, and how many."""
         self._certain: deque[tuple[SSAValue, Index]] = deque()
         self._incomplete: deque[tuple[SSAValue, Index]] = deque()
-        if isinstance(space.reference, ReductionOp):
-            self._place_reduction(space.reference, space.index)
+        if isinstance(space.reference, ReductionOp | RowOp):
+            self._place(space.reference, space.index)
         else:
             self._certain.append((space.reference, space.index))
         self._spread()
@@ -122,20 +136,48 @@ class Homes:
 
     def of_reduction(self, op: ReductionOp) -> tuple[Index, frozenset[str]]:
         """The index of the reduction's input, and the axes that it folds."""
-        shape = op.source.shape
-        if op not in self._domains:
-            for index in self._candidates(op.input, shape):
-                if self._is_one_to_one(index := self._complete(index, shape), shape):
-                    self._place_reduction(op, index)
-                    self._spread()
-                    break
-            else:
-                raise Unfusable("a reduction's input does not fit the iteration space")
-        index = self._domains[op]
+        index = self._domain(op)
         kept = [index[dim] for dim in op.kept_dims]
         if not self._is_one_to_one(tuple(kept), op.type.shape):
             raise Unfusable("a reduction cuts across an axis of the iteration space")
         return index, self._axes_in(index) - self._axes_in(tuple(kept))
+
+    def of_row_op(self, op: RowOp) -> tuple[Index, frozenset[str]]:
+        """The index of the op's input, and the axes along its rows."""
+        index, dim = self._domain(op), op.dim.data
+        axes = self._axes_in(index[dim : dim + 1])
+        is_one_axis = index[dim] == 0 or index[dim].name in axes
+        if axes & self._axes_in((*index[:dim], *index[dim + 1 :])) or not (
+            is_one_axis or isinstance(op, LocateOp)
+        ):
+            raise Unfusable("a row whose order matters is not an axis of the iteration space")
+        return index, axes
+
+    def mask(self, index: Index, shape: Shape) -> tuple[Condition, ...]:
+        """Where a home names an element of `shape`."""
+        prefix = self._prefix(index, shape)
+        return () if prefix is None else (less(index[prefix], shape[prefix]),)
+
+    def _prefix(self, index: Index, shape: Shape) -> int | None:
+        """The dimension, if any, that covers only the first points of a sorted row."""
+        for coordinate, count in self._prefixes:
+            dims = [dim for dim, each in enumerate(index) if coordinate.names & each.names]
+            is_plain = len(dims) == 1 and index[dims[0]] == coordinate
+            if is_plain and self._known.same(shape[dims[0]], count):
+                return dims[0]
+        return None
+
+    def _domain(self, op: ReductionOp | RowOp) -> Index:
+        shape = op.source.shape
+        if op not in self._domains:
+            for index in self._candidates(op.input, shape):
+                if self._is_one_to_one(index := self._complete(index, shape), shape):
+                    self._place(op, index)
+                    self._spread()
+                    break
+            else:
+                raise Unfusable("a reduction's input does not fit the iteration space")
+        return self._domains[op]
 
     def _candidates(self, value: SSAValue, shape: Shape) -> Iterator[Index]:
         if value in self._homes:
@@ -145,11 +187,14 @@ class Homes:
             yield tuple(map(self._known.simplify, index))
         yield (ZERO,) * len(shape)
 
-    def _place_reduction(self, op: ReductionOp, index: Index) -> None:
+    def _place(self, op: ReductionOp | RowOp, index: Index) -> None:
         self._domains[op] = index
         self._certain.append((op.input, index))
-        kept = tuple(index[dim] for dim in op.kept_dims)
-        self._certain.extend((result, kept) for result in op.results)
+        if isinstance(op, ReductionOp):
+            index = tuple(index[dim] for dim in op.kept_dims)
+        elif op.count != 1 and not self._known.same(op.count, op.length):
+            self._prefixes.append((index[op.dim.data], op.count))
+        self._certain.extend((result, index) for result in op.results)
 
     def _spread(self) -> None:
         while self._certain or self._incomplete:
@@ -185,8 +230,8 @@ class Homes:
             elif isinstance(user, ViewOp):
                 if (image := result_index(user, index, self._known)) is not None:
                     yield user.result, image
-            elif isinstance(user, ReductionOp) and user not in self._domains and is_whole:
-                self._place_reduction(user, index)
+            elif isinstance(user, ReductionOp | RowOp) and user not in self._domains and is_whole:
+                self._place(user, index)
 
     def _complete(self, index: Index, shape: Shape) -> Index:
         """Fills each open coordinate with an unused dimension of the reference of its size."""
@@ -214,5 +259,7 @@ class Homes:
 
     def _is_one_to_one(self, index: Index, shape: Shape) -> bool:
         """Each step of the spreading is injective or surjective, so it is enough to count."""
+        if (dim := self._prefix(index, shape)) is not None:
+            index, shape = (*index[:dim], *index[dim + 1 :]), (*shape[:dim], *shape[dim + 1 :])
         points = product(self._extents[axis] for axis in self._axes_in(index))
         return self._known.same(points, product(shape))

@@ -18,7 +18,7 @@ from xdsl.ir import Operation
 from fuser.dialects.common.expr import Expr, less, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp, SortOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
@@ -87,12 +87,12 @@ class Hazards:
         return self.flow.domain[op], self.flow.stage[op], op in self.flow.epilogue
 
     def _sinks_of(self, load: LoadOp) -> list[Operation]:
-        """The stores and reductions that need `load`, other than through a reduction."""
+        """The sinks that need `load`, other than through another sink."""
         reached: set[Operation] = {load}
         sinks: list[Operation] = []
         for op in self.flow.ops:
             if not reached.isdisjoint(self.flow.producers[op]):
-                if isinstance(op, StoreOp | ReduceOp):
+                if isinstance(op, StoreOp | ReduceOp | SortOp):
                     sinks.append(op)
                 else:
                     reached.add(op)

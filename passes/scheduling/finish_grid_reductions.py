@@ -11,7 +11,7 @@ order. So equal inputs give equal bits, and nothing has to be zeroed or waited f
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -19,17 +19,16 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fuser.dialects.common.batch import BatchEntry, by_entry, entries_of
-from fuser.dialects.common.expr import ONE, Expr, linearize, product, symbol
+from fuser.dialects.common.expr import Expr, linearize, product, symbol
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import Tensor, TensorType, tensor
-from fuser.dialects.fusion.program import AllocOp, entry_of
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.dataflow import Dataflow
-from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
+from fuser.dialects.sched.kernel import KernelOp, kernels_of
 from fuser.dialects.sched.nest import Loop, position
-from fuser.dialects.sched.schedule import Binding, LoopsAttr, LoopsOp, SplitOp
+from fuser.dialects.sched.schedule import Binding
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.scheduling.grid import Companion, add_launches, split_whole_axes
 from fuser.passes.scheduling.schedule import schedule
 
 
@@ -42,7 +41,7 @@ class FinishGridReductionsPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         facts = Facts(op)
         for kernel in kernels_of(op):
-            _split_whole_axes(kernel, facts)
+            split_whole_axes(kernel, facts)
             for is_carried in (True, False):
                 flow = kernel.dataflow()
                 axes = flow.carried if is_carried else flow.reduced
@@ -50,23 +49,6 @@ class FinishGridReductionsPass(ModulePass):
                 reductions = [r for r in flow.reductions if r.axes == axes and not r.partial]
                 if grid and reductions:
                     _FinishingKernel(kernel, flow, reductions, grid, facts).apply()
-
-
-def _split_whole_axes(kernel: KernelOp, facts: Facts) -> None:
-    """Renames each reduced axis that is bound to the grid, by a split of 1. A workspace that was
-    indexed by the axis itself would count as varying along the row."""
-    reduced = {axis for op in kernel.ops_of(ReduceOp) for axis in op.axes}
-    for loops in kernel.ops_of(LoopsOp):
-        taken = kernel.nest().names
-        order: list[tuple[str, Binding]] = []
-        for name, binding in loops.order.data:
-            if binding is Binding.GRID and name in reduced:
-                parts = facts.fresh(f"{name}_grid", taken), facts.fresh(f"{name}_once", taken)
-                kernel.block.insert_op_before(SplitOp.of(loop=name, by=ONE, into=parts), loops)
-                order += (parts[0], binding), (parts[1], Binding.UNROLL)
-            else:
-                order.append((name, binding))
-        loops.order = LoopsAttr(tuple(order))
 
 
 class _FinishingKernel:
@@ -123,8 +105,8 @@ class _FinishingKernel:
         )
         Rewriter.insert_op(finish, InsertPoint.after(kernel))
         schedule(finish, self._facts)
-        taken = [kernel.block.args.index(v) for v in mapping if v.owner is kernel.block]
-        self._launch(finish, original_count, taken)
+        taken = [value for value in mapping if value.owner is kernel.block]
+        add_launches(kernel, original_count, self._facts, after=[Companion(finish, taken)])
 
     def _supplied_arguments(self) -> Sequence[SSAValue]:
         """Those for which the entries of a batch have constants."""
@@ -133,24 +115,25 @@ class _FinishingKernel:
 
     def _hand_over(self, op: ReduceOp, body: Block, mapping: dict[SSAValue, SSAValue]) -> None:
         """Stores the reduction's running state in the first kernel, and resumes it in `body`."""
-        kernel, element = self._kernel, Tensor(op.dtype)
+        kernel, elements = self._kernel, [*map(Tensor, op.state_dtypes)]
         axes = {axis: extent for axis, extent in kernel.axes.items() if axis in self._flow.axes(op)}
-        workspace = Tensor(op.dtype, (self._blocks, *axes.values()))
+        shape = self._blocks, *axes.values()
 
         def address(block: Expr) -> Expr:
-            return linearize((block, *map(symbol, axes)), workspace.shape)
+            return linearize((block, *map(symbol, axes)), shape)
 
-        partial = ReduceOp.of(op.operands, [element] * op.state_size, partial=True, **op.properties)
+        partial = ReduceOp.of(op.operands, elements, partial=True, **op.properties)
         kernel.block.insert_op_before(inherit(partial, op), op)
         loads = []
-        for state in partial.results:
+        for state, element in zip(partial.results, elements):
+            workspace = Tensor(element.dtype, shape)
             buffer = kernel.block.insert_arg(TensorType(workspace), len(kernel.block.args))
             buffer.name_hint = "partials"
             at = self._facts.known.compact(address(position(self._grid)))
             kernel.block.insert_op_before(inherit(StoreOp.of([state, buffer], at=at), op), op)
             argument = self._argument(buffer, body, mapping)
             loads.append(LoadOp.of([argument], [element], at=address(symbol(self._block_axis))))
-        states, results = [load.result for load in loads], [element] * len(op.results)
+        states, results = [load.result for load in loads], [*map(tensor, op.results)]
         resumed = ReduceOp.of(states, results, kind=op.kind, over=[self._block_axis], resumes=True)
         body.add_ops(inherit(new, op) for new in (*loads, resumed))
         mapping.update(zip(op.results, resumed.results))
@@ -162,34 +145,3 @@ class _FinishingKernel:
             mapping[value] = body.insert_arg(value.type, len(body.args))
             mapping[value].name_hint = value.name_hint
         return mapping[value]
-
-    def _launch(self, finish: KernelOp, original_count: int, taken: list[int]) -> None:
-        host = entry_of(self._facts.module).block
-        launches = [op for op in host.ops if isinstance(op, LaunchOp)]
-        for launch in launches:
-            if launch.callee.root_reference == self._kernel.sym_name:
-                workspaces = [*map(tensor, self._kernel.block.args[original_count:])]
-                _add_finish(launch, finish, workspaces, taken)
-
-
-def _add_finish(
-    launch: LaunchOp, finish: KernelOp, workspaces: list[Tensor], taken: list[int]
-) -> None:
-    """`taken` says which of the first kernel's arguments the second has."""
-    entries = entries_of(launch)
-    supplied = len(entries[0].constants)
-    operands: list[SSAValue] = []
-    finish_operands: list[SSAValue] = []
-    finish_entries: list[BatchEntry] = []
-    for entry, given in zip(entries, by_entry(launch.args, len(entries))):
-        allocs = [AllocOp.of((), [each.map_exprs(entry.substitute)]) for each in workspaces]
-        Rewriter.insert_op(allocs, InsertPoint.before(launch))
-        own = [*given, *(alloc.result for alloc in allocs)]
-        operands += own
-        finish_operands += (own[index - supplied] for index in taken if index >= supplied)
-        constants = tuple(entry.constants[index] for index in taken if index < supplied)
-        finish_entries.append(replace(entry, constants=constants))
-    launch.operands = operands
-    batch = finish_entries if launch.batch else None
-    second = LaunchOp.of(finish_operands, callee=finish.sym_name.data, batch=batch)
-    Rewriter.insert_op(second, InsertPoint.after(launch))

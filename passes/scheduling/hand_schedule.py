@@ -25,6 +25,7 @@ from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ReductionOp
 from fuser.dialects.fusion.program import AllocOp, FuncOp, ReturnOp, entry_of
+from fuser.dialects.fusion.rows import RowOp
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.sched.schedule import Binding, LoopsOp, ScheduleOp, SpaceOp
@@ -106,7 +107,7 @@ class _GivenSpace(Space):
     def __init__(self, op: SpaceOp, segment: Segment, facts: Facts) -> None:
         reductions = [each for each in segment.ops if isinstance(each, ReductionOp)]
         self.reference = next((each for each in reductions if each.input is op.value), op.value)
-        type_ = tensor(op.value)
+        self.facts, type_ = facts, tensor(op.value)
         self.shape = type_.stored_shape if self.reference is op.value else type_.shape
         self.index = tuple(
             ZERO if size == 1 else symbol(f"axis.{dim}") for dim, size in enumerate(self.shape)
@@ -132,6 +133,8 @@ def _check_ops(entry: FuncOp) -> None:
             _refuse("segment_set asks for a cut")
         if isinstance(op, ScatterOp):
             _refuse("a scatter needs its destination in memory first")
+        if isinstance(op, RowOp):
+            _refuse(f"the scheduling calls cannot describe a {op.name}")
         if isinstance(op, LibraryOp) and op.operands:
             _refuse(f"{op.function.data} is a call into torch, and there is no MMA scheduling")
         if not isinstance(op, _IN_A_GRAPH):

@@ -1,8 +1,8 @@
 """Chooses the roots, so that each alone is a legal kernel.
 
-An op is a root if the host needs its result, if it reduces, if it is a scatter or a scatter's
-destination, if a fence or a write parts it from a user, or if several roots need it and it is
-cheaper to read than to compute again.
+An op is a root if the host needs its result, if it reduces, scans or sorts, if it is a scatter or a
+scatter's destination, if a fence or a write parts it from a user, or if several roots need it and
+it is cheaper to read than to compute again.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from fuser.dialects.fusion.ops import (
     ReductionOp,
     ViewOp,
 )
+from fuser.dialects.fusion.rows import RowOp
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.passes.graph.legalize import MAX_CAT_PARTS
 from fuser.passes.segmentation.graph import MAX_OPS, RootedGraph, is_fence
@@ -39,7 +40,7 @@ _PLAIN_OPS = frozenset(
 
 def choose_roots(graph: RootedGraph) -> None:
     for op in graph.ops:
-        if isinstance(op, ReductionOp | IdentityOp):
+        if isinstance(op, ReductionOp | RowOp | IdentityOp):
             graph.roots.add(op)
         elif isinstance(op, ScatterOp):
             graph.roots.add(op)
@@ -150,7 +151,7 @@ def _dear_and_stretched(graph: RootedGraph) -> set[Operation]:
     stretched: set[SSAValue] = set()
     found: set[Operation] = set()
     for op in reversed(graph.ops):
-        if not isinstance(op, GraphOp) or isinstance(op, ReductionOp):
+        if not isinstance(op, GraphOp) or isinstance(op, ReductionOp | RowOp):
             continue
         is_stretched = op.results[0] in stretched and op not in graph.roots
         if is_stretched or (isinstance(op, BroadcastOp) and op.type.expanded):

@@ -15,6 +15,7 @@ from fuser.dialects.common.expr import Expr, equal
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import KEYWORDS, LibraryOp
+from fuser.dialects.fusion.rows import RowOp
 from fuser.passes.analysis.facts import Facts
 
 Row = tuple[Hashable, ...]
@@ -56,6 +57,9 @@ def labels_of(op: Operation, facts: Facts) -> Labels | None:
             return Labels([kept], [result])
         case ops.ReductionOp():
             return Labels([_dims(op.source)], [tuple(op.kept_dims)] * op.RESULTS, op.KIND)
+        case RowOp():
+            row = _with(result, op.dim.data, None)
+            return Labels([row], [row] * len(op.results))
         case ops.PadOp():
             row = _alike([sources[0], op.type], same)
             row = tuple(label if low == 0 else None for label, low in zip(row, op.low.data))
@@ -161,6 +165,7 @@ _LIBRARY: dict[str, Callable[[LibraryOp, Sequence[Tensor], Same], Labels | None]
     "sdpfa_bwd": _attention,
     "index_put_accumulate": _index_put_accumulate,
     **dict.fromkeys(
-        ("argsort", "topk", "scatter", "cumsum", "cumprod", "cummin", "cummax"), _along_one_dim
+        ("sort", "argsort", "topk", "scatter", "cumsum", "cumprod", "cummin", "cummax"),
+        _along_one_dim,
     ),
 }

@@ -46,9 +46,14 @@ class Endings:
         if isinstance(part.op, CallOp) and part.op.because:
             return [f"it copies the destination of a write, since {part.op.because.data}"]
         own, count = part.own_steps, len(entries_of(part.op))
+        starts = part.starting_steps
+        if any(step is each for each in starts):
+            return [f"a scan spans the grid, so {self._name(own[0])} needs a start for each block"]
         notes = [
             f"a reduction spans the grid, so {self._name(later)} combines the blocks' results"
-            for later in (part.steps[len(own) :] if any(step is each for each in own) else ())
+            for later in (
+                part.steps[len(starts) + len(own) :] if any(step is each for each in own) else ()
+            )
         ]
         if count > 1:
             launches = "one launch" if len(own) == 1 else f"{len(own)} launches"

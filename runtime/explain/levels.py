@@ -23,6 +23,7 @@ from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.passes.batching.batch_calls import BatchCallsPass, batch_calls
 from fuser.passes.products.fuse import Choice, FuseProductsPass
+from fuser.passes.scheduling.start_grid_scans import SUFFIXES
 from fuser.passes.segmentation.reasons import Cut, cuts_of
 from fuser.passes.segmentation.segment import SegmentPass
 from fuser.runtime.common.ir_lock import working_on_ir
@@ -53,8 +54,18 @@ class Part:
 
     @property
     def own_steps(self) -> list[Work]:
-        """Without the finishing launches. A batch has several if it exceeds its kernel's table."""
-        return self._like(self.steps[0])
+        """Without the launches that start a scan or finish a reduction. A batch has several if it
+        exceeds its kernel's table."""
+        return self._like(self.steps[len(self.starting_steps)])
+
+    @property
+    def starting_steps(self) -> list[Work]:
+        return list(takewhile(self._is_start, self.steps))
+
+    def _is_start(self, step: Work) -> bool:
+        if not (isinstance(step, Launch) and isinstance(self.op, _CALLS)):
+            return False
+        return step.kernel.name.removeprefix(self.op.callee.root_reference.data) in SUFFIXES
 
     @property
     def lacks_entries(self) -> bool:
@@ -139,7 +150,7 @@ def _has_calls(module: ModuleOp) -> bool:
 
 
 def _parts(segmented: ModuleOp, plan: Plan) -> list[Part]:
-    """Pairs the entry's ops with the plan's steps, which also include the finishing launches."""
+    """Pairs the entry's ops with the plan's steps, which also include those added for the grid."""
     bodies = {op.sym_name.data: op for op in segmented.ops if isinstance(op, FuncOp | KernelOp)}
     op_types = (*_CALLS, LibraryOp, OpaqueOp, CollectiveOp, AliasOp, UpdateOp)
     ops = [op for op in entry_of(segmented).block.ops if isinstance(op, op_types)]
@@ -147,14 +158,19 @@ def _parts(segmented: ModuleOp, plan: Plan) -> list[Part]:
         op: op.callee.root_reference.data for op in ops if isinstance(op, _CALLS)
     }
     called, pending = set(callees.values()), iter(ops)
+    starting = {name + suffix for name in called for suffix in SUFFIXES} - called
     parts: list[Part] = []
+    starts: list[Work] = []
     for step in plan.steps:
         is_unfinished = bool(parts) and parts[-1].lacks_entries
-        if isinstance(step, Launch) and (is_unfinished or step.kernel.name not in called):
+        if isinstance(step, Launch) and step.kernel.name in starting:
+            starts.append(step)
+        elif isinstance(step, Launch) and (is_unfinished or step.kernel.name not in called):
             parts[-1].steps.append(step)
         elif isinstance(step, Work):
             op = next(pending)
-            parts.append(Part(op, bodies.get(callees.get(op, "")), [step]))
+            parts.append(Part(op, bodies.get(callees.get(op, "")), [*starts, step]))
+            starts = []
     return parts
 
 

@@ -10,11 +10,12 @@ from xdsl.ir import Operation
 
 from fuser.dialects.common.locations import Place, place
 from fuser.dialects.common.tensor import Passing, tensor
+from fuser.dialects.fusion import rows
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import ConstantOp, SizeOp
 from fuser.dialects.fusion.program import ReturnOp
-from fuser.dialects.sched.body import LoadOp, ReduceOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp, ScanOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.runtime.common.facade import Facade
 from fuser.runtime.compile.plan import Alias, Launch, LibraryCall, OperatorCall, Row, Update
@@ -228,4 +229,6 @@ def op_name(op: Operation) -> str:
         return op.function.data
     if isinstance(op, OpaqueOp):
         return op.operator.data
-    return op.kind.data if isinstance(op, ReduceOp) else op.name.partition(".")[2]
+    if isinstance(op, rows.ScanOp | ScanOp):
+        return f"{op.kind.data} scan"
+    return op.kind.data if isinstance(op, ReduceOp | rows.LocateOp) else op.name.partition(".")[2]

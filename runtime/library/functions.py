@@ -94,6 +94,11 @@ def _suits_grouped_kernel(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def _sort(x: Tensor, dim: int, descending: bool) -> list[Tensor]:
+    values, indices = torch.sort(in_order(x), dim=dim, descending=descending, stable=True)
+    return [from_order(values, x.dtype), indices]
+
+
 def _argsort(x: Tensor, dim: int, descending: bool, stable: bool) -> Tensor:
     return torch.argsort(in_order(x), dim=dim, descending=descending, stable=stable)
 
@@ -146,6 +151,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "grouped_mm": _grouped_mm,
     "sdpfa_fwd": attention.forward,
     "sdpfa_bwd": attention.backward,
+    "sort": _sort,
     "argsort": _argsort,
     "topk": _topk,
     "cumsum": partial(_accumulate, torch.cumsum),

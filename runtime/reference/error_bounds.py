@@ -23,11 +23,13 @@ from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import entry_of
+from fuser.dialects.fusion.rows import RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.runtime.common.torch_types import Input, is_narrow
 from fuser.runtime.library.torch_elementwise import convert
 from fuser.runtime.reference.batches import without_batches
 from fuser.runtime.reference.reference import MOVING_OPS, Evaluator, evaluation, rows_of, walk
+from fuser.runtime.reference.rows import scan
 
 # The rounding error of an op, in units of its type's epsilon. CUDA documents up to 4 ulp for most
 # functions, and the reference errs too. Those in the last row may be approximated in hardware, or
@@ -119,6 +121,12 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
         radii = [_of_elementwise(evaluator, op, args, values[0])]
     elif isinstance(op, ops.ReductionOp):
         radii = _of_reduction(op, args[0], values)
+    elif isinstance(op, ScanOp) and op.kind.data in ("sum", "prod", "logsumexp"):
+        radii = [_of_scan(op, args[0], values[0])]
+    elif isinstance(op, RowOp):
+        may_swap_ties = isinstance(op, SortOp) and bool(op.unstable)
+        if may_swap_ties or not is_exact:
+            radii = _of_ordering(args[0], op.dim.data, values, may_swap_ties)
     elif isinstance(op, LibraryOp):
         radii = _of_library(evaluator, op, args, values)
     elif isinstance(op, ScatterOp):
@@ -247,6 +255,21 @@ def _of_reduction(
     return [of_mean, of_squares + _rounding(values[1], _SUM_ERROR + drift)]
 
 
+def _of_scan(op: ScanOp, x: Estimate, value: Tensor) -> Tensor | None:
+    kind, unit = op.kind.data, _epsilon(x.value.dtype)
+    if not value.numel() or (x.radius is None and not unit):
+        return None
+    sizes, radii, count = _magnitude(x.value), radius_of(x), value.shape[op.dim.data]
+    if kind == "sum":
+        # Each prefix is rounded on the way, and may be much larger than a later one.
+        largest = scan(op, _rounding(value, math.sqrt(count)), "max")[0]
+        return scan(op, radii + _SUM_ERROR * unit * sizes)[0] + largest
+    if kind == "prod":
+        return scan(op, sizes + radii)[0] - scan(op, sizes)[0] + _rounding(value, 2 * count)
+    own = unit * (_FUNCTION_ERROR + math.sqrt(count)) * (1 + _magnitude(value))
+    return scan(op, radii, "max")[0] + own + _rounding(value, 0)
+
+
 def _of_library(
     evaluator: Evaluator, op: LibraryOp, args: list[Estimate], values: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
@@ -264,7 +287,7 @@ def _of_library(
         return [call_on(radius_of)]
     if name in _GROWING_CALLS:
         return [_of_growing(call_on, args, values[0])]
-    return _of_ordering(args[0], op.constants["dim"], values, name)
+    return _of_ordering(args[0], op.constants["dim"], values, has_values=name != "argsort")
 
 
 def _call_on(
@@ -283,15 +306,22 @@ def _of_growing(call_on: Callable[[Image], Tensor], args: list[Estimate], value:
     return passed_on.abs() + own * size + _rounding(value, 0)
 
 
-def _of_ordering(x: Estimate, dim: int, values: Sequence[Tensor], name: str) -> list[Tensor | None]:
+def _of_ordering(
+    x: Estimate,
+    dim: int,
+    values: Sequence[Tensor],
+    may_swap_ties: bool = False,
+    has_values: bool = True,
+) -> list[Tensor | None]:
     """A sorted value errs no more than the worst of its row. Close elements may swap places."""
     if not x.value.ndim or not x.value.numel():
         return [None] * len(values)
     reach = radius_of(x).amax(dim, keepdim=True)
-    gaps = _wide(x.value).sort(dim).values.diff(dim=dim)
-    may_swap = (gaps < 2 * reach).any(dim, keepdim=True)
+    row = _wide(x.value).sort(dim).values.movedim(dim, 0)
+    gaps = distance(row[1:], row[:-1]).movedim(0, dim)
+    may_swap = ((gaps < 2 * reach) | (may_swap_ties & (gaps == 0))).any(dim, keepdim=True)
     of_indices = torch.zeros_like(reach).masked_fill(may_swap, math.inf)
-    radii = [of_indices] if name == "argsort" else [reach, of_indices]
+    radii = [reach, of_indices] if has_values else [of_indices]
     return [radius.expand(value.shape) for radius, value in zip(radii, values)]
 
 

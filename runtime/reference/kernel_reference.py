@@ -15,16 +15,16 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Atom, Expr
+from fuser.dialects.common.expr import Atom, Expr, as_expr
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
-from fuser.dialects.fusion import ops
+from fuser.dialects.fusion import ops, rows
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, callee_of, entry_of, with_named_sizes
 from fuser.dialects.sched import body
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.text import IRError
 from fuser.runtime.common.signature import Binding
-from fuser.runtime.common.torch_types import BITS, Input
+from fuser.runtime.common.torch_types import BITS, DTYPES, Input
 from fuser.runtime.reference.batches import without_batches
 from fuser.runtime.reference.error_bounds import Estimate, propagate, radius_of
 from fuser.runtime.reference.reference import Evaluator, evaluation, walk
@@ -124,6 +124,8 @@ class _Launch:
                 self._subscript(op, args[0])
             case body.ContractOp():
                 return [self._contract(op, *args)]
+            case body.ScanOp() | body.SortOp():
+                return self._along_row(op, args)
             case body.ReduceOp():
                 return self._reduce(op, args)
             case _:
@@ -145,8 +147,11 @@ class _Launch:
         if isinstance(target.owner, AliasOp) and target.owner.base.has_more_than_one_use():
             raise IRError.at(op, "the reference evaluates no store to one of several aliases")
         address = self._index(op.at.data).clamp(0, len(memory.value) - 1)
+        mask = self._mask(op)
+        shape = _common_shape(address, mask)
+        address, mask = address.expand(shape), mask.expand(shape)
         for flat, part in zip(memory, _with_radius(value)):
-            _bits(flat)[address] = _bits(part).expand(address.shape)
+            _bits(flat)[address[mask]] = _bits(part).expand(address.shape)[mask]
 
     def _subscript(self, op: body.SubscriptOp, index: Estimate) -> None:
         name, limit = op.named.data, op.below.data.evaluate(self._symbols)
@@ -189,12 +194,67 @@ class _Launch:
             return propagate(self._evaluator, step, list(operands))[0]
 
         x = _map(lambda part: part.expand(shape), args[0])
+        if op.kind.data in rows.LOCATING_KINDS:
+            return self._locate(op, x, args[1].value, dims)
+        if op.kind.data == "logsumexp":
+            for dim in dims:
+                (x,) = self._on_rows(partial(rows.ScanOp.get, "logsumexp"), x, dim)
+                x = _map(partial(torch.narrow, dim=dim, start=-1, length=1), x)
+            return [x]
         if op.kind.data == "softmax":
             (top,) = fold("max", x)
             results = [top, *fold("sum", pointwise("exp", pointwise("sub", x, top)))]
         else:
             results = fold(op.kind.data, x)
         return (2 * results)[: len(op.results)]  # a running state may have more parts
+
+    def _locate(
+        self, op: body.ReduceOp, x: Estimate, index: torch.Tensor, dims: list[int]
+    ) -> list[Estimate]:
+        """Lines the elements up by their indices, so that the first extreme is the right one."""
+        shape = _common_shape(x.value, index)
+        kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+
+        def flat(part: torch.Tensor) -> torch.Tensor:
+            return (
+                part.expand(shape).movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
+            )
+
+        indices, order = flat(index).sort(0)
+        x = _map(lambda part: _bits(flat(part)).gather(0, order).view(part.dtype), x)
+        value, (place, doubt) = self._on_rows(partial(rows.LocateOp.get, op.kind.data), x, 0)
+        results = value, Estimate(indices.gather(0, place), doubt)
+        return [_map(lambda part: part.reshape(kept), result) for result in results]
+
+    def _along_row(self, op: body.ScanOp | body.SortOp, args: list[Estimate]) -> list[Estimate]:
+        """Here a scan covers every block, so it needs no start."""
+        (axis,) = op.axes
+        dim = list(self._extents).index(axis)
+        shape = _common_shape(self._names[axis], *(arg.value for arg in args))
+        x, *others = (_map(lambda part: part.expand(shape), arg) for arg in args)
+        if isinstance(op, body.SortOp):
+            value, (place, doubt) = self._on_rows(
+                partial(rows.SortOp.get, descending=bool(op.descending)), x, dim
+            )
+            results = [value, Estimate(place.int(), doubt)]
+            return (
+                [_map(lambda part: part.narrow(dim, 0, 1), k) for k in results]
+                if op.gives_one_value
+                else results
+            )
+        results = self._on_rows(
+            partial(rows.ScanOp.get, op.kind.data, reverse=bool(op.reverse)), x, dim
+        )
+        if op.kind.data in rows.LOCATING_KINDS:
+            value, (place, doubt) = results
+            results = [value, Estimate(others[0].value.gather(dim, place), doubt)]
+        return results
+
+    def _on_rows(
+        self, make: Callable[[SSAValue, int], rows.RowOp], x: Estimate, dim: int
+    ) -> list[Estimate]:
+        type_ = Tensor(DTYPES[x.value.dtype], tuple(map(as_expr, x.value.shape)))
+        return propagate(self._evaluator, make(AllocOp.of((), [type_]).result, dim), [x])
 
     def _memory(self, type_: Tensor, x: torch.Tensor) -> torch.Tensor:
         """An argument as the kernel addresses it."""
@@ -238,6 +298,10 @@ class _Launch:
 
 def _map(function: Callable[[torch.Tensor], torch.Tensor], x: Estimate) -> Estimate:
     return Estimate(function(x.value), None if x.radius is None else function(x.radius))
+
+
+def _common_shape(*values: torch.Tensor) -> list[int]:
+    return [max(sizes) for sizes in zip(*(value.shape for value in values))]
 
 
 def _with_radius(x: Estimate) -> Estimate:

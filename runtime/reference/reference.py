@@ -27,6 +27,7 @@ from fuser.dialects.fusion.program import (
     entry_of,
     with_named_sizes,
 )
+from fuser.dialects.fusion.rows import RowOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp, WriteOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.dialects.text import IRError
@@ -41,6 +42,7 @@ from fuser.runtime.library.torch_elementwise import (
     in_order,
 )
 from fuser.runtime.reference.batches import without_batches
+from fuser.runtime.reference.rows import along_rows
 
 T = TypeVar("T")
 Tensors = Sequence[torch.Tensor]
@@ -132,6 +134,8 @@ class Evaluator:
         if not op.results:
             raise IRError.at(op, "the reference evaluates only the fusion dialect")
         shape = self._numbers(tensor(op.results[0]).shape)
+        if isinstance(op, RowOp):
+            return along_rows(op, args[0], shape[op.dim.data])
         if not isinstance(op, MOVING_OPS):
             return [self._value(op, args, shape)]
         # Not all of torch's ops take fp8 or uint64, so those are moved as integers.

@@ -140,6 +140,8 @@ def _function(op: Operation, dtype: np.dtype[Any]) -> Callable[..., Array]:
             return _on_unsigned(_RELATIONS[predicate - 4])
         case arith.CmpfOp():
             return _RELATIONS[_FLOAT_RELATIONS[op.predicate.value.data]]
+        case arith.BitcastOp():
+            return lambda x: x.view(dtype)
         case arith.FPToSIOp():
             return lambda x: _saturate(x, dtype)
         case arith.FPToUIOp():

@@ -442,6 +442,7 @@ def test_a_bad_call_says_why_and_changes_nothing(error, call, reason):
         ("e.set_memory_type(MemoryType['global'])", "no other tensor is"),
         ("x.cache_after(LoadStoreOpType.cp_async)", "cp_async needs shared memory"),
         ("fd.add_output(fd.ops.matmul(e, fd.ops.permute(e, [1, 0])))", "no MMA scheduling"),
+        ("fd.add_output(fd.ops.cumsum(e, 1))", "cannot describe a fusion.scan"),
         ("fd.add_output(fd.ops.neg(fd.ops.segment_set(e)))", "segment_set asks for a cut"),
         ("fd.add_output(fd.ops.sum(fd.ops.sum(e, [0]), [0]))", "to be one kernel"),
     ],

@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import DEVICE, slow_except
 
+from fuser.dialects.common.integers import next_power_of_two
 from fuser.dialects.text import IRError, parse_module
 from fuser.runtime.program import Options, Program
 
@@ -28,6 +29,7 @@ class Kernel:
     expected: Callable
     keepable: tuple[str, ...] = ()
     may_merge: bool = False
+    needs_powers_of_two: bool = False
 
 
 KERNELS = {
@@ -89,7 +91,60 @@ KERNELS = {
         lambda x, row, column: {"full": x - (x * row).sum(1, True), "columns": x.sum(0)},
         ("%x0", "%row0"),
     ),
+    "argmax": Kernel(
+        """%coarse = fusion.floor %x : f32
+        %j = sched.index j : i64
+        %top, %place = sched.reduce argmax %coarse, %j over [j] : f32, i64
+        %rows = fusion.cast %place : f32""",
+        lambda x, *_: {"rows": x.floor().argmax(1)},
+    ),
+    "scan_and_sum": Kernel(
+        """%top = sched.reduce max %x over [j] : f32
+        %shifted = fusion.sub %x, %top : f32
+        %prefix = sched.scan logsumexp %shifted over [j] : f32
+        %rows = sched.reduce sum %prefix over [j] : f32
+        %full = fusion.add %prefix, %rows : f32""",
+        lambda x, *_: {
+            "full": (prefix := (x - x.amax(1, True)).logcumsumexp(1)) + prefix.sum(1, True),
+            "rows": prefix.sum(1),
+        },
+        ("%x0", "%prefix"),
+    ),
+    "scan_up_columns": Kernel(
+        """%moved = fusion.mul %x, %column : f32
+        %prefix = sched.scan sum %moved over [i] reverse : f32
+        %full = fusion.add %prefix, %row : f32""",
+        lambda x, row, column: {"full": (x * column).flip(0).cumsum(0).flip(0) + row},
+    ),
+    "running_argmin": Kernel(
+        """%coarse = fusion.floor %x : f32
+        %j = sched.index -j : i64
+        %least, %place = sched.scan argmin %coarse, %j over [j] : f32, i64
+        %full = fusion.cast %place : f32
+        %rows = sched.reduce sum %least over [j] : f32""",
+        lambda x, *_: {"full": -(run := x.floor().cummin(1)).indices, "rows": run.values.sum(1)},
+    ),
+    "sort": Kernel(
+        """%sorted, %place = sched.sort %x0 over [j] descending : T, i32
+        %wide = fusion.cast %place : f32
+        %full = fusion.add %wide, %x : f32""",
+        lambda x, *_: {"full": x.argsort(dim=1, descending=True, stable=True) + x},
+        ("%x0",),
+        needs_powers_of_two=True,
+    ),
+    "least_three": Kernel(
+        """%sorted, %place = sched.sort %x over [j] first 4 : f32, i32
+        %is_taken = sched.holds [j < 3] : i1
+        %zero = fusion.constant 0.0 : f32
+        %taken = fusion.where %is_taken, %sorted, %zero : f32
+        %rows = sched.reduce sum %taken over [j] : f32""",
+        lambda x, *_: {"rows": x.sort(1).values[:, :3].sum(1)},
+        needs_powers_of_two=True,
+    ),
 }
+ORDERED = ["argmax", "scan_and_sum", "scan_up_columns", "running_argmin", "sort", "least_three"]
+UNORDERED = [name for name in KERNELS if name not in ORDERED]
+UNBUFFERED = {"scan_up_columns", "sort", "least_three"}
 OUTPUTS = {
     "full": ("[m, n]", "i*n + j"),
     "rows": ("[m]", "i"),
@@ -127,14 +182,15 @@ def draw_loops(rng, kernel, m, n):
             loops[at - 1 : at + 1] = [merged]
             continue
         by = rng.choice([1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 32, 64])
+        by = next_power_of_two(by) if kernel.needs_powers_of_two else by
         steps.append(f"sched.split {name} by {by} into [{name}o, {name}i]")
         outer = Loop(f"{name}o", -(-extent // by), is_constant)
         loops[at : at + 1] = [outer, Loop(f"{name}i", by, True)]
     for at, loop in enumerate(loops):
         if not loop.is_constant and rng.random() < 0.5:
-            loops[at] = replace(
-                loop, extent=loop.extent + rng.choice([0, 0, 1, 3]), is_constant=True
-            )
+            extent = loop.extent + rng.choice([0, 0, 1, 3])
+            extent = next_power_of_two(extent) if kernel.needs_powers_of_two else extent
+            loops[at] = replace(loop, extent=extent, is_constant=True)
             steps.append(f"sched.bound {loop.name} to {loops[at].extent}")
     return steps, loops
 
@@ -215,7 +271,7 @@ def draw(name, seed, is_buffered=False):
     x, row, column = (torch.randn(count).to(DEVICE, torch_dtype) for count in counts)
     inputs = [x[sizes["o"] :].view(m, n), row, column]
     expected = kernel.expected(inputs[0].double(), row.double(), column.double()[:, None])
-    has_exchange = "sched.reduce" not in kernel.body and rng.random() < 0.4 and not is_buffered
+    has_exchange = " over " not in kernel.body and rng.random() < 0.4 and not is_buffered
     while True:
         if is_buffered:
             steps, order, buffers = draw_buffered(rng, kernel, n)
@@ -246,8 +302,15 @@ def check(text, inputs, expected):
         torch.testing.assert_close(output, wanted.float(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", ORDERED)
+def test_schedule_changes_no_order(name, seed):
+    check(*draw(name, seed))
+
+
 @pytest.mark.parametrize("seed", slow_except(range(8), [0, 1]))
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", UNORDERED)
 @pytest.mark.sweep
 def test_schedule_changes_no_result(name, seed):
     text, inputs, expected = draw(name, seed)
@@ -256,7 +319,7 @@ def test_schedule_changes_no_result(name, seed):
 
 
 @pytest.mark.parametrize("seed", slow_except(range(3), [0]))
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", UNORDERED)
 @pytest.mark.sweep
 def test_buffers_change_no_result(name, seed):
     text, inputs, expected = draw(name, seed, is_buffered=True)
@@ -282,7 +345,7 @@ if __name__ == "__main__":
     failures = 0
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         for name in KERNELS:
-            text, inputs, expected = draw(name, seed, is_buffered=seed % 3 == 0)
+            text, inputs, expected = draw(name, seed, seed % 3 == 0 and name not in UNBUFFERED)
             try:
                 check(text, inputs, expected)
             except Exception as error:

@@ -219,7 +219,7 @@ def test_dynamic_sizes_share_one_definition_and_one_plan():
 
 def test_a_kernel_gets_a_size_that_its_operand_has_only_in_a_product():
     def function(x):
-        return x.flatten().cumsum(0).sin()[: x.shape[0]].cos()
+        return x.flatten().i0().sin()[: x.shape[0]].cos()
 
     run = compiled(function, dynamic=True)
     for x in randn(3, 4), randn(6, 2):
@@ -229,7 +229,8 @@ def test_a_kernel_gets_a_size_that_its_operand_has_only_in_a_product():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.cumsum(0), "no translation for this op"),
+        (lambda x: x.median(), "no translation for this op"),
+        (lambda x: x.new_ones(2000).sort()[0], "it keeps more than 1024 of a row"),
         (lambda x: x.to(torch.uint16), "torch.uint16 is not supported"),
         (lambda x: x.to(torch.complex64).var(), "no translation for complex numbers"),
         (lambda x: x.to("meta"), "it copies between devices"),

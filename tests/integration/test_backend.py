@@ -77,7 +77,7 @@ def test_bad_settings_are_refused(settings, message):
 PROGRAMS = {
     "mlp": (mlp, mlp_inputs),
     "ops without a kernel": (
-        lambda x: (x.sin().cumsum(1).relu().sort(1)[0] * 2, torch.linalg.qr(x + 1)[1].abs()),
+        lambda x: (x.sin().i0().relu().median(1)[0] * 2, torch.linalg.qr(x + 1)[1].abs()),
         lambda: [randn(5, 5)],
     ),
     "views as results": (

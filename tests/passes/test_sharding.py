@@ -44,6 +44,7 @@ LIBRARY_CALLS = {
     ),
     "topk": (lambda ops, x: ops.topk(x, 2, 1, sorted=True), lambda r: [r(4, 4)]),
     "argsort": (lambda ops, x: ops.argsort(x, 0), lambda r: [r(4, 4)]),
+    "scan and argmax": (lambda ops, x: ops.argmax(ops.cumsum(x, 1), 1), lambda r: [r(4, 4)]),
     "scatter": (
         lambda ops, x, index: ops.scatter(x, index, ops.neg(x), 0),
         lambda r: [r(4, 4), indices(4, 4)],

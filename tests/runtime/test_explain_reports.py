@@ -156,7 +156,7 @@ def test_floor_leaves_out_what_lies_between_steps():
 
 
 def through_a_library_call(ops, x):
-    y = ops.cumsum(total := ops.sum(x, [1]), 0)
+    y = ops.scatter(total := ops.sum(x, [1]), ops.iota(2), 0.0, 0)
     return ops.add(total, y)
 
 
@@ -166,8 +166,9 @@ def through_a_library_call(ops, x):
         (lambda ops, x: ops.div(x, ops.sum(x)), "segment1, .* its result: the rows are too few"),
         (lambda ops, x: ops.sum(x), "spans the grid, so segment0_finish combines"),
         (lambda ops, x: ops.neg(ops.segment_set(ops.exp(x))), "a boundary was asked for"),
-        (lambda ops, x: ops.cumsum(ops.exp(x), 0), "cumsum0 is a library call"),
-        (through_a_library_call, "segment1, .*: cumsum0 must run between them"),
+        (lambda ops, x: ops.sort(ops.exp(x))[0], "sort0 is a library call"),
+        (lambda ops, x: ops.cumsum(ops.reshape(ops.exp(x), [-1]), 0), "segment0 needs a start"),
+        (through_a_library_call, r"segment\d, .*: scatter0 must run between them"),
         (
             lambda ops, x: ops.add(x, ops.sum(x, [1])),
             "segment1, which reads its result: a reduction's result is used outside its own row",

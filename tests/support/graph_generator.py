@@ -344,6 +344,19 @@ class _Generator:
         elif all(t.double().nan_to_num(0, 0, 0).abs().le(64).all() for t in self.values[x]):
             self.step(self.pick(INEXACT_STEPS), x, dims=dims)
 
+    def draw_scan(self, x):
+        name = self.pick(["cumsum", "cumsum", "cummax", "cummin"])
+        self.step("scan", x, name=name, dim=self.dim(x), dtype=common_dtype(self.dtype(x)))
+
+    def draw_selection(self, x):
+        dim, flag, way = self.dim(x), self.chance(0.5), self.random.random()
+        if way < 0.3:
+            self.step("locate", x, name=self.pick(["argmax", "argmin"]), dim=dim, keepdim=flag)
+        elif way < 0.6:
+            self.step("sort", x, dim=dim, descending=flag, result=self.pick([0, 1]))
+        else:
+            self.step("top", x, k=self.pick([0, 1, 2, 2, 3, 4, 8]), dim=dim, largest=flag)
+
     def draw_matmul(self, x):
         if self.rank(x) >= 2:
             y = self.operand(lambda v: self.rank(v) == 2 and self.shape(v)[1] == self.shape(x)[-1])
@@ -376,6 +389,8 @@ class _Generator:
             self.draw_cat: 2,
             self.draw_gather: 1,
             self.draw_reduction: 3,
+            self.draw_scan: 1,
+            self.draw_selection: 1,
             self.draw_matmul: 0.4,
             self.draw_boundary: 0.5,
             self.draw_update: 0.7,

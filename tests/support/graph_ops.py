@@ -176,6 +176,19 @@ class OnTorch(Steps):
         function = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[name]
         return function(x.to(dtype), dims, keepdim)
 
+    def scan(self, x, name, dim, dtype):
+        result = getattr(torch, name)(x.to(dtype), dim)
+        return result if name == "cumsum" else result.values
+
+    def locate(self, x, name, dim, keepdim):
+        return getattr(torch, name)(x.double(), dim, keepdim)
+
+    def sort(self, x, dim, descending, result):
+        return x.sort(dim=dim, descending=descending, stable=True)[result]
+
+    def top(self, x, k, dim, largest):
+        return x.sort(dim=dim, descending=largest).values.narrow(dim, 0, k)
+
     def var_mean(self, x, dims):
         if not (x.numel() and x.isfinite().all()):
             raise RuntimeError("the variance is not defined")
@@ -230,6 +243,19 @@ class OnFuser(Steps):
 
     def reduce(self, x, name, dims, keepdim, dtype):
         return getattr(self.ops, name)(self.cast(x, dtype), dims, keepdim)
+
+    def scan(self, x, name, dim, dtype):
+        # As in nvFuser, an expanded dimension is refused. A cat hides that it is one.
+        return getattr(self.ops, name)(self.ops.cat([self.cast(x, dtype)], dim), dim)
+
+    def locate(self, x, name, dim, keepdim):
+        return getattr(self.ops, name)(x, dim, keepdim)
+
+    def sort(self, x, dim, descending, result):
+        return self.ops.sort(x, dim, descending)[result]
+
+    def top(self, x, k, dim, largest):
+        return self.ops.topk(x, k, dim, largest, sorted=True)[0]
 
     def var_mean(self, x, dims):
         return self.ops.var_mean(x, dims, 0, True)

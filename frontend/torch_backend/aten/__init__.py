@@ -9,6 +9,7 @@ from fuser.frontend.torch_backend.aten import (  # noqa: F401  (they register th
     pooling,
     reductions,
     resampling,
+    rows,
     views,
     writes,
 )

@@ -9,7 +9,7 @@ from functools import partial
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ZERO
 from fuser.dialects.fusion.ops import MaxOp, MinOp, ProdOp, ReductionOp
-from fuser.dialects.fusion.values import Operand, Value, compute_type, where
+from fuser.dialects.fusion.values import Operand, Value, compute_type
 from fuser.frontend.torch_backend.aten.rules import Result, Untranslatable, rule
 
 Dims = int | Sequence[int] | None
@@ -49,27 +49,10 @@ def _quantify(
     return x.to(DType.i1).reduce(reduction, [] if dims == [] else reduced_dims(x, dims), keepdim)
 
 
-def _locate(
-    reduction: type[ReductionOp], out: Result, x: Value, dim: int | None, keepdim: bool
-) -> list[Value]:
-    """The maximum or minimum, and the first index that holds it or a NaN."""
-    x = x.rounded()
-    if dim is None or not x.rank:
-        x, dim = x.reshape([x.count(range(x.rank))]), 0
-    dim = x.dim(dim)
-    best = x.reduce(reduction, [dim], keepdim=True)
-    indices = where(x.eq(best) | x.isnan(), x.positions(dim), x.shape[dim])
-    return [each.reshape(out.shape) for each in (best, indices.reduce(MinOp, [dim], keepdim=False))]
-
-
 rule("amax max.default")(partial(_extreme, MaxOp))
 rule("amin min.default")(partial(_extreme, MinOp))
 rule("any.default any.dim any.dims", takes_complex=True)(partial(_quantify, MaxOp))
 rule("all.default all.dim all.dims", takes_complex=True)(partial(_quantify, MinOp))
-rule("max.dim")(partial(_locate, MaxOp))
-rule("min.dim")(partial(_locate, MinOp))
-rule("argmax")(lambda *args: _locate(MaxOp, *args)[1])
-rule("argmin")(lambda *args: _locate(MinOp, *args)[1])
 rule("aminmax")(lambda *args: [_extreme(MinOp, *args), _extreme(MaxOp, *args)])
 
 

@@ -1,0 +1,158 @@
+"""Ops for which the order of the elements along one dimension matters: scans and selections."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, Self
+
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, var_result_def
+
+from fuser.dialects.common.attributes import CountAttr, NameAttr
+from fuser.dialects.common.base import require
+from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import ONE, Expr, at_most
+from fuser.dialects.common.tensor import Shape, Tensor, TensorType, tensor
+from fuser.dialects.fusion.ops import GraphOp, Requirement, same_sizes, verify_dims
+
+LOCATING_KINDS = ("argmax", "argmin")
+"""These give an extreme and its index. NaN counts as more extreme than any number."""
+SCAN_KINDS = ("sum", "prod", "max", "min", "logsumexp", *LOCATING_KINDS)
+
+
+def verify_kind(kind: str, dtype: DType) -> None:
+    require(kind != "logsumexp" or dtype.is_float, f"{kind} needs a float operand")
+    require(
+        kind in ("sum", "prod") or not dtype.is_complex,
+        "complex numbers have no order; take abs or real first",
+    )
+
+
+class RowOp(GraphOp):
+    """Works on each *row* along `dim` by itself. The first result has the operand's dtype, and a
+    second one says where in the row each of its elements came from. An op with further clauses
+    declares `dim` again, so that it precedes them."""
+
+    input = operand_def(TensorType)
+    dim = prop_def(CountAttr)
+    outputs = var_result_def(TensorType)
+
+    @property
+    def source(self) -> Tensor:
+        return tensor(self.input)
+
+    @property
+    def length(self) -> Expr:
+        """The size of a row of the operand."""
+        return self.source.shape[self.dim.data]
+
+    @property
+    def count(self) -> Expr:
+        """The size of a row of the results."""
+        return self.type.shape[self.dim.data]
+
+    @staticmethod
+    def _results_for(value: SSAValue, dim: int, count: Expr) -> list[Tensor]:
+        source = tensor(value)
+        shape = _resized(source.shape, dim, count)
+        return [Tensor(source.dtype, shape), Tensor(DType.i64, shape)]
+
+    def _verify_results(self, has_indices: bool) -> None:
+        verify_dims([self.dim.data], self.source.rank)
+        dtypes: Sequence[DType] = (self.source.dtype, DType.i64)[: 1 + has_indices]
+        found = [(result.dtype, result.rank) for result in map(tensor, self.results)]
+        require(
+            found == [(dtype, self.source.rank) for dtype in dtypes],
+            f"expected results of rank {self.source.rank} in {' and '.join(map(str, dtypes))}",
+        )
+
+    def _rows_of(self, count: Expr) -> Iterator[Requirement]:
+        shape = _resized(self.source.shape, self.dim.data, count)
+        for result in self.results:
+            yield from same_sizes(shape, tensor(result).shape, "the given and the declared sizes")
+
+
+def _resized(shape: Shape, dim: int, size: Expr) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+@irdl_op_definition
+class ScanOp(RowOp):
+    """Element `i` is the reduction of the elements up to `i` or, with `reverse`, from `i` on. Of
+    equal extremes, the one nearest to `i` gives the index. Narrow floats accumulate in f32."""
+
+    name = "fusion.scan"
+    LEADING: ClassVar = "kind"
+    kind = prop_def(NameAttr)
+    dim = prop_def(CountAttr)
+    reverse = opt_prop_def(UnitAttr)
+
+    @classmethod
+    def get(cls, kind: str, value: SSAValue, dim: int, reverse: bool = False) -> Self:
+        results = cls._results_for(value, dim, tensor(value).shape[dim])
+        results = results[: 1 + (kind in LOCATING_KINDS)]
+        return cls.of([value], results, kind=kind, dim=dim, reverse=reverse)
+
+    def verify_types(self) -> None:
+        kind = self.kind.data
+        require(kind in SCAN_KINDS, f"unknown kind {kind}; the kinds are {', '.join(SCAN_KINDS)}")
+        verify_kind(kind, self.source.dtype)
+        self._verify_results(has_indices=kind in LOCATING_KINDS)
+
+    def requirements(self) -> Iterator[Requirement]:
+        return self._rows_of(self.length)
+
+
+@irdl_op_definition
+class LocateOp(RowOp):
+    """The extreme of each row, and the first index that holds it. `dim` stays, with size 1."""
+
+    name = "fusion.locate"
+    LEADING: ClassVar = "kind"
+    kind = prop_def(NameAttr)
+
+    @classmethod
+    def get(cls, kind: str, value: SSAValue, dim: int) -> Self:
+        return cls.of([value], cls._results_for(value, dim, ONE), kind=kind, dim=dim)
+
+    def verify_types(self) -> None:
+        require(self.kind.data in LOCATING_KINDS, f"expected {' or '.join(LOCATING_KINDS)}")
+        verify_kind(self.kind.data, self.source.dtype)
+        self._verify_results(has_indices=True)
+
+    def requirements(self) -> Iterator[Requirement]:
+        yield Requirement(at_most(1, self.length), "an empty row has no extreme")
+        yield from self._rows_of(ONE)
+
+
+@irdl_op_definition
+class SortOp(RowOp):
+    """The first elements of each sorted row, as many as the results have room for. Equal elements
+    keep their order unless it is `unstable`, and NaN is greater than any number."""
+
+    name = "fusion.sort"
+    dim = prop_def(CountAttr)
+    descending = opt_prop_def(UnitAttr)
+    unstable = opt_prop_def(UnitAttr)
+
+    @classmethod
+    def get(
+        cls,
+        value: SSAValue,
+        dim: int,
+        descending: bool,
+        count: Expr | None = None,
+        unstable: bool = False,
+    ) -> Self:
+        results = cls._results_for(value, dim, tensor(value).shape[dim] if count is None else count)
+        return cls.of([value], results, dim=dim, descending=descending, unstable=unstable)
+
+    def verify_types(self) -> None:
+        verify_kind("sort", self.source.dtype)
+        self._verify_results(has_indices=True)
+
+    def requirements(self) -> Iterator[Requirement]:
+        reason = f"a row of {self.length} has no first {self.count} elements"
+        yield Requirement(at_most(self.count, self.length), reason)
+        yield from self._rows_of(self.count)
