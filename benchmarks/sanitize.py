@@ -78,6 +78,12 @@ GATED = Workload(
     gated,
     lambda x, gate, up: (x @ gate.T, (x @ gate.T).relu() * (x @ up.T)),
 )
+ODD_PITCH = Workload(
+    (),
+    lambda random, m, n: (random(m, 330), random(330, n)),
+    lambda b, x, w: b.matmul(b.narrow(x), b.narrow(w)),
+    lambda x, w: x @ w,
+)
 GRADIENT = Workload(
     (),
     lambda random, m, n: (random(m, 328), random(328, n), random(m, n)),
@@ -164,6 +170,7 @@ KINDS = {
     "one row, normed": Kind(NORMED, (1, 520), "inner_persistent", ("prefetch(",)),
     "two products": Kind(GATED, (300, 200), "matmul", ("wgmma",)),
     "product, odd rows": Kind(GATED, (300, 75), "matmul", ("wgmma",)),
+    "product, odd pitch": Kind(ODD_PITCH, (300, 75), "matmul", ("mma_sync",)),
     "product, column sums": Kind(GRADIENT, (300, 200), "matmul", ("wgmma",), launches=2),
 }
 

@@ -10,7 +10,18 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.dialects import gpu
-from xdsl.dialects.builtin import I1, I64, IndexType, MemRefType, UnitAttr, VectorType, f32, i64
+from xdsl.dialects.builtin import (
+    I1,
+    I64,
+    IndexType,
+    MemRefType,
+    UnitAttr,
+    VectorType,
+    bf16,
+    f16,
+    f32,
+    i64,
+)
 from xdsl.ir import (
     BlockArgument,
     Dialect,
@@ -34,7 +45,7 @@ from xdsl.traits import ConstantLike, EffectInstance, MemoryEffect, MemoryEffect
 
 from fuser.dialects.common.attributes import CountAttr, CountsAttr, NameAttr
 from fuser.dialects.common.base import GpuLevelOp, require
-from fuser.dialects.cuda import element_type, is_shared
+from fuser.dialects.cuda import Reads, Writes, element_type, is_shared
 from fuser.dialects.sched.tensor_cores import ROW_BYTES as ROW_BYTES
 
 WARPGROUP = 128
@@ -71,12 +82,15 @@ class TensorMapOp(GpuLevelOp):
 
     After the memory come its offset, the size of each dimension from the innermost, and the stride
     of each but the first. All are parameters or constants, since the host encodes the map.
+
+    With `vector`, threads copy the boxes in place of TMA, and so many elements at a time.
     """
 
     name = "ptx.tensor_map"
     memory = operand_def(MemRefType)
     layout = var_operand_def(IndexType)
     box = prop_def(CountsAttr)
+    vector = opt_prop_def(CountAttr)
     result = result_def(TensorMapType)
     traits = traits_def(_AsItsUsers())
 
@@ -325,11 +339,68 @@ class MatrixMoveOp(GpuLevelOp):
 @irdl_op_definition
 class LoadMatrixOp(MatrixMoveOp):
     name = "ptx.ldmatrix"
+    transposed = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition
 class StoreMatrixOp(MatrixMoveOp):
     name = "ptx.stmatrix"
+
+
+@irdl_op_definition
+class CopyOp(GpuLevelOp):
+    """`cp.async`: starts to fill `vector` elements of shared memory, the first `count` of them from
+    global memory and the rest with zeros."""
+
+    name = "ptx.copy"
+    target = operand_def(MemRefType)
+    offset = operand_def(IndexType)
+    source = operand_def(MemRefType)
+    index = operand_def(IndexType)
+    count = operand_def(IndexType)
+    vector = prop_def(CountAttr)
+    traits = traits_def(Reads("source"), Writes("target"))
+
+    def verify_(self) -> None:
+        _verify_shared(self.target)
+        is_alike = element_type(self.source) == element_type(self.target)
+        require(is_alike and not is_shared(self.source), "expected global memory of the same type")
+        size = self.vector.data * itemsize_of(self.target)
+        require(size in (4, 8, 16), f"a copy has 4, 8 or 16 bytes, not {size}")
+
+
+@irdl_op_definition
+class CopyCommitOp(GpuLevelOp):
+    """Makes one group of the thread's copies that were started since the last."""
+
+    name = "ptx.copy_commit"
+
+
+@irdl_op_definition
+class CopyWaitOp(GpuLevelOp):
+    """Waits for all of the thread's groups of copies but the last `pending`."""
+
+    name = "ptx.copy_wait"
+    pending = prop_def(CountAttr)
+
+
+@irdl_op_definition
+class MmaOp(GpuLevelOp):
+    """`mma.sync`: a warp adds a product of 16 by 16 and 16 by 8 to four accumulators from `first`
+    on. The factors are the four registers of `lhs`, and two of `rhs` from `rhs_first` on."""
+
+    name = "ptx.mma"
+    accumulators = operand_def(MemRefType)
+    first = operand_def(IndexType)
+    lhs = operand_def(MemRefType)
+    rhs = operand_def(MemRefType)
+    rhs_first = operand_def(IndexType)
+
+    def verify_(self) -> None:
+        require(element_type(self.accumulators) == f32, "the accumulators must be f32")
+        pairs = [VectorType(element, [2]) for element in (bf16, f16)]
+        is_pair = element_type(self.lhs) == element_type(self.rhs) in pairs
+        require(is_pair, "each register of both factors holds two bf16, or two f16")
 
 
 @irdl_op_definition
@@ -429,6 +500,10 @@ Ptx = Dialect(
         ProxyFenceOp,
         LoadMatrixOp,
         StoreMatrixOp,
+        CopyOp,
+        CopyCommitOp,
+        CopyWaitOp,
+        MmaOp,
         DescriptorOp,
         WgmmaOp,
         WgmmaFenceOp,

@@ -73,11 +73,12 @@ class RingType(ParametrizedAttribute, TypeAttribute):
 @irdl_op_definition
 class RingOp(GpuLevelOp):
     """Shared memory for `depth` stages. A stage holds the tiles of loads that follow each other,
-    and so many warps of the block are its `readers`."""
+    and so many warps of the block are its `readers`. They fill it too, if it is `by_threads`."""
 
     name = "tile.ring"
     depth = prop_def(CountAttr)
     readers = prop_def(CountAttr)
+    by_threads = opt_prop_def(UnitAttr)
     result = result_def(RingType)
 
     def verify_(self) -> None:

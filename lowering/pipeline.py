@@ -12,6 +12,7 @@ from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.program import entry_of, is_sharded
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.lowering.tiles.lower_tiles import LowerTilesPass
+from fuser.lowering.tiles.multistage import MultistagePass
 from fuser.lowering.tiles.pipeline_loads import PipelineLoadsPass
 from fuser.lowering.tiles.specialize_warps import SpecializeWarpsPass
 from fuser.passes.pipeline import (
@@ -30,7 +31,8 @@ from fuser.passes.segmentation.segment import is_scheduled_by_hand
 def lowering_passes(exact: bool = False) -> list[ModulePass]:
     return [
         LowerToGpuPass(exact),
-        PipelineLoadsPass(),  # these three concern only kernels with products
+        MultistagePass(),  # these four concern only kernels with products
+        PipelineLoadsPass(),
         SpecializeWarpsPass(),
         LowerTilesPass(),
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
 
@@ -77,11 +78,15 @@ def register_budgets(consumer_warpgroups: int) -> RegisterBudgets:
 @irdl_op_definition
 class TensorizeOp(ScheduleOp):
     """Computes the products on tensor cores. The innermost loops along `rows` and `columns` must be
-    those of `ACCUMULATOR_LAYOUT`, so that each thread goes on with the elements that it holds."""
+    those of `ACCUMULATOR_LAYOUT`, so that each thread goes on with the elements that it holds.
+
+    With `mma_sync`, the kernel uses neither `wgmma` nor TMA, so any card and any pitch will do.
+    """
 
     name = "sched.tensorize"
     rows = prop_def(NameAttr)
     columns = prop_def(NameAttr)
+    mma_sync = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition
@@ -238,6 +243,20 @@ def verify_tensor_cores(ops: Sequence[Operation], flow: Dataflow, nest: LoopNest
         require(rings[lhs] == rings[rhs], "the factors of a product must share a ring")
     depths = {(op.ring, op.depth) for op in places if op.ring}
     require(len(depths) == len(set(rings.values())), "a ring has one depth")
+    if tensorize[0].mma_sync:
+        is_plain = not cluster and persist[0].team_count == 1
+        require(is_plain, "mma_sync goes with neither clusters nor teams")
+        _verify_one_ring(flow, [op for op in places if op.depth])
+
+
+def _verify_one_ring(flow: Dataflow, in_shared: Sequence[PlaceOp]) -> None:
+    factors = {value for op in flow.contractions for value in op.factors}
+    require(all(tensor(x).dtype.itemsize == 2 for x in factors), "mma_sync takes 16-bit factors")
+    is_deep = all(op.value in factors and op.depth and op.depth.data > 1 for op in in_shared)
+    require(
+        is_deep and len({op.ring for op in in_shared}) == 1,
+        "with mma_sync, shared memory holds only the factors, in one ring of at least 2 stages",
+    )
 
 
 def epilogue_objection(flow: Dataflow) -> str | None:

@@ -26,8 +26,12 @@ _CALLS = {
     "ptx.tma_store": "tma_store({0}, {1} + {2}{rest})",
     "ptx.tma_store_wait": "tma_store_wait<{pending}>()",
     "ptx.proxy_fence": "proxy_fence()",
-    "ptx.ldmatrix": "load_matrices({0} + {1}, {2} + {3})",
+    "ptx.ldmatrix": "load_matrices<{transposed}>({0} + {1}, {2} + {3})",
     "ptx.stmatrix": "store_matrices({0} + {1}, {2} + {3})",
+    "ptx.copy": "copy_or_zero<{vector}>({0} + {1}, {2} + {3}, {4})",
+    "ptx.copy_commit": "commit_copies()",
+    "ptx.copy_wait": "wait_for_copies<{pending}>()",
+    "ptx.mma": "mma_sync({0} + {1}, {2}, {3} + {4})",
     "ptx.descriptor": "matrix_descriptor({0} + {1}, {panel})",
     "ptx.wgmma": "wgmma_n{columns}_{dtype}<{lhs_transposed}, {rhs_transposed}>"
     "({0} + {1}, {2}, {3}, {4})",

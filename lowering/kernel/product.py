@@ -12,10 +12,10 @@ results are dropped: by TMA, or by the mask of a second sweep that only stores a
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import groupby
 
 from xdsl.dialects import gpu
 from xdsl.dialects.builtin import IntegerAttr, i1, i64
@@ -42,6 +42,7 @@ from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Loop, Piece, count, position
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.dialects.sched.tensor_cores import BlockTile, PersistOp, PlaceOp, TensorizeOp, step_of
+from fuser.lowering.emit.arithmetic import constant
 from fuser.lowering.emit.emitter import INDEX, X
 from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.context import Held, producers_of
@@ -64,9 +65,11 @@ class ProductLowering(KernelLowering):
         name = kernel.sym_name.data
         if not kernel.ops_of(TensorizeOp):
             raise PassFailedException(f"@{name} has a product, so it needs sched.tensorize")
-        if not facts.device.has_wgmma:
+        tensorize = kernel.ops_of(TensorizeOp)[0]
+        self._has_tma = not tensorize.mma_sync
+        if self._has_tma and not facts.device.has_wgmma:
             raise PassFailedException(f"@{name} needs the tensor cores of compute capability 9.0")
-        self._tile = BlockTile(kernel.ops_of(TensorizeOp)[0], kernel.nest())
+        self._tile = BlockTile(tensorize, kernel.nest())
         self._persist = kernel.ops_of(PersistOp)[0]
         self._places = {op.value: op for op in kernel.ops_of(PlaceOp)}
         self._views = self._strided_views(kernel, facts)  # they may add facts, so they come first
@@ -88,7 +91,8 @@ class ProductLowering(KernelLowering):
             if isinstance(access, LoadOp | StoreOp) and self._is_in(Memory.SHARED, access):
                 span = spans.get(access, (columns, rows))
                 try:
-                    view = views[access] = strided_view(access, span, kernel.extents, facts)
+                    view = strided_view(access, span, kernel.extents, facts, self._has_tma)
+                    views[access] = view
                     is_narrow = tensor(access.buffer).dtype.itemsize == _PAIR
                     if access not in factors and not (view.axes[0] == columns and is_narrow):
                         raise NotStrided("it has no 16-bit elements that lie along the columns")
@@ -133,7 +137,7 @@ class ProductLowering(KernelLowering):
             loads = (op for op in flow.ops if isinstance(op, LoadOp))
             early = [op.result for op in loads if self._is_in(Memory.REGISTERS, op)]
             self._fill(self._unmasked, early, held)
-            for _, products in groupby(flow.contractions, lambda op: op.axis):
+            for _, products in itertools.groupby(flow.contractions, lambda op: op.axis):
                 self._multiply(list(products), held)
             self._start(flow.reductions)
             self._epilogue(held)
@@ -201,13 +205,22 @@ class ProductLowering(KernelLowering):
             memory = self._arguments[op.buffer]
             assert isinstance(memory, SSAValue)
             with out.at(op):
-                map_ = ptx.TensorMapOp.get(memory, *layout, box=box, gives=[ptx.TensorMapType()])
+                map_ = ptx.TensorMapOp.get(
+                    memory,
+                    *layout,
+                    box=box,
+                    vector=None if self._has_tma else view.vector,
+                    gives=[ptx.TensorMapType()],
+                )
                 self._maps[op] = out.add(map_)
             map_.result.name_hint = f"{op.buffer.name_hint or 'tensor'}_map"
             if (place := self._place_of(op)) and place.ring:
                 if place.ring.data not in rings:
                     ring = tile.RingOp.get(
-                        depth=place.depth, readers=self._warps, gives=[tile.RingType()]
+                        depth=place.depth,
+                        readers=self._warps,
+                        by_threads=not self._has_tma,
+                        gives=[tile.RingType()],
                     )
                     rings[place.ring.data] = out.add(ring)
                     ring.result.name_hint = "ring"
@@ -264,24 +277,22 @@ class ProductLowering(KernelLowering):
         sums = {op: self._accumulators(op, held) for op in products}
         stride = step_of(products[0])
         steps = out.known.simplify(products[0].length.ceil_div(stride))
+        if not self._has_tma:
+            self._clear([sums[op] for op in products if not op.onto])
+            steps = self._named(out.index(steps))  # even one step needs the loop that is pipelined
         with out.loop(steps, "step", unroll=False) as counter:
             step = self._named(counter, steps)
             tiles = self._load_tiles(
                 (f for pair in factors.values() for f in pair), {axis: step * stride}
             )
             always = out.constant(IntegerAttr(1, i1))
-            is_later = out.test([less(0, step)]) or always
-            with out.loops(block.slabs):
-                first = out.index(position(block.slabs) * block.columns // _PAIR)
+            is_later = (self._has_tma and out.test([less(0, step)])) or always
+            for slab in self._each_slab():
+                first = out.index(position(block.slabs).substitute(slab) * block.columns // _PAIR)
+                row = out.index(block.first_row.substitute(slab))
                 for op, (lhs, rhs) in factors.items():
                     mma = tile.MmaOp.get(
-                        *(
-                            sums[op].array,
-                            first,
-                            tiles[lhs],
-                            out.index(block.first_row),
-                            tiles[rhs],
-                        ),
+                        *(sums[op].array, first, tiles[lhs], row, tiles[rhs]),
                         always if op.onto else is_later,
                         lhs_transposed=self._views[lhs].axes[0] != axis,
                         rhs_transposed=self._views[rhs].axes[0] != axis,
@@ -289,6 +300,24 @@ class ProductLowering(KernelLowering):
                     with out.at(op):
                         out.append(mma)
         held.update((op.result, each) for op, each in sums.items())
+
+    def _each_slab(self) -> Iterator[dict[str, Expr]]:
+        """Opens the loops over the slabs. For `mma.sync` it gives their values one by one instead,
+        so that the products stand together and can share the registers of a factor."""
+        slabs = self._tile.slabs
+        if self._has_tma:
+            with self._out.loops(slabs):
+                yield {}
+        else:
+            for values in itertools.product(*(range(loop.count) for loop in slabs)):
+                yield {loop.name: as_expr(value) for loop, value in zip(slabs, values)}
+
+    def _clear(self, sums: Sequence[Tile]) -> None:
+        """`mma.sync` can only add to its accumulators."""
+        out, block = self._out, self._tile
+        with out.loops([*block.slabs, *block.panels, *block.layout[3:]]):
+            for each in sums:
+                each.write(out, constant(out, 0, DType.f32))
 
     def _accumulators(self, op: ContractOp, held: Held) -> Tile:
         """A product that adds onto an earlier one takes its registers, if nothing else needs it."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects import gpu
@@ -14,6 +15,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
+from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects import cuda, ptx, tile
 from fuser.dialects.common.base import GpuLevelOp
@@ -62,6 +64,15 @@ class Editor(Emitter):
         self.bind(name, value)
         return symbol(name)
 
+    def commit_shared_bytes(self) -> None:
+        """Makes the kernel ask for the shared memory that it has now."""
+        if self.shared_bytes > self.device.block_shared:
+            raise PassFailedException(
+                f"@{self.func.sym_name.data} needs {self.shared_bytes} bytes of shared memory; "
+                f"the device allows {self.device.block_shared}"
+            )
+        replace(self.config, shared_bytes=self.shared_bytes).attach(self.func)
+
     def warp(self) -> Expr:
         return self.named(self.write(ptx.WarpIdOp, gives=[INDEX]))
 
@@ -78,9 +89,13 @@ class Editor(Emitter):
 class TilePass(ModulePass):
     """Rewrites each function that has a `tile.ring`, and then drops the ops that lost their use."""
 
+    BY_THREADS: ClassVar[bool] = False
+    """Whether it takes the rings that all threads fill, or those that TMA does."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in cuda.gpu_funcs_of(op):
-            if any(isinstance(each, tile.RingOp) for each in func.body.block.ops):
+            rings = (each for each in func.body.block.ops if isinstance(each, tile.RingOp))
+            if any(bool(ring.by_threads) is self.BY_THREADS for ring in rings):
                 self.rewrite(Editor(func, device_spec_of(op)))
                 erase(each for each in reversed(list(func.walk())) if _is_dead(each))
 

@@ -17,17 +17,22 @@ _CHUNK = 8
 _FRAGMENT = tile.FRAGMENT_ROWS * _WIDTH
 
 
+def swizzled(out: Editor, row: Expr, column: Expr) -> Expr:
+    """The place of an element in a panel. Chunk `c` of row `r` is stored at `c xor (r mod 8)`."""
+    chunk = out.add(arith.XOrIOp(out.index(column // _CHUNK), out.index(row % 8)))
+    return row * _WIDTH + out.named(chunk) * _CHUNK + column % _CHUNK
+
+
 def _move(
     out: Editor,
     instruction: type[ptx.MatrixMoveOp],
     registers: tuple[SSAValue, ExprLike],
     memory: tuple[SSAValue, Expr],
 ) -> None:
-    """Each instruction moves 16 columns. Chunk `c` of row `r` is stored at `c xor (r mod 8)`."""
+    """Each instruction moves 16 columns."""
     (array, first), (shared, start), lane = registers, memory, out.lane()
     with out.counted(_WIDTH // (2 * _CHUNK), "part") as part:
-        chunk = out.add(arith.XOrIOp(out.index(2 * part + lane // 16), out.index(lane % 8)))
-        offset = start + lane % 16 * _WIDTH + out.named(chunk) * _CHUNK
+        offset = start + swizzled(out, lane % 16, (2 * part + lane // 16) * _CHUNK)
         out.write(instruction, array, first + 4 * part, shared, offset)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xdsl.dialects import gpu
 from xdsl.ir import SSAValue
@@ -61,12 +61,7 @@ class LowerTilesPass(TilePass):
             if out.config.cluster > 1:  # no block may leave while another can still signal it
                 out.write(ptx.WarpSyncOp)
                 self._synchronize(out)
-        if out.shared_bytes > out.device.block_shared:
-            raise PassFailedException(
-                f"@{func.sym_name.data} needs {out.shared_bytes} bytes of shared memory; "
-                f"the device allows {out.device.block_shared}"
-            )
-        replace(out.config, shared_bytes=out.shared_bytes).attach(func)
+        out.commit_shared_bytes()
 
     @staticmethod
     def _synchronize(out: Editor) -> None:

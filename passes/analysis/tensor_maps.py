@@ -1,4 +1,4 @@
-"""Sees a load or a store as a strided tensor, which is what TMA can move."""
+"""Sees a load or a store as a strided tensor, which is what a tile can be cut from."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAX_SIZE = 2**31 - 2**20
 
 
 class NotStrided(Exception):
-    """Says why TMA cannot move an access."""
+    """Says why an access cannot move as tiles."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,16 @@ class StridedView:
     strides: tuple[Expr, ...]
     """Of all axes but the first."""
     offset: Expr
+    vector: int
+    """Each row starts at a multiple of this many elements, which take at most 16 bytes."""
 
 
 def strided_view(
-    op: LoadOp | StoreOp, tile: Sequence[str], extents: Mapping[str, Expr], facts: Facts
+    op: LoadOp | StoreOp,
+    tile: Sequence[str],
+    extents: Mapping[str, Expr],
+    facts: Facts,
+    for_tma: bool = True,
 ) -> StridedView:
     """`tile` names the two axes that a tile spans, and `extents` has all that `op` may name.
     Elements must be neighbours along the first, unless they have the 16 bits that tensor cores
@@ -50,15 +56,14 @@ def strided_view(
     axes = tuple(dict.fromkeys((inner, *tile, *reversed(strides))))
     if len(axes) > MAX_MAP_RANK:
         raise NotStrided(f"it has more than {MAX_MAP_RANK} dimensions")
-    view = StridedView(
-        axes,
-        sizes=tuple(extents[axis] for axis in axes),
-        strides=tuple(strides[axis] for axis in axes[1:]),
-        offset=address.substitute(dict.fromkeys(extents, ZERO)),
-    )
+    offset = address.substitute(dict.fromkeys(extents, ZERO))
+    pitches = tuple(strides[axis] for axis in axes[1:])
     vector = ALIGNMENT // tensor(op.buffer).dtype.itemsize
-    if not all(facts.divides(vector, each) for each in (view.offset, *view.strides)):
-        raise NotStrided(f"its rows do not start on {ALIGNMENT}-byte boundaries")
+    while not all(facts.divides(vector, each) for each in (offset, *pitches)):
+        if for_tma:
+            raise NotStrided(f"its rows do not start on {ALIGNMENT}-byte boundaries")
+        vector //= 2
+    view = StridedView(axes, tuple(extents[axis] for axis in axes), pitches, offset, vector)
     limits = *(at_most(1, s) for s in view.strides), *(at_most(s, _MAX_SIZE) for s in view.sizes)
     if not all(map(facts.holds, limits)):
         raise NotStrided("a stride is not positive, or a size is too large")

@@ -55,8 +55,12 @@ def ranked(problem: ProductProblem) -> list[Tiling]:
     """The tilings that fit, the quickest first. Raises `Unsuited` if none does."""
     tilings = [Tiling(problem, shape) for shape in shapes()]
     if all(tiling.objection for tiling in tilings):
-        raise Unsuited(f"even with the smallest tile, {tilings[-3].objection}")
-    return sorted((tiling for tiling in tilings if not tiling.objection), key=_mean_time)
+        smallest = Shape(*_COOPERATIVE[-1]) if problem.against_wgmma else Shape(*_PING_PONG[-1], 2)
+        raise Unsuited(f"even with the smallest tile, {Tiling(problem, smallest).objection}")
+    fitting = sorted((tiling for tiling in tilings if not tiling.objection), key=_mean_time)
+    if problem.against_wgmma:  # each warp loads all the columns, so wide tiles come last
+        fitting.sort(key=lambda tiling: tiling.shape.columns > tiling.shape.rows)
+    return fitting
 
 
 def _mean_time(tiling: Tiling) -> float:

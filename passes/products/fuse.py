@@ -176,7 +176,14 @@ class _Fuser:
         with facts.trial():  # the schedule asks again what it relies on
             kernel = build_kernel("trial", Segment.of(func), facts)
             merge_products(kernel)
-            estimates = cost.estimates_of(ranked(ProductProblem(kernel, facts))[0])
+            problem = ProductProblem(kernel, facts)
+            if problem.against_wgmma and not self._is_forced:  # the cost model knows only wgmma
+                raise Unsuited(problem.against_wgmma)
+            estimates = cost.estimates_of(ranked(problem)[0])
+        if reason := problem.against_wgmma:
+            return _Verdict(
+                func, f'the option matmul is "generated"; it uses mma.sync, as {reason}'
+            )
         times = ((each.time, cost.time_apart(candidate, facts, each.scale)) for each in estimates)
         ours, theirs = max(times, key=lambda pair: pair[0] / pair[1])  # the worst of the range
         rival = "the library with a kernel after it" if reader else "the library"

@@ -30,8 +30,6 @@ class ProductProblem:
     def __init__(self, kernel: KernelOp, facts: Facts) -> None:
         self.facts, self.device, self.flow = facts, facts.device, kernel.dataflow()
         self.axes, self._extents = kernel.axes, kernel.extents
-        if not self.device.has_wgmma:
-            raise Unsuited("products are generated for compute capability 9.0 only")
         if reason := epilogue_objection(self.flow):
             raise Unsuited(reason)
         products = self.flow.contractions
@@ -39,13 +37,15 @@ class ProductProblem:
         """The products that share each loop along a summed axis."""
         self.factors = list(dict.fromkeys(load for op in products for load in self._loads_of(op)))
         self.row_axis, self.column_axis = self._sides()
-        for op in products:
-            for load in self._loads_of(op):
-                side = self.row_axis if self.is_along_rows(load) else self.column_axis
-                try:
-                    strided_view(load, (op.axis, side), self._extents, facts)
-                except NotStrided as error:
-                    raise Unsuited(f"TMA cannot load a factor: {error}") from None
+        self.against_wgmma = self._objection_to_factors(for_tma=True)
+        """Why the kernel has to use `mma.sync`, if it has to."""
+        if not self.device.has_wgmma:
+            self.against_wgmma = "wgmma needs compute capability 9.0"
+        if self.against_wgmma:
+            if any(tensor(load.result).dtype.itemsize != 2 for load in self.factors):
+                raise Unsuited(self.against_wgmma)
+            if reason := self._objection_to_factors(for_tma=False):
+                raise Unsuited(reason)
         self.accumulators = sum(not self.flow.accumulated_by(op) for op in products)
         """How many products a thread holds at once."""
         accesses = (op for op in self.flow.ops if isinstance(op, LoadOp | StoreOp))
@@ -53,6 +53,16 @@ class ProductProblem:
             op for op in accesses if op not in self.factors and not self.flow.stage[op]
         ]
         """Those of the rest of the body."""
+
+    def _objection_to_factors(self, for_tma: bool) -> str | None:
+        for op in self.flow.contractions:
+            for load in self._loads_of(op):
+                side = self.row_axis if self.is_along_rows(load) else self.column_axis
+                try:
+                    strided_view(load, (op.axis, side), self._extents, self.facts, for_tma)
+                except NotStrided as error:
+                    return f"{'TMA' if for_tma else 'a block'} cannot load a factor: {error}"
+        return None
 
     @staticmethod
     def _loads_of(op: ContractOp) -> list[LoadOp]:
@@ -118,6 +128,8 @@ class ProductProblem:
     @cached_property
     def by_tma(self) -> list[LoadOp | StoreOp]:
         """The accesses of the rest of the body that TMA could do."""
+        if self.against_wgmma:
+            return []
         return [op for op in self.accesses if self.spans_tile(op) and self._suits_tma(op)]
 
     def _suits_tma(self, op: LoadOp | StoreOp) -> bool:

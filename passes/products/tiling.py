@@ -34,6 +34,8 @@ _MIN_DEPTH = 3
 # Addresses, cursors and a fragment on its way out take about this many registers.
 _OTHER_REGISTERS = 36
 _FRAGMENT_REGISTERS = 16
+# With `mma.sync`, a thread also holds pieces of the factors, and the addresses of its copies.
+_MMA_SYNC_REGISTERS = 48
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ class Tiling:
         sides = (shape.cluster_rows, problem.row_axis), (shape.cluster_columns, problem.column_axis)
         if shape.rows % (SLAB * shape.warpgroups) or shape.columns % PANEL:
             return f"its sides must be multiples of {SLAB * shape.warpgroups} and {PANEL}"
+        if problem.against_wgmma and (shape.cluster > 1 or shape.teams > 1):
+            return "mma.sync goes with neither clusters nor teams"
         if shape.cluster > min(2, problem.device.cluster_blocks, problem.device.sms):
             return "its cluster is too large"
         if any(blocks > 1 and axis in problem.flow.reduced for blocks, axis in sides):
@@ -130,7 +134,8 @@ class Tiling:
 
     def _depth_with(self, staging: int) -> int:
         own_ring = self._own_depth * len(self.tile_loads) * self.shape.rows * ROW_BYTES
-        return min((self._room(staging) - own_ring) // self.stage_bytes, _MAX_DEPTH)
+        most = _GOOD_DEPTH if self.problem.against_wgmma else _MAX_DEPTH
+        return min((self._room(staging) - own_ring) // self.stage_bytes, most)
 
     # Registers
 
@@ -145,6 +150,7 @@ class Tiling:
         )
         states = sum(op.state_size * self._held(op) for op in problem.flow.reductions)
         used = sums + _FRAGMENT_REGISTERS * fragments + states // 2 + _OTHER_REGISTERS
+        used += _MMA_SYNC_REGISTERS if problem.against_wgmma else 0
         return register_budgets(shape.warpgroups * shape.teams).consumer - used
 
     def _held(self, op: Operation) -> int:
@@ -214,7 +220,11 @@ class Tiling:
         return [
             *splits,
             LoopsOp.of(order=order),
-            TensorizeOp.of(rows=problem.row_axis, columns=problem.column_axis),
+            TensorizeOp.of(
+                rows=problem.row_axis,
+                columns=problem.column_axis,
+                mma_sync=bool(problem.against_wgmma),
+            ),
             PersistOp.of(blocks=problem.device.sms, teams=teams, band=self._band()),
             *self._places(),
             *([DependentLaunchOp.of()] if self.starts_early else []),

@@ -51,10 +51,23 @@ def accumulator_places(columns: int) -> tuple[Array, Array]:
     return rows, 8 * (register // 4) + 2 * (_LANES % 4) + register % 2
 
 
-def matrix_addresses(rows: Array) -> Array:
+def mma_factors(lhs: Array, rhs: Array) -> tuple[Array, Array]:
+    """The two matrices of an `mma.sync`, from their values by register, lane and half."""
+    a, b = np.empty((16, 16), lhs.dtype), np.empty((16, 8), rhs.dtype)
+    register, lane, half = np.ogrid[:4, :32, :2]
+    group, k = lane // 4, 2 * (lane % 4) + half
+    a[group + 8 * (register % 2), k + 8 * (register // 2)] = lhs
+    b[k + 8 * register[:2], group] = rhs
+    return a, b
+
+
+def matrix_addresses(rows: Array, is_transposed: bool = False) -> Array:
     """For `ldmatrix` and `stmatrix`, given each lane's row: those by register, lane and half."""
     if (rows % 16).any():
         raise SimulationError("misaligned row of ldmatrix or stmatrix")
+    if is_transposed:
+        matrix, lane, half = np.ogrid[:4, :32, :2]
+        return rows[8 * matrix + 2 * (lane % 4) + half] + 2 * (lane // 4)
     starts = rows[8 * np.arange(4)[:, None] + _LANES // 4] + 4 * (_LANES % 4)
     return starts[..., None] + np.array([0, 2])
 

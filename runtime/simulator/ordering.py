@@ -102,6 +102,7 @@ class SharedMemory:
         self._write_time = np.zeros(words, np.int64)
         self._read_times = np.zeros((len(warps), words), np.int64)
         self._running_reads = np.zeros(words, np.int32)
+        self._is_awaited = np.zeros(words, bool)
         self._unfenced = np.zeros(words, np.int32)
         self._warps = warps
 
@@ -131,7 +132,18 @@ class SharedMemory:
         self._require_fenced(words, name, only_writes=False)
         self._writer[words], self._write_time[words] = mbarrier.number, mbarrier.phase + 1
 
+    def start_copy(self, party: Party, words: Array, name: str) -> None:
+        """By `cp.async`. Nothing may touch the words until `finish_copy`."""
+        self._require_free(party, words, name)
+        self._is_awaited[words] = True
+
+    def finish_copy(self, party: Party, words: Array) -> None:
+        self._is_awaited[words] = False
+        self._writer[words], self._write_time[words] = party.number, party.time
+
     def require_written(self, party: Party, words: Array, name: str) -> None:
+        if self._is_awaited[words].any():
+            raise SimulationError(f"race on {name}: a read does not wait for a copy")
         writers = self._writer[words]
         if (writers == _UNWRITTEN).any():
             raise SimulationError(f"read of unwritten memory in {name}")
@@ -149,6 +161,8 @@ class SharedMemory:
         party.fenced = []
 
     def _require_free(self, party: Party, words: Array, name: str) -> None:
+        if self._is_awaited[words].any():
+            raise SimulationError(f"race on {name}: a write does not wait for a copy")
         if self._running_reads[words].any():
             raise SimulationError(f"race on {name}: a write while TMA or wgmma still reads it")
         if (self._read_times[:, words] > party.clock[self._warps, None]).any():

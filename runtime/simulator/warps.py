@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from xdsl.dialects import gpu, memref, scf
+from xdsl.dialects.builtin import VectorType, bf16
 from xdsl.ir import Block, Operation
 
 from fuser.dialects import cuda, ptx
@@ -41,7 +42,7 @@ _WAITING_OPS = (
 )
 _BY_ANY_LANES = (
     *(ptx.MbarrierOp, ptx.MbarrierArriveOp, ptx.MbarrierWaitOp, ptx.DescriptorOp),
-    *(ptx.TmaLoadOp, ptx.TmaStoreOp, ptx.TmaStoreWaitOp),
+    *(ptx.TmaLoadOp, ptx.TmaStoreOp, ptx.TmaStoreWaitOp, ptx.CopyOp),
 )
 _FACTORS = {"bf16": torch.bfloat16, "f16": torch.float16, "e4m3": torch.float8_e4m3fn}
 _SM_REGISTERS = 65536
@@ -148,7 +149,7 @@ class _Warp(BlockGroup):
         self._functions = cluster.functions
         self._peers, self.block = cluster, cluster.blocks[rank]
         self.party = Party(number)
-        self._stores, self._products = Groups(), Groups()
+        self._stores, self._products, self._copy_groups = Groups(), Groups(), Groups()
         self._busy: Counter[LocalArray] = Counter()
         """Accumulators, with the number of their products that are still running."""
         self._fenced: set[LocalArray] = set()
@@ -158,6 +159,8 @@ class _Warp(BlockGroup):
         yield from self._steps(self._body)
         if self._stores or self._products:
             raise SimulationError("a warp may exit while its TMA stores or its products run")
+        if self._copy_groups:
+            raise SimulationError("a warp may exit while its copies run")
 
     def _steps(self, block: Block) -> Iterator[Wait]:
         for op in block.ops:
@@ -254,7 +257,17 @@ class _Warp(BlockGroup):
                 for words in self._stores.wait(op.pending.data) if self._active[0] else ():
                     memory.finish_read(self.party, words)
             case ptx.MatrixMoveOp():
-                self._move_matrices(isinstance(op, ptx.LoadMatrixOp), *args)
+                self._move_matrices(op, *args)
+            case ptx.CopyOp():
+                self._copy_or_zero(op.vector.data, *args)
+            case ptx.CopyCommitOp():
+                self._copy_groups.commit()
+            case ptx.CopyWaitOp():
+                for array, addresses, values in self._copy_groups.wait(op.pending.data):
+                    memory.finish_copy(self.party, _words(addresses))
+                    array.elements(memory)[addresses // values.itemsize] = values
+            case ptx.MmaOp():
+                self._multiply_in_warp(op, *args)
             case ptx.WgmmaOp():
                 self._multiply(op, *args)
             case ptx.WgmmaFenceOp():
@@ -355,9 +368,16 @@ class _Warp(BlockGroup):
         self._stores.commit()
 
     def _move_matrices(
-        self, is_load: bool, registers: LocalArray, first: Array, array: _SharedArray, rows: Array
+        self,
+        op: ptx.MatrixMoveOp,
+        registers: LocalArray,
+        first: Array,
+        array: _SharedArray,
+        rows: Array,
     ) -> None:
-        addresses = matrices.matrix_addresses(array.addresses(self._of_active(rows)))
+        is_load = isinstance(op, ptx.LoadMatrixOp)
+        is_transposed = isinstance(op, ptx.LoadMatrixOp) and bool(op.transposed)
+        addresses = matrices.matrix_addresses(array.addresses(self._of_active(rows)), is_transposed)
         memory, slots = self.block.memory, range(self._uniform(first), self._uniform(first) + 4)
         (memory.read if is_load else memory.write)(self.party, _words(addresses), array.name)
         for slot, places in zip(slots, addresses // array.dtype.itemsize):
@@ -365,6 +385,35 @@ class _Warp(BlockGroup):
                 self._write_local(registers, slot, array.elements(memory)[places], 2)
             else:
                 array.elements(memory)[places] = self._read_local(registers, slot)
+
+    def _copy_or_zero(
+        self, vector: int, array: _SharedArray, offset: Array, source: CheckedMemory, *rest: Array
+    ) -> None:
+        offset, index, count = (self._of_active(each)[:, None] for each in (offset, *rest))
+        if (offset % vector).any() or (index % vector).any() or (count // (vector + 1)).any():
+            raise SimulationError(f"misaligned copy to {array.name}, or a count out of range")
+        is_read = np.arange(vector) < count
+        values = np.zeros(is_read.shape, array.dtype)
+        threads = self._of_active(self._threads).repeat(count[:, 0])
+        at = (index + np.arange(vector))[is_read]
+        values[is_read] = source.read(at, 1, 0, threads, aligned=False)[:, 0]
+        addresses = array.addresses(offset + np.arange(vector))
+        self.block.memory.start_copy(self.party, _words(addresses), array.name)
+        self._copy_groups.open.append((array, addresses, values))
+
+    def _multiply_in_warp(
+        self, op: ptx.MmaOp, sums: LocalArray, first: Array, lhs: LocalArray, *rhs: Any
+    ) -> None:
+        def factor(registers: LocalArray, start: int, count: int) -> Array:
+            pairs = np.stack([self._read_local(registers, start + n) for n in range(count)])
+            return torch.from_numpy(pairs.view(np.int16)).view(dtype).float().numpy()
+
+        dtype = (
+            torch.bfloat16 if cuda.element_type(op.lhs) == VectorType(bf16, [2]) else torch.float16
+        )
+        a, b = matrices.mma_factors(factor(lhs, 0, 4), factor(rhs[0], self._uniform(rhs[1]), 2))
+        for slot, terms in enumerate((a @ b)[matrices.accumulator_places(8)], self._uniform(first)):
+            self._write_local(sums, slot, self._read_local(sums, slot) + terms, 1)
 
     def _multiply(
         self, op: ptx.WgmmaOp, sums: LocalArray, first: Array, a: Array, b: Array, adds: Array

@@ -82,3 +82,14 @@ def test_random_product(seed):
     else:
         assert "matmul" in steps_of(program.last_plan)
         torch.testing.assert_close(outputs, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_random_product_on_mma_sync(seed):
+    function, inputs = draw(random.Random(seed))
+    first = inputs[0]
+    inputs[0] = torch.cat([first[..., :1], first], -1)[..., 1:]  # TMA cannot start there
+    fd = generated(function, inputs)
+    fd.validate(inputs)
+    assert any("mma_sync(" in kernel.source for kernel in fd.explain(inputs).kernels)

@@ -61,9 +61,20 @@ def test_the_library_keeps_a_product_and_explain_says_why(function, inputs, opti
 
 
 def test_generated_keeps_the_library_where_no_kernel_can_be_made():
-    device = replace(DeviceSpec(), arch=100)
-    step = explained(residual, layer(64, 64, 64), device, matmul="generated")[0]
-    assert step.kind == "library" and "compute capability 9.0" in step.reasons[0]
+    step = explained(residual, layer(64, 64, 64, dtype=torch.float32), matmul="generated")[0]
+    assert step.kind == "library" and "f32" in step.reasons[0]
+
+
+@pytest.mark.parametrize(
+    "arch, depth, reason", [(100, 64, "compute capability 9.0"), (90, 63, "16-byte boundaries")]
+)
+def test_generated_uses_mma_sync_where_wgmma_cannot_be_used(arch, depth, reason):
+    device = replace(DeviceSpec(), arch=arch)
+    (step,) = explained(residual, layer(64, 64, depth), device, matmul="generated")
+    assert (
+        step.scheduler == "matmul" and "mma.sync" in step.reasons[0] and reason in step.reasons[0]
+    )
+    assert step.bytes_moved == step.floor_bytes
 
 
 def test_a_plan_with_a_generated_product_does_not_serve_far_smaller_sizes():

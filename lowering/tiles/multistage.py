@@ -1,0 +1,109 @@
+"""Lowers the tiles of a kernel without TMA and `wgmma`, in which all warps both copy and multiply.
+
+    for each step:                      start the copies of the first depth - 1 steps
+      %a = tile.load %ring, ...         for each step:
+      tile.mma %sums, ..., %a    ->       wait for this step's copies, and for the whole block
+                                          start the copies of the step depth - 1 ahead
+                                          ldmatrix, mma.sync
+
+The one barrier of a step serves twice: all threads' copies have landed, and all warps have left the
+stage that is filled next. Steps past the end commit empty groups, so that the count stays right.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.dialects import gpu, scf
+from xdsl.ir import OpResult, SSAValue
+from xdsl.utils.exceptions import PassFailedException
+
+from fuser.dialects import cuda, ptx, tile
+from fuser.dialects.common.expr import Expr, less
+from fuser.dialects.common.integers import round_up
+from fuser.lowering.tiles.editor import Editor, TilePass, erase, ops_in
+from fuser.lowering.tiles.rings import Place, SharedBytes
+from fuser.lowering.tiles.thread_copies import copy_tile
+from fuser.lowering.tiles.warp_products import lower_mmas
+
+
+@dataclass(frozen=True)
+class MultistagePass(TilePass):
+    """Lower a ring that all threads fill to `cp.async`, and its products to `mma.sync`."""
+
+    name = "lower-multistage"
+    BY_THREADS = True
+
+    def rewrite(self, out: Editor) -> None:
+        (ring, *others), loads = ops_in(out.func, tile.RingOp), ops_in(out.func, tile.LoadOp)
+        loops = [*dict.fromkeys(op.parent_op() for op in loads)]
+        stages = [
+            _Stage(out, loop, ring.depth.data) for loop in loops if isinstance(loop, scf.ForOp)
+        ]
+        lowered = {ring, *(op for stage in stages for op in (*stage.loads, *stage.products))}
+        tile_ops = [op for op in out.func.walk() if op.dialect_name() == "tile"]
+        if others or ring.depth.data < 2 or not stages or not lowered.issuperset(tile_ops):
+            raise PassFailedException(
+                f"{self.name} takes one ring of at least 2 stages, which feeds loops of products"
+            )
+        out.shared_bytes = round_up(out.shared_bytes, ptx.SWIZZLE_BYTES)
+        stage_bytes = max(sum(tile.bytes_of(op.tile) for op in each.loads) for each in stages)
+        elements = [cuda.element_type(op.tile) for op in loads]
+        with out.after(ring):
+            memory = SharedBytes(out, ring.depth.data * stage_bytes, elements, "ring")
+        for stage in stages:
+            stage.write(memory, stage_bytes)
+        for loop in ops_in(out.func, scf.ForOp):
+            loop.attributes.pop(tile.TEAMS, None)
+        erase([*reversed(tile_ops), *ptx.tensor_maps_of(out.func)])
+        out.commit_shared_bytes()
+
+
+class _Stage:
+    """The loads and the products of one loop along a summed axis."""
+
+    def __init__(self, out: Editor, loop: scf.ForOp, depth: int) -> None:
+        self._out, self._loop, self._depth = out, loop, depth
+        self.loads = [op for op in loop.body.block.ops if isinstance(op, tile.LoadOp)]
+        self.products = [op for op in loop.body.block.ops if isinstance(op, tile.MmaOp)]
+
+    def write(self, memory: SharedBytes, stage_bytes: int) -> None:
+        out, ahead = self._out, self._depth - 1
+        self._memory, self._stage_bytes = memory, stage_bytes
+        with out.before(self._loop):
+            out.op(gpu.BarrierOp)  # the loop before this one may still read the ring
+            with out.counted(ahead, "ahead") as step:
+                self._start_copies(step)
+        with out.before(self.products[-1]):
+            step = out.named(self._loop.body.block.args[0])
+            out.write(ptx.CopyWaitOp, pending=ahead - 1)
+            out.op(gpu.BarrierOp)
+            self._start_copies(step + ahead)
+            lower_mmas(out, self.products, self._places(step))
+
+    def _places(self, step: Expr) -> dict[SSAValue, Place]:
+        places: dict[SSAValue, Place] = {}
+        start = step % self._depth * self._stage_bytes
+        for op in self.loads:
+            array = self._memory.of_map(op.map)
+            places[op.tile] = Place(array, self._out.index(start // ptx.itemsize_of(array)))
+            start += tile.bytes_of(op.tile)
+        return places
+
+    def _start_copies(self, step: Expr) -> None:
+        out = self._out
+        with out.when(out.test([less(step, out.named(self._loop.ub))])):
+            there: dict[SSAValue, SSAValue] = {self._loop.body.block.args[0]: out.index(step)}
+            for op, (array, start) in zip(self.loads, self._places(step).values()):
+                with out.at(op):
+                    coordinates = [out.named(self._again(each, there)) for each in op.coordinates]
+                    copy_tile(out, op, coordinates, array, out.named(start))
+        out.write(ptx.CopyCommitOp)
+
+    def _again(self, value: SSAValue, there: dict[SSAValue, SSAValue]) -> SSAValue:
+        """`value` as it is in another step. `there` has the values that are known in that one."""
+        if value not in there and isinstance(value, OpResult) and self._loop.is_ancestor(value.op):
+            for operand in value.op.operands:
+                self._again(operand, there)
+            self._out.append(value.op.clone(there))
+        return there.get(value, value)
