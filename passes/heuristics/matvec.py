@@ -30,6 +30,7 @@ MAX_ROWS = 16
 
 _HELD_BYTES = 128  # A thread has this much of the matrix in flight.
 _MAX_ACCUMULATORS = 32
+_MAX_SLOTS = 8
 _MAX_SHARING = 8
 _MAX_COLUMN_SHARING = 4  # Here each element of a vector has its own accumulators.
 _BLOCK_THREADS = 128
@@ -56,10 +57,8 @@ def matvec(problem: Problem) -> Tiling | None:
     sharing = _sharing(problem, _MAX_SHARING if is_inner else _MAX_COLUMN_SHARING)
     if sharing is None:
         return None
-    matrix = problem.sharing_loads(
-        {axis for each in sharing for axis in each.axes}, _rows(problem, sharing)
-    )
-    rows = matrix.sharing_rows
+    rows = _rows(problem, sharing)
+    matrix = problem.sharing_loads({axis for each in sharing for axis in each.axes}, rows)
     if problem.walks_rows_again:
         tiling = _held(matrix) if is_inner and rows == 1 else None
         if tiling and _prologue_share(problem, tiling) > _MAX_NORM_SHARE:
@@ -98,9 +97,9 @@ def early_fetches(problem: Problem, tiling: Tiling) -> list[Operation]:
 def is_product(problem: Problem) -> bool:
     """Whether the kernel walks its rows only for products, and for the norm of their factor."""
     flow, sums = problem.flow, _sums(problem)
-    if not sums or flow.carried or problem.has_bulk_stores or not _matrix_axes(problem):
+    if not sums or flow.carried or flow.is_ordered:
         return False
-    if flow.is_ordered:
+    if problem.has_bulk_stores or not _matrix_axes(problem):
         return False
     prologue, last = _prologue(problem), flow.row_stages[-1]
     others = (op for op in flow.row_sinks if op not in sums)
@@ -191,7 +190,7 @@ def _elements(problem: Problem) -> Expr:
 
 def _slots(matrix: Problem, vectorization: Vectorization) -> int:
     """How many vectors of each matrix a thread has in flight."""
-    return min(previous_power_of_two(_HELD_BYTES // matrix.loaded_bytes(vectorization)), 8)
+    return min(previous_power_of_two(_HELD_BYTES // matrix.loaded_bytes(vectorization)), _MAX_SLOTS)
 
 
 def _rows_per_thread(matrix: Problem, most: int, row_threads: int) -> int:
@@ -249,19 +248,20 @@ def _looped(matrix: Problem) -> Tiling:
     rows = _rows_per_thread(matrix, most_rows, widest)
     unroll = matrix.bucket(length // widest, powers_of_two(slots // rows)) or slots // rows
 
+    def has_few_iterations(threads: int) -> bool:
+        """Whether a thread's shuffles would take long beside its loop."""
+        return not matrix.at_least(length, threads * unroll * 2 * matrix.sharing_rows)
+
+    def fills_device(threads: int) -> bool:
+        return rows > 1 and _rows_per_thread(matrix, rows, threads) == rows
+
     threads = widest
-    while (
-        threads > _LINE_THREADS
-        and not matrix.at_least(length, threads * unroll * 2 * matrix.sharing_rows)
-        and _rows_per_thread(matrix, rows, threads // 2) == rows
-        and rows > 1
-    ):
+    while threads > _LINE_THREADS and has_few_iterations(threads) and fills_device(threads // 2):
         threads //= 2
     teams = max(min(_BLOCK_THREADS, device.block_threads) // threads, 1)
     row = Dimension(
         matrix.reduced, vectorization, threads=threads, unroll=unroll, rest=Binding.SERIAL
     )
     row = spread_over_grid(matrix, row) if rows == 1 else row
-    return Tiling(
-        Scheduler.INNER_REDUCTION, Dimension(matrix.kept, threads=teams, unroll=rows), row
-    )
+    outer = Dimension(matrix.kept, threads=teams, unroll=rows)
+    return Tiling(Scheduler.INNER_REDUCTION, outer, row)

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import product
+from fuser.dialects.common.expr import Expr, product
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CatOp, CopyOp, GraphOp, PointwiseOp, ViewOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp
@@ -62,18 +62,22 @@ class StreamProductsPass(GraphPass):
 
 
 def _is_worth_streaming(call: LibraryProduct, facts: Facts) -> bool:
-    weights = tensor(call.rhs)
     if call.is_convolution or call.dtype.widened is not DType.f32:
         return False
     if call.depth == 1:  # it sums nothing, as in the table of a rotary embedding
         return True
     if not _is_large(call.rhs, facts):
         return False
-    # The rows of all batches share weights that have no batches of their own.
-    shape = tensor(call.result).shape
-    rows = product(shape[:-1]) if weights.rank == 2 else shape[-2]
     most_rows = min(_affordable_rows(call.rhs, facts), MAX_ROWS)
-    return most_rows > 0 and facts.bucket(rows, [most_rows]) is not None
+    return most_rows > 0 and facts.bucket(_rows_for_each_weight(call), [most_rows]) is not None
+
+
+def _rows_for_each_weight(call: LibraryProduct) -> Expr:
+    """Those of one batch, times the batches along which the weights are broadcast."""
+    (*batches, rows, _), weights = tensor(call.result).shape, tensor(call.rhs)
+    own = [size != 1 and step != 0 for size, step in zip(weights.stored_shape, weights.layout)][:-2]
+    is_own = [False] * (len(batches) - len(own)) + own
+    return rows * product(size for size, differs in zip(batches, is_own) if not differs)
 
 
 def _is_worth_writing_out(call: LibraryAttention, facts: Facts) -> bool:

@@ -122,11 +122,12 @@ def test_one_plan_serves_no_more_rows_than_it_streams():
     "function, inputs, options",
     [
         (linear, [meta(16, 4096), meta(4096, 4096)], {}),
+        (lambda ops, x, w: ops.matmul(x, w), [meta(64, 1, 512), meta(1, 512, 512)], {}),
         (linear, [meta(1, 64), meta(64, 64)], {}),
         (linear, [meta(1, 4096), meta(4096, 4096)], {"matmul": "library"}),
         (linear, [meta(1, 512, dtype=torch.float64), meta(512, 512, dtype=torch.float64)], {}),
     ],
-    ids=["many rows", "small", "the option", "float64"],
+    ids=["many rows", "many batches", "small", "the option", "float64"],
 )
 def test_what_stays_with_the_library(function, inputs, options):
     assert kinds(define(function, inputs, **options), inputs) == {"library"}
