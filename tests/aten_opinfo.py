@@ -50,6 +50,7 @@ BATCH_NORMS = (
 FUNCTIONAL_TWINS = {
     aten.bernoulli_.Tensor: aten.bernoulli.Tensor,
     aten.copy_.default: aten.copy.default,
+    aten.exponential_.default: aten.exponential.default,
     aten.fill_.Scalar: aten.fill.Scalar,
     aten.fill_.Tensor: aten.fill.Tensor,
     aten.normal_.default: aten.normal_functional.default,
@@ -60,7 +61,9 @@ FUNCTIONAL_TWINS = {
 
 @cache
 def translated_ops():
-    return {*RULES, *translator.decompositions()}
+    """Those that are translated even without a neighbour. The others have tests of their own."""
+    in_context = {op for op, rule in RULES.items() if rule.objection}
+    return {*RULES, *translator.decompositions()} - in_context
 
 
 @cache
@@ -322,6 +325,8 @@ def check_metadata(call, module, expected):
     for position, (ours, theirs) in enumerate(zip(examples, expected, strict=True)):
         if call.op is not aten._native_batch_norm_legit_functional.default:  # see `compare`
             assert ours.dtype == theirs.dtype, f"result {position} is {ours.dtype}"
+        if None in map(hint, ours.shape):
+            raise LeftToAten("a size depends on the data")
         assert [*map(hint, ours.shape)] == [*theirs.shape], f"result {position} is {ours.shape}"
         if "backward" not in str(call.op):  # autograd takes a gradient in any layout
             assert has_strides(theirs, ours.stride()), f"{ours.stride()}, not {theirs.stride()}"

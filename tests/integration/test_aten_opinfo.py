@@ -166,9 +166,9 @@ def test_every_op_is_reached_by_an_opinfo_or_has_a_sample_here():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "complex64"])
 def test_one_call_of_each_op(dtype):
-    dtype, chance = getattr(torch, dtype), random.Random(dtype)
-    results = []
-    for calls in calls_by_op(dtype).values():
+    dtype, results = getattr(torch, dtype), []
+    for op, calls in calls_by_op(dtype).items():
+        chance = random.Random(f"{op} {dtype}")  # a new op then changes no other op's call
         # Most samples are tiny or empty, which the full run covers.
         fitting = [c for c in calls if any(x.dtype is dtype and x.numel() > 1 for x in c.tensors)]
         if fitting or dtype is torch.float32:
@@ -190,8 +190,9 @@ def test_one_call_of_each_op_with_windows():
 
 
 def test_one_call_of_each_op_with_another_layout_or_dtype():
-    chance, results = random.Random(0), []
-    for calls in calls_by_op(torch.float32).values():
+    results = []
+    for op, calls in calls_by_op(torch.float32).items():
+        chance = random.Random(str(op))
         if variants := variants_of(shortened(max(calls, key=long_dimensions))):
             is_compiled = chance.random() < 0.2
             results.append(outcome(chance.choice(variants), False, is_compiled))

@@ -13,6 +13,7 @@ from support.backend import (  # noqa: F401
 )
 
 import fuser
+from fuser.frontend.torch_backend.aten.max_pooling import NOWHERE
 from fuser.runtime.compile.nvrtc import compile_source
 
 
@@ -54,7 +55,7 @@ def test_max_pooling_has_torchs_ties_and_nan():
     x[0, 0], x[1, :, ::2, ::3] = -math.inf, math.nan
 
     def pool(x):
-        return F.max_pool2d(x, 3, 2, 1, ceil_mode=True)
+        return F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x.relu(), 2)
 
     assert_like_eager(pool, [x], equal_nan=True)
 
@@ -77,7 +78,9 @@ def test_nearest_picks_what_torchs_rounding_picks():
 
 def test_pooling_saves_a_byte_for_each_window_or_nothing():
     x = randn(2, 3, 8, 8).requires_grad_()
-    assert saved_for_backward(lambda x: F.max_pool2d(x, 2), x) == [(torch.uint8, [2, 3, 4, 4])]
+    places = [(torch.uint8, [2, 3, 4, 4])]
+    assert saved_for_backward(lambda x: F.max_pool2d(x, 2), x) == places
+    assert saved_for_backward(lambda x: F.max_pool2d(x.relu(), 2), x) == places
     assert saved_for_backward(lambda x: F.avg_pool2d(x, 2), x) == []
 
 
@@ -89,6 +92,8 @@ def test_the_ops_with_places_also_run_in_aten(settings):
     grad = torch.ops.fuser.max_pool_backward(pooled, x.detach(), 2, *settings, places)
     assert torch.equal(pooled, expected)
     assert torch.equal(grad, torch.autograd.grad(expected, x, pooled)[0])
+    nowhere = torch.full_like(places, NOWHERE)
+    assert not torch.ops.fuser.max_pool_backward(pooled, x.detach(), 2, *settings, nowhere).any()
 
 
 @pytest.mark.parametrize(
@@ -124,3 +129,69 @@ def test_an_enlargement_walks_along_rows_and_moves_each_tensor_once():
     assert moved < 1.01 * (2 * coarse.nbytes + 3 * fine.nbytes)
     # The gradient's taps are two elements apart, so a longer vector would spread a warp's loads.
     assert "vector" not in [loop.binding for loop in backward[-1].loops]
+
+
+def causal(x, taps, bias=None):
+    padded = F.conv1d(x.transpose(1, 2), taps, bias, padding=3, groups=x.shape[2])
+    return F.silu(padded[..., : x.shape[1]]).transpose(1, 2)
+
+
+def strided(x, taps, bias):
+    return F.conv2d(x.tanh(), taps, bias, (2, 1), (1, 2), (1, 2), groups=x.shape[1])
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "taps"), [(causal, (2, 11, 8), (4,)), (strided, (2, 8, 7, 6), (3, 2))]
+)
+def test_a_depthwise_convolution_and_its_gradients_are_fused(function, shape, taps):
+    inputs = [randn(*shape), randn(8, 1, *taps), randn(8)]
+    assert_like_eager(function, inputs)
+    graphs = fuser.report(function, *(x.requires_grad_() for x in inputs)).graphs
+    assert [graph.left_to_aten for graph in graphs] == [(), ()]
+
+
+def test_a_causal_convolution_moves_whole_vectors_in_three_passes():
+    x = meta(8, 4096, 2048)
+    graphs = fuser.report(causal, x, meta(2048, 1, 4)).graphs
+    large = [k for graph in graphs for k in kernels_of(graph) if k.bytes_moved > x.nbytes]
+    assert len(large) == 3
+    assert {access.widths for kernel in large for access in kernel.accesses} == {(16,)}
+
+
+@pytest.mark.parametrize(
+    ("after", "layout", "taps"),
+    [
+        (lambda y: y, torch.contiguous_format, 3),
+        (torch.relu, torch.channels_last, 3),
+        (torch.relu, torch.contiguous_format, 5),
+    ],
+    ids=["alone", "channels_last", "many_taps"],
+)
+def test_other_depthwise_convolutions_keep_the_library(after, layout, taps):
+    inputs = meta(2, 8, 9, 9, layout=layout).detach(), meta(8, 1, taps, taps).detach()
+    (graph,) = fuser.report(lambda x, w: after(F.conv2d(x, w, groups=8)), *inputs).graphs
+    assert [call.op for call in graph.left_to_aten] == ["aten.convolution"]
+
+
+def test_an_empty_tensor_is_fused_only_if_a_kernel_fills_it():
+    def fill(x):
+        y = torch.empty_like(x)
+        y[:2], y[2:] = x[2:] * 2, x[:2]
+        return y, x.new_empty(5)
+
+    x = randn(4, 3)
+    assert torch.equal(compiled(fill)(x)[0], fill(x)[0])
+    assert [call.op for call in fuser.report(fill, x).graphs[0].left_to_aten] == ["aten.new_empty"]
+
+
+def test_integers_and_waiting_times_have_their_distributions():
+    def draw(x):
+        return torch.randint(-2, 3, x.shape, device=x.device), torch.empty_like(x).exponential_(4)
+
+    integers, times = compiled(draw)(randn(20_000))
+    shares = (integers + 2).bincount() / len(integers)
+    torch.testing.assert_close(
+        shares, torch.full_like(shares[:1], 0.2).expand(5), rtol=0, atol=0.02
+    )
+    assert times.min() > 0
+    assert abs(times.mean() - 0.25) < 0.01 and abs(times.median() - math.log(2) / 4) < 0.01

@@ -1,15 +1,18 @@
 """Rules that write ATen's ops in the `fusion` dialect, with torch's semantics."""
 
 from fuser.frontend.torch_backend.aten import (  # noqa: F401  (they register their rules)
+    depthwise,
     factories,
     indexing,
     max_pooling,
     norms,
+    padding,
     pointwise,
     pooling,
     reductions,
     resampling,
     rows,
+    unfolding,
     views,
     writes,
 )

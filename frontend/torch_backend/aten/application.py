@@ -39,7 +39,8 @@ def apply_rule(
     values: Any = [None] * len(results)
     if not all(result.is_empty for result in results if result):
         shapes = [each.shape if each else None for each in results]
-        out = Result(body, first.dtype, first.shape, shapes)
+        operands = [each.meta.get("val") for each in node.args if isinstance(each, Node)]
+        out = Result(body, first.dtype, first.shape, shapes, operands)
         values = RULES[op].formula(out, *_arguments(node, op, value_of))
     values = [values] if isinstance(values, Value) else values
     fitted = [_fit(body, value, each) if each else None for value, each in zip(values, results)]

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from fuser.frontend.torch_backend.aten import results
+from fuser.frontend.torch_backend.aten.depthwise import backward_in_input_layout
+from fuser.frontend.torch_backend.aten.distributions import DISTRIBUTIONS
 from fuser.frontend.torch_backend.aten.foreach import FOREACH_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.random import RANDOM_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.results import Decomposition
@@ -28,18 +30,17 @@ _LAYOUTS: dict[results.Layout, str] = {
         softplus softshrink special_entr special_xlog1py xlogy
     """,
     results.like_input: """
-        bernoulli.Tensor binary_cross_entropy nan_to_num native_dropout.default
+        bernoulli.Tensor binary_cross_entropy exponential.default nan_to_num native_dropout.default
         normal_functional.default uniform.default
     """,
     results.like_input_if_in_place: "bernoulli.p",
     results.by_device(cpu=results.contiguous, gpu=results.like_input): "log_sigmoid_forward",
     results.contiguous: """
         _log_softmax _weight_norm_interface bernoulli.default linalg_cross nll_loss2d_forward
-        nll_loss_forward rand.default randn.default reflection_pad1d replication_pad1d trace
+        nll_loss_forward rand.default randint.default randint.low randn.default trace
     """,
     results.by_device(cpu=results.memory_format, gpu=results.contiguous): """
-        channel_shuffle pixel_shuffle pixel_unshuffle reflection_pad2d reflection_pad3d
-        replication_pad2d replication_pad3d
+        channel_shuffle pixel_shuffle pixel_unshuffle
     """,
     # These call the ops that eager calls, or choose a layout by their arguments.
     results.any_layout: """
@@ -60,7 +61,10 @@ _LAYOUTS_OF_RULES: dict[results.Layout, str] = {
     results.elementwise: "copysign div.Scalar_mode div.Tensor_mode floor_divide",
     results.like_input: "zero",
     results.like_input_if_in_place: "masked_fill tril triu",
-    results.contiguous: "pow.Scalar",
+    results.contiguous: "bucketize.Tensor pow.Scalar reflection_pad1d replication_pad1d",
+    results.by_device(cpu=results.memory_format, gpu=results.contiguous): """
+        reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+    """,
     results.by_device(cpu=results.memory_format, gpu=results.like_input): """
         _native_batch_norm_legit _native_batch_norm_legit_functional
         _native_batch_norm_legit_no_training
@@ -85,6 +89,7 @@ def decompositions() -> dict[OpOverload, Decomposition]:
     ours: dict[OpOverload, Decomposition] = _by_op(
         {
             **RANDOM_DECOMPOSITIONS,
+            **DISTRIBUTIONS,
             "addr": _addr,
             "binary_cross_entropy": _binary_cross_entropy,
             "nan_to_num": _nan_to_num,
@@ -103,6 +108,7 @@ def decompositions() -> dict[OpOverload, Decomposition]:
     for layout, names in _LAYOUTS_OF_RULES.items():
         for op in overloads(names):
             table[op] = results.conforming(results.whole(op), layout, dtype_of=None)
+    table |= _by_op({"convolution_backward.default": backward_in_input_layout})
     return table | {op: results.unexpanded(op) for op in overloads(_KEEPING_STRIDES)}
 
 

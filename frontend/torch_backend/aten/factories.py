@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from torch.fx import Node
+
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Expr
-from fuser.dialects.fusion.values import Operand, Value
-from fuser.frontend.torch_backend.aten.rules import Result, rule
+from fuser.dialects.common.expr import Expr, maximum
+from fuser.dialects.fusion.values import Operand, Value, where
+from fuser.frontend.torch_backend.aten.nodes import readers_of
+from fuser.frontend.torch_backend.aten.rules import Result, overloads, refuse_if, rule
 from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
+
+_EMPTY = "empty.memory_format empty_like empty_permuted empty_strided new_empty new_empty_strided"
+_FILLING = overloads(
+    "copy.default fill full_like ones_like select_scatter slice_scatter zero zeros_like"
+)
+"""These overwrite their first operand, or a part of it, within a kernel."""
 
 
 @rule("full.default full_like new_full fill", takes_complex=True)
@@ -31,6 +40,31 @@ def _arange(out: Result, start: Operand, end: Operand, step: Operand = 1) -> Val
 
 rule("arange.default")(lambda out, end: _arange(out, 0, end))
 rule("prims::iota")(lambda out, length, start, step, _: _arange(out, start, length, step))
+
+
+@rule("linspace.default")
+def _linspace(out: Result, start: Operand, end: Operand, count: Operand) -> Value:
+    """As in torch, the second half counts back from the end, so that both ends are exact."""
+    refuse_if(not out.dtype.is_float, "no translation for integers")
+    refuse_if(isinstance(start, complex) or isinstance(end, complex), "torch refuses its ends")
+    refuse_overflow(out.dtype, start, end)
+    first, last = (out.of(each).wide() for each in (start, end))
+    positions, steps = out.body.iota(out.shape[0]), maximum(out.shape[0] - 1, 1)
+    step = (last - first) / steps
+    is_early = positions < maximum(out.shape[0] // 2, 1)
+    return where(is_early, first + step * positions, last - step * (-positions + steps))
+
+
+def _is_left_unwritten(node: Node) -> str | None:
+    if all(reader.target in _FILLING for reader in readers_of(node)):
+        return None
+    return "it only allocates memory"
+
+
+@rule(_EMPTY, takes_complex=True, objection=_is_left_unwritten)
+def _empty(out: Result, *_: object) -> Value:
+    """Zeros serve, since they are not stored."""
+    return out.of(0)
 
 
 @rule("eye", takes_complex=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.fusion.values import Value, where
-from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
+from fuser.frontend.torch_backend.aten.rules import Result, Untranslatable, refuse_if, rule
 
 
 def with_dimensions(x: Value) -> Value:
@@ -77,3 +77,20 @@ def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
 @rule("take", takes_complex=True)
 def _take_flat(out: Result, x: Value, index: Value) -> Value:
     return _index(out, x.reshape([x.count(range(x.rank))]), [index])
+
+
+@rule("bucketize.Tensor")
+def _bucketize(out: Result, x: Value, boundaries: Value, _: bool, is_right: bool) -> Value:
+    """A binary search whose steps are the same for each element, and so can be unrolled."""
+    refuse_if(boundaries.rank != 1, "torch refuses its boundaries")
+    refuse_if(boundaries.dtype is not x.dtype, "its boundaries have another dtype")
+    if (length := boundaries.shape[0].constant) is None:
+        raise Untranslatable("the number of boundaries is symbolic")
+    x, boundaries = with_dimensions(x.rounded()), boundaries.rounded()
+    passed = out.body.value(0, DType.i32).expand(x.shape)
+    while length:
+        half = max(length // 2, 1)
+        boundary = _take(boundaries, 0, passed + (half - 1))
+        stops = boundary > x if is_right else boundary >= x  # NaN passes them all
+        passed, length = where(stops, passed, passed + half), length - half
+    return passed.reshape(out.shape)

@@ -37,7 +37,8 @@ from fuser.frontend.torch_backend.aten.taps import (
 
 # Those of all dimensions together, as in 3 x 3 x 3.
 _MAX_TAPS = 27
-_MAX_PLACES = 256
+NOWHERE = 255
+"""The place of a window whose gradient goes to no element."""
 
 
 class _Axis(NamedTuple):
@@ -60,7 +61,7 @@ class _Labels:
         for axis in reversed(axes):
             self._weights[axis.dim] = total
             total *= len(axis.windows.taps()) if are_places else axis.size
-        is_too_large = isinstance(total, int) and total > _MAX_PLACES
+        is_too_large = isinstance(total, int) and total > NOWHERE
         refuse_if(is_too_large, "a place would not fit a byte")
 
     def term(self, axis: _Axis, positions: Value, firsts: Value) -> Value:
@@ -217,9 +218,10 @@ def _max_pool_in_torch(x: Tensor, rank: int, *settings: Any) -> tuple[Tensor, Te
 
 def _max_pool_backward_in_torch(grad: Tensor, x: Tensor, rank: int, *args: Any) -> Tensor:
     *settings, places = args
+    grad = grad.masked_fill(places == NOWHERE, 0)
     indices, places, weight = torch.zeros_like(places, dtype=torch.int64), places.long(), 1
     for size, length, firsts in _geometry(x, grad, rank, *settings):
-        indices += (places % length + firsts) * weight
+        indices += (places % length + firsts).clamp(0, size - 1) * weight
         places, weight = places // length, weight * size
     backward = getattr(torch.ops.aten, f"max_pool{rank}d_with_indices_backward")
     result: Tensor = backward(grad, x, *settings, indices)

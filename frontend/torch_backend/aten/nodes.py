@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,19 @@ def producer_of(node: Node) -> Node:
     while is_item(node) and isinstance(node.args[0], Node):
         node = node.args[0]
     return node
+
+
+def source_of(node: Node) -> Node:
+    """The node that computes what `node` is a view or an item of."""
+    while is_view(node := producer_of(node)):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def readers_of(node: Node) -> Iterator[Node]:
+    """The nodes that use `node`, or its views or items."""
+    for user in node.users:
+        yield from readers_of(user) if is_item(user) or is_view(user) else [user]
 
 
 def examples_of(node: Node) -> Sequence[Any]:

@@ -32,6 +32,8 @@ def objection(node: Node) -> str | None:
         return "no translation for this op"
     if not is_view(node) and _is_addressed(node) and not all(map(fills_storage, tensors_of(node))):
         return "as_strided reads the storage around its result"
+    if (in_context := RULES[node.target].objection) and (reason := in_context(node)):
+        return reason
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     key = node.target, is_deterministic, repr(map_arg((node, node.args, node.kwargs), _describe))
     if key not in _objections:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from fuser.frontend.torch_backend.aten.max_pooling import NOWHERE
 from fuser.frontend.torch_backend.aten.objections import objection
 from fuser.frontend.torch_backend.aten.rules import overloads
 from fuser.frontend.torch_backend.graphs.nodes import is_item, value_of
@@ -25,6 +27,7 @@ _READING_ONLY_A_SHAPE = overloads("""
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
 """)
 """These take the input of forward as their second operand."""
+_ALIASES = overloads("alias detach")
 
 
 def save_less_for_pooling(graph: Graph) -> None:
@@ -83,3 +86,28 @@ def _save_places(pool: Node) -> None:
     if any(map(objection, (pool, *gradients))):
         for node, (target, args, example) in zip(nodes, before):
             node.target, node.args, node.meta["val"] = target, args, example
+    elif "recompute" not in pool.meta:
+        for gradient in gradients:
+            _absorb_threshold(pool, gradient)
+
+
+def _absorb_threshold(pool: Node, gradient: Node) -> None:
+    """The gradient of a ReLU before the pool would read the whole input again. But only maxima get
+    a gradient, so the forward pass can mark the windows whose maximum the ReLU stops."""
+    (user, *others), places = gradient.users or [None], gradient.args[-1]
+    if others or not user or user.target is not _aten.threshold_backward.default:
+        return
+    grad, x, threshold = user.args
+    while isinstance(x, Node) and x.target in _ALIASES:
+        x = x.args[0]
+    is_alike = repr(value_of(user).stride()) == repr(value_of(gradient).stride())
+    if grad is gradient and x is pool.args[0] and threshold == 0 and is_alike:
+        assert isinstance(places, Node)
+        with pool.graph.inserting_before(places.next):
+            pooled = _add(pool, operator.getitem, pool, 0)
+            is_stopped = _add(pool, _aten.le.Scalar, pooled, 0)
+            marked = _add(pool, _aten.masked_fill.Scalar, places, is_stopped, NOWHERE)
+        marked.meta["val"] = torch.empty_like(value_of(places))  # and not contiguous
+        gradient.update_arg(len(gradient.args) - 1, marked)
+        user.replace_all_uses_with(gradient)
+        pool.graph.erase_node(user)

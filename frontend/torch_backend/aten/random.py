@@ -199,7 +199,7 @@ def drawing_as_eager(is_on: bool) -> Iterator[None]:
         _draws_as_eager.reset(token)
 
 
-def _unless_eager(name: str, decomposition: Decomposition) -> Decomposition:
+def unless_eager(name: str, decomposition: Decomposition) -> Decomposition:
     as_it_is = whole(*overloads(name))
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
@@ -220,5 +220,5 @@ _DRAWS: dict[str, Decomposition] = {
 }
 RANDOM_DECOMPOSITIONS: dict[str, Decomposition] = {
     "native_dropout_backward.default": _dropout_backward,
-    **{name: _unless_eager(name, each) for names, each in _DRAWS.items() for name in names.split()},
+    **{name: unless_eager(name, each) for names, each in _DRAWS.items() for name in names.split()},
 }

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.fx import Node
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.tensor import Shape
@@ -36,18 +37,23 @@ class Result:
     dtype: DType
     shape: Shape
     shapes: Sequence[Shape | None]
+    examples: Sequence[Any] = ()
+    """The traced values of the op's operands, whose layouts a rule may ask about."""
 
     def of(self, operand: Operand) -> Value:
         return self.body.value(operand, self.dtype)
 
 
 Formula = Callable[..., Value | Sequence[Value | None]]
+Objection = Callable[[Node], str | None]
 AnyFormula = TypeVar("AnyFormula", bound=Formula)
 
 
 class Rule(NamedTuple):
     formula: Formula
     takes_complex: bool
+    objection: Objection | None = None
+    """For an op that is worth fusing only in some places: why not at this node."""
 
 
 RULES: dict[OpOverload, Rule] = {}
@@ -55,9 +61,11 @@ REGISTERED: set[OpOverload] = set()
 """The ops whose rule comes from another package."""
 
 
-def rule(names: str, takes_complex: bool = False) -> Callable[[AnyFormula], AnyFormula]:
+def rule(
+    names: str, takes_complex: bool = False, objection: Objection | None = None
+) -> Callable[[AnyFormula], AnyFormula]:
     def register(formula: AnyFormula) -> AnyFormula:
-        RULES.update(dict.fromkeys(overloads(names), Rule(formula, takes_complex)))
+        RULES.update(dict.fromkeys(overloads(names), Rule(formula, takes_complex, objection)))
         return formula
 
     return register

@@ -75,10 +75,10 @@ class Walk:
 
     def is_inside(self, x: Value, dim: int, count: Expr) -> Value | None:
         """For each of the first `count` positions, whether `x` has it. None if it has all."""
-        if self.stays_within(x.shape[dim], count):
-            return None
-        positions = self.positions(x, dim, count)
-        return (positions >= 0) & (positions < x.shape[dim])
+        numbers, beyond, size = x.body.iota(count, dim, x.rank), self.first_beyond(), x.shape[dim]
+        after_start = None if is_at_most(0, self.start) else numbers >= beyond(-1)
+        before_end = None if is_at_most(self(count - 1) + 1, size) else numbers < beyond(size - 1)
+        return all_of([after_start, before_end])
 
 
 @dataclass(frozen=True)
