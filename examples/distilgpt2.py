@@ -15,11 +15,12 @@ import fuser
 NAME = "distilbert/distilgpt2"
 PROMPT = sys.argv[1] if len(sys.argv) > 1 else "The best way to make a program faster is"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOKENS = 16 if DEVICE == "cuda" else 4  # the simulator takes seconds to read all the weights
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME).to(DEVICE)
 prompt = tokenizer(PROMPT, return_tensors="pt").to(DEVICE)
-settings = {"max_new_tokens": 16, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+settings = {"max_new_tokens": TOKENS, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
 expected = model.generate(**prompt, **settings)
 
 # `generate` calls `forward`. Without a GPU, the kernels run on the simulator.
