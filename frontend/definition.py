@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any, ClassVar, Self
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from fuser.frontend import multidevice_validation
 from fuser.frontend.builder import Builder
@@ -16,7 +17,14 @@ from fuser.frontend.fusion import Fusion
 from fuser.frontend.graph.data_type import DataType
 from fuser.frontend.inputs import Inputs, flatten, target_of, without_data
 from fuser.frontend.kernel_executor import KernelExecutor
-from fuser.frontend.modes import Automatic, DefinitionState, Manual, Segmented, Undecided
+from fuser.frontend.modes import (
+    DEFINITIONS,
+    Automatic,
+    DefinitionState,
+    Manual,
+    Segmented,
+    Undecided,
+)
 from fuser.frontend.sched import Sched
 from fuser.frontend.segments import Segmentation
 from fuser.frontend.source import Naming, function_source, repro_script
@@ -44,6 +52,11 @@ class FusionDefinition(Builder, Facade[DefinitionState]):
 
     _PACKAGE: ClassVar = "fuser"
     """What a repro script imports from."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        made = super().__new__(cls)
+        DEFINITIONS[id(made)] = made
+        return made
 
     def __init__(
         self, *, exact: bool = False, index_type: DataType | None = None, matmul: str = "auto"
@@ -109,6 +122,13 @@ class FusionDefinition(Builder, Facade[DefinitionState]):
         _disable_options: Sequence[str] | None = None,
     ) -> list[torch.Tensor]:
         """Runs on the GPU that holds the inputs, or on the simulator if they are CPU tensors."""
+        if is_dynamo_compiling():
+            from fuser.frontend import opaque_execute
+
+            options = {"_enable_options": _enable_options, "_disable_options": _disable_options}
+            return opaque_execute.execute(
+                self, inputs, device, save_repro_inputs=save_repro_inputs, **options
+            )
         if _enable_options or _disable_options:
             self._state.executor().apply_options(_enable_options, _disable_options)
         if save_repro_inputs:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from fuser.frontend.executor import Executor, FusionExecutorCache, ManualExecutor
 from fuser.frontend.fusion import Fusion
@@ -20,6 +21,9 @@ from fuser.runtime.common.facade import state_of
 
 if TYPE_CHECKING:
     from fuser.frontend.definition import FusionDefinition
+
+DEFINITIONS: WeakValueDictionary[int, FusionDefinition] = WeakValueDictionary()
+"""By their `id`, which is all that Dynamo can pass on of an object."""
 
 
 class Mode:

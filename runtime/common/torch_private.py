@@ -28,7 +28,11 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
@@ -171,6 +175,10 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 def unboxed(op: OpOverload) -> Callable[..., Any]:
     """Skips a Python frame. A subclass has work of its own in `__call__`."""
     return op._op if type(op) is OpOverload else op
+
+
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+"""In it, ops are neither traced nor fake."""
 
 
 def has_own_kernel(op: OpOverload) -> bool:

@@ -77,6 +77,11 @@ def test_traced_as():
     assert gradient_op() not in ("UpsampleBilinear2DBackward0", "ExpBackward0")
 
 
+def test_without_dispatch_modes():
+    with private.FakeTensorMode(), private.without_dispatch_modes():
+        assert type(torch.ones(1)) is torch.Tensor
+
+
 def test_is_dispatched():
     assert private.is_dispatched(aten.mm.default) and private.is_dispatched(aten.linear.default)
     assert not private.is_dispatched(aten.save.default)
