@@ -9,6 +9,8 @@ from support.programs import centered, check_centered, counting
 from workloads import WORKLOADS, check, exact_outputs
 
 import fuser
+from fuser import FusionDefinition
+from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.text import parse_module
 from fuser.runtime.compile.compiler import lower
 from fuser.runtime.program import Program, clear_caches
@@ -183,3 +185,23 @@ def test_a_fused_plan_does_not_serve_rows_too_few_to_fill_the_device():
     many, few = (workload.make_inputs("meta", (rows, 2**21)) for rows in (8, 4))
     assert len(program.plan(many, torch.device("cpu"))[0].kernels) == 1
     assert len(program.plan(few, torch.device("cpu"))[0].kernels) > 1
+
+
+@pytest.mark.slow
+def test_the_masks_of_a_cat_of_any_sizes_grow_in_step_with_its_inputs(monkeypatch):
+    terms, simplify_mask = [], Simplifier.simplify_mask
+
+    def counting(self, mask):
+        mask = tuple(mask)
+        terms[-1] += sum(condition.expr.size for condition in mask)
+        return simplify_mask(self, mask)
+
+    monkeypatch.setattr(Simplifier, "simplify_mask", counting)
+    for count in (65, 130):
+        terms.append(0)
+        parts = [randn(3, 2 + position % 5) for position in range(count)]
+        with FusionDefinition() as fd:
+            handles = [fd.define_tensor([-1, -1], contiguity=True) for _ in parts]
+            fd.add_output(fd.ops.cat(handles, 1))
+        assert fd._program().plan(parts, parts[0].device)[0].kernels
+    assert 0 < terms[1] < 3 * terms[0]
