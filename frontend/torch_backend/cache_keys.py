@@ -23,13 +23,20 @@ from fuser.frontend.torch_backend.aten.rules import REGISTERED
 from fuser.frontend.torch_backend.graphs.nodes import SYMBOLIC, attribute_of, hint, is_dense
 from fuser.frontend.torch_backend.options import Options
 from fuser.runtime.common import torch_private
-from fuser.runtime.common.torch_private import FakeTensor, OpOverload, OpOverloadPacket
+from fuser.runtime.common.torch_private import (
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+)
 from fuser.runtime.compile.identity import COMPILER_ID, digest
 
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter, FakeTensor
 # torch's version stands for the code of these.
 _OPS_OF_TORCH = frozenset(("aten", "prims", "_c10d_functional"))
 _MODULES_OF_TORCH = frozenset(("torch", "builtins", "math", "operator", "_operator"))
+# These only run their bodies. Others, as for Triton, hold numbers that are valid in one process.
+_WRAPPERS = "flex_attention", "invoke_subgraph", "tag_activation_checkpoint"
 
 
 def objection(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
@@ -78,6 +85,8 @@ def _nodes(module: fx.GraphModule) -> Iterator[tuple[fx.GraphModule, fx.Node]]:
 def _is_torchs(function: object) -> bool:
     if isinstance(function, OpOverload | OpOverloadPacket):
         return str(function).partition(".")[0] in _OPS_OF_TORCH
+    if isinstance(function, HigherOrderOperator):
+        return function.__name__ in _WRAPPERS
     return str(getattr(function, "__module__", None)).partition(".")[0] in _MODULES_OF_TORCH
 
 

@@ -76,7 +76,7 @@ def _cannot_be_captured(node: fx.Node) -> bool:
     if isinstance(target, OpOverload):
         return "c10d" in target.namespace or torch.Tag.data_dependent_output in target.tags
     if isinstance(target, HigherOrderOperator):
-        return not target.__name__.startswith("auto_functionalized")
+        return not target.__name__.startswith(("auto_functionalized", "triton_kernel_wrapper"))
     return target is operator.call or not all(map(is_dense, tensors_of(node)))
 
 

@@ -6,7 +6,6 @@ on first use, since they take seconds and a `FusionDefinition` needs neither.
 
 from __future__ import annotations
 
-import pickle
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -604,16 +603,19 @@ def serializable_module(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def save_aot_function(function: Any) -> bytes:
-    """`function` must have been traced with a key."""
+    """`function` must have been traced with a key. Triton's kernels are saved by their names."""
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Bundled
+
     if function.serialize is None:
         raise RuntimeError("a compiled function cannot be saved while torch's caches are disabled")
-    return pickle.dumps(function.serialize())
+    return Bundled.serialize_compile_artifacts(Bundled(function))
 
 
 def load_aot_function(data: bytes) -> Callable[..., Any]:
-    from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Bundled
 
-    return deserialize_bundled_cache_entry(pickle.loads(data))
+    function: Callable[..., Any] = Bundled.deserialize_compile_artifacts(data).compiled_fn
+    return function
 
 
 class _LateArtifact:

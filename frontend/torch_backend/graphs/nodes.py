@@ -31,6 +31,7 @@ def example_of(node: fx.Node) -> Any:
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     value = value_of(node)
+    value = [*value.values()] if isinstance(value, dict) else value  # from a Triton kernel
     items = value if isinstance(value, tuple | list) else [value]
     return [item for item in items if isinstance(item, torch.Tensor)]
 

@@ -24,7 +24,7 @@ from fuser.dialects.fusion.arguments import (
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.graphs.nodes import is_fence, returns_fresh_memory
-from fuser.runtime.common.torch_private import OpOverload
+from fuser.runtime.common.torch_private import HigherOrderOperator, OpOverload
 from fuser.runtime.library.operators import name_of
 
 
@@ -69,7 +69,7 @@ class CallWriter:
 
     def of_mutation(
         self,
-        op: OpOverload,
+        op: OpOverload | HigherOrderOperator,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         overwritten: Sequence[SSAValue],
@@ -79,7 +79,7 @@ class CallWriter:
         self._overwritten = list(overwritten)
         arguments = self._arguments(args, kwargs)
         return self._op(
-            str(op),
+            str(name_of(op)),
             arguments,
             [*results, *map(tensor, overwritten)],
             unpacks=len(results) > 1,

@@ -7,9 +7,9 @@ traced layout by a `fusion.copy`, and a view of it is a `fusion.alias` with the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -29,7 +29,7 @@ from fuser.frontend.torch_backend.aten.sizes import Sizes
 from fuser.frontend.torch_backend.aten.types import Types
 from fuser.frontend.torch_backend.graphs.nodes import attribute_of, is_item, value_of
 from fuser.frontend.torch_backend.translation.calls import CallWriter
-from fuser.frontend.torch_backend.translation.mutations import Mutation, Mutations, NewValues
+from fuser.frontend.torch_backend.translation.mutations import Mutation, Mutations
 from fuser.frontend.torch_backend.translation.roles import Role, Roles
 from fuser.passes.graph.graph_pass import erase_dead_ops
 from fuser.runtime.common.torch_private import schema_of, tree_leaves
@@ -70,7 +70,7 @@ class _FunctionWriter:
         """As rules take them: a `Value`, an expression, or a list of values."""
         self._held: dict[fx.Node, SSAValue] = {}
         """As the host holds them."""
-        self._items: dict[fx.Node, list[Any]] = {}
+        self._items: dict[fx.Node, Any] = {}
         self._nodes: dict[Operation, fx.Node] = {}
 
     def write(self, is_inference: bool) -> Translated:
@@ -211,7 +211,7 @@ class _FunctionWriter:
 
     def _call(self, node: fx.Node) -> None:
         if is_item(node) and (items := self._items.get(node.all_input_nodes[0])) is not None:
-            if isinstance(item := items[node.args[1]], list):  # type: ignore[index]
+            if isinstance(item := items[node.args[1]], list):
                 self._items[node] = item
             elif item is not None:
                 self._define_in_traced_layout(node, item)
@@ -234,14 +234,14 @@ class _FunctionWriter:
             self._define(node, *values)
 
     def _mutate(self, node: fx.Node, mutation: Mutation) -> None:
-        is_wrapped = isinstance(mutation.new_values, Sequence)
-        examples = value_of(node)[: len(schema_of(mutation.op).returns)] if is_wrapped else ()
+        is_wrapped, op = isinstance(mutation.new_values, Sequence), cast(Any, mutation.op)
+        examples = value_of(node)[: len(schema_of(op).returns)] if is_wrapped else ()
         results = [self._types.of_result(each, node in self._roles.unreliable) for each in examples]
         old: Any = [self._on_host(each) for each in mutation.overwritten]
-        call = self._writer().of_mutation(mutation.op, mutation.args, mutation.kwargs, old, results)
+        call = self._writer().of_mutation(op, mutation.args, mutation.kwargs, old, results)
         values = self._add(call)
 
-        def new(positions: NewValues) -> Any:
+        def new(positions: Any) -> Any:
             if isinstance(positions, Sequence):
                 return [*map(new, positions)]
             return None if positions is None else values[len(results) + positions]
@@ -249,6 +249,8 @@ class _FunctionWriter:
         if is_wrapped:  # an op without results counts as returning None
             own = values[: len(results)] if results else [None]
             self._items[node] = [*own, *new(mutation.new_values)]
+        elif isinstance(mutation.new_values, Mapping):
+            self._items[node] = {name: new(each) for name, each in mutation.new_values.items()}
         else:
             self._define_in_traced_layout(node, new(mutation.new_values))
 

@@ -1,7 +1,7 @@
 """Finds the calls that can overwrite an operand, where the traced graph would work on a clone.
 
 Tracing makes every op functional. `x.index_add_(...)` becomes `index_add`, which clones `x`, and a
-custom op that mutates is wrapped in `auto_functionalized`, which does too. We call the mutating op
+custom op that mutates or a Triton kernel gets a wrapper which does too. We call the mutating op
 itself and tie its result to the operand, so that `bufferize` copies only where it has to.
 """
 
@@ -28,7 +28,7 @@ from fuser.frontend.torch_backend.graphs.nodes import (
 from fuser.frontend.torch_backend.translation.calls import Overwritten, Window
 from fuser.frontend.torch_backend.translation.roles import Role, Roles
 from fuser.runtime.common import torch_private
-from fuser.runtime.common.torch_private import OpOverload
+from fuser.runtime.common.torch_private import HigherOrderOperator, OpOverload
 
 # Each of these is a clone of its first operand, followed by its in-place twin.
 _CLONING_OPS = frozenset(
@@ -38,20 +38,21 @@ _CLONING_OPS = frozenset(
     )
 )
 _PUTTING_BACK = frozenset(overloads("select_scatter slice_scatter"))
+_TRITON = "triton_kernel_wrapper_functional"
 
-NewValues = int | Sequence["NewValues"] | None
+NewValues = int | Sequence["NewValues"] | Mapping[str, "NewValues"] | None
 """Positions among the overwritten operands, nested as the traced node gives their new values."""
 
 
 @dataclass(frozen=True)
 class Mutation:
-    op: OpOverload
+    op: OpOverload | HigherOrderOperator
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     """Here and in `args`, an `Overwritten` stands for each tensor that the op writes to."""
     overwritten: Sequence[fx.Node]
     new_values: NewValues
-    """A sequence follows the op's own results. A position is the node's only value."""
+    """A sequence follows the op's own results. A position or a mapping is the node's value."""
 
 
 class Mutations:
@@ -72,6 +73,8 @@ class Mutations:
     def _mutation_of(self, node: fx.Node) -> Mutation | None:
         if node.target in _CLONING_OPS:
             return self._of_cloning_op(node)
+        if op_name(node) == _TRITON and all(map(is_item, node.users)):
+            return _of_triton_kernel(node)
         wraps_an_op = node.args and isinstance(node.args[0], OpOverload)
         if wraps_an_op and all(map(is_item, node.users)):
             match op_name(node):
@@ -138,6 +141,15 @@ def _with_cloned_arguments(node: fx.Node) -> Mutation:
     return Mutation(op, (), {**node.kwargs, **written}, overwritten, new_values)
 
 
+def _of_triton_kernel(node: fx.Node) -> Mutation:
+    settings: dict[str, Any] = dict(node.kwargs)
+    positions = {name: n for n, name in enumerate(settings.pop("tensors_to_clone"))}
+    arguments = settings["kwargs"]
+    settings["kwargs"] = {**arguments, **{name: Overwritten(n) for name, n in positions.items()}}
+    launch = torch.ops.higher_order.triton_kernel_wrapper_mutation
+    return Mutation(launch, (), settings, [arguments[name] for name in positions], positions)
+
+
 def _positions(argument: Any) -> NewValues:
     if isinstance(argument, list | tuple):
         return [*map(_positions, argument)]
@@ -163,6 +175,8 @@ def _older_values(node: fx.Node) -> Iterator[fx.Node]:
         arguments = node.args[0]
     elif op_name(node) == "auto_functionalized_v2":
         arguments = node.kwargs.get("_all_bases")
+    elif op_name(node) == _TRITON:
+        arguments = _of_triton_kernel(node).overwritten
     elif op_name(node) == "auto_functionalized" and isinstance(op := node.args[0], OpOverload):
         arguments = [node.kwargs.get(name) for name in written_arguments(op)]
     return (each for each in torch_private.tree_leaves(arguments) if isinstance(each, fx.Node))
