@@ -12,6 +12,7 @@ from torch import fx
 
 from fuser.dialects.fusion.program import DonatedOp, entry_of
 from fuser.frontend.torch_backend import aten, unused_outputs, version_checks
+from fuser.frontend.torch_backend.autograd_nodes import Observer, observed
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.graphs import effects, streams, subgraphs
 from fuser.frontend.torch_backend.graphs.nodes import has_single_result, op_name, tensors_of
@@ -64,8 +65,12 @@ class AtenCompiler:
         """Adds to AOTAutograd's function what our backward pass needs of each call."""
         if self.backward is None:
             return run
-        run = unused_outputs.omitting_gradients(run) if self._can_omit_gradients() else run
-        return version_checks.recording_versions(run, self._version_checks)
+        observers: list[Observer] = []
+        if self._can_omit_gradients():
+            observers.append(unused_outputs.omit_gradients)
+        if self._version_checks:
+            observers.append(version_checks.version_recorder(self._version_checks))
+        return observed(run, observers)
 
     def compile_backward_ahead(self) -> None:
         if self.backward is not None:

@@ -13,7 +13,7 @@ from torch import fx
 
 from fuser.frontend.torch_backend import aten, cache_keys, tracing_faults
 from fuser.frontend.torch_backend.aten.random import drawing_as_eager
-from fuser.frontend.torch_backend.aten_compiler import AtenCompiler, hidden_from_dynamo
+from fuser.frontend.torch_backend.aten_compiler import AtenCompiler
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
 from fuser.frontend.torch_backend.input_views import InputViews
 from fuser.frontend.torch_backend.options import Options
@@ -115,8 +115,7 @@ class Compiler(AtenCompiler):
         run = self.for_autograd(self.trace(module, inputs, key))
         if workers.are_ready():  # they can work on backward while forward runs
             self.compile_backward_ahead()
-        hidden: Callable[..., Any] = hidden_from_dynamo(_eager_on_overlap(run, module))
-        return hidden
+        return _eager_on_overlap(run, module)
 
     def _partition(
         self, joint: fx.GraphModule, inputs: Any, **settings: Any

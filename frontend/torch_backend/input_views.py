@@ -45,7 +45,7 @@ class InputViews:
             results, views = run(*args), dict(zip(self.positions, make(*args)))
             return [views.get(position, result) for position, result in enumerate(results)]
 
-        return torch.compiler.disable(with_views)  # type: ignore[no-any-return, no-untyped-call]
+        return with_views
 
 
 class _Finder:

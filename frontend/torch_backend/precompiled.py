@@ -22,7 +22,7 @@ class Precompiled(_Serializable):  # type: ignore[misc]
         self, traced: Callable[..., Any], compiler: AtenCompiler, views: InputViews
     ) -> None:
         self._traced, self._compiler, self._views = traced, compiler, views
-        self._run = views.added_to(hidden_from_dynamo(compiler.for_autograd(traced)))
+        self._run = hidden_from_dynamo(views.added_to(compiler.for_autograd(traced)))
 
     def __call__(self, *args: Any) -> Any:
         return self._run(*args)

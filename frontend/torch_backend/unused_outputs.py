@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import torch
@@ -46,30 +45,9 @@ def likely_omitted(backward: fx.Graph) -> list[int]:
     return others if len(others) < len(gradients) else []
 
 
-def omitting_gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        results, node = call_and_find_node(forward, args)
-        if node and not torch_private.is_autograd_compiled():  # it traces all of backward
-            node.set_materialize_grads(False)
-        return results
-
-    return run
-
-
-def call_and_find_node(forward: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
-    """The results of a graph from AOTAutograd, and the autograd node that runs its backward pass.
-    That node may be behind the views among the results, or behind the update of an input."""
-    started = torch_private.next_sequence_number()
-    results = forward(*args)
-    for value in chain(results, args):
-        pending = [getattr(value, "grad_fn", None)]
-        while pending:
-            node = pending.pop()
-            if node is not None and torch_private.sequence_number(node) >= started:
-                if torch_private.runs_aot_graph(node):
-                    return results, node
-                pending += (earlier for earlier, _ in node.next_functions)
-    return results, None
+def omit_gradients(node: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
+    if not torch_private.is_autograd_compiled():  # it traces all of backward
+        node.set_materialize_grads(False)
 
 
 def variants(

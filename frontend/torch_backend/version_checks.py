@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
+from fuser.frontend.torch_backend.autograd_nodes import Observer
 from fuser.frontend.torch_backend.graphs.nodes import is_dense
 from fuser.frontend.torch_backend.runner import Boxed
-from fuser.frontend.torch_backend.unused_outputs import call_and_find_node, gradient_inputs
+from fuser.frontend.torch_backend.unused_outputs import gradient_inputs
 from fuser.runtime.common import torch_private
 from fuser.runtime.common.torch_private import Port
 
@@ -36,23 +37,18 @@ class _Watched(NamedTuple):
     version: int
 
 
-def recording_versions(
-    forward: Callable[..., Any], checks: Sequence[VersionCheck]
-) -> Callable[..., Any]:
+def version_recorder(checks: Sequence[VersionCheck]) -> Observer:
     borrowed = [check for check in checks if check.is_borrowed]
 
-    def run(*args: Any) -> Any:
-        results, node = call_and_find_node(forward, args)
-        if node is not None:
-            watched = node.metadata[_KEY] = []
-            # Eager checks no versions while there are hooks for saved tensors.
-            for check in borrowed if torch_private.has_saved_tensor_hooks() else checks:
-                tensor = (args if check.port.is_input else results)[check.port.position]
-                if not tensor.is_inference():
-                    watched.append(_Watched(check, _counter(tensor), torch_private.version(tensor)))
-        return results
+    def record(node: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
+        watched = node.metadata[_KEY] = []
+        # Eager checks no versions while there are hooks for saved tensors.
+        for check in borrowed if torch_private.has_saved_tensor_hooks() else checks:
+            tensor = (args if check.port.is_input else results)[check.port.position]
+            if not tensor.is_inference():
+                watched.append(_Watched(check, _counter(tensor), torch_private.version(tensor)))
 
-    return run if checks else forward
+    return record
 
 
 def checking_versions(backward: Boxed, graph: fx.Graph) -> Boxed:
