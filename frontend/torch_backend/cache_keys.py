@@ -52,7 +52,7 @@ def objection(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
                 return f"it holds the constant {node.target}"
         elif node.op == "call_function" and not _is_torchs(node.target):
             return f"it calls {node.target}, whose code or gradient may have changed"
-    return None
+    return next(filter(None, map(torch_private.uncacheable_call, _graphs(module))), None)
 
 
 def key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
@@ -77,9 +77,12 @@ def release() -> str:
     return digest(COMPILER_ID, *(path.read_bytes() for path in paths))
 
 
+def _graphs(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    return (each for each in module.modules() if isinstance(each, fx.GraphModule))
+
+
 def _nodes(module: fx.GraphModule) -> Iterator[tuple[fx.GraphModule, fx.Node]]:
-    owners = (each for each in module.modules() if isinstance(each, fx.GraphModule))
-    return ((owner, node) for owner in owners for node in owner.graph.nodes)
+    return ((owner, node) for owner in _graphs(module) for node in owner.graph.nodes)
 
 
 def _is_torchs(function: object) -> bool:

@@ -6,6 +6,7 @@ repeat the graph's collectives and other effects. So each segment is timed alone
 
 from __future__ import annotations
 
+import gc
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -44,6 +45,8 @@ def autotune_graph(program: Program, inputs: Sequence[Input], device: torch.devi
         except torch.OutOfMemoryError:
             log.warning("autotuning leaves out %s, for which the GPU has too little memory", name)
             continue
+        finally:
+            gc.collect(1)  # The collector is paused while a graph compiles, and IR has cycles.
         if winner and all(_takes(winner, other, program.options) for other in others):
             edits += tuple(replace(edit, follows_segmenting=True) for edit in winner)
     program.adopt(inputs, device, edits)

@@ -527,6 +527,18 @@ def caching_aot_autograd(module: fx.GraphModule, key: str | None) -> Iterator[No
         yield
 
 
+def uncacheable_call(module: fx.GraphModule) -> str | None:
+    """Why torch would keep a graph out of its cache. It asks that of the outermost one only."""
+    from torch._functorch._aot_autograd import autograd_cache
+
+    try:
+        for node in module.graph.nodes:
+            autograd_cache.check_node_safe(node)
+    except autograd_cache.BypassAOTAutogradCache as reason:
+        return str(reason).partition("\n")[0]
+    return None
+
+
 def output_code_class() -> type:
     from torch._inductor.output_code import OutputCode
 

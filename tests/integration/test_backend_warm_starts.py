@@ -11,6 +11,7 @@ from support.programs import run_python
 from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fuser
 from fuser.frontend.torch_backend import cache_keys, partition, precompiled, stored_graphs
@@ -120,6 +121,27 @@ def test_a_custom_ops_new_gradient_is_used():
         double.register_autograd(lambda ctx, grad, factor=factor: grad * factor)
         x = randn(3).requires_grad_()
         compiled(lambda x: double(x))(x).sum().backward()
+        assert x.grad.tolist() == [factor] * 3
+
+
+def test_a_new_gradient_inside_a_checkpoint_is_used():
+    factors = []
+
+    @torch.compiler.allow_in_graph
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * factors[-1]
+
+    for factor in (3, 2):
+        restart(), factors.append(factor)
+        x = randn(3).requires_grad_()
+        run = compiled(lambda x: checkpoint(lambda x: Double.apply(x), x, use_reentrant=False))
+        run(x).sum().backward()
         assert x.grad.tolist() == [factor] * 3
 
 

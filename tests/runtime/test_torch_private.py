@@ -554,6 +554,17 @@ def test_artifacts(torchs_cache):
     assert private.loaded_artifacts("one") == [b"2"]
 
 
+@needs_dynamo
+def test_uncacheable_call():
+    def calling(function):
+        graph = fx.Graph()
+        graph.output(graph.call_function(function))
+        return fx.GraphModule({}, graph)
+
+    assert private.uncacheable_call(calling(torch.rand)) is None
+    assert "checkpoint" in private.uncacheable_call(calling(torch.utils.checkpoint.checkpoint))
+
+
 def test_attention_priorities():
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True):
         assert private.attention_priorities()[0] == int(SDPBackend.CUDNN_ATTENTION)
