@@ -363,17 +363,21 @@ def check(call, is_dynamic=False, is_compiled=True):
         actual = definition.execute([eager.env[n] for n in inputs], device=expected[0].device)
         if torch.Tag.nondeterministic_seeded in call.op.tags:
             expected = by_nodes  # from the same key
-        if call.op is aten.topk.default:
-            expected = in_stable_order(expected[0], *call.args)
+        if call.op in STABLE_FORMS:
+            expected = STABLE_FORMS[call.op](*call.args)
         compare(call, actual, expected, [node.meta["val"] for node in outputs])
 
 
-def in_stable_order(values, x, k, dim=-1, largest=True, is_sorted=True):
-    """torch's `topk` may take any of equal elements, and ours takes the first."""
-    first = x.sort(dim=dim, descending=largest, stable=True)
-    first = [each.narrow(dim, 0, k) if x.ndim else each for each in first]
-    torch.testing.assert_close(first[0], values.sort(dim, largest)[0], equal_nan=True)
-    return first
+def stable_sort(x, dim=-1, descending=False):
+    return x.sort(dim=dim, descending=descending, stable=True)
+
+
+def stable_topk(x, k, dim=-1, largest=True, is_sorted=True):
+    return [each.narrow(dim, 0, k) if x.ndim else each for each in stable_sort(x, dim, largest)]
+
+
+STABLE_FORMS = {aten.sort.default: stable_sort, aten.topk.default: stable_topk}
+"""torch's own may put equal elements in any order. Ours must keep it."""
 
 
 def compare(call, actual, expected, examples):
