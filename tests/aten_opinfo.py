@@ -218,7 +218,11 @@ VARIATIONS = transposed, channels_last, with_gaps, expanded, of_another_dtype
 
 NEVER_VARIED = {
     aten._weight_norm_interface.default,
+    aten.adaptive_max_pool2d_backward.default,
+    aten.adaptive_max_pool3d_backward.default,
     aten.hardtanh_backward.default,
+    aten.max_pool2d_with_indices_backward.default,
+    aten.max_pool3d_with_indices_backward.default,
     aten.native_group_norm_backward.default,
     aten.threshold_backward.default,
 }

@@ -21,7 +21,15 @@ from xdsl.ir import SSAValue
 from fuser.dialects.common.expr import ZERO, Condition, Expr, less, product, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Shape, Tensor, tensor
-from fuser.dialects.fusion.ops import GatherOp, GraphOp, PointwiseOp, ReductionOp, SliceOp, ViewOp
+from fuser.dialects.fusion.ops import (
+    GatherOp,
+    GraphOp,
+    PointwiseOp,
+    ReductionOp,
+    SliceOp,
+    ViewOp,
+    WindowOp,
+)
 from fuser.dialects.fusion.rows import LocateOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.passes.analysis.facts import Facts
@@ -45,6 +53,8 @@ class Space:
         self.facts = facts
         row_ops = [op for op in segment.ops if isinstance(op, RowOp)]
         reductions = [op for op in segment.ops if isinstance(op, ReductionOp)]
+        self._enlargements = {op.divisor.data for op in segment.ops if isinstance(op, WindowOp)}
+        """A split by one of these would leave an axis too short for a vector."""
         self.reference: RowOp | ReductionOp | SSAValue
         if row_ops or reductions:
             candidates: list[RowOp | ReductionOp] = [*row_ops, *reductions]
@@ -75,7 +85,7 @@ class Space:
             if name in self.axes and name not in splits and name != row:
                 inner = atom.args[1]
                 outer = known.quotient(self.axes[name], inner)
-                if outer is not None and outer != 1:
+                if outer is not None and outer != 1 and inner not in self._enlargements:
                     splits[name] = symbol(f"{name}.0") * inner + symbol(f"{name}.1")
                     del axes[name]
                     axes |= {f"{name}.0": outer, f"{name}.1": inner}

@@ -110,12 +110,18 @@ def test_an_op_that_is_not_fused_keeps_its_own_gradient(function):
     assert call.op.endswith("_backward")
 
 
-def test_channels_last_pooling_moves_whole_vectors():
+def test_a_resnets_stem_moves_whole_vectors_and_stores_no_float32_image():
+    def stem(x):
+        return F.max_pool2d(F.batch_norm(x, None, None, training=True).relu(), 3, 2, 1)
+
     x = meta(128, 64, 112, 112, layout=torch.channels_last)
-    for graph in fuser.report(lambda x: F.max_pool2d(x.relu(), 3, 2, 1), x).graphs:
-        (kernel,) = kernels_of(graph)
-        assert min(min(access.widths) for access in kernel.accesses) >= 8
-        assert compile_source(kernel.source, 90).local_bytes == 0
+    kernels = [k for graph in fuser.report(stem, x).graphs for k in kernels_of(graph)]
+    large = [access for k in kernels for access in k.accesses if access.bytes_moved > 2**20]
+    assert min(min(access.widths) for access in large) >= 8
+    assert sum(access.bytes_moved for access in large) < 8 * x.nbytes
+    for kernel in (k for k in kernels if any("u8" in access.type for access in k.accesses)):
+        binary = compile_source(kernel.source, 90)
+        assert binary.local_bytes == 0 and binary.registers <= 128
 
 
 def test_an_enlargement_walks_along_rows_and_moves_each_tensor_once():

@@ -30,6 +30,7 @@ from fuser.frontend.torch_backend.aten.taps import (
     constants,
     is_at_most,
     read,
+    rounded_to,
     sum_where,
     zero_unless,
 )
@@ -154,7 +155,7 @@ def _convolution_backward(
     others = [dim for dim in range(x.rank) if dim != _CHANNELS]
     sums = [zero_unless(counts, each * x).sum(others, keepdim=False) for counts, each in tapped]
     of_weight = cat([each.unsqueeze(1) for each in sums], 1).reshape(weight.shape)
-    return [of_input, of_weight, grad.sum(others, keepdim=False)]
+    return [rounded_to(x.dtype, of_input), of_weight, grad.sum(others, keepdim=False)]
 
 
 def _without_zeros(grad: Value) -> tuple[Value, Sequence[Expr]]:

@@ -31,6 +31,7 @@ from fuser.frontend.torch_backend.aten.taps import (
     Windows,
     constants,
     read,
+    rounded_to,
     sum_of,
     sum_where,
 )
@@ -138,7 +139,7 @@ def _unpool(grad: Value, saved: Value, axes: Sequence[_Axis], are_places: bool =
         label = sum_of(terms)
         return read(saved, taps).to(label.dtype).eq(label), read(grad, taps).wide()
 
-    return sum_where(map(contribution, _each_tap(map(choices, axes))))
+    return rounded_to(grad.dtype, sum_where(map(contribution, _each_tap(map(choices, axes)))))
 
 
 def _fixed_axes(rank: int, shape: Shape, pooled: Shape, *settings: Any) -> list[_Axis]:

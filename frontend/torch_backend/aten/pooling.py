@@ -13,7 +13,7 @@ from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Shape
 from fuser.dialects.fusion.values import Value, compute_type
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
-from fuser.frontend.torch_backend.aten.taps import Walk, Windows, constants
+from fuser.frontend.torch_backend.aten.taps import Walk, Windows, constants, rounded_to
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,10 @@ def _scale(x: Value, axes: Sequence[_Axis], divisor: int | None) -> Value | floa
 
 def _average_backward(grad: Value, axes: Sequence[_Axis], divisor: int | None = None) -> Value:
     refuse_if(not grad.dtype.is_float, "no translation for integers")
-    grad = grad.rounded() * _scale(grad, axes, divisor)
+    dtype, grad = grad.dtype, grad.rounded() * _scale(grad, axes, divisor)
     for axis in axes:
         grad = axis.windows.transposed().sum(grad, axis.dim, axis.size)
-    return grad
+    return rounded_to(dtype, grad)
 
 
 def _avg_pool(rank: int, out: Result, x: Value, *args: Any) -> Value:

@@ -23,6 +23,7 @@ from fuser.frontend.torch_backend.aten.taps import (
     Walk,
     Windows,
     is_at_most,
+    rounded_to,
     sum_of,
     sum_where,
     zero_unless,
@@ -113,7 +114,7 @@ def _nearest_backward(
         if (walk := _nearest_walk(axis, is_centered)) is None:
             raise Untranslatable("its windows depend on rounding")
         grad = Windows.of(walk, 1).transposed().sum(grad, axis.dim, axis.size)
-    return grad
+    return rounded_to(out.dtype, grad)
 
 
 # Linear and cubic
@@ -214,7 +215,7 @@ def _interpolate_backward(filter_: _Filter, out: Result, grad: Value, *args: Any
     grad = grad.rounded()
     for axis in _axes(out.shape, grad.shape, scales):
         grad = _Interpolation(axis, filter_, aligns_corners).backward(grad)
-    return grad
+    return rounded_to(out.dtype, grad)
 
 
 def _rules(name: str, forward: Formula, backward: Formula, kind: object) -> None:

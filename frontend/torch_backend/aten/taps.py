@@ -14,6 +14,7 @@ from functools import reduce
 from math import gcd
 from typing import NamedTuple
 
+from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, Expr, ExprLike, as_expr, at_most, common_factor
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.fusion.ops import WindowOp
@@ -181,6 +182,12 @@ def sum_where(terms: Iterable[tuple[Value | None, Value]]) -> Value:
     for condition, term in others:
         total = total + term if condition is None else where(condition, total + term, total)
     return total
+
+
+def rounded_to(dtype: DType, gradient: Value) -> Value:
+    """The gradient of a norm stores what it is given, if that takes many taps. Unrounded, that
+    would be twice the bytes."""
+    return gradient.to(dtype).rounded()
 
 
 def constants(given: Sequence[Expr | int], count: int, least: int) -> list[int]:

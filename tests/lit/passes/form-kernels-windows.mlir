@@ -20,3 +20,13 @@ fusion.func @reduced(%x: f32[64]) -> (f32[31]) {
   %top = fusion.max %windows dims [1] : f32[31]
   fusion.return %top
 }
+
+// -----
+// A split of the axis by 2 would remove the division, and leave no room for a vector.
+// CHECK-LABEL: sched.kernel
+// CHECK-SAME:    over [i = 128]
+// CHECK-NEXT:    sched.load %x at i/2 : f32
+fusion.func @enlarged(%x: f32[64]) -> (f32[128]) {
+  %y = fusion.window %x dim 0 start 0 steps [1] divisor 2 : f32[128]
+  fusion.return %y
+}

@@ -135,3 +135,16 @@ fusion.func @two_axes(%x: bf16[4, 8] sharded [split 0, split 1], %total: bf16[8]
   %new = fusion.update %total, %s : bf16[8]
   fusion.return
 }
+
+// -----
+// A window keeps the splits of its other dimensions, and needs all of its own.
+// CHECK-LABEL: @windows
+// CHECK-NEXT:    %a = fusion.window %x dim 0 {{.*}} : f32[3, 2, 8] sharded [split 2]
+// CHECK-NEXT:    [[WHOLE:%.*]] = fusion.reshard %x
+// CHECK-NEXT:    %b = fusion.window [[WHOLE]] dim 1
+fusion.mesh [2]
+fusion.func @windows(%x: f32[4, 8] sharded [split 1]) -> (f32[3, 2, 8], f32[4, 8]) {
+  %a = fusion.window %x dim 0 start 0 steps [1, 1] divisor 1 : f32[3, 2, 8]
+  %b = fusion.window %x dim 1 start -1 steps [1] divisor 1 : f32[4, 8]
+  fusion.return %a, %b
+}
