@@ -26,7 +26,10 @@ def disk(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSER_CACHE_MB", "64")
     for module in (bundles, plan_cache):
         monkeypatch.setattr(module, "sources_are_unchanged", lambda: True)
-    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+    with (
+        torch.compiler._cache.CacheArtifactManager.with_fresh_cache(),
+        torch._dynamo.config.patch(enable_aot_compile=True),  # It is off in torch 2.11.
+    ):
         restart()
         yield tmp_path / "cache"
 
@@ -77,16 +80,16 @@ def test_a_warm_start_checks_versions_and_omits_gradients():
         assert hits() == expected_hits
 
 
-def test_a_warm_start_keeps_the_effects_of_ops():
-    def inverse(x):
-        return torch.linalg.inv(x).sin()
+def test_a_warm_start_keeps_the_effects_of_ops(capfd):
+    def noisy(x):
+        torch.ops.aten._print("an effect")
+        return x.sin()
 
     for expected_hits in (0, 1):
         restart()
-        assert_like_eager(inverse, [randn(2, 2)], run := compiled(inverse))
-        with pytest.raises(torch.linalg.LinAlgError, match="singular"):
-            run(torch.zeros(2, 2, device=DEVICE, requires_grad=True))
-        assert hits() == expected_hits
+        compiled(noisy)(x := randn(2).requires_grad_()).sum().backward()
+        assert_close(x.grad, x.cos())
+        assert capfd.readouterr().out == "an effect\n" and hits() == expected_hits
 
 
 def attend(x):

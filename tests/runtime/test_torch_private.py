@@ -537,8 +537,9 @@ def test_precompiling():
         assert isinstance(made, private.serializable_class())
         return made
 
-    run = torch.compile(lambda x: -x, backend=backend, fullgraph=True)
-    assert run.aot_compile(((torch.ones(()),), {}))(torch.ones(())) == -1
+    with torch._dynamo.config.patch(enable_aot_compile=True):  # It is off in torch 2.11.
+        run = torch.compile(lambda x: -x, backend=backend, fullgraph=True)
+        assert run.aot_compile(((torch.ones(()),), {}))(torch.ones(())) == -1
     assert not private.is_precompiling()
 
 
