@@ -76,6 +76,16 @@ def test_nearest_picks_what_torchs_rounding_picks():
     assert torch.equal(compiled(lambda x: F.interpolate(x, 82))(x), F.interpolate(x, 82))
 
 
+def test_indices_keep_their_meaning_for_a_gradient_with_other_settings():
+    def mixed(x):
+        y, indices = F.max_pool2d(x, 2, 3, return_indices=True)
+        settings = [3, 3], [3, 3], [0, 0], [1, 1], False
+        return y, torch.ops.aten.max_pool2d_with_indices_backward(y, x, *settings, indices)
+
+    x = randn(1, 2, 6, 6)
+    torch.testing.assert_close(compiled(mixed)(x), mixed(x))
+
+
 def test_pooling_saves_a_byte_for_each_window_or_nothing():
     x = randn(2, 3, 8, 8).requires_grad_()
     places = [(torch.uint8, [2, 3, 4, 4])]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -13,9 +13,10 @@ from fuser.frontend.torch_backend.aten.max_pooling import NOWHERE
 from fuser.frontend.torch_backend.aten.objections import objection
 from fuser.frontend.torch_backend.aten.rules import overloads
 from fuser.frontend.torch_backend.graphs.nodes import is_item, value_of
+from fuser.runtime.common.torch_private import OpOverload, schema_of
 
 _aten = torch.ops.aten
-_MAX_POOLS: dict[object, tuple[int, object]] = {
+_MAX_POOLS: dict[OpOverload, tuple[int, OpOverload]] = {
     _aten.max_pool2d_with_indices.default: (2, _aten.max_pool2d_with_indices_backward.default),
     _aten.max_pool3d_with_indices.default: (3, _aten.max_pool3d_with_indices_backward.default),
 }
@@ -64,12 +65,14 @@ def _add(user: Node, op: Callable[..., Any], *args: Any) -> Node:
 
 def _save_places(pool: Node) -> None:
     """Replaces the indices by places, if only gradients that are fused read them."""
-    rank, gradient_op = _MAX_POOLS[pool.target]
+    op = cast(OpOverload, pool.target)
+    rank, gradient_op = _MAX_POOLS[op]
     items = [user for user in pool.users if is_item(user) and user.args[1] == 1]
     gradients = [user for item in items for user in item.users]
     if not gradients or any(user.target is not gradient_op for user in gradients):
         return
-    settings = gradients[0].args[2:-1]
+    defaults = (each.default_value for each in schema_of(op).arguments[len(pool.args) :])
+    settings = *pool.args[1:], *defaults
     if any(gradient.args[2:-1] != settings for gradient in gradients):
         return
     nodes = [pool, *items, *gradients]
