@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from fuser.dialects.common.dtypes import DType
@@ -43,6 +44,15 @@ class SkipLosslessCast(RewritePattern):
             forward(op, inner.input, rewriter)
         elif first.category is middle.category or (first.is_integer and op.type.dtype.is_float):
             rewriter.replace(op, CastOp.of([inner.input], [op.type]))
+
+
+def before_casts(value: SSAValue) -> tuple[SSAValue, list[DType]]:
+    """The value before a chain of casts, and their dtypes."""
+    dtypes: list[DType] = []
+    while isinstance(value.owner, CastOp):
+        dtypes.insert(0, value.owner.type.dtype)
+        value = value.owner.input
+    return value, dtypes
 
 
 def is_lossless(source: DType, target: DType) -> bool:

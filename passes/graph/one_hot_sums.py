@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, ZERO, less
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import (
@@ -33,6 +32,7 @@ from fuser.dialects.fusion.ops import (
 from fuser.dialects.fusion.program import FuncOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.canonicalize import constant_of
+from fuser.passes.graph.fold_casts import before_casts
 from fuser.passes.graph.graph_pass import GraphPass, apply_patterns
 
 
@@ -52,13 +52,13 @@ class TakeTheOneValue(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: SumOp, rewriter: PatternRewriter, /) -> None:
-        summed, dtypes = _before_casts(op.input)
+        summed, dtypes = before_casts(op.input)
         choice = summed.owner
         if not isinstance(choice, WhereOp) or len(op.dims.data) != 1:
             return
         (dim,), shape = op.dims.data, op.source.shape
         target = _compared_with_position(choice.condition, dim)
-        if target is None or constant_of(_before_casts(choice.if_false)[0]) != 0:
+        if target is None or constant_of(before_casts(choice.if_false)[0]) != 0:
             return
         if not (_is_uniform(target, dim) and _is_uniform(choice.if_true, dim)):
             return
@@ -86,15 +86,6 @@ class TakeTheOneValue(RewritePattern):
             value = add(CastOp.get(value, dtype))
         # Adding zero turns -0.0 into 0.0, as the sum does.
         rewriter.replace(op, WhereOp.get(is_inside, apply("add", value, zero), zero))
-
-
-def _before_casts(value: SSAValue) -> tuple[SSAValue, list[DType]]:
-    """The value before a chain of casts, and their dtypes. A zero stays zero in each."""
-    dtypes: list[DType] = []
-    while isinstance(value.owner, CastOp):
-        dtypes.insert(0, value.owner.type.dtype)
-        value = value.owner.input
-    return value, dtypes
 
 
 def _compared_with_position(condition: SSAValue, dim: int) -> SSAValue | None:

@@ -30,6 +30,7 @@ from fuser.dialects.fusion.ops import (
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.fusion.rows import ScanOp
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.graph.fold_casts import before_casts
 from fuser.passes.graph.graph_pass import GraphPass, apply_patterns
 
 _PLACE = symbol("place.")
@@ -52,11 +53,11 @@ class ReverseScan(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: GatherOp, rewriter: PatternRewriter, /) -> None:
-        scanned, later_casts = _before_casts(op.input)
+        scanned, later_casts = before_casts(op.input)
         scan = scanned.owner
         if not isinstance(scan, ScanOp) or len(scan.results) > 1:
             return
-        flipped, earlier_casts = _before_casts(scan.input)
+        flipped, earlier_casts = before_casts(scan.input)
         first, dim = flipped.owner, scan.dim.data
         if not (isinstance(first, GatherOp) and self._flips(first, dim) and self._flips(op, dim)):
             return
@@ -74,14 +75,6 @@ class ReverseScan(RewritePattern):
             return False
         index = _formula(op.index, dim, _MAX_DEPTH)
         return index is not None and same(index + _PLACE, shape[dim] - 1)
-
-
-def _before_casts(value: SSAValue) -> tuple[SSAValue, list[DType]]:
-    dtypes: list[DType] = []
-    while isinstance(value.owner, CastOp):
-        dtypes.insert(0, value.owner.type.dtype)
-        value = value.owner.input
-    return value, dtypes
 
 
 def _formula(value: SSAValue, dim: int | None, depth: int) -> Expr | None:
