@@ -50,10 +50,14 @@ class PlanCache:
         self.compiling = free_after_fork(threading.RLock())
         """Held from a miss until the plan is added, so that two threads do not both compile it."""
         self.tunings = Tunings(key)
-        self.name = digest("plans", COMPILER_ID, key)
-        """Equal in all processes that would compile the same plans."""
+        self._key = key
         # Replaced and never changed, so that a look-up needs no lock.
         self._plans: dict[Variant, tuple[Executable, ...]] = {}
+
+    @property
+    def name(self) -> str:
+        """Equal in all processes that would compile the same plans."""
+        return digest("plans", COMPILER_ID, self._key)
 
     def find(self, variant: Variant, measures: Measures) -> Match | None:
         for executable in self._plans.get(variant, ()):

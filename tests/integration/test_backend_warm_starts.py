@@ -242,4 +242,6 @@ with open({str(tmp_path / "f")!r}, "rb") as file:
 import fuser
 print(loaded(torch.zeros(4, device={DEVICE!r})).tolist(), fuser.stats().compiles)
 """
-    assert run_python(script).strip() == "[0.0, 0.0, 0.0, 0.0] 0"
+    # Dynamo guards the number of threads.
+    output = run_python(script, OMP_NUM_THREADS=str(torch.get_num_threads()))
+    assert output.strip() == "[0.0, 0.0, 0.0, 0.0] 0"
