@@ -18,7 +18,7 @@ from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.unpin import unpinned
 
 _FLASH = "aten._scaled_dot_product_flash_attention"
-_WITH_BIAS = "attn_mask", "compute_log_sumexp", "dropout_p", "is_causal"
+_WITH_BIAS = "attn_bias", "compute_log_sumexp", "dropout_p", "is_causal"
 # The positional parameters after the queries, the keys and the values.
 _PARAMETERS = {
     "aten._scaled_dot_product_cudnn_attention": _WITH_BIAS,
@@ -81,7 +81,8 @@ def as_attention(op: Operation) -> LibraryAttention | None:
     given = {name: op.args[a.position] if isinstance(a, Operand) else a for name, a in pairs}
     if given.get("dropout_p") or given.get("is_causal"):
         return None
-    match [*map(given.get, ("queries", "keys", "values", "attn_mask", "scale"))]:
+    given.setdefault("attn_bias", given.get("attn_mask"))  # as it is called on the CPU
+    match [*map(given.get, ("queries", "keys", "values", "attn_bias", "scale"))]:
         case [
             SSAValue() as q,
             SSAValue() as k,

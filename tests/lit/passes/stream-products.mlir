@@ -40,11 +40,12 @@ fusion.func @guarded(%x: bf16[m, 512], %w: bf16[4096, 512]) -> (bf16[m, 4096]) {
 // -----
 // CHECK-LABEL: @attention
 // CHECK:         fusion.contract %q, {{.*}} : f32[1, 32, 1, 2048]
+// CHECK:         fusion.cast %bias
 // CHECK:         fusion.max
 // CHECK:         fusion.contract {{.*}} : f32[1, 32, 1, 64]
 // CHECK-NOT:     fusion.opaque
 fusion.func @attention(%q: bf16[1, 32, 1, 64], %k: bf16[1, 8, 2048, 64], %v: bf16[1, 8, 2048, 64], %bias: bf16[1, 1, 1, 2048]) -> (bf16[1, 32, 1, 64]) {
-  %y, %sums = fusion.opaque "aten._scaled_dot_product_cudnn_attention.default" %q, %k, %v, %bias arguments "x0, x1, x2, x3, False, scale=0.5" unpacks : bf16[1, 32, 1, 64], f32[1, 32, 1]
+  %y, %sums = fusion.opaque "aten._scaled_dot_product_cudnn_attention.default" %q, %k, %v, %bias arguments "x0, x1, x2, attn_bias=x3, compute_log_sumexp=False, scale=0.5" unpacks : bf16[1, 32, 1, 64], f32[1, 32, 1]
   fusion.return %y
 }
 
