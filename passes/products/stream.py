@@ -84,7 +84,8 @@ def _is_worth_writing_out(call: LibraryAttention, facts: Facts) -> bool:
     """Either the keys would be repeated in memory for the heads that share them, or those heads are
     too few for the library to fill the device."""
     (_, heads, queries, _), keys = tensor(call.queries).shape, tensor(call.keys)
-    if facts.estimate(keys.stored_bytes) > _source_bytes(call.keys, facts):
+    read_bytes = _source_bytes(call.keys, _computed_only_for(call.keys), facts)
+    if facts.estimate(keys.stored_bytes) > read_bytes:
         return facts.bucket(queries, [_MAX_QUERIES]) is not None
     return (
         not call.splits_keys
@@ -104,15 +105,14 @@ def _affordable_rows(weights: SSAValue, facts: Facts) -> int:
     size = facts.estimate(tensor(weights).stored_bytes)
     steps = _instructions(decoding, facts)
     is_stored_first = any(not isinstance(op, AliasOp | ViewOp) for op in decoding)
-    traffic = _source_bytes(weights, facts) + 2 * size if is_stored_first else size
+    traffic = _source_bytes(weights, decoding, facts) + 2 * size if is_stored_first else size
     count = size // tensor(weights).dtype.itemsize
     spare = (traffic * _INSTRUCTIONS_PER_BYTE - steps) // count - 1  # one widens the weight
     return spare // _INSTRUCTIONS_PER_ROW
 
 
-def _source_bytes(value: SSAValue, facts: Facts) -> int:
-    """What a kernel would read that computed `value` for itself."""
-    ops = _computed_only_for(value)
+def _source_bytes(value: SSAValue, ops: set[Operation], facts: Facts) -> int:
+    """What a kernel would read that computed `value` for itself, with `ops`."""
     sources = {v for op in ops for v in op.operands if v.owner not in ops} if ops else {value}
     return sum(facts.estimate(tensor(source).stored_bytes) for source in sources)
 

@@ -1,8 +1,8 @@
 """Chooses the roots, so that each alone is a legal kernel.
 
-An op is a root if the host needs its result, if it reduces, scans or sorts, if it is a scatter or a
-scatter's destination, if a fence or a write parts it from a user, or if several roots need it and
-it is cheaper to read than to compute again.
+An op is a root if the host needs its result, if it reduces, scans or sorts, if it is a copy, a
+boundary, a scatter or a scatter's destination, if a fence or a write parts it from a user, or if
+several roots need it and it is cheaper to read than to compute again.
 """
 
 from __future__ import annotations

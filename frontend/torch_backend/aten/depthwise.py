@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Node
-from xdsl.ir import SSAValue
 
 from fuser.dialects.common.expr import ONE, ZERO, Expr, as_expr
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.fusion.ops import BoundaryOp, CastOp, PadOp
+from fuser.dialects.fusion.ops import BoundaryOp, PadOp
 from fuser.dialects.fusion.values import Value, cat
 from fuser.frontend.torch_backend.aten import results
 from fuser.frontend.torch_backend.aten.nodes import readers_of, source_of
@@ -35,6 +34,7 @@ from fuser.frontend.torch_backend.aten.taps import (
     zero_unless,
 )
 from fuser.frontend.torch_backend.graphs.nodes import hint, value_of
+from fuser.passes.graph.fold_casts import before_casts
 from fuser.passes.graph.move_pad import is_zero
 
 # Those of 3 x 3. With more, the arithmetic takes longer than the memory.
@@ -161,17 +161,13 @@ def _convolution_backward(
 def _without_zeros(grad: Value) -> tuple[Value, Sequence[Expr]]:
     """A causal convolution drops its last results, so its gradient is padded with zeros, to a
     length that suits no vector. This gives what was padded, and how many zeros came before it."""
-    if isinstance(pad := grad.ssa.owner, PadOp) and is_zero(_uncast(pad.fill)):
+    if isinstance(pad := grad.ssa.owner, PadOp) and is_zero(before_casts(pad.fill)[0]):
         inner, lows = replace(grad, ssa=pad.input), pad.low.data
         bounds = zip(lows, inner.shape, grad.shape)
         is_whole = all(is_at_most(0, low) and is_at_most(low + n, end) for low, n, end in bounds)
         if is_whole and inner.shape[:2] == grad.shape[:2] and ZERO not in inner.shape:
             return inner, lows
     return grad, [ZERO] * grad.rank
-
-
-def _uncast(value: SSAValue) -> SSAValue:
-    return value.owner.input if isinstance(value.owner, CastOp) else value
 
 
 def backward_in_input_layout(grad: Tensor, x: Tensor, weight: Tensor, *args: Any) -> Any:
