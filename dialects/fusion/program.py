@@ -373,9 +373,11 @@ class BufferizedOp(ClauseOp):
 
 @irdl_op_definition
 class DonatedOp(ClauseOp):
-    """Says that the caller gives the inputs up, so that each is freed after its last use."""
+    """Says that the caller gives the inputs up, so that each is freed after its last use. A kernel
+    may write a result over those at the positions `overwritable`."""
 
     name = "fusion.donated"
+    overwritable = opt_prop_def(CountsAttr)
     traits = traits_def(HasParent(ModuleOp))
 
 

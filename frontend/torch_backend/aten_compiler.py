@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fuser.dialects.fusion.program import DonatedOp, entry_of
-from fuser.frontend.torch_backend import aten, unused_outputs, version_checks
+from fuser.frontend.torch_backend import aten, donations, unused_outputs, version_checks
 from fuser.frontend.torch_backend.autograd_nodes import Observer, observed
 from fuser.frontend.torch_backend.cuda_graphs import with_cuda_graphs
 from fuser.frontend.torch_backend.graphs import effects, streams, subgraphs
@@ -45,6 +45,7 @@ class AtenCompiler:
         self._plans: list[PlanCache] = []
         self._variants: unused_outputs.Variants
         self._version_checks: Sequence[VersionCheck] = ()
+        self._private: set[str] = set()
         self._can_start_again = True
         self._faulty_rules: dict[object, str] = {}
         self._compile_part = cache(self._as_function)
@@ -53,6 +54,9 @@ class AtenCompiler:
         self, module: fx.GraphModule, kind: str, checks: Sequence[VersionCheck]
     ) -> Boxed:
         """For a graph that AOTAutograd calls. Backward waits to see which gradients it gets."""
+        # A captured graph holds its inputs, and could not check each replay.
+        if kind == "forward" and not self.options.cuda_graphs:
+            self._private = donations.private_results(module.graph)
         if kind != "backward":
             return self.compile_graph(module, kind)
         self.backward, self._version_checks = module, checks
@@ -121,8 +125,9 @@ class AtenCompiler:
                 run = in_aten(module)
             else:
                 if kind == "backward":  # Nothing else holds what forward saved.
+                    positions = donations.overwritable_inputs(module.graph, self._private)
                     translated.module.body.block.insert_op_before(
-                        DonatedOp.of(), entry_of(translated.module)
+                        DonatedOp.of(overwritable=positions or None), entry_of(translated.module)
                     )
                 run = self.make_runner(module, translated, device, kind)
         if has_streams:

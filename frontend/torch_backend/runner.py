@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -14,6 +14,8 @@ from torch import fx
 from xdsl.dialects.builtin import ModuleOp
 
 from fuser.dialects.common.tensor import Passing
+from fuser.dialects.fusion.program import DonatedOp
+from fuser.frontend.torch_backend.donations import make_private
 from fuser.frontend.torch_backend.graphs.nodes import hint, value_of
 from fuser.frontend.torch_backend.translation import Translated
 from fuser.runtime.autotune.whole_graph import autotune_graph
@@ -23,6 +25,7 @@ from fuser.runtime.common.torch_private import below_autograd, tree_leaves
 from fuser.runtime.compile import workers
 from fuser.runtime.compile.plan import Plan
 from fuser.runtime.launch.executable import BoundPlan
+from fuser.runtime.launch.written_inputs import written_inputs
 from fuser.runtime.library.layouts import in_declared_layouts
 from fuser.runtime.program import Options, Program
 from fuser.runtime.reference import reference
@@ -72,15 +75,27 @@ class Runner:
         self._module, self._constants, self._strict = module, translated.constants, strict
         self._examples = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
         self._has_failed = False
+        donated = (op.overwritable for op in translated.module.ops if isinstance(op, DonatedOp))
+        self._overwritable = {position for each in donated if each for position in each.data}
+        self._last_plan: tuple[Plan | None, Collection[int]] = None, ()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         args += self._constants
         if (bound := self._prepare(args)) is None:
             del args[len(self._examples) :]
             return in_aten(self._module)(args)
+        if self._overwritable:
+            make_private(args, self._overwritten_by(bound.plan))
         # AOTAutograd has done the work of autograd, and counts the versions of inputs too.
         with below_autograd():
             return bound.run(args)
+
+    def _overwritten_by(self, plan: Plan) -> Collection[int]:
+        last, positions = self._last_plan
+        if plan is not last:
+            positions = self._overwritable.intersection(written_inputs(plan))
+            self._last_plan = plan, positions
+        return positions
 
     def autotune(self) -> None:
         """For the traced sizes, if there are any."""

@@ -6,13 +6,13 @@ function get the same ties or none.
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Collection, Container, Hashable, Iterable
 
 from xdsl.ir import Operation, OpResult, SSAValue, Use
 
 from fuser.dialects.common.expr import product
 from fuser.dialects.common.tensor import Passing, tensor
-from fuser.dialects.fusion.program import CallOp
+from fuser.dialects.fusion.program import CallOp, DonatedOp, entry_of
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.buffers.callees import Callees, signature_of
 from fuser.passes.buffers.order import StepOrder
@@ -25,12 +25,15 @@ _LONG_ROW = 256
 
 def reuse_dead_operands(
     calls: Iterable[CallOp],
-    temporaries: Container[SSAValue],
+    temporaries: Collection[SSAValue],
     order: StepOrder,
     callees: Callees,
     facts: Facts,
 ) -> None:
     """`temporaries` are the values whose memory the program itself allocated."""
+    inputs = entry_of(facts.module).block.args
+    donations = (op.overwritable for op in facts.module.ops if isinstance(op, DonatedOp))
+    temporaries = {*temporaries, *(inputs[n] for each in donations if each for n in each.data)}
     groups: dict[Hashable, list[CallOp]] = {}
     for call in calls:
         groups.setdefault(signature_of(call), []).append(call)
@@ -65,7 +68,8 @@ def _dies_at(
             return use.index == position
         return is_over(use.operation) and not is_lent(use)
 
-    return isinstance(value, OpResult) and is_over(value.op) and all(map(is_last, reads_of(value)))
+    is_ready = not isinstance(value, OpResult) or is_over(value.op)
+    return is_ready and all(map(is_last, reads_of(value)))
 
 
 def _choose(call: CallOp, dead: list[int], hazards: Hazards, facts: Facts) -> list[tuple[int, int]]:

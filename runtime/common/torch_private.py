@@ -6,6 +6,7 @@ on first use, since they take seconds and a `FusionDefinition` needs neither.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -68,6 +69,17 @@ def storage_key(tensor: Tensor) -> int:
 
 def storage_use_count(key: int) -> int:
     return int(torch._C._storage_Use_Count(key))
+
+
+def is_only_holder(tensors: list[Tensor], position: int) -> bool:
+    """Whether nothing but the list refers to one of its tensors, or to that tensor's memory."""
+    # The argument of `getrefcount` is a reference too, and so is the storage's Python object.
+    return (
+        sys.getrefcount(tensors[position]) == 2
+        and tensors[position]._use_count() == 1  # type: ignore[attr-defined]
+        and storage_use_count((storage := tensors[position].untyped_storage())._cdata) == 2
+        and sys.getrefcount(storage) <= 3
+    )
 
 
 def view_base(tensor: Tensor) -> Tensor:

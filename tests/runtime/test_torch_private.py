@@ -169,6 +169,18 @@ def test_storages():
     assert private.storage_use_count(key) == before + 1 and view.numel()
 
 
+@pytest.mark.parametrize(
+    "holder", [lambda x: x, lambda x: x[1:], torch.detach, torch.Tensor.untyped_storage, torch.sin]
+)
+def test_is_only_holder(holder):
+    tensors = [torch.ones(3, requires_grad=True)]
+    assert private.is_only_holder(tensors, 0)
+    held = holder(tensors[0])
+    assert not private.is_only_holder(tensors, 0)
+    del held
+    assert private.is_only_holder(tensors, 0)
+
+
 def test_lazy_zeros():
     assert private.is_lazy_zero(torch._efficientzerotensor(2))
     assert not private.is_lazy_zero(torch.zeros(2))
