@@ -16,6 +16,7 @@ from fuser.dialects.common.base import ClauseOp, require
 Value = int | str
 Settings = Mapping[str, Value]
 
+MAX_SPLIT_K = 32
 _SIZE = range(1, 2**31)
 _COUNT = range(2**31)
 _SWITCH = (0, 1)
@@ -39,6 +40,7 @@ SETTINGS: dict[str, range | tuple[Value, ...]] = {
     "teams": (1, 2),
     "cluster_rows": (1, 2),
     "cluster_columns": (1, 2),
+    "split_k": range(1, MAX_SPLIT_K + 1),
 }
 """The values that each setting can have. docs/tuning.md says what they mean."""
 

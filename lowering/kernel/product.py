@@ -74,6 +74,9 @@ class ProductLowering(KernelLowering):
         self._places = {op.value: op for op in kernel.ops_of(PlaceOp)}
         self._views = self._strided_views(kernel, facts)  # they may add facts, so they come first
         super().__init__(kernel, facts, is_exact)
+        if not is_exact:  # the quick exp errs by less than rounding the product's sum has
+            reductions = self._flow.reductions
+            self._context.approximable.update(op for op in reductions if op.kind.data == "softmax")
         self._cluster = self._body.bound_to(Binding.CLUSTER)
         self._warps = count(self._body.bound_to(Binding.THREAD)) // WARP
         self._maps: dict[Operation, SSAValue] = {}
@@ -246,8 +249,9 @@ class ProductLowering(KernelLowering):
     def _coordinates(self, op: Operation, within: Mapping[str, Expr]) -> list[SSAValue]:
         inside = self._body.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)
         origin = self._body.substitute({loop.name: ZERO for loop in inside}).index
-        axes = self._views[op].axes
-        return [self._out.index(origin.get(a, ZERO) + within.get(a, ZERO)) for a in axes]
+        view = self._views[op]
+        origin = {**origin, **{a: start.substitute(origin) for a, start in view.starts.items()}}
+        return [self._out.index(origin.get(a, ZERO) + within.get(a, ZERO)) for a in view.axes]
 
     def _load_tiles(
         self, loads: Iterable[LoadOp], within: Mapping[str, Expr]

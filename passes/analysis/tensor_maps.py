@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fuser.dialects.common.expr import ZERO, Expr, at_most
+from fuser.dialects.common.expr import ZERO, Expr, at_most, symbol
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
-from fuser.dialects.ptx import MAX_MAP_RANK
-from fuser.dialects.sched.body import LoadOp, StoreOp
+from fuser.dialects.ptx import MAX_MAP_RANK, ROW_BYTES
+from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.passes.analysis.facts import Facts
 
 # Coordinates are signed 32-bit numbers, and the last tile reaches past the end.
@@ -29,6 +29,8 @@ class StridedView:
     offset: Expr
     vector: int
     """Each row starts at a multiple of this many elements, which take at most 16 bytes."""
+    starts: Mapping[str, Expr]
+    """The coordinate at which an axis starts, where that is not 0."""
 
 
 def strided_view(
@@ -41,8 +43,11 @@ def strided_view(
     """`tile` names the two axes that a tile spans, and `extents` has all that `op` may name.
     Elements must be neighbours along the first, unless they have the 16 bits that tensor cores
     can transpose."""
-    address = op.at.data
-    if op.conditions or not address.names <= {*extents, *facts.symbols}:
+    address, sizes, starts = op.at.data, dict(extents), {}
+    if window := _window(op, tile[0], extents, facts):
+        starts[tile[0]], sizes[tile[0]] = window
+        address = address.substitute({tile[0]: symbol(tile[0]) - starts[tile[0]]})
+    if (op.conditions and not window) or not address.names <= {*extents, *facts.symbols}:
         raise NotStrided("it is masked, or its address depends on data")
     slopes = {axis: address.slope(axis) for axis in extents if axis in address.names}
     strides = {a: s for a, s in slopes.items() if s is not None and s.names.isdisjoint(extents)}
@@ -63,8 +68,25 @@ def strided_view(
         if for_tma:
             raise NotStrided(f"its rows do not start on {ALIGNMENT}-byte boundaries")
         vector //= 2
-    view = StridedView(axes, tuple(extents[axis] for axis in axes), pitches, offset, vector)
+    view = StridedView(axes, tuple(sizes[axis] for axis in axes), pitches, offset, vector, starts)
     limits = *(at_most(1, s) for s in view.strides), *(at_most(s, _MAX_SIZE) for s in view.sizes)
     if not all(map(facts.holds, limits)):
         raise NotStrided("a stride is not positive, or a size is too large")
     return view
+
+
+def _window(
+    op: LoadOp | StoreOp, axis: str, extents: Mapping[str, Expr], facts: Facts
+) -> tuple[Expr, Expr] | None:
+    """`start` and `size`, if `op` is a factor with the mask `start + axis < size`. Tiles are then
+    cut from the longer tensor, past whose end they hold zeros. None may reach past the axis."""
+    users = [use.operation for result in op.results for use in result.uses]
+    is_factor = any(isinstance(user, ContractOp) and user.axis == axis for user in users)
+    if not is_factor or len(op.conditions) != 1 or op.conditions[0].is_equality:
+        return None
+    room = op.conditions[0].expr + symbol(axis) + 1
+    size = room.substitute(dict.fromkeys(extents, ZERO))
+    step = ROW_BYTES // tensor(op.buffer).dtype.itemsize
+    is_window = axis not in room.names and room.names <= {*extents, *facts.symbols}
+    is_whole = is_window and all(facts.divides(step, x) for x in (extents[axis], size - room))
+    return (size - room, size) if is_whole else None

@@ -8,8 +8,9 @@ from statistics import geometric_mean
 
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects.sched.params import Settings, Value
-from fuser.passes.products.cost import estimates_of
+from fuser.dialects.sched.params import MAX_SPLIT_K, Settings, Value
+from fuser.dialects.sched.tensor_cores import step_of
+from fuser.passes.products.cost import count_tiles, estimates_of
 from fuser.passes.products.problem import ProductProblem, Unsuited
 from fuser.passes.products.tiling import Shape, Tiling
 
@@ -35,6 +36,8 @@ _PING_PONG = (
     (64, 128),
     (64, 64),
 )
+# A part of a sum that is shorter than this does not repay storing it.
+_LEAST_STEPS = 4
 _SHAPE_SETTINGS = {
     "tile_rows": "rows",
     "tile_columns": "columns",
@@ -53,8 +56,14 @@ def shapes() -> Iterator[Shape]:
 
 def ranked(problem: ProductProblem) -> list[Tiling]:
     """The tilings that fit, the quickest first. Raises `Unsuited` if none does."""
-    tilings = [Tiling(problem, shape) for shape in shapes()]
+    tilings = [
+        Tiling(problem.split(parts), shape)
+        for shape in shapes()
+        for parts in _part_counts(problem, shape)
+    ]
     if all(tiling.objection for tiling in tilings):
+        if problem.against_epilogue:
+            raise Unsuited(problem.against_epilogue)
         smallest = Shape(*_COOPERATIVE[-1]) if problem.against_wgmma else Shape(*_PING_PONG[-1], 2)
         raise Unsuited(f"even with the smallest tile, {Tiling(problem, smallest).objection}")
     fitting = sorted((tiling for tiling in tilings if not tiling.objection), key=_mean_time)
@@ -63,13 +72,22 @@ def ranked(problem: ProductProblem) -> list[Tiling]:
     return fitting
 
 
+def _part_counts(problem: ProductProblem, shape: Shape) -> list[int]:
+    """1, and the counts with which few tiles just fill the device, once or twice."""
+    tiles = count_tiles(problem, shape, problem.samples[-1])
+    steps = max(problem.samples[0][op.axis] // step_of(op) for op, *_ in problem.loops)
+    most = min(steps // _LEAST_STEPS, MAX_SPLIT_K)
+    counts = (min(waves * problem.device.sms // tiles, most) for waves in (1, 2))
+    return sorted({1, *(count for count in counts if count > 1 and tiles < problem.device.sms)})
+
+
 def _mean_time(tiling: Tiling) -> float:
     return geometric_mean(estimate.time for estimate in estimates_of(tiling))
 
 
 def settings_of(tiling: Tiling) -> dict[str, Value]:
     found = {name: getattr(tiling.shape, field) for name, field in _SHAPE_SETTINGS.items()}
-    return {**found, "start_early": int(tiling.starts_early)}
+    return {**found, "split_k": tiling.problem.parts, "start_early": int(tiling.starts_early)}
 
 
 def choose(problem: ProductProblem, edits: Settings) -> Tiling:
@@ -81,9 +99,15 @@ def choose(problem: ProductProblem, edits: Settings) -> Tiling:
             f"{unfit[0]} means nothing for this {SCHEDULER} kernel; it has {', '.join(known)}"
         )
     fields = {field: int(edits[name]) for name, field in _SHAPE_SETTINGS.items() if name in edits}
-    agreeing = (each for each in candidates if replace(each.shape, **fields) == each.shape)
-    shape = replace(next(agreeing, candidates[0]).shape, **fields)
-    tiling = Tiling(problem, shape, bool(edits.get("start_early", known["start_early"])))
+    agreeing = [each for each in candidates if replace(each.shape, **fields) == each.shape]
+    alike = (each for each in agreeing if each.problem.parts == edits.get("split_k"))
+    best = next(alike, (agreeing or candidates)[0])
+    shape, parts = replace(best.shape, **fields), int(edits.get("split_k", best.problem.parts))
+    starts_early = bool(edits.get("start_early", known["start_early"]))
+    try:
+        tiling = Tiling(problem.split(parts), shape, starts_early)
+    except Unsuited as reason:
+        raise PassFailedException(f"the sums cannot have {parts} parts: {reason}") from None
     if tiling.objection:
         raise PassFailedException(f"a tile of {shape} does not fit: {tiling.objection}")
     return tiling

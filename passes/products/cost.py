@@ -18,7 +18,8 @@ from fuser.dialects.sched.tensor_cores import SLAB, step_of
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.products.calls import LibraryProduct
 from fuser.passes.products.outline import Candidate
-from fuser.passes.products.tiling import Tiling
+from fuser.passes.products.problem import ProductProblem
+from fuser.passes.products.tiling import Shape, Tiling
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,12 @@ class Rates:
     area_instruction_energy: float = 0.00351
     moved_kib_energy: float = 0.0225
     megabyte: float = 0.35
+    finishing: float = 2.0
+    finished_megabyte: float = 0.2
     # In instructions for each element.
     aligned_load: float = 19.2
     reduction: float = 26.0
+    wide_access: float = 20.0
 
 
 H100 = Rates()
@@ -106,7 +110,7 @@ class Estimate:
         limits = self._latency(), self._energy(), rates.megabyte * problem.bytes * self.scale / 1e6
         launch = rates.launch + (rates.cluster_launch if self._shape.cluster > 1 else 0)
         is_crowded = 2 * self._tiling.spare_registers < self._instructions
-        return launch + _blend(*limits) * (_CROWDED if is_crowded else 1)
+        return launch + _blend(*limits) * (_CROWDED if is_crowded else 1) + self._finishing()
 
     @cached_property
     def scale(self) -> float:
@@ -117,14 +121,15 @@ class Estimate:
 
     @cached_property
     def _tiles(self) -> int:
-        problem, shape = self._problem, self._shape
-        tiles = prod(self._sizes[axis] for axis in problem.batch_axes)
-        for axis, length, blocks in (
-            (problem.row_axis, shape.rows, shape.cluster_rows),
-            (problem.column_axis, shape.columns, shape.cluster_columns),
-        ):
-            tiles *= ceil_div(self._sizes[axis], length * blocks) * blocks
-        return tiles
+        return count_tiles(self._problem, self._shape, self._sizes)
+
+    def _finishing(self) -> float:
+        """The time of the kernel that adds the parts of the sums, if they have several."""
+        problem, rates = self._problem, self._rates
+        if not problem.whole:
+            return 0.0
+        moved = problem.bytes_of(problem.accesses) + problem.whole.bytes_of(problem.whole.accesses)
+        return rates.finishing + rates.finished_megabyte * moved * self.scale / 1e6
 
     def _loops(self) -> list[tuple[int, int, float, float]]:
         """For each: its steps and products, and a step's KiB that arrive and that it asks for."""
@@ -194,6 +199,8 @@ class Estimate:
                     return self._rates.aligned_load
                 columns = self._problem.column_axis
                 is_paired = op.at.data.slope(columns) == 1 and self._problem.size(columns) % 2 == 0
+                if is_paired and tensor(op.buffer).dtype.itemsize >= 4:  # it fills whole sectors
+                    return self._rates.wide_access
                 return _PAIRED_ACCESS if is_paired else _SINGLE_ACCESS
             case ReduceOp():
                 # Most of it is combining the threads' results, which their slabs share.
@@ -201,6 +208,16 @@ class Estimate:
             case CastOp():
                 return 0.5 if op.type.dtype.is_narrow_float else 1.0
         return 0.0 if isinstance(op, ContractOp) else 1.0
+
+
+def count_tiles(problem: ProductProblem, shape: Shape, sizes: Mapping[str, int]) -> int:
+    tiles = prod(sizes[axis] for axis in problem.batch_axes)
+    for axis, length, blocks in (
+        (problem.row_axis, shape.rows, shape.cluster_rows),
+        (problem.column_axis, shape.columns, shape.cluster_columns),
+    ):
+        tiles *= ceil_div(sizes[axis], length * blocks) * blocks
+    return tiles
 
 
 def _blend(*limits: float) -> float:

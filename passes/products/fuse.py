@@ -38,6 +38,7 @@ from fuser.passes.products.merge import merge_products
 from fuser.passes.products.outline import Candidate, outline
 from fuser.passes.products.placement import Memory, Placement, place
 from fuser.passes.products.problem import ProductProblem, Unsuited
+from fuser.passes.scheduling.running_softmax import merge_softmax
 
 MODES = "auto", "library", "generated"
 _GROWTH = 8
@@ -176,6 +177,7 @@ class _Fuser:
         with facts.trial():  # the schedule asks again what it relies on
             kernel = build_kernel("trial", Segment.of(func), facts)
             merge_products(kernel)
+            merge_softmax(kernel, facts)
             problem = ProductProblem(kernel, facts)
             if problem.against_wgmma and not self._is_forced:  # the cost model knows only wgmma
                 raise Unsuited(problem.against_wgmma)

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from xdsl.ir import Operation
 
-from fuser.dialects.common.expr import ZERO, at_most
+from fuser.dialects.common.expr import ZERO, at_most, product
 from fuser.dialects.common.integers import round_up
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
@@ -16,8 +16,10 @@ from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.tensor_cores import FACTOR_DTYPES, PANEL, epilogue_objection
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.tensor_maps import NotStrided, strided_view
+from fuser.passes.products.split import split_sums, workspace_shape
 
 _SAMPLES = 6
+_MAX_PARTIALS = 2**26
 
 
 class Unsuited(Exception):
@@ -25,14 +27,20 @@ class Unsuited(Exception):
 
 
 class ProductProblem:
-    """Raises `Unsuited`."""
+    """Raises `Unsuited`. With `whole`, the kernel holds the `parts` of that problem's sums."""
 
-    def __init__(self, kernel: KernelOp, facts: Facts) -> None:
+    def __init__(
+        self, kernel: KernelOp, facts: Facts, whole: ProductProblem | None = None, parts: int = 1
+    ) -> None:
+        self._kernel, self.whole, self.parts = kernel, whole, parts
+        self._splits: dict[int, ProductProblem] = {1: self}
         self.facts, self.device, self.flow = facts, facts.device, kernel.dataflow()
         self.axes, self._extents = kernel.axes, kernel.extents
-        if reason := epilogue_objection(self.flow):
-            raise Unsuited(reason)
         products = self.flow.contractions
+        self.against_epilogue = epilogue_objection(self.flow)
+        """Why the rest of the body needs a kernel of its own, as it gets with split K."""
+        if any(self.flow.domain[op] != self.flow.space for op in products):
+            raise Unsuited(self.against_epilogue)
         self.loops = [list(same) for _, same in groupby(products, lambda op: op.axis)]
         """The products that share each loop along a summed axis."""
         self.factors = list(dict.fromkeys(load for op in products for load in self._loads_of(op)))
@@ -53,6 +61,21 @@ class ProductProblem:
             op for op in accesses if op not in self.factors and not self.flow.stage[op]
         ]
         """Those of the rest of the body."""
+
+    def split(self, parts: int) -> ProductProblem:
+        """The kernel that has only the products, each in so many parts. Raises `Unsuited`."""
+        if parts not in self._splits:
+            shape = workspace_shape([self.axes[axis] for axis in self.workspace_axes], parts)
+            if self.facts.range_of(product(shape)).high > _MAX_PARTIALS:
+                raise Unsuited("its partial sums would take too much memory")
+            kernel = self._kernel.clone()
+            split_sums(kernel, parts, self.workspace_axes, self.facts)
+            self._splits[parts] = ProductProblem(kernel, self.facts, self, parts)
+        return self._splits[parts]
+
+    @property
+    def workspace_axes(self) -> list[str]:
+        return [*self.batch_axes, self.row_axis, self.column_axis]
 
     def _objection_to_factors(self, for_tma: bool) -> str | None:
         for op in self.flow.contractions:
@@ -119,7 +142,10 @@ class ProductProblem:
     @cached_property
     def bytes(self) -> int:
         """Those of all the tensors."""
-        buffers = dict.fromkeys(op.buffer for op in (*self.factors, *self.accesses))
+        return self.bytes_of((*self.factors, *self.accesses))
+
+    def bytes_of(self, accesses: Sequence[LoadOp | StoreOp]) -> int:
+        buffers = dict.fromkeys(op.buffer for op in accesses)
         return sum(self.facts.estimate(tensor(buffer).stored_bytes) for buffer in buffers)
 
     def spans_tile(self, op: Operation) -> bool:

@@ -96,6 +96,8 @@ class Tiling:
     def objection(self) -> str | None:
         problem, shape = self.problem, self.shape
         sides = (shape.cluster_rows, problem.row_axis), (shape.cluster_columns, problem.column_axis)
+        if problem.against_epilogue:
+            return problem.against_epilogue
         if shape.rows % (SLAB * shape.warpgroups) or shape.columns % PANEL:
             return f"its sides must be multiples of {SLAB * shape.warpgroups} and {PANEL}"
         if problem.against_wgmma and (shape.cluster > 1 or shape.teams > 1):

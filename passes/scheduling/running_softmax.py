@@ -20,7 +20,7 @@ from xdsl.rewriter import Rewriter
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.ops import ElementwiseOp
-from fuser.dialects.sched.body import ReduceOp
+from fuser.dialects.sched.body import ContractOp, ReduceOp
 from fuser.dialects.sched.kernel import KernelOp, kernels_of
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.heuristics.problem import Problem
@@ -39,10 +39,15 @@ class RunningSoftmaxPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         facts = Facts(op)
         for kernel in kernels_of(op):
-            for total in [] if kernel.is_scheduled else kernel.ops_of(ReduceOp):
-                top = _maximum_under(total)
-                if top and _saves_a_read(kernel, total, facts):
-                    _merge(top, total)
+            if not kernel.is_scheduled:
+                merge_softmax(kernel, facts)
+
+
+def merge_softmax(kernel: KernelOp, facts: Facts) -> None:
+    for total in kernel.ops_of(ReduceOp):
+        top = _maximum_under(total)
+        if top and _saves_a_read(kernel, total, facts):
+            _merge(top, total)
 
 
 def _operands(value: SSAValue, name: str) -> tuple[SSAValue, ...]:
@@ -60,6 +65,8 @@ def _maximum_under(total: ReduceOp) -> ReduceOp | None:
 
 
 def _saves_a_read(kernel: KernelOp, total: ReduceOp, facts: Facts) -> bool:
+    if kernel.ops_of(ContractOp):  # the tiles of a product are walked only once
+        return True
     problem = Problem(kernel, facts)
     if problem.innermost not in problem.reduced or problem.flow.carried:
         return False

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import PassFailedException, VerifyException
 
 from fuser.dialects.common.attributes import NameAttr
@@ -20,6 +20,9 @@ from fuser.passes.heuristics.edits import decide
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.products import choose
 from fuser.passes.products.problem import ProductProblem, Unsuited
+from fuser.passes.products.split import split_sums
+from fuser.passes.products.tiling import Tiling
+from fuser.passes.scheduling.grid import add_launches
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,15 @@ def _schedule_product(kernel: KernelOp, facts: Facts, edits: Settings) -> None:
     except Unsuited as reason:
         name = kernel.sym_name.data
         raise PassFailedException(f"@{name} cannot run on tensor cores: {reason}") from None
+    if whole := tiling.problem.whole:
+        whole.guard_sizes()
+        count = len(kernel.block.args)
+        finish = split_sums(kernel, tiling.problem.parts, whole.workspace_axes, facts)
+        Rewriter.insert_op(finish.kernel, InsertPoint.after(kernel))
+        schedule(finish.kernel, facts)
+        unused = [argument for argument in kernel.block.args if not argument.uses]
+        add_launches(kernel, count, facts, after=[finish], drops=unused)
+        tiling = Tiling(ProductProblem(kernel, facts), tiling.shape, tiling.starts_early)
     kernel.block.add_ops(tiling.steps())
     kernel.scheduler = NameAttr(choose.SCHEDULER)
 

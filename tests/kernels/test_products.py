@@ -161,6 +161,60 @@ def test_a_reduction_ignores_what_lies_past_the_edges(dim, kind, teams):
     check(function, expected, [integers(300, 24), integers(24, 136)], **tile(128, 64, teams))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_log_sum_exp_is_found_tile_by_tile(dim):
+    def function(ops, a, b):
+        y = ops.matmul(a, b)
+        wide = ops.cast(y, F32)
+        top = ops.max(wide, [dim], keepdim=True)
+        return y, ops.add(ops.log(ops.sum(ops.exp(ops.sub(wide, top)), [dim], keepdim=True)), top)
+
+    a, b = inputs = [integers(136, 24), integers(24, 200)]
+    program = program_with(generated(function, inputs), **tile(128, 64, 2))
+    y, total = program(inputs)
+    assert steps_of(program.last_plan)[0] == "matmul" and torch.equal(y, a @ b)
+    torch.testing.assert_close(total, y.float().logsumexp(dim, keepdim=True))
+
+
+@pytest.mark.parametrize("parts", slow_except([2, 3, 4], [2]))
+def test_split_k_with_a_ragged_or_an_empty_last_part(parts):
+    depth = {2: 200, 3: 520, 4: 136}[parts]
+    a, b = integers(40, depth, transposed=parts == 3), integers(depth, 67)
+    inputs, steps = [a, b, integers(40, 67)], ("matmul", "pointwise")
+    check(residual, lambda a, b, c: a @ b + c, inputs, steps, **SMALL, split_k=parts)
+
+
+@pytest.mark.slow
+def test_split_k_on_mma_sync():
+    inputs = [integers(40, 137)[:, 1:], integers(136, 24)]
+    plan = check(matmul, torch.matmul, inputs, **tile(128, 64), split_k=4)
+    assert "mma_sync(" in plan.kernels[0].source
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, accumulators", [("positive", 1), ("relu", 2)])
+def test_split_k_adds_the_parts_before_any_other_op(name, accumulators):
+    def function(ops, a, b, c, d):
+        first = ops.matmul(a, b)
+        return ops.add(ops.relu(first) if name == "relu" else first, ops.matmul(c, d))
+
+    inputs = [integers(40, 136), integers(136, 24), integers(40, 72), integers(72, 24)]
+    expected = lambda a, b, c, d: getattr(torch, name)(a @ b) + c @ d  # noqa: E731
+    plan = check(function, expected, inputs, **SMALL, split_k=2)
+    assert plan.kernels[0].source.count("float sums") == accumulators
+
+
+@pytest.mark.slow
+def test_after_split_k_a_reader_can_have_whole_rows():
+    def function(ops, a, b):
+        y = ops.matmul(a, b)
+        return ops.sub(y, ops.max(y, [1], keepdim=True))
+
+    inputs, steps = [integers(40, 520), integers(520, 56)], ("matmul", "inner_persistent")
+    check(function, lambda a, b: a @ b - (a @ b).amax(1, keepdim=True), inputs, steps)
+
+
 def test_one_kernel_serves_a_range_of_row_counts():
     fd = generated(matmul, inputs := [integers(40, 24), integers(24, 40)])
     for rows in (40, 36, 64):
