@@ -2,7 +2,7 @@
 
 from xdsl.ir import Dialect
 
-from fuser.dialects.sched import body, device, kernel, params, schedule, tensor_cores
+from fuser.dialects.sched import body, device, kernel, mma, params, schedule, tensor_cores
 
 Sched = Dialect(
     "sched",
@@ -36,6 +36,8 @@ Sched = Dialect(
         schedule.DependentLaunchOp,
         schedule.EarlyFetchOp,
         schedule.OccupancyOp,
+        schedule.SkipOp,
+        mma.MmaOp,
         tensor_cores.TensorizeOp,
         tensor_cores.PlaceOp,
         tensor_cores.PersistOp,

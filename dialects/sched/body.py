@@ -34,6 +34,7 @@ from fuser.dialects.common.base import ClauseOp, require
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Condition, Expr
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
+from fuser.dialects.fusion.ops import ELEMENTWISE_OPS
 from fuser.dialects.fusion.rows import LOCATING_KINDS, SCAN_KINDS, verify_kind
 
 
@@ -233,19 +234,28 @@ class ReduceOp(FoldOp):
     """Folds its operand over some axes.
 
     A kernel's reductions share their axes, except those marked `carried`, which may span others:
-    they accumulate across a block's rows and are known only after the last. A `partial` reduction
-    stops at the edge of a block and gives its running state; one that `resumes` takes such states.
+    they accumulate across a block's rows and are known only after the last. One that is `nested`
+    folds other axes for each point of the row. A `partial` reduction stops at the edge of a block
+    and gives its running state; one that `resumes` takes such states.
     """
 
     name = "sched.reduce"
     over = prop_def(NamesAttr)
     carried = opt_prop_def(UnitAttr)
+    nested = opt_prop_def(UnitAttr)
     partial = opt_prop_def(UnitAttr)
     resumes = opt_prop_def(UnitAttr)
 
     @property
     def gives_one_value(self) -> bool:
         return True
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it sums a multiply of two different values."""
+        term = self.operands[0].owner
+        is_multiply = isinstance(term, ELEMENTWISE_OPS["mul"]) and len(set(term.operands)) == 2
+        return self.kind.data == "sum" and is_multiply
 
     def verify_(self) -> None:
         kind = self.kind.data

@@ -8,6 +8,7 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from fuser.dialects.common.base import exprs_of, require
 from fuser.dialects.common.expr import Expr
+from fuser.dialects.fusion.ops import WhereOp
 from fuser.dialects.fusion.rows import LOCATING_KINDS
 from fuser.dialects.sched.body import (
     ContractOp,
@@ -40,11 +41,19 @@ class Dataflow:
         self.scans = [op for op in self.ops if isinstance(op, ScanOp)]
         self.sorts = [op for op in self.ops if isinstance(op, SortOp)]
         self.sinks = [op for op in self.ops if isinstance(op, ReduceOp | SortOp | StoreOp)]
-        plain = (op for op in self.reductions if not op.carried)
+        plain = (op for op in self.reductions if not (op.carried or op.nested))
         self.reduced = _shared_axes([*plain, *self.scans, *self.sorts])
         """The axes that are reduced, scanned or sorted."""
         self.carried = _shared_axes([op for op in self.reductions if op.carried])
-        require(self.reduced | self.carried <= self.space, "only the kernel's axes can be reduced")
+        self.nested = _shared_axes([op for op in self.reductions if op.nested])
+        folded = self.reduced | self.carried | self.nested
+        require(folded <= self.space, "only the kernel's axes can be reduced")
+        if self.nested:
+            is_alone = not (self.carried or self.is_ordered or self.contractions)
+            require(
+                self.reduced and self.reduced.isdisjoint(self.nested) and is_alone,
+                "a nested reduction goes only with plain ones, over other axes",
+            )
         require(self.reduced or not self.carried, "a carried reduction needs a plain one beside it")
         require(
             not (self.is_ordered and self.carried), "a scan or a sort allows no carried reduction"
@@ -66,6 +75,11 @@ class Dataflow:
         subscripts: dict[str, Operation] = {}
         for op in self.ops:
             self._add(op, subscripts)
+        inner = (op for op in self.reductions if op.nested)
+        require(
+            all(self.domain[op] >= self.reduced for op in inner),
+            "a nested reduction varies along the row",
+        )
         self._delay_overwrites()
 
     def _add(self, op: Operation, subscripts: dict[str, Operation]) -> None:
@@ -154,6 +168,17 @@ class Dataflow:
                 producers = self.producers[op]
                 needed.update(p for p in producers if not (isinstance(p, STAGE_ENDS) or p in known))
         return [op for op in self.ops if op in needed]
+
+    def reduces_only_where(self, condition: SSAValue) -> bool:
+        """Whether the stores need no reduction at the points where `condition` is false."""
+        needed: set[Operation] = {op for op in self.sinks if isinstance(op, StoreOp)}
+        for op in reversed(self.ops):
+            if op in needed and isinstance(op, WhereOp) and op.operands[0] is condition:
+                values = op.operands[0], op.operands[2]
+                needed.update(value.op for value in values if isinstance(value, OpResult))
+            elif op in needed:
+                needed.update(self.producers[op])
+        return needed.isdisjoint(self.reductions)
 
     def accumulated_by(self, op: ContractOp) -> ContractOp | None:
         """The earlier product that serves only as the start of `op`, if there is one."""

@@ -48,6 +48,7 @@ from fuser.dialects.sched.body import (
 )
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.device import DeviceSpec, device_spec_of
+from fuser.dialects.sched.mma import MmaOp, verify_mmas
 from fuser.dialects.sched.nest import LoopNest, count
 from fuser.dialects.sched.ordered import verify_order
 from fuser.dialects.sched.schedule import (
@@ -61,6 +62,7 @@ from fuser.dialects.sched.schedule import (
     PrefetchOp,
     ScheduleOp,
     SharedCopyOp,
+    SkipOp,
 )
 from fuser.dialects.sched.tensor_cores import PlaceOp, TensorizeOp, verify_tensor_cores
 
@@ -81,6 +83,7 @@ _ON_BUFFERS = (LoadOp, StoreOp, BufferOp, ExchangeOp, PlaceOp)  # their last ope
 
 MAX_UNROLLED = 1024
 """The most unrolled iterations of a thread. Registers spill long before, and NVRTC slows down."""
+_ITERATIONS_PER_MMA = 16
 _MAX_BLOCKS = 2**31 - 1
 
 
@@ -172,7 +175,7 @@ class KernelOp(IRDLOperation):
         module = self.parent_op()
         assert isinstance(module, ModuleOp)
         flow, nest = self.dataflow(), self.nest()
-        _verify_launch(nest, device_spec_of(module))
+        _verify_launch(nest, device_spec_of(module), has_mma=bool(self.ops_of(MmaOp)))
         if self.is_scheduled:
             _verify_reductions(flow, nest)
         if self.is_scheduled and flow.is_ordered:
@@ -199,6 +202,13 @@ class KernelOp(IRDLOperation):
         for fetch in self.ops_of(EarlyFetchOp):
             is_plain = all(flow.is_plain_load(producer(value)) for value in fetch.values)
             require(is_plain, "only a load whose address depends on no data can be fetched early")
+        if mmas := self.ops_of(MmaOp):
+            verify_mmas(mmas, flow, nest)
+            staged = any(isinstance(op, BufferOp | SharedCopyOp) for op in self.block.ops)
+            require(not staged, "sched.mma excludes sched.buffer and sched.stage")
+        require(len(self.ops_of(SkipOp)) <= 1, "sched.skip_unless is given twice")
+        for skip in self.ops_of(SkipOp):
+            _verify_skip(skip, flow, nest)
         exchanges = self.ops_of(ExchangeOp)
         require(len({op.loops for op in exchanges}) <= 1, "all exchanges must bind the loops alike")
         for exchange in exchanges:
@@ -243,12 +253,14 @@ def _verify_contractions(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> No
         elif op in flow.sinks:
             require(not open_axes[op], f"{op.name} cannot vary along the axis of a product")
     if kernel.ops_of(TensorizeOp):
+        others: tuple[type[Operation], ...]
         others = KeepOp, SharedCopyOp, ExchangeOp, BufferOp, PrefetchOp, OccupancyOp, EarlyFetchOp
+        others += MmaOp, SkipOp
         found = [op.name for op in kernel.block.ops if isinstance(op, others)]
         require(not found, f"sched.tensorize excludes {', '.join(found)}")
 
 
-def _verify_launch(nest: LoopNest, device: DeviceSpec) -> None:
+def _verify_launch(nest: LoopNest, device: DeviceSpec, has_mma: bool) -> None:
     for binding, unit, limit in (
         (Binding.THREAD, "threads in a block", device.block_threads),
         (Binding.CLUSTER, "blocks in a cluster", device.cluster_blocks),
@@ -260,9 +272,10 @@ def _verify_launch(nest: LoopNest, device: DeviceSpec) -> None:
             f"the {binding} loops have {size} iterations; the device allows {limit} {unit}",
         )
     size = count(nest.bound_to(Binding.UNROLL, Binding.VECTOR))
+    most = MAX_UNROLLED * (_ITERATIONS_PER_MMA if has_mma else 1)
     require(
-        size <= MAX_UNROLLED,
-        f"the unroll and vector loops have {size} iterations; a thread can have {MAX_UNROLLED}",
+        size <= most,
+        f"the unroll and vector loops have {size} iterations; a thread can have {most}",
     )
 
 
@@ -298,11 +311,32 @@ def _verify_reductions(flow: Dataflow, nest: LoopNest) -> None:
                 not any(k.axes & nest.peeled_axes for k in nest.bound_to(Binding.SERIAL)),
                 "a peeled axis that a reduction keeps cannot have a serial loop",
             )
+    outside = nest.bound_to(Binding.GRID, Binding.CLUSTER, Binding.SERIAL) if flow.nested else ()
+    require(
+        not any(loop.axes & (flow.nested | flow.reduced) for loop in outside)
+        and not (flow.nested and nest.peeled_axes),
+        "with a nested reduction, bind all that is reduced to thread, unroll or vector",
+    )
     grid = [loop for loop in nest.bound_to(Binding.GRID) if loop.axes <= flow.reduced]
     require(
         not grid or not any(flow.stage[op] for op in (*flow.reductions, *flow.row_sinks)),
         "a reduction across the grid ends its kernel, so no later stage can walk the row",
     )
+
+
+def _verify_skip(skip: SkipOp, flow: Dataflow, nest: LoopNest) -> None:
+    op = producer(skip.value)
+    axes = nest.closure(flow.axes(op))
+    require(
+        all(k.binding is Binding.GRID for k in nest.loops if k.axes & axes)
+        and not axes & flow.swept,
+        "sched.skip_unless needs a value that is the same for a whole block",
+    )
+    require(
+        not (flow.ready(op) or flow.carried or flow.is_ordered or nest.bound_to(Binding.CLUSTER)),
+        "sched.skip_unless excludes clusters, carried reductions, scans, sorts and late values",
+    )
+    require(flow.reduces_only_where(skip.value), "a store needs a reduction that would be skipped")
 
 
 def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:

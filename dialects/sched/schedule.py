@@ -268,6 +268,15 @@ class EarlyFetchOp(ScheduleOp):
 
 
 @irdl_op_definition
+class SkipOp(ScheduleOp):
+    """A block skips all the reductions unless this value holds. Without it, the stores must do
+    without their results, as they do if each result passes through a `where` on the value."""
+
+    name = "sched.skip_unless"
+    value = operand_def(TensorType)
+
+
+@irdl_op_definition
 class OccupancyOp(ScheduleOp):
     """Limits the registers of a thread so that this many blocks fit on one multiprocessor."""
 

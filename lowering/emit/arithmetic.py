@@ -66,6 +66,7 @@ _LOG_ERFC = (
     0.000224874088,
     -2.01405684e-05,
 )
+_BITS_OF_2_TO_23 = 0x4B000000
 _APPROXIMATE = arith.FastMathFlagsAttr([FastMathFlag.APPROX_FUNC])
 _CONTRACT = arith.FastMathFlagsAttr([FastMathFlag.ALLOW_CONTRACT])
 
@@ -104,6 +105,8 @@ def cast(out: Emitter, value: SSAValue, source: DType, target: DType) -> SSAValu
         return _cast_parts(out, value, source, target)
     if source.is_float and target.is_integer and target.itemsize < 4:
         return cast(out, cast(out, value, source, DType.i64), DType.i64, target)
+    if source in (DType.i8, DType.u8) and target is DType.f32:
+        return _byte_to_float(out, value, source)
     op_class: type[Operation]
     if source.is_float and target.is_float:
         op_class = arith.ExtFOp if target.itemsize > source.itemsize else arith.TruncFOp
@@ -119,6 +122,16 @@ def cast(out: Emitter, value: SSAValue, source: DType, target: DType) -> SSAValu
         return value
     result: SSAValue = out.op(op_class, (value,), storage_type(target))
     return result
+
+
+def _byte_to_float(out: Emitter, value: SSAValue, source: DType) -> SSAValue:
+    """The instruction that converts a byte is too slow to keep up with memory. So the byte becomes
+    the low bits of the float 2^23, which is then taken away."""
+    least = int(source.limits[0].real)
+    word = out.op(arith.ExtUIOp, (value,), storage_type(DType.i32))
+    bits = Arithmetic(out, DType.i32).apply("bitwise_xor", word, _BITS_OF_2_TO_23 - least)
+    shifted = out.op(arith.BitcastOp, (bits,), storage_type(DType.f32))
+    return Arithmetic(out, DType.f32).apply("sub", shifted, 2**23 - least)
 
 
 def _cast_parts(out: Emitter, value: SSAValue, source: DType, target: DType) -> SSAValue:

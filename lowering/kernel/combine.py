@@ -6,15 +6,16 @@ its own block, or of every block of the cluster. Each thread that needs the tota
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from xdsl.dialects import arith, gpu
 from xdsl.ir import SSAValue
 
 from fuser.dialects import cuda
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Expr, delinearize, equal, less
+from fuser.dialects.common.expr import ZERO, Expr, as_expr, delinearize, equal, less
 from fuser.dialects.common.integers import (
     ceil_div,
     next_power_of_two,
@@ -29,6 +30,8 @@ from fuser.lowering.kernel.teams import Digit, Team, count_of, number_of
 
 # Up to this many partial results, each vector_loop reads them all rather than shuffling again.
 _FEW_PARTIALS = 4
+# Tensor cores leave each thread many sums. It is worth a barrier to save one warp this many reads.
+_MANY_READS = 32
 
 
 class Mbarriers:
@@ -118,6 +121,9 @@ class Combine:
                             value, array, self._slot(op, team, number_of(team.warps), partials)
                         )
         out.op(gpu.BarrierOp)
+        states = sum(count(self._tile_loops(op)) for op in ops if op in self._context.mmas)
+        if states * (partials - 2) >= _MANY_READS:
+            return self._gather_together(ops, team, arrays, partials)
         is_alone = not is_for_all and (count_of(team.lanes) < 8 or partials <= _FEW_PARTIALS)
         first = equal(number_of([*team.warps, *team.lanes]), 0)
         with out.when(out.test([first] if is_alone else ())):
@@ -125,6 +131,35 @@ class Combine:
                 self._gather(
                     op, replace(team, lanes=()) if is_alone else team, arrays[op], partials
                 )
+
+    def _gather_together(
+        self,
+        ops: Sequence[ReduceOp],
+        team: Team,
+        arrays: Mapping[ReduceOp, list[SSAValue]],
+        partials: int,
+    ) -> None:
+        for op in ops:
+            self._fold_together(op, team, arrays[op], partials)
+        self._out.op(gpu.BarrierOp)
+        for op in ops:
+            with self._out.loops(self._tile_loops(op)):
+                slot = self._slot(op, team, ZERO, partials)
+                self._set(op, [self._out.load(array, slot) for array in arrays[op]])
+
+    def _fold_together(
+        self, op: ReduceOp, team: Team, arrays: list[SSAValue], partials: int
+    ) -> None:
+        """The threads of a row share out its states, and leave each total in the first partial."""
+        out, reducer = self._out, self._context.reducer(op)
+        threads, states = [*team.warps, *team.lanes], count(self._tile_loops(op))
+        with out.counted(ceil_div(states, count_of(threads)), "state") as iteration:
+            state = iteration * count_of(threads) + number_of(threads)
+            with out.when(out.test([less(state, states)])):
+                slots = [self._slot(op, team, as_expr(n), partials, state) for n in range(partials)]
+                each: list[State] = [[out.load(a, slot) for a in arrays] for slot in slots]
+                for array, value in zip(arrays, reduce(reducer.merge, each)):
+                    out.store(value, array, slots[0])
 
     def _across_blocks(
         self, ops: Sequence[ReduceOp], team: Team, warps: Sequence[Digit], blocks: list[Loop]
@@ -205,7 +240,9 @@ class Combine:
         size = self._slot_sets * self._size(op, team, partials)
         return [self._out.shared_array(dtype, 1, size, "partial") for dtype in op.state_dtypes]
 
-    def _slot(self, op: ReduceOp, team: Team, partial: Expr, partials: int) -> Expr:
-        element = position(self._tile_loops(op))
+    def _slot(
+        self, op: ReduceOp, team: Team, partial: Expr, partials: int, element: Expr | None = None
+    ) -> Expr:
+        element = position(self._tile_loops(op)) if element is None else element
         slot = (element * partials + partial) * count_of(team.rows) + number_of(team.rows)
         return self._row % 2 * self._size(op, team, partials) + slot

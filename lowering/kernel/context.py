@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.sched.body import FoldOp, ReduceOp, RowOp
 from fuser.dialects.sched.dataflow import Axes, Dataflow
+from fuser.dialects.sched.mma import MmaLayout
 from fuser.dialects.sched.nest import Loop, LoopNest, Piece
 from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.emit.arithmetic import Arithmetic
@@ -37,6 +38,8 @@ class KernelContext:
     intakes: dict[Operation, Callable[[Sequence[SSAValue]], None]] = field(default_factory=dict)
     """For each scan or sort that is under way, what takes its operands at one point."""
     copied_to_shared: set[SSAValue] = field(default_factory=set)
+    mmas: dict[Operation, MmaLayout] = field(default_factory=dict)
+    """The sums that tensor cores compute."""
 
     @contextmanager
     def serial_loops(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:

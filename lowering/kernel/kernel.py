@@ -29,6 +29,7 @@ from fuser.dialects.fusion.ops import ConstantOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.mma import MmaLayout, MmaOp
 from fuser.dialects.sched.nest import Limit, Loop, Piece, count, position
 from fuser.dialects.sched.schedule import (
     Binding,
@@ -41,6 +42,7 @@ from fuser.dialects.sched.schedule import (
     OccupancyOp,
     PrefetchOp,
     SharedCopyOp,
+    SkipOp,
     UnswitchOp,
 )
 from fuser.lowering.emit.emitter import INDEX, Emitter, X
@@ -49,6 +51,7 @@ from fuser.lowering.kernel.buffers import Buffers
 from fuser.lowering.kernel.combine import Combine, Mbarriers
 from fuser.lowering.kernel.context import Held, KernelContext, producers_of, tile_loops
 from fuser.lowering.kernel.exchange import Exchange
+from fuser.lowering.kernel.mma import MmaSweep, piece_after, piece_for
 from fuser.lowering.kernel.precision import approximable_ops
 from fuser.lowering.kernel.sort import Sort
 from fuser.lowering.kernel.sweep import Sweep
@@ -75,6 +78,10 @@ class KernelLowering:
         if self._flow.carried and not kernel.is_scheduled:
             raise PassFailedException(
                 f"@{self._name} has a carried reduction, so it needs a schedule"
+            )
+        if self._flow.nested and not kernel.is_scheduled:
+            raise PassFailedException(
+                f"@{self._name} has a nested reduction, so it needs a schedule"
             )
         if self._flow.sorts and not kernel.is_scheduled:
             raise PassFailedException(f"@{self._name} has a sort, so it needs a schedule")
@@ -103,6 +110,7 @@ class KernelLowering:
         self._body = self._pieces[0]
         memories = dict[SSAValue, SSAValue](zip(kernel.block.args, self._entry.args))
         buffers = Buffers(self._out, kernel, self._body, memories, facts)
+        layouts = [MmaLayout.of(op, self._flow, nest) for op in kernel.ops_of(MmaOp)]
         self._context = KernelContext(
             out=self._out,
             flow=self._flow,
@@ -112,8 +120,11 @@ class KernelLowering:
             is_unswitched=bool(kernel.ops_of(UnswitchOp)),
             is_in_lockstep=bool(kernel.ops_of(LockstepOp)),
             copied_to_shared={op.value for op in kernel.ops_of(SharedCopyOp)},
+            mmas={layout.sum: layout for layout in layouts},
         )
         self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
+        self._after_nested = [piece_after(k, self._body) for k in layouts if k.sum.nested][:1]
+        """Where tensor cores leave the results of a nested sum, if they compute it."""
         self._mbarriers: Mbarriers | None = None
         self._is_dependent_launch = (
             bool(kernel.ops_of(DependentLaunchOp)) and self._device_spec.has_dependent_launch
@@ -183,6 +194,8 @@ class KernelLowering:
 
     def _pieces_along(self, axes: Axes) -> list[Piece]:
         """Work that does not vary along the peeled axis is done once, in the first piece."""
+        if self._after_nested and axes & self._flow.reduced and not axes & self._flow.nested:
+            return self._after_nested
         return self._pieces if axes & self._context.nest.peeled_axes else self._pieces[:1]
 
     def _bind(self, source: type[Operation], loops: Sequence[Loop]) -> None:
@@ -200,14 +213,41 @@ class KernelLowering:
         flow = self._flow
         self._load_kept(held_in)
         sinks = [op for op in flow.sinks if op not in flow.epilogue]
+        for skip in self._kernel.ops_of(SkipOp):
+            self._reduce_if(skip.value, rows, held_in)
+            sinks = [op for op in sinks if op not in flow.reductions]
+        self._stages(sinks, rows, held_in)
+
+    def _reduce_if(self, condition: SSAValue, rows: Sequence[Loop], held_in: HeldByPiece) -> None:
+        """Elsewhere the reductions give their identities, which nothing uses."""
+        context, body, reductions = self._context, self._body, self._flow.reductions
+        Sweep(context, body, context.axes_of(producer(condition)), held_in[body]).compute(
+            [condition]
+        )
+        holds = held_in[body][condition]
+        self._start(reductions)
+        with self._out.when(holds.read(self._out) if isinstance(holds, Tile) else holds):
+            self._stages(reductions, rows, {piece: dict(held) for piece, held in held_in.items()})
+        self._hold(reductions, held_in)
+
+    def _stages(
+        self, sinks: Sequence[Operation], rows: Sequence[Loop], held_in: HeldByPiece
+    ) -> None:
+        flow = self._flow
         for stage in sorted({flow.stage[op] for op in sinks}):
             now = [op for op in sinks if flow.stage[op] == stage]
-            along = [op for op in now if op in flow.row_sinks]
+            mmas = [self._context.mmas[op] for op in now if op in self._context.mmas]
+            now_plain = [op for op in now if op not in self._context.mmas]
+            along = [op for op in now_plain if op in flow.row_sinks]
             reductions = [op for op in flow.reductions if op in now and not op.carried]
             self._hoist(along, held_in)
-            self._sweep([op for op in now if op not in along], held_in)
-            self._start(reductions)
+            self._sweep([op for op in now_plain if op not in along], held_in)
+            self._start(
+                [op for op in reductions if (op, self._body) not in self._context.accumulators]
+            )
             sorts = [Sort(self._context, self._body, op) for op in flow.sorts if op in now]
+            if mmas:
+                MmaSweep(self._context, self._body, held_in[self._body]).run(mmas)
             self._sweep(along, held_in)
             for sort in sorts:
                 with self._out.at(sort.op):
@@ -219,7 +259,9 @@ class KernelLowering:
                 is_for_all = any(
                     flow.stage[op] > stage for op in (*flow.row_sinks, *flow.reductions)
                 )
-                self._combine(reductions, held_in, rows, is_for_all)
+                for axes in dict.fromkeys(op.axes for op in reductions):
+                    alike = [op for op in reductions if op.axes == axes]
+                    self._combine(alike, held_in, rows, is_for_all or axes == flow.nested)
 
     def _prefetch(self, row: Loop) -> None:
         following = row.variable + 1
@@ -231,11 +273,17 @@ class KernelLowering:
             Sweep(self._context, piece, flow.space, dict(self._arguments)).prefetch(loads)
 
     def _fetch_early(self, op: EarlyFetchOp, block: Expr) -> None:
-        serial = self._body.bound_to(Binding.SERIAL)
-        first = self._body.substitute({loop.name: ZERO for loop in serial})
+        start = {loop.name: ZERO for loop in self._body.bound_to(Binding.SERIAL)}
+        pieces = {
+            source: piece_for(layout, factor, self._body)
+            for layout in self._context.mmas.values()
+            for factor in (layout.row_factor, layout.column_factor)
+            for source in self._flow.needed_for([producer(factor)])
+        }
         with self._out.when(self._out.test([less(block, op.blocks.data)])):
             for load in op.loads:
                 axes = self._context.axes_of(load)
+                first = pieces.get(load, self._body).substitute(start)
                 Sweep(self._context, first, axes, dict(self._arguments)).prefetch([load])
 
     def _sweep(self, sinks: Sequence[Operation], held_in: HeldByPiece) -> None:
@@ -245,7 +293,7 @@ class KernelLowering:
             groups.setdefault(context.nest.closure(self._flow.domain[op]), []).append(op)
         for axes, group in groups.items():
             for piece in self._pieces_along(axes):
-                held = held_in[piece]
+                held = held_in.get(piece, held_in[self._body])
                 sweep = Sweep(context, piece, axes, held)
                 needed = self._flow.needed_for(group, known=producers_of(held))
                 kept = (
@@ -329,8 +377,9 @@ class KernelLowering:
                 with out.at(op), out.loops(loops):
                     for tile, value in zip(tiles, identity):
                         tile.write(out, value)
-            for piece in self._pieces:
-                context.accumulators.setdefault((op, piece), context.accumulators[op, self._body])
+            first = context.accumulators[op, self._pieces_along(axes)[0]]
+            for piece in (*self._pieces, *self._after_nested):
+                context.accumulators.setdefault((op, piece), first)
 
     def _combine(
         self,
@@ -345,12 +394,23 @@ class KernelLowering:
                 raise PassFailedException(
                     f"@{self._name} reduces across the grid; run finish-grid-reductions first"
                 )
-        for piece, held in held_in.items():
-            if own := [op for op in reductions if piece in self._pieces_along(context.axes_of(op))]:
+        for piece in (*held_in, *self._after_nested):
+            if own := [op for op in reductions if piece in self._combining_pieces(op)]:
                 with self._out.at(own[0]):
-                    Combine(context, piece, self._mbarriers, rows).run(own, is_for_all)
+                    combine = Combine(context, piece, self._mbarriers, rows)
+                    combine.run(own, is_for_all or piece in self._after_nested)
+        self._hold(reductions, held_in)
+
+    def _combining_pieces(self, op: ReduceOp) -> list[Piece]:
+        is_after_nested = self._after_nested and not op.nested
+        return self._pieces_along(
+            self._flow.domain[op] if is_after_nested else self._context.axes_of(op)
+        )
+
+    def _hold(self, reductions: Sequence[ReduceOp], held_in: HeldByPiece) -> None:
+        for piece, held in held_in.items():
             for op in reductions:
-                held.update(zip(op.results, context.accumulators[op, piece]))
+                held.update(zip(op.results, self._context.accumulators[op, piece]))
 
     def _finish(self, blocks: Expr) -> LoweredKernel:
         out, body = self._out, self._body

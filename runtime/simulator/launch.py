@@ -22,6 +22,7 @@ from fuser.runtime.simulator.scalars import Array, as_array, numpy_type
 from fuser.runtime.simulator.threads import BadIndex, BlockGroup
 from fuser.runtime.simulator.warps import Cluster
 
+_NEED_WARPS = set(ptx.Ptx.operations) - {ptx.MmaOp}
 _GROUP_THREADS = 1 << 15  # enough to hide Python, and few enough to stay in the CPU's cache
 
 
@@ -61,7 +62,8 @@ class Simulator:
             races[storage.data_ptr()] = Races(count, config.threads, is_global=True)
         rows = [self._arguments(step.kernel, row, slots, races) for row in step.rows]
         args = [*map(list, zip(*rows))] if step.batch else rows[0]
-        has_roles = ptx.uses_ptx(func)  # warps that wait for each other cannot run in lockstep
+        # Warps that wait for each other cannot run in lockstep.
+        has_roles = any(type(op) in _NEED_WARPS for op in func.walk())
         for blocks in self._groups_of_blocks(step):
             try:
                 if not has_roles:

@@ -52,12 +52,12 @@ def accumulator_places(columns: int) -> tuple[Array, Array]:
 
 
 def mma_factors(lhs: Array, rhs: Array) -> tuple[Array, Array]:
-    """The two matrices of an `mma.sync`, from their values by register, lane and half."""
-    a, b = np.empty((16, 16), lhs.dtype), np.empty((16, 8), rhs.dtype)
+    """The two matrices of an `mma.sync`, from their values by warp, register, lane and half."""
+    a, b = (np.empty((*lhs.shape[:-3], 16, columns), lhs.dtype) for columns in (16, 8))
     register, lane, half = np.ogrid[:4, :32, :2]
     group, k = lane // 4, 2 * (lane % 4) + half
-    a[group + 8 * (register % 2), k + 8 * (register // 2)] = lhs
-    b[k + 8 * register[:2], group] = rhs
+    a[..., group + 8 * (register % 2), k + 8 * (register // 2)] = lhs
+    b[..., k + 8 * register[:2], group] = rhs
     return a, b
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import torch
 from xdsl.dialects import arith, gpu, memref, scf, vector
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType, VectorType
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType, VectorType, bf16
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.hints import isa
 
-from fuser.dialects import cuda
+from fuser.dialects import cuda, ptx
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.text import IRError
+from fuser.runtime.simulator import matrices
 from fuser.runtime.simulator.mbarriers import CLUSTER_OPS, ClusterExchange
 from fuser.runtime.simulator.memory import COLLIDING_THREAD, CheckedMemory, Races, SimulationError
 from fuser.runtime.simulator.scalars import Array, numpy_type, semantics
@@ -124,6 +126,8 @@ class BlockGroup:
                 return self._shared_array(op)
             case cuda.ShuffleOp():
                 return self._shuffle(args[0], self._uniform(args[1]))
+            case ptx.MmaOp():
+                return self._mma(op, *args)
             case cuda.ShiftedLoadOp():
                 return self._shifted_load(
                     args[0], args[1], args[2], args[3], _width(op.result.type)
@@ -209,6 +213,28 @@ class BlockGroup:
         if not is_present or (self._active != self._active[partners]).any():
             raise SimulationError("divergent shuffle: a lane's partner does not take part")
         return np.broadcast_to(value, self._local_ids.shape)[partners]
+
+    def _mma(self, op: ptx.MmaOp, sums: LocalArray, first: Array, *factors: Array) -> None:
+        warps, is_bf16 = (
+            self._active.reshape(-1, WARP),
+            cuda.element_type(op.lhs) == VectorType(bf16, [2]),
+        )
+        dtype = torch.bfloat16 if is_bf16 else torch.float16
+        if (warps.any(1) != warps.all(1)).any():
+            raise SimulationError("divergent mma: only some lanes of a warp reach it")
+
+        def registers(array: LocalArray, start: int, count: int) -> Array:
+            slots = (self._read_local(array, start + n) for n in range(count))
+            pairs = [np.broadcast_to(each, (warps.size, 2)).reshape(-1, WARP, 2) for each in slots]
+            return torch.from_numpy(np.stack(pairs, 1)).view(dtype).float().numpy()
+
+        lhs, rhs, rhs_first = factors
+        a, b = matrices.mma_factors(
+            registers(lhs, 0, 4), registers(rhs, self._uniform(rhs_first), 2)
+        )
+        results = (a @ b)[:, *matrices.accumulator_places(8)].swapaxes(0, 1)
+        for slot, terms in enumerate(results, self._uniform(first)):
+            self._write_local(sums, slot, self._read_local(sums, slot) + terms.ravel(), 1)
 
     # CheckedMemory
 
