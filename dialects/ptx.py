@@ -43,6 +43,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import ConstantLike, EffectInstance, MemoryEffect, MemoryEffectKind, Pure
 
+from fuser.dialects import cuda
 from fuser.dialects.common.attributes import CountAttr, CountsAttr, NameAttr
 from fuser.dialects.common.base import GpuLevelOp, require
 from fuser.dialects.cuda import Reads, Writes, element_type, is_shared
@@ -370,6 +371,16 @@ class CopyOp(GpuLevelOp):
 
 
 @irdl_op_definition
+class PrefetchOp(GpuLevelOp):
+    """Asks the L1 cache for the line of an element of global memory."""
+
+    name = "ptx.prefetch"
+    memref = operand_def(MemRefType)
+    index = operand_def(IndexType)
+    traits = traits_def(*cuda.PrefetchOp.traits)
+
+
+@irdl_op_definition
 class CopyCommitOp(GpuLevelOp):
     """Makes one group of the thread's copies that were started since the last."""
 
@@ -454,10 +465,36 @@ class WgmmaOp(GpuLevelOp):
 
 
 @irdl_op_definition
+class RegisterWgmmaOp(GpuLevelOp):
+    """A `wgmma` that adds to its accumulators, and whose left factor is four registers from
+    `lhs_first` on. They are laid out as for `mma.sync`."""
+
+    name = "ptx.wgmma_rs"
+    LEADING: ClassVar = "dtype"
+    dtype = prop_def(NameAttr)
+    accumulators = operand_def(MemRefType)
+    lhs = operand_def(MemRefType)
+    lhs_first = operand_def(IndexType)
+    rhs = operand_def(I64)
+    columns = prop_def(CountAttr)
+    rhs_transposed = opt_prop_def(UnitAttr)
+
+    def verify_(self) -> None:
+        pairs = {"bf16": VectorType(bf16, [2]), "f16": VectorType(f16, [2])}
+        is_pair = element_type(self.lhs) == pairs.get(self.dtype.data)
+        require(is_pair, "each register of the left factor holds two bf16, or two f16")
+        is_legal = self.columns.data in range(8, WGMMA_MAX_COLUMNS + 1, 8)
+        require(is_legal, f"expected 8 to {WGMMA_MAX_COLUMNS} columns, in eights")
+        require(element_type(self.accumulators) == f32, "the accumulators must be f32")
+
+
+@irdl_op_definition
 class WgmmaFenceOp(GpuLevelOp):
-    """Stands between other uses of accumulators and a `wgmma` on them."""
+    """Stands between other uses of registers and a `wgmma` on them. The operands are those that
+    the CUDA compiler must have computed by then."""
 
     name = "ptx.wgmma_fence"
+    registers = var_operand_def(MemRefType)
 
 
 @irdl_op_definition
@@ -501,11 +538,13 @@ Ptx = Dialect(
         LoadMatrixOp,
         StoreMatrixOp,
         CopyOp,
+        PrefetchOp,
         CopyCommitOp,
         CopyWaitOp,
         MmaOp,
         DescriptorOp,
         WgmmaOp,
+        RegisterWgmmaOp,
         WgmmaFenceOp,
         WgmmaCommitOp,
         WgmmaWaitOp,

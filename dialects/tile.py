@@ -10,7 +10,7 @@ out as accumulators are.
 
 from __future__ import annotations
 
-from xdsl.dialects.builtin import I1, IndexType, MemRefType, UnitAttr, f32
+from xdsl.dialects.builtin import I1, IndexType, MemRefType, UnitAttr, VectorType, f32
 from xdsl.ir import Attribute, Dialect, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import (
     irdl_attr_definition,
@@ -37,6 +37,12 @@ from fuser.dialects.ptx import (
 
 TEAMS = "tile.teams"
 """On the `scf.for` over a block's tiles: this many copies of the block's threads take turns."""
+WALK = "tile.walk"
+"""On the `scf.for` of a chain, whose products feed each other. It lists some words below."""
+OVERLAP = "overlap"
+"""A step's last products still run while the next step's first are issued."""
+TURNS = "turns"
+"""The warpgroups issue their products in turn, so that one's run under another's arithmetic."""
 FRAGMENT_ROWS = 16
 
 
@@ -110,7 +116,8 @@ class MmaOp(GpuLevelOp):
     """A warpgroup multiplies the 64 rows of `lhs` from `row` on by all of `rhs`.
 
     The product goes to the accumulators from `first` on, or is added to them if `accumulates`.
-    The shared dimension runs along the rows of a tile, unless that is transposed.
+    The shared dimension runs along the rows of a tile, unless that is transposed. With `length`,
+    only so much of it is summed.
     """
 
     name = "tile.mma"
@@ -120,26 +127,54 @@ class MmaOp(GpuLevelOp):
     row = operand_def(IndexType)
     rhs = operand_def(MemRefType)
     accumulates = operand_def(I1)
+    length = opt_prop_def(CountAttr)
     lhs_transposed = opt_prop_def(UnitAttr)
     rhs_transposed = opt_prop_def(UnitAttr)
 
     @property
     def columns(self) -> int:
-        panels, rows, width = shape_of(self.rhs)
-        return panels * width if self.rhs_transposed else rows
+        return _depth_of(self.rhs, not self.rhs_transposed)
 
     @property
     def depth(self) -> int:
         """The length of the shared dimension."""
-        return _depth_of(self.lhs, bool(self.lhs_transposed))
+        return self.length.data if self.length else _depth_of(self.lhs, bool(self.lhs_transposed))
 
     def verify_(self) -> None:
         _verify_tile(self.lhs)
         _verify_tile(self.rhs)
         require(cuda.element_type(self.accumulators) == f32, "the accumulators must be f32")
         require(cuda.element_type(self.lhs) == cuda.element_type(self.rhs), "the factors differ")
+        one = _depth_of(self.lhs, bool(self.lhs_transposed))
         other = _depth_of(self.rhs, bool(self.rhs_transposed))
-        require(self.depth == other, f"the factors are {self.depth} and {other} deep")
+        require(one == other, f"the factors are {one} and {other} deep")
+        require(0 < self.depth <= one, f"the length must be from 1 to {one}")
+
+
+@irdl_op_definition
+class ChainOp(GpuLevelOp):
+    """A warpgroup multiplies 64 rows that it holds by all of `rhs`, and adds that to the
+    accumulators. The registers of `lhs` are pairs, laid out as the results of a product are."""
+
+    name = "tile.chain"
+    accumulators = operand_def(MemRefType)
+    lhs = operand_def(MemRefType)
+    rhs = operand_def(MemRefType)
+    rhs_transposed = opt_prop_def(UnitAttr)
+
+    @property
+    def columns(self) -> int:
+        return _depth_of(self.rhs, not self.rhs_transposed)
+
+    @property
+    def depth(self) -> int:
+        return _depth_of(self.rhs, bool(self.rhs_transposed))
+
+    def verify_(self) -> None:
+        _verify_tile(self.rhs)
+        require(cuda.element_type(self.accumulators) == f32, "the accumulators must be f32")
+        pair, count = VectorType(cuda.element_type(self.rhs), [2]), self.depth // 4
+        require(self.lhs.type == MemRefType(pair, [count]), f"expected {count} registers of {pair}")
 
 
 def _depth_of(tile: SSAValue, is_transposed: bool) -> int:
@@ -149,18 +184,26 @@ def _depth_of(tile: SSAValue, is_transposed: bool) -> int:
 
 @irdl_op_definition
 class ReadOp(GpuLevelOp):
-    """A warp reads the fragment at `row` of a tile of one panel, into the registers from `first`
-    on."""
+    """A warp reads the fragment at `row` and `column` of a tile, into the registers from `first`
+    on. The fragment's rows are the columns of a tile that is `transposed`."""
 
     name = "tile.read"
     registers = operand_def(MemRefType)
     first = operand_def(IndexType)
     tile = operand_def(MemRefType)
     row = operand_def(IndexType)
+    column = opt_prop_def(CountAttr)
+    transposed = opt_prop_def(UnitAttr)
+
+    @property
+    def first_column(self) -> int:
+        return self.column.data if self.column else 0
 
     def verify_(self) -> None:
         _verify_tile(self.tile)
-        require(shape_of(self.tile)[0] == 1, "expected a tile of one panel")
+        columns, width = _depth_of(self.tile, bool(self.transposed)), shape_of(self.tile)[2]
+        is_inside = self.first_column in range(0, columns - width + 1, width)
+        require(is_inside, f"the column must be a multiple of {width} within the tile")
 
 
 @irdl_op_definition
@@ -242,6 +285,18 @@ class ReleaseOp(RingAccessOp):
 
 Tile = Dialect(
     "tile",
-    [RingOp, LoadOp, MmaOp, ReadOp, StoreOp, ReserveOp, CopyOp, AwaitOp, AdvanceOp, ReleaseOp],
+    [
+        RingOp,
+        LoadOp,
+        MmaOp,
+        ChainOp,
+        ReadOp,
+        StoreOp,
+        ReserveOp,
+        CopyOp,
+        AwaitOp,
+        AdvanceOp,
+        ReleaseOp,
+    ],
     [RingType],
 )

@@ -29,13 +29,15 @@ _CALLS = {
     "ptx.ldmatrix": "load_matrices<{transposed}>({0} + {1}, {2} + {3})",
     "ptx.stmatrix": "store_matrices({0} + {1}, {2} + {3})",
     "ptx.copy": "copy_or_zero<{vector}>({0} + {1}, {2} + {3}, {4})",
+    "ptx.prefetch": "prefetch_to_l1({0} + {1})",
     "ptx.copy_commit": "commit_copies()",
     "ptx.copy_wait": "wait_for_copies<{pending}>()",
     "ptx.mma": "mma_sync({0} + {1}, {2}, {3} + {4})",
     "ptx.descriptor": "matrix_descriptor({0} + {1}, {panel})",
     "ptx.wgmma": "wgmma_n{columns}_{dtype}<{lhs_transposed}, {rhs_transposed}>"
     "({0} + {1}, {2}, {3}, {4})",
-    "ptx.wgmma_fence": "wgmma_fence()",
+    "ptx.wgmma_rs": "wgmma_rs_n{columns}_{dtype}<{rhs_transposed}>({0}, {1} + {2}, {3})",
+    "ptx.wgmma_fence": "wgmma_fence({rest})",
     "ptx.wgmma_commit": "wgmma_commit()",
     "ptx.wgmma_wait": "wgmma_wait<{pending}>({rest})",
 }
@@ -57,9 +59,7 @@ def wgmma_functions(kernel: str) -> Iterator[str]:
     """The definitions of those that `kernel` calls. C++ cannot write an `asm` for any count of
     registers, so they are not in the prelude."""
     for columns, dtype in sorted(set(re.findall(r"\bwgmma_n(\d+)_(\w+)<", kernel))):
-        count = int(columns) // 2
-        registers = ", ".join(f"%{number}" for number in range(count))
-        bound = ", ".join(f'"+f"(d[{number}])' for number in range(count))
+        count, registers, bound = _accumulators(int(columns))
         a, b, add, a_flag, b_flag = (f"%{count + number}" for number in range(5))
         depth, flags = (32, "") if dtype == "e4m3" else (16, f", {a_flag}, {b_flag}")
         yield (
@@ -72,3 +72,23 @@ def wgmma_functions(kernel: str) -> Iterator[str]:
             f'    : "l"(a), "l"(b), "r"((int)accumulates), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED));\n'
             f"}}\n"
         )
+    for columns, dtype in sorted(set(re.findall(r"\bwgmma_rs_n(\d+)_(\w+)<", kernel))):
+        count, registers, bound = _accumulators(int(columns))
+        *a_parts, b, b_flag = (f"%{count + number}" for number in range(6))
+        a_bound = ", ".join(f'"r"(a[{number}].words[0])' for number in range(4))
+        yield (
+            f"template <int B_TRANSPOSED, class Pair>\n"
+            f"DEVICE void wgmma_rs_n{columns}_{dtype}(float* d, const Pair* a, i64 b) {{\n"
+            f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} "\n'
+            f'    "{{{registers}}}, {{{", ".join(a_parts)}}}, {b}, 1, 1, 1, {b_flag};"\n'
+            f"    : {bound}\n"
+            f'    : {a_bound}, "l"(b), "n"(B_TRANSPOSED));\n'
+            f"}}\n"
+        )
+
+
+def _accumulators(columns: int) -> tuple[int, str, str]:
+    """How many a thread has, their names in an `asm`, and what those are bound to."""
+    numbers = range(columns // 2)
+    registers = ", ".join(f"%{number}" for number in numbers)
+    return len(numbers), registers, ", ".join(f'"+f"(d[{number}])' for number in numbers)

@@ -88,7 +88,7 @@ _LIBM_CALLS = {"erfc", "erfinv", "erfcinv", "lgamma", "nextafter", "fmod", "hypo
 _PRELUDE_CALLS = {
     *("gcd", "unsigned_gcd", "unsigned_pow", "philox"),
     *("complex", "real", "imag"),
-    *("quick_reciprocal", "flushing_exp"),
+    *("quick_reciprocal", "flushing_exp", "flushing_exp2"),
 }
 _INTEGER_RELATIONS = {0: "==", 1: "!=", 2: "<", 3: "<=", 4: ">", 5: ">="}
 _UNSIGNED_RELATIONS = {6: "<", 7: "<=", 8: ">", 9: ">="}

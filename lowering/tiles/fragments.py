@@ -37,8 +37,17 @@ def _move(
 
 
 def lower_read(out: Editor, op: tile.ReadOp, place: Place) -> None:
-    start = out.named(place.offset) + out.named(op.row) * _WIDTH
-    _move(out, ptx.LoadMatrixOp, (op.registers, out.named(op.first)), (place.array, start))
+    start, first, row = (out.named(each) for each in (place.offset, op.first, op.row))
+    rows, column = tile.shape_of(op.tile)[1], op.first_column
+    if not op.transposed:
+        start += column * rows + row * _WIDTH
+        return _move(out, ptx.LoadMatrixOp, (op.registers, first), (place.array, start))
+    start, lane = start + (row // _WIDTH * rows + column) * _WIDTH, out.lane()
+    with out.counted(_WIDTH // (2 * _CHUNK), "part") as part:
+        stored_row = (2 * part + lane // 16) * _CHUNK + lane % _CHUNK
+        offset = start + swizzled(out, stored_row, row % _WIDTH + lane // _CHUNK % 2 * _CHUNK)
+        operands = op.registers, first + 4 * part, place.array, offset
+        out.write(ptx.LoadMatrixOp, *operands, transposed=True)
 
 
 class Staging:

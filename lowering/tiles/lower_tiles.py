@@ -12,7 +12,7 @@ from fuser.dialects import ptx, tile
 from fuser.dialects.common.integers import round_up
 from fuser.lowering.tiles.editor import Editor, TilePass, erase, ops_in
 from fuser.lowering.tiles.fragments import Staging, lower_read
-from fuser.lowering.tiles.products import lower_mma
+from fuser.lowering.tiles.products import lower_chain, lower_mma
 from fuser.lowering.tiles.rings import Place, Ring
 
 
@@ -51,6 +51,8 @@ class LowerTilesPass(TilePass):
                         rings[op.ring].release(op)
                     case tile.MmaOp():
                         lower_mma(out, op, places[op.lhs], places[op.rhs])
+                    case tile.ChainOp():
+                        lower_chain(out, op, places[op.rhs])
                     case tile.ReadOp():
                         lower_read(out, op, places[op.tile])
                     case tile.StoreOp():

@@ -32,19 +32,18 @@ class PipelineLoadsPass(TilePass):
 
     def rewrite(self, out: Editor) -> None:
         blocks = dict.fromkeys(op.parent for op in ops_in(out.func, tile.LoadOp))
-        for stage in [stage for block in blocks if block for stage in _stages_in(block)]:
+        for stage in [stage for block in blocks if block for stage in stages_in(block)]:
             _pipeline(out, stage)
 
 
-def _stages_in(block: Block) -> list[list[tile.LoadOp]]:
+def stages_in(block: Block) -> list[list[tile.LoadOp]]:
     runs = groupby(block.ops, lambda op: op.ring if isinstance(op, tile.LoadOp) else None)
     return [[op for op in run if isinstance(op, tile.LoadOp)] for ring, run in runs if ring]
 
 
-def _pipeline(out: Editor, loads: list[tile.LoadOp]) -> None:
-    ring, block, offset = loads[0].ring, loads[0].parent, 0
-    assert block is not None
-    readers = {use.operation for load in loads for use in load.tile.uses}
+def split_loads(out: Editor, loads: list[tile.LoadOp]) -> tile.AwaitOp:
+    """Writes all of a stage's way through its ring but the release."""
+    ring, offset = loads[0].ring, 0
     with out.before(loads[0]):
         out.write(tile.ReserveOp, ring, bytes=sum(tile.bytes_of(load.tile) for load in loads))
         for load in loads:
@@ -54,10 +53,17 @@ def _pipeline(out: Editor, loads: list[tile.LoadOp]) -> None:
                 out.write(tile.CopyOp, *load.operands, offset=offset, **shape)
             offset += tile.bytes_of(load.tile)
         out.append(wait := tile.AwaitOp.get(ring, gives=[load.tile.type for load in loads]))
-        out.append(advance := tile.AdvanceOp.get(ring))
+        out.append(tile.AdvanceOp.get(ring))
     for load, result in zip(loads, wait.tiles):
         Rewriter.replace_op(load, (), [result])
+    return wait
 
+
+def _pipeline(out: Editor, loads: list[tile.LoadOp]) -> None:
+    wait = split_loads(out, loads)
+    ring, block, advance = wait.ring, wait.parent, wait.next_op
+    assert block is not None and advance is not None
+    readers = {use.operation for each in wait.tiles for use in each.uses}
     span = [op for op in block.ops if not readers.isdisjoint(op.walk())] or [advance]
     accumulators = list(
         dict.fromkeys(op.accumulators for outer in span for op in ops_in(outer, tile.MmaOp))

@@ -42,9 +42,26 @@ class _Factor:
         return self._out.add(arith.AddiOp(self._start, step)) if offset else self._start
 
 
-def lower_mma(out: Editor, op: tile.MmaOp, lhs_place: Place, rhs_place: Place) -> None:
-    if (element := cuda.element_type(op.lhs)) not in _DTYPES:
+def _dtype_of(factor: SSAValue) -> str:
+    if (element := cuda.element_type(factor)) not in _DTYPES:
         raise PassFailedException(f"tensor cores do not take {element}")
+    return _DTYPES[element]
+
+
+def lower_chain(out: Editor, op: tile.ChainOp, place: Place) -> None:
+    """A thread has one register of the left factor for each four elements of the depth."""
+    rhs = _Factor(out, op.rhs, place, as_expr(0), bool(op.rhs_transposed))
+    for depth in range(0, op.depth, ptx.WGMMA_DEPTH_BYTES // ptx.itemsize_of(op.rhs)):
+        out.write(
+            ptx.RegisterWgmmaOp,
+            *(op.accumulators, op.lhs, depth // 4, rhs.at(depth)),
+            dtype=_dtype_of(op.rhs),
+            columns=op.columns,
+            rhs_transposed=op.rhs_transposed,
+        )
+
+
+def lower_mma(out: Editor, op: tile.MmaOp, lhs_place: Place, rhs_place: Place) -> None:
     lhs = _Factor(out, op.lhs, lhs_place, out.named(op.row), bool(op.lhs_transposed))
     _, _, width = tile.shape_of(op.rhs)
     parts = ceil_div(op.columns, ptx.WGMMA_MAX_COLUMNS)
@@ -57,7 +74,7 @@ def lower_mma(out: Editor, op: tile.MmaOp, lhs_place: Place, rhs_place: Place) -
             out.write(
                 ptx.WgmmaOp,
                 *(op.accumulators, first, lhs.at(depth), rhs.at(depth), accumulates),
-                dtype=_DTYPES[element],
+                dtype=_dtype_of(op.lhs),
                 columns=min(part, op.columns - column),
                 lhs_transposed=op.lhs_transposed,
                 rhs_transposed=op.rhs_transposed,

@@ -116,6 +116,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "math.roundeven": np.rint,
     "math.exp": np.exp,
     "flushing_exp": np.exp,
+    "flushing_exp2": np.exp2,
     "quick_reciprocal": np.reciprocal,
 }
 _RELATIONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)

@@ -151,7 +151,7 @@ class _Warp(BlockGroup):
         self.party = Party(number)
         self._stores, self._products, self._copy_groups = Groups(), Groups(), Groups()
         self._busy: Counter[LocalArray] = Counter()
-        """Accumulators, with the number of their products that are still running."""
+        """Registers, with the number of their products that are still running."""
         self._fenced: set[LocalArray] = set()
         self._locals: list[LocalArray] = []
 
@@ -270,13 +270,15 @@ class _Warp(BlockGroup):
                 self._multiply_in_warp(op, *args)
             case ptx.WgmmaOp():
                 self._multiply(op, *args)
+            case ptx.RegisterWgmmaOp():
+                self._multiply_registers(op, *args)
             case ptx.WgmmaFenceOp():
                 self._fenced.update(self._locals)
             case ptx.WgmmaCommitOp():
                 self._products.commit()
             case ptx.WgmmaWaitOp():
-                for accumulators, words in self._products.wait(op.pending.data):
-                    self._busy[accumulators] -= 1
+                for registers, words in self._products.wait(op.pending.data):
+                    self._busy.subtract(registers)
                     memory.finish_read(self.party, words)
         return None
 
@@ -418,21 +420,48 @@ class _Warp(BlockGroup):
     def _multiply(
         self, op: ptx.WgmmaOp, sums: LocalArray, first: Array, a: Array, b: Array, adds: Array
     ) -> None:
-        if sums not in self._fenced:
-            raise SimulationError(f"a wgmma needs a wgmma_fence after other uses of {sums.name}")
-        dtype, memory, columns = _FACTORS[op.dtype.data], self.block.memory, op.columns.data
+        dtype, columns = _FACTORS[op.dtype.data], op.columns.data
         lhs, rhs = (
             matrices.factor_addresses(self._uniform(bits), count, bool(flag), dtype.itemsize)
             for bits, count, flag in ((a, 64, op.lhs_transposed), (b, columns, op.rhs_transposed))
         )
         addresses = np.concatenate([lhs[self._number % 4 * 16 :][:16], rhs])
+        factors = self._start_product([sums], addresses, dtype)
+        self._accumulate(sums, self._uniform(first), factors[:16] @ factors[16:].T, adds)
+
+    def _multiply_registers(
+        self, op: ptx.RegisterWgmmaOp, sums: LocalArray, a: LocalArray, first: Array, b: Array
+    ) -> None:
+        dtype, is_transposed = _FACTORS[op.dtype.data], bool(op.rhs_transposed)
+        addresses = matrices.factor_addresses(self._uniform(b), op.columns.data, is_transposed, 2)
+        rhs = self._start_product([sums, a], addresses, dtype)
+        read = super()._read_local  # the product's own reads are no race
+        pairs = np.stack([np.broadcast_to(read(a, int(first) + n), (WARP, 2)) for n in range(4)])
+        registers = torch.from_numpy(pairs).view(dtype).float().numpy()
+        lhs, _ = matrices.mma_factors(registers, registers[:2])  # it has the same left factor
+        self._accumulate(sums, 0, lhs @ rhs.T, np.asarray(True))
+
+    def _start_product(
+        self, registers: list[LocalArray], addresses: Array, dtype: torch.dtype
+    ) -> Array:
+        """Gives what a `wgmma` reads from shared memory."""
+        memory = self.block.memory
+        for each in registers:
+            if each not in self._fenced:
+                raise SimulationError(
+                    f"a wgmma needs a wgmma_fence after other uses of {each.name}"
+                )
         if addresses.max() >= len(memory.data):
             raise SimulationError("out-of-bounds factor of a wgmma")
         memory.start_read(self.party, words := _words(addresses), "a factor of wgmma")
+        self._busy.update(registers)
+        self._products.open.append((registers, words))
         bits = memory.data.view(f"i{dtype.itemsize}")[addresses // dtype.itemsize]
-        factors = torch.from_numpy(bits).view(dtype).float().numpy()
-        product = (factors[:16] @ factors[16:].T)[matrices.accumulator_places(columns)]
-        slots = slice(start := self._uniform(first), start + len(product))
+        return torch.from_numpy(bits).view(dtype).float().numpy()
+
+    def _accumulate(self, sums: LocalArray, start: int, matrix: Array, adds: Array) -> None:
+        product = matrix[matrices.accumulator_places(matrix.shape[1])]
+        slots = slice(start, start + len(product))
         if start < 0 or slots.stop > len(sums.slots):
             raise SimulationError(f"out-of-bounds product in {sums.name}")
         if self._uniform(adds):
@@ -440,8 +469,6 @@ class _Warp(BlockGroup):
                 raise SimulationError(f"read of unwritten memory in {sums.name}")
             product += np.broadcast_arrays(product[0], *sums.slots[slots])[1:]
         sums.slots[slots], sums.written[slots] = product, [True] * len(product)
-        self._busy[sums] += 1
-        self._products.open.append((sums, words))
 
     def _read_local(self, local: LocalArray, slot: int) -> Array:
         self._touch(local)

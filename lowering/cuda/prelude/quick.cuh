@@ -7,11 +7,12 @@ DEVICE float quick_divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
-// These two flush subnormal numbers to zero.
-DEVICE float flushing_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+// These flush subnormal numbers to zero.
+DEVICE float flushing_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE float flushing_exp(float x) { return flushing_exp2(x * 1.44269504f); }
 DEVICE float quick_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -3,13 +3,20 @@
 DEVICE i64 matrix_descriptor(const void* start, u32 panel_bytes) {
   return 0x4000004000000000ll | (panel_bytes ? panel_bytes / 16 : 1) << 16 | (shared_address(start) & 0x3FFFF) / 16;
 }
-DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // The compiler takes a wgmma to be complete at once, so it must be told that the wait changes the registers.
 template <int COUNT> DEVICE void mark_changed(float (&accumulators)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accumulators[i])::"memory");
+}
+template <class Pair, int COUNT> DEVICE void mark_changed(Pair (&factor)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(factor[i].words[0])::"memory");
+}
+template <class... Arrays> DEVICE void wgmma_fence(Arrays&... registers) {
+  (mark_changed(registers), ...);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 // Before 12.9 the assembler makes each wgmma wait for the last, unless the accumulators get values ahead of the loop.
 template <int COUNT> DEVICE void define_accumulators(float (&accumulators)[COUNT]) {
@@ -30,3 +37,4 @@ template <int COUNT, bool GROWS> DEVICE void set_max_registers() {
   else
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
+DEVICE void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at))); }
