@@ -4,7 +4,17 @@ from xdsl.ir import Dialect
 
 from fuser.dialects.common import attributes
 from fuser.dialects.common.tensor import TensorType
-from fuser.dialects.fusion import distributed, library, opaque, ops, products, program, rows, writes
+from fuser.dialects.fusion import (
+    attention,
+    distributed,
+    library,
+    opaque,
+    ops,
+    products,
+    program,
+    rows,
+    writes,
+)
 
 Fusion = Dialect(
     "fusion",
@@ -36,6 +46,10 @@ Fusion = Dialect(
         rows.LocateOp,
         rows.SortOp,
         products.ContractOp,
+        attention.ScoresOp,
+        attention.ChainOp,
+        attention.AttendOp,
+        attention.BlockMaskOp,
         library.LibraryOp,
         library.UpdateOp,
         opaque.OpaqueOp,

@@ -7,6 +7,7 @@ from xdsl.ir import Operation
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CastOp, ElementwiseOp, WhereOp
 from fuser.dialects.sched.body import FoldOp, StoreOp
+from fuser.dialects.sched.chain_ops import SoftmaxOp
 from fuser.dialects.sched.dataflow import Dataflow
 
 # These turn a tiny error into a large one.
@@ -23,7 +24,8 @@ def approximable_ops(flow: Dataflow) -> set[Operation]:
 
 
 def _rounds_to_narrow(op: Operation) -> bool:
-    return isinstance(op, CastOp) and op.type.dtype.is_narrow_float
+    is_cast = isinstance(op, CastOp) and op.type.dtype.is_narrow_float
+    return is_cast or isinstance(op, SoftmaxOp)  # it only serves weights, which are rounded
 
 
 def _passes_errors_on(op: Operation) -> bool:

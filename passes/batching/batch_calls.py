@@ -26,6 +26,7 @@ from fuser.dialects.common.batch import MIN_ENTRIES, BatchConstant, BatchEntry
 from fuser.dialects.common.expr import symbol
 from fuser.dialects.common.locations import fused_location
 from fuser.dialects.common.tensor import TensorType, tensor
+from fuser.dialects.fusion.attention import TensorCoreOp
 from fuser.dialects.fusion.ops import GraphOp
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import CallOp, FuncOp, entry_of, functions_of
@@ -93,7 +94,7 @@ class _Batcher:
         if call.batch or call.because or call.callee in self._with_settings:
             return False
         body = self._functions[call.callee.root_reference.data].block
-        if any(isinstance(op, ContractOp) for op in body.ops):
+        if any(isinstance(op, ContractOp | TensorCoreOp) for op in body.ops):
             return False  # a table has no room for tensor maps
         if self._form_of(call)[0].is_flat:
             return True

@@ -27,6 +27,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.base import retype
 from fuser.dialects.common.tensor import Passing, tensor
+from fuser.dialects.fusion.attention import TensorCoreOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import GraphOp
@@ -188,7 +189,9 @@ class _Bufferizer:
     def _takes_any_layout(self, op: Operation) -> bool:
         if not isinstance(op, CallOp):
             return isinstance(op, UpdateOp)
-        has_product = any(isinstance(each, ContractOp) for each in self._callees.of(op).block.ops)
+        has_product = any(
+            isinstance(each, ContractOp | TensorCoreOp) for each in self._callees.of(op).block.ops
+        )
         return not has_product and not self._callees.destinations(op)
 
     def _objection_to_write(self, op: Operation, position: int, result: OpResult) -> str | None:

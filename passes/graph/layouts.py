@@ -17,6 +17,7 @@ from fuser.dialects.common.base import retype
 from fuser.dialects.common.expr import at_most
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
+from fuser.dialects.fusion.attention import TensorCoreOp
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.ops import (
     BroadcastOp,
@@ -64,7 +65,8 @@ class Layouts:
         for op in func.block.ops:
             if isinstance(op, GraphOp):
                 order = tuple(dim for dim in self._propagate(op) if op.type.shape[dim] != 1)
-                self._orders |= dict.fromkeys(op.results, order)
+                for result in op.results:  # the statistics of attention lack the last dimension
+                    self._orders[result] = tuple(dim for dim in order if dim < tensor(result).rank)
         self._lay_out_tables(func)
         for op in reversed(func.block.ops):
             if isinstance(op, UpdateOp) and isinstance((first := first_version(op)).owner, GraphOp):
@@ -141,7 +143,7 @@ class Layouts:
             case WindowOp():
                 places = {old: [new] for old, new in op.kept_dims.items()}
                 return tuple(new for old in orders[0] for new in places.get(old, op.new_dims))
-            case GatherOp() | ScanOp() | SortOp():
+            case GatherOp() | ScanOp() | SortOp() | TensorCoreOp():
                 return tuple(range(rank))
             case WriteOp() if orders[0] or isinstance(op, ScatterOp):
                 return orders[0]

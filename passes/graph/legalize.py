@@ -12,6 +12,7 @@ from fuser.dialects.fusion.program import FuncOp, entry_of, named_sizes
 from fuser.passes.analysis.facts import Facts, state_requirements
 from fuser.passes.graph.concretize import ConcretizePass, extents_of
 from fuser.passes.graph.contractions import ExpandContraction
+from fuser.passes.graph.factors import lay_out_factors
 from fuser.passes.graph.graph_pass import apply_patterns, erase_dead_ops, forward
 from fuser.passes.graph.layouts import is_in_memory, lay_out_results
 from fuser.passes.graph.remove_empty import RemoveEmpty
@@ -41,6 +42,7 @@ def legalize(ctx: Context, module: ModuleOp) -> Facts:
     lay_out_results(entry, facts)
     apply_patterns(entry, [RemoveEmpty()])  # `lay_out_results` may have added empty copies
     erase_dead_ops(entry)
+    lay_out_factors(entry, facts)
     return facts
 
 

@@ -15,6 +15,7 @@ from fuser.dialects.common.expr import ZERO, Expr, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, RowOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.chain_ops import OwnAxisOp
 from fuser.passes.analysis.facts import Facts
 
 
@@ -72,7 +73,7 @@ def rename(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
     reduced = {axis for op in plain for axis in op.axes}
     letters: Iterator[str] = iter("ijkl")
     wishes = {axis: "r" if axis in reduced else next(letters, "i") for axis in axes}
-    products = [op for op in body.ops if isinstance(op, ContractOp)]
+    products = [op for op in body.ops if isinstance(op, ContractOp | OwnAxisOp)]
     wishes |= {op.axis: "s" for op in products}
     names: dict[str, str] = {}
     for old, wish in (wishes | {op.named.data: "g" for op in subscripts}).items():

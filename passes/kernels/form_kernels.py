@@ -21,7 +21,17 @@ from fuser.dialects.common.attributes import CountAttr
 from fuser.dialects.common.batch import by_entry, entries_of
 from fuser.dialects.common.expr import at_most
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.fusion.ops import GraphOp, PadOp, WindowOp
+from fuser.dialects.fusion.attention import BlockMaskOp, ScoresOp, WeightedSumOp
+from fuser.dialects.fusion.ops import (
+    BroadcastOp,
+    GatherOp,
+    GraphOp,
+    PadOp,
+    PermuteOp,
+    PointwiseOp,
+    ReshapeOp,
+    WindowOp,
+)
 from fuser.dialects.fusion.program import AllocOp, CallOp, entry_of, functions_of
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.passes.analysis.facts import Facts
@@ -90,8 +100,10 @@ def index_bits_for(segment: Segment, facts: Facts, forced: int | None) -> int:
         return 64
     buffers = (*segment.inputs.values(), *(layout for _, layout in segment.outputs))
     reach = [layout.end for layout in buffers] + [layout.numel for layout in buffers]
+    has_chain = any(isinstance(op, WeightedSumOp) for op in segment.ops)
     for op in segment.ops:
-        reach.append(op.type.numel)
+        if not has_chain or _counts_elements(op):
+            reach.append(op.type.numel)
         if isinstance(op, PadOp):
             reach += [sign * low for low in op.low.data for sign in (1, -1)]
         elif isinstance(op, WindowOp):
@@ -102,6 +114,15 @@ def index_bits_for(segment: Segment, facts: Facts, forced: int | None) -> int:
     if forced == 32:
         raise PassFailedException("a tensor is too large for 32-bit indices")
     return 64
+
+
+def _counts_elements(op: GraphOp) -> bool:
+    """Whether an index may run through all of them. Those of a chain's weights are very many."""
+    if isinstance(op, ReshapeOp):
+        return op.source.shape[-1:] != op.type.shape[-1:]
+    return not isinstance(
+        op, PointwiseOp | BroadcastOp | PermuteOp | GatherOp | ScoresOp | BlockMaskOp
+    )
 
 
 def _kernel_of(name: str, segment: Segment, ties: Ties, facts: Facts) -> KernelOp:

@@ -21,12 +21,14 @@ from fuser.dialects.fusion.ops import BoundaryOp, CatOp, CopyOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.chains import schedule as chains
 from fuser.passes.graph.layouts import Layouts
 from fuser.passes.graph.written_memory import first_version
 from fuser.passes.heuristics.choose import objection, reads_rows_again
 from fuser.passes.heuristics.matvec import repeats_prologue
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.kernels.build import build_kernel
+from fuser.passes.kernels.chains import needs_chain_body
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.ties import Hazards
 from fuser.passes.segmentation.old_values import OldValues
@@ -155,7 +157,7 @@ class RootedGraph:
             outcome = self._problem_of(segment, overwritten)
             if isinstance(outcome, str):
                 return Verdict(objection=outcome)
-            return Verdict(reads_rows_again=reads_rows_again(outcome))
+            return Verdict(reads_rows_again=outcome is not None and reads_rows_again(outcome))
         except Exception as error:
             if not self._survives_trials:
                 raise
@@ -163,9 +165,12 @@ class RootedGraph:
 
     def trial(self, roots: Iterable[Operation]) -> Problem | str:
         """The kernel that `roots` would make, or else the objection to it."""
-        return self._problem_of(self.segment(roots), {})
+        return self._problem_of(self.segment(roots), {}) or "it runs on tensor cores"
 
-    def _problem_of(self, segment: Segment, overwritten: Mapping[int, SSAValue]) -> Problem | str:
+    def _problem_of(
+        self, segment: Segment, overwritten: Mapping[int, SSAValue]
+    ) -> Problem | str | None:
+        """None for a good kernel on tensor cores, which the heuristics do not see."""
         if len(segment.ops) > MAX_OPS or len(segment.inputs) + len(segment.outputs) > MAX_TENSORS:
             return "the kernel would be too large"
         cats = [op for op in segment.ops if isinstance(op, CatOp)]
@@ -188,6 +193,8 @@ class RootedGraph:
                 return f"a tensor could not be written in place, since {hazard}"
         if _parameter_count(kernel, self.facts) > MAX_PARAMETERS:
             return "the kernel would have too many parameters"
+        if needs_chain_body(segment):
+            return chains.objection(kernel, self.facts)
         problem = Problem(kernel, self.facts)
         copies = {op for op in segment.ops if isinstance(op, CopyOp)}
         reads_a_copy = any(operand.owner in copies for op in segment.ops for operand in op.operands)

@@ -1,8 +1,8 @@
 """Chooses the roots, so that each alone is a legal kernel.
 
 An op is a root if the host needs its result, if it reduces, scans or sorts, if it is a copy, a
-boundary, a scatter or a scatter's destination, if a fence or a write parts it from a user, or if
-several roots need it and it is cheaper to read than to compute again.
+boundary, a scatter or a scatter's destination, a chain or a chain's factor, if a fence or a write
+parts it from a user, or if several roots need it and it is cheaper to read than to compute again.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from fuser.dialects.fusion.ops import (
 from fuser.dialects.fusion.rows import RowOp
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.passes.graph.legalize import MAX_CAT_PARTS
+from fuser.passes.segmentation.chains import root_chains
 from fuser.passes.segmentation.graph import MAX_OPS, RootedGraph, is_fence
 
 _MAX_RECOMPUTED_OPS = 16
@@ -48,9 +49,10 @@ def choose_roots(graph: RootedGraph) -> None:
                 graph.roots.add(op.destination.owner)
         elif not isinstance(op, GraphOp):
             graph.roots.update(v.owner for v in op.operands if isinstance(v.owner, GraphOp))
+    in_chains = root_chains(graph)
     _root_before_fences(graph)
     graph.roots.update(graph.old_values.last_readers(graph.roots))
-    _root_shared_ops(graph, _cheap_ops(graph))
+    _root_shared_ops(graph, _cheap_ops(graph) | in_chains)
 
 
 def make_legal(graph: RootedGraph, roots: Sequence[Operation]) -> list[Operation]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from types import CodeType
@@ -464,6 +464,32 @@ def backward_nodes(joint: fx.Graph) -> set[fx.Node]:
         if not tag and node.op == "call_function" and found.intersection(node.users):
             found.add(node)
     return found
+
+
+def assign_to_pass(node: fx.Node, is_backward: bool) -> None:
+    """For a new node of a joint graph. The partitioner never moves one of backward ahead."""
+    node.meta["partitioner_tag"] = "must_be_in_backward" if is_backward else "is_forward"
+
+
+@contextmanager
+def tracing_with(examples: Any) -> Iterator[None]:
+    """In it, ops take and give tensors without data like these, whose sizes may be symbols."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    mode = torch._guards.detect_fake_mode(examples)
+    with mode or nullcontext(), enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+def trace_again(
+    function: Callable[..., Any], examples: Sequence[Any], decompositions: Mapping[Any, Any]
+) -> fx.GraphModule:
+    """The ATen graph of `function`, on the examples of some nodes of another graph."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with tracing_with(examples), torch._C._DisableAutocast():
+        detached = [x.detach() if isinstance(x, Tensor) else x for x in examples]
+        return make_fx(lambda *args: function(*args), decompositions)(*detached)
 
 
 def is_saved_without_version(node: fx.Node) -> bool:

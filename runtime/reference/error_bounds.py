@@ -20,6 +20,7 @@ from xdsl.ir import Operation
 from fuser.dialects.common.dtypes import Category
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.attention import AttendOp, ChainOp, ScoresOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import entry_of
@@ -131,7 +132,12 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
         radii = _of_library(evaluator, op, args, values)
     elif isinstance(op, ScatterOp):
         radii = [_of_scatter(evaluator, op, args, values[0])]
-    elif isinstance(op, ContractOp):
+    elif isinstance(op, AttendOp):
+        radii = _of_attend(args, values)
+    elif isinstance(op, ChainOp):
+        rounded = _rounded_weights(args[0].value, radius_of(args[0]), args[1])
+        radii = [_of_growing(partial(_call_on, evaluator, op, rounded, None), rounded, values[0])]
+    elif isinstance(op, ContractOp | ScoresOp):
         radii = [_of_growing(partial(_call_on, evaluator, op, args, None), args, values[0])]
     elif isinstance(op, ops.CastOp) and not is_exact:
         radii = [_of_cast(args[0], values[0])]
@@ -304,6 +310,30 @@ def _of_growing(call_on: Callable[[Image], Tensor], args: list[Estimate], value:
     passed_on = call_on(lambda arg: _magnitude(arg.value) + radius_of(arg)) - size
     own = _epsilon(value.dtype) * _SUM_ERROR * math.sqrt(max(args[0].value.shape))
     return passed_on.abs() + own * size + _rounding(value, 0)
+
+
+def _rounded_weights(weights: Tensor, radius: Tensor, values: Estimate) -> list[Estimate]:
+    """The operands of a chain's last product, which rounds its weights."""
+    return [Estimate(weights, radius + _rounding(weights.to(values.value.dtype), 0)), values]
+
+
+def _of_attend(args: list[Estimate], values: Sequence[Tensor]) -> list[Tensor | None]:
+    """If the scores of a row move by `reach`, its weights grow at most `exp(2 * reach)` times."""
+    scores, factor, *dropout = args
+    own = radius_of(scores) + _rounding(scores.value, _FUNCTION_ERROR) + _epsilon(torch.float32)
+    reach = own.masked_fill(scores.value == -math.inf, 0).amax(-1)
+    growth = (2 * reach).expm1() + _epsilon(torch.float32) * _SUM_ERROR
+    weights = scores.value.double().softmax(-1).nan_to_num(0)
+    radius = weights * growth[..., None]
+    for each in dropout:
+        radius = radius * each.value.abs() + (weights + radius) * radius_of(each)
+        weights = weights * each.value
+    rounded = _rounded_weights(weights, radius, factor)
+
+    def call_on(image: Image) -> Tensor:
+        return image(rounded[0]) @ image(rounded[1])
+
+    return [_of_growing(call_on, rounded, values[0]), reach, growth * values[2]]
 
 
 def _of_ordering(

@@ -15,6 +15,7 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.attention import AttendOp, BlockMaskOp, ChainOp, TensorCoreOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.products import ContractOp
@@ -33,6 +34,7 @@ from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.dialects.text import IRError
 from fuser.runtime.common.signature import Binding
 from fuser.runtime.common.torch_types import BITS, TORCH_DTYPES, Input
+from fuser.runtime.library import chains
 from fuser.runtime.library.functions import call_library
 from fuser.runtime.library.torch_elementwise import (
     as_tensor,
@@ -131,6 +133,8 @@ class Evaluator:
             return _reduce(op, args[0])
         if isinstance(op, ContractOp):
             return [args[0].double() @ args[1].double()]
+        if isinstance(op, TensorCoreOp | BlockMaskOp):
+            return _of_chain(op, args)
         if not op.results:
             raise IRError.at(op, "the reference evaluates only the fusion dialect")
         shape = self._numbers(tensor(op.results[0]).shape)
@@ -274,6 +278,16 @@ def _gather(source: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor
 def rows_of(op: ops.ReductionOp, x: torch.Tensor) -> torch.Tensor:
     """`x` with all that `op` reduces in one last dimension."""
     return x.permute([*op.kept_dims, *op.dims.data]).flatten(len(op.kept_dims))
+
+
+def _of_chain(op: TensorCoreOp | BlockMaskOp, args: Tensors) -> Tensors:
+    """The weights are not rounded here, so `error_bounds` allows for that."""
+    if isinstance(op, BlockMaskOp):
+        return [chains.block_mask(args[0], args[1:], op.block.data, bool(op.transposed))]
+    first, second, *dropout = (each.double() for each in args)
+    if isinstance(op, AttendOp):
+        return chains.attend(first, second, next(iter(dropout), None), bool(op.safe))
+    return [(chains.chain if isinstance(op, ChainOp) else chains.scores)(first, second)]
 
 
 def _reduce(op: ops.ReductionOp, x: torch.Tensor) -> Tensors:

@@ -382,6 +382,35 @@ class Stashing(torch.autograd.Function):
 
 
 @needs_dynamo
+def test_nodes_can_be_added_to_a_joint_graph():
+    def partition(joint, inputs, **settings):
+        (exp,) = joint.graph.find_nodes(op="call_function", target=aten.exp.default)
+        with private.tracing_with([exp.meta["val"]]):
+            assert aten.full.default([], 1.0).fake_mode is exp.meta["val"].fake_mode
+        traced = private.trace_again(lambda x: x.sum(0), [exp.meta["val"]], {})
+        assert [node.target for node in traced.graph.nodes][1:-1] == [aten.sum.dim_IntList]
+        with joint.graph.inserting_after(exp):
+            again = joint.graph.node_copy(exp)
+        private.assign_to_pass(again, is_backward=True)
+        (gradient,) = joint.graph.find_nodes(op="call_function", target=aten.mul.Tensor)
+        gradient.update_arg(1, again)
+        graphs = private.min_cut_partition(joint, inputs, lambda usual: usual, **settings)
+        assert all(aten.exp.default in {n.target for n in each.graph.nodes} for each in graphs)
+        return graphs
+
+    def backend(module, inputs):
+        def as_it_is(graph, _):
+            return private.boxed(lambda args: graph(*args))
+
+        hooks = {"fw_compiler": as_it_is, "partition_fn": partition}
+        return private.trace_with_aot_autograd(module, inputs, {"cse": False}, **hooks)
+
+    x = torch.ones(2, requires_grad=True)
+    torch.compile(lambda x: x.exp(), backend=backend, fullgraph=True)(x).sum().backward()
+    torch.testing.assert_close(x.grad, x.exp())
+
+
+@needs_dynamo
 def test_what_a_joint_graph_tells():
     def function(x, factor):
         return Stashing.apply(x.mul_(2), factor)

@@ -1,0 +1,1 @@
+"""Kernels in which products feed products, as in attention: their masks and their tiles."""
