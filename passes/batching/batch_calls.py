@@ -4,7 +4,7 @@
     %b = fusion.call @segment1 %y : f32[5]     ->       batch [[length = 32], [length = 5]]
 
 That is all that a multi-tensor optimizer is. Calls are equal if their functions have the same
-form. They move only within a window, so the peak of memory stays as it is.
+form. They move only so far that the peak of memory stays as it is.
 """
 
 from __future__ import annotations
@@ -32,7 +32,9 @@ from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import CallOp, FuncOp, entry_of, functions_of
 from fuser.dialects.sched.params import ParamsOp
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.batching.footprint import Footprint
 from fuser.passes.batching.forms import Form
+from fuser.passes.batching.gather import gather, is_at_an_end
 from fuser.passes.batching.order import in_groups
 from fuser.passes.batching.windows import Windows
 from fuser.passes.buffers.callees import signature_of
@@ -40,6 +42,8 @@ from fuser.passes.buffers.callees import signature_of
 # An SM moves this much in about 20 microseconds. A longer kernel loses little to its launch, so it
 # joins a batch only if it is flat, where that also saves compiling it.
 _MAX_BYTES_PER_SM = 500_000
+# A call that moves away from its neighbours no longer finds their tensors in the L2 cache.
+_MAX_MOVED_BYTES_PER_SM = 250_000
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class _Batcher:
         self._batch_of: dict[Operation, CallOp] = {}
 
     def run(self) -> dict[Operation, CallOp]:
+        small = [op for op in self._host.ops if isinstance(op, CallOp) and self._may_move(op)]
+        gather(self._host, self._kinds_of(small), Footprint(self._host, self._facts))
         for window in list(Windows(self._host, self._facts)):
             calls = [op for op in window if isinstance(op, CallOp)]
             if len(calls) >= MIN_ENTRIES:
@@ -96,11 +102,15 @@ class _Batcher:
         body = self._functions[call.callee.root_reference.data].block
         if any(isinstance(op, ContractOp | TensorCoreOp) for op in body.ops):
             return False  # a table has no room for tensor maps
-        if self._form_of(call)[0].is_flat:
-            return True
+        return self._form_of(call)[0].is_flat or self._bytes_per_sm(call) <= _MAX_BYTES_PER_SM
+
+    def _may_move(self, call: CallOp) -> bool:
+        return is_at_an_end(call) and self._bytes_per_sm(call) <= _MAX_MOVED_BYTES_PER_SM
+
+    def _bytes_per_sm(self, call: CallOp) -> float:
         values = *call.args, *call.results
         traffic = sum(self._facts.estimate(tensor(value).stored_bytes) for value in values)
-        return traffic <= _MAX_BYTES_PER_SM * self._facts.device.sms
+        return traffic / self._facts.device.sms
 
     def _form_of(self, call: CallOp) -> tuple[Form, int]:
         if (signature := signature_of(call)) not in self._forms:

@@ -76,3 +76,43 @@ fusion.func @parted(%a: f32[64], %b: f32[64], %c: f32[64], %d: f32[64]) -> (f32[
   %3 = fusion.exp %d : f32[64]
   fusion.return %0, %1, %2, %3
 }
+
+// -----
+// Casts of inputs that backward will need run first, and casts to results run last.
+// CHECK-LABEL: @casts
+// CHECK-NEXT:    fusion.call @batch{{.*}} %a, %b, %c, %d batch
+// CHECK-COUNT-4: fusion.opaque
+// CHECK-NEXT:    fusion.call @batch
+// CHECK-NEXT:    aten.ones
+fusion.func @casts(%a: f32[8], %b: f32[8], %c: f32[8], %d: f32[8]) -> (bf16[8], bf16[8], bf16[8], bf16[8], f32[8], f32[8], f32[8], f32[8], f32[64]) {
+  %a0 = fusion.cast %a : bf16[8]
+  %a1 = fusion.opaque "aten.erf.default" %a0 arguments "x0" : bf16[8] strides [1]
+  %a2 = fusion.cast %a1 : f32[8]
+  %b0 = fusion.cast %b : bf16[8]
+  %b1 = fusion.opaque "aten.erf.default" %b0 arguments "x0" : bf16[8] strides [1]
+  %b2 = fusion.cast %b1 : f32[8]
+  %c0 = fusion.cast %c : bf16[8]
+  %c1 = fusion.opaque "aten.erf.default" %c0 arguments "x0" : bf16[8] strides [1]
+  %c2 = fusion.cast %c1 : f32[8]
+  %d0 = fusion.cast %d : bf16[8]
+  %d1 = fusion.opaque "aten.erf.default" %d0 arguments "x0" : bf16[8] strides [1]
+  %d2 = fusion.cast %d1 : f32[8]
+  %peak = fusion.opaque "aten.ones.default" arguments "[64]" : f32[64] strides [1]
+  fusion.return %a0, %b0, %c0, %d0, %a2, %b2, %c2, %d2, %peak
+}
+
+// -----
+// Here each cast is dead after its call, so running them together would raise the peak.
+// CHECK-LABEL: @dead_casts
+// CHECK-NOT:     batch
+fusion.func @dead_casts(%a: f32[8], %b: f32[8], %c: f32[8], %d: f32[8]) -> () {
+  %a0 = fusion.cast %a : bf16[8]
+  fusion.opaque "aten.erf.default" %a0 arguments "x0"
+  %b0 = fusion.cast %b : bf16[8]
+  fusion.opaque "aten.erf.default" %b0 arguments "x0"
+  %c0 = fusion.cast %c : bf16[8]
+  fusion.opaque "aten.erf.default" %c0 arguments "x0"
+  %d0 = fusion.cast %d : bf16[8]
+  fusion.opaque "aten.erf.default" %d0 arguments "x0"
+  fusion.return
+}
