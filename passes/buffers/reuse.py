@@ -21,6 +21,7 @@ from fuser.passes.kernels.ties import Hazards
 
 # The schedulers buffer shorter rows in shared memory, which they cannot do for a tied parameter.
 _LONG_ROW = 256
+_MANY_COLUMNS = 513
 
 
 def reuse_dead_operands(
@@ -76,8 +77,9 @@ def _choose(call: CallOp, dead: list[int], hazards: Hazards, facts: Facts) -> li
     """Pairs of a result and an operand, where a tie costs the kernel no time."""
     flow, axes = hazards.flow, hazards.axes
     if flow.reductions:
-        row = facts.estimate(product(axes[axis] for axis in flow.reduced))
-        if flow.carried or next(reversed(axes)) not in flow.reduced or row < _LONG_ROW:
+        is_inner = next(reversed(axes)) in flow.reduced
+        row = product(size for axis, size in axes.items() if (axis in flow.reduced) == is_inner)
+        if flow.carried or facts.estimate(row) < (_LONG_ROW if is_inner else _MANY_COLUMNS):
             return []
     pairs: list[tuple[int, int]] = []
     free = list(dead)

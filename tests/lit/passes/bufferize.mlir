@@ -124,3 +124,14 @@ fusion.func @reader_beyond_a_fence(%x: f32[64], %stream: object) -> (f32[64], f3
   %z = fusion.cos %a : f32[64]
   fusion.return %y, %z
 }
+
+// -----
+// A kernel that also sums many columns writes over its dead operand too.
+// CHECK-LABEL: @column_sums
+// CHECK:         fusion.call @segment0 %dead puts [0] into [0]
+fusion.func @column_sums(%x: f32[4096, 1024]) -> (f32[4096, 1024], f32[1024]) {
+  %dead = fusion.opaque "aten.erf.default" %x arguments "x0" : f32[4096, 1024] strides [1024, 1]
+  %y = fusion.exp %dead : f32[4096, 1024]
+  %sums = fusion.sum %y dims [0] : f32[1024]
+  fusion.return %y, %sums
+}
