@@ -143,7 +143,8 @@ class GpuWriter(LauncherWriter):
         offset, *layout = described.layout_in(step.sizes)
         type_ = self.plan.slots[slot]
         encode = partial(_encode_tensor_map, self._index, type_.dtype.itemsize, described.box)
-        shift = self.sizes.value((offset - type_.offset) * type_.dtype.itemsize)
+        in_pool = self._pooled[slot].offset if slot in self._pooled else 0
+        shift = self.sizes.value((offset - type_.offset) * type_.dtype.itemsize + in_pool)
         maps = self.source.constant("maps", partial(TensorMaps, encode))
         by_address = self.sizes.local(f"{maps}({shift}, {self.sizes.values(layout)})")
         return f"{MAP_BYTES}s", f"{by_address}[{variable(slot)}.data_ptr()]"

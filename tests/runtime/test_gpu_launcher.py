@@ -252,6 +252,17 @@ def test_passes_a_table_and_pools_its_workspaces(mock, index_bits):
     assert len(mock.launches) == 2 and len(mock.tensors) == len(inputs) + len(outputs) + 1
 
 
+def test_pools_workspaces_that_die_together(mock):
+    x = torch.randint(4, (1024, 1024)).float()
+    with fuser.FusionDefinition() as fd:
+        ops, t = fd.ops, fd.define_tensor(x.shape, contiguity=True)
+        fd.add_output(ops.add(ops.sum(t, [0]), ops.sum(ops.mul(t, t), [0])))
+    bound = mock.bind(program_of(fd), [x])
+    assert torch.equal(bound([x])[0], (x + x * x).sum(0))
+    (pool,) = (each for each in mock.tensors if each.dtype is torch.uint8)
+    assert len(mock.launches) == 2 and pool.nbytes > 2 * 16 * 1024
+
+
 @pytest.mark.slow
 def test_runs_both_launches_of_a_grid_reduction(mock):
     x = torch.randn(40000)
