@@ -53,6 +53,7 @@ COLUMNS = [
     ("floor_us", "floor us", ".0f"),
     ("device_us", "GPU us", ".1f"),
     ("wall_us", "wall us", ".0f"),
+    ("host_us", "host us", ".0f"),
     ("launches", "launches", "d"),
     ("peak_mb", "peak MB", ".0f"),
     ("first_s", "first s", ".1f"),
@@ -60,11 +61,14 @@ COLUMNS = [
 ]
 
 
+def compiler_of(peer):
+    return partial(torch.compile, dynamic=False, **PEERS[peer]) if PEERS[peer] else uncompiled
+
+
 def build(name, peer, is_tiny):
-    program, settings = PROGRAMS[name], PEERS[peer]
-    compiler = partial(torch.compile, dynamic=False, **settings) if settings else uncompiled
+    program = PROGRAMS[name]
     torch.manual_seed(0)
-    return program.build(compiler, *(program.tiny if is_tiny else program.full))
+    return program.build(compiler_of(peer), *(program.tiny if is_tiny else program.full))
 
 
 def first_call(name, peer, is_tiny):
@@ -88,6 +92,7 @@ def measure(case, bytes_per_second):
     calls = CALLS if wall < 3e-3 else 1
     row = {
         "wall_us": 1e6 * wall,
+        "host_us": 1e6 * host_seconds(case.step),
         "device_us": 1e6 * device_seconds(case.step, calls, host_seconds=wall),
         "peak_mb": peak_bytes(case.step) / 1e6,
     }
@@ -108,6 +113,17 @@ def wall_seconds(step, runs=3, calls=4):
             step()
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times)
+
+
+def host_seconds(step, runs=9):
+    """The time that the host needs to queue one call, while the GPU is idle."""
+    times = []
+    for _ in range(runs):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
@@ -212,6 +228,7 @@ def main():
     parser.add_argument("--workers", type=int, default=5, help="processes for each peer")
     parser.add_argument("--patience", type=float, default=240, help="seconds to wait for compiles")
     parser.add_argument("--json", type=Path, help="writes the rows there, each with its profile")
+    parser.add_argument("--caches", help="keeps the caches there, so that a second run is warm")
     args = parser.parse_args()
 
     peers = args.peers.split(",")
@@ -226,7 +243,8 @@ def main():
         for name, program in PROGRAMS.items()
         if {name, program.group} & set(args.which) and (program.tiny or not args.tiny)
     ]
-    with tempfile.TemporaryDirectory() as caches:
+    with tempfile.TemporaryDirectory() as empty:
+        caches = args.caches or empty
         os.environ["FUSER_CACHE_DIR"] = f"{caches}/fuser"
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{caches}/inductor"
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "3"

@@ -6,7 +6,8 @@ from race import build, first_call
 from support.backend import fresh_dynamo  # noqa: F401
 
 UPDATES = [name for name, program in PROGRAMS.items() if program.group == "updates"]
-SMALL = [name for name, each in PROGRAMS.items() if each.tiny and each.group != "whole_models"]
+MODELS = "whole_models", "other_families"
+SMALL = [name for name, each in PROGRAMS.items() if each.tiny and each.group not in MODELS]
 
 
 @pytest.mark.parametrize("name", UPDATES)
