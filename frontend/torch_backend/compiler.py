@@ -117,11 +117,16 @@ class Compiler(AtenCompiler):
             self.compile_backward_ahead()
         return _eager_on_overlap(run, module)
 
+    def _prepare(self, module: fx.GraphModule) -> None:
+        aten.share_random_keys(module.graph)
+        merge_equal_nodes(module.graph)
+        aten.save_less_for_pooling(module.graph)
+
     def _partition(
         self, joint: fx.GraphModule, inputs: Any, **settings: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         with traced("partitioning the joint graph"):
-            parts = partition(joint, inputs, _prepare, self._is_fusible, **settings)
+            parts = partition(joint, inputs, self._prepare, self._is_fusible, **settings)
         self._version_checks = parts.version_checks
         return parts.forward, parts.backward
 
@@ -129,7 +134,7 @@ class Compiler(AtenCompiler):
         self, kind: str, module: fx.GraphModule, examples: Sequence[Any], is_stored: bool
     ) -> CompiledGraph:
         if kind == "inference":
-            _prepare(module.graph)
+            self._prepare(module)
         checks = self._version_checks if kind == "backward" else ()
         stored = StoredGraph.of(module, kind, checks) if is_stored else None  # Compiling edits it.
         if stored and torch_private.is_precompiling():
@@ -149,12 +154,6 @@ def _cache_key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) 
         trace(f"a graph is traced without AOTAutograd's cache: {reason}")
         return None
     return cache_keys.key(module, inputs, options)
-
-
-def _prepare(graph: fx.Graph) -> None:
-    aten.share_random_keys(graph)
-    merge_equal_nodes(graph)
-    aten.save_less_for_pooling(graph)
 
 
 def _eager_on_overlap(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:

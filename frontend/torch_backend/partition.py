@@ -31,7 +31,7 @@ class Partition(NamedTuple):
 def partition(
     joint: fx.GraphModule,
     inputs: Any,
-    simplify: Callable[[fx.Graph], None],
+    simplify: Callable[[fx.GraphModule], None],
     is_fusible: Callable[[fx.Node], bool],
     **settings: Any,
 ) -> Partition:
@@ -39,7 +39,7 @@ def partition(
     static_inputs = settings.get("static_lifetime_input_indices") or ()
     # Only the graph as it was traced shows what eager saves.
     overwrites = Overwrites(joint.graph, settings["num_fwd_outputs"], static_inputs)
-    simplify(joint.graph)
+    simplify(joint)
     is_fusible = cache(is_fusible)
 
     def is_cheap(node: fx.Node) -> bool:
