@@ -43,7 +43,6 @@ from xdsl.irdl import (
 )
 from xdsl.traits import ConstantLike, EffectInstance, MemoryEffect, MemoryEffectKind, Pure
 
-from fuser.dialects import cuda
 from fuser.dialects.common.attributes import CountAttr, CountsAttr, NameAttr
 from fuser.dialects.common.base import GpuLevelOp, require
 from fuser.dialects.cuda import Reads, Writes, element_type, is_shared
@@ -371,16 +370,6 @@ class CopyOp(GpuLevelOp):
 
 
 @irdl_op_definition
-class PrefetchOp(GpuLevelOp):
-    """Asks the L1 cache for the line of an element of global memory."""
-
-    name = "ptx.prefetch"
-    memref = operand_def(MemRefType)
-    index = operand_def(IndexType)
-    traits = traits_def(*cuda.PrefetchOp.traits)
-
-
-@irdl_op_definition
 class CopyCommitOp(GpuLevelOp):
     """Makes one group of the thread's copies that were started since the last."""
 
@@ -538,7 +527,6 @@ Ptx = Dialect(
         LoadMatrixOp,
         StoreMatrixOp,
         CopyOp,
-        PrefetchOp,
         CopyCommitOp,
         CopyWaitOp,
         MmaOp,

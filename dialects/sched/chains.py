@@ -34,8 +34,13 @@ from fuser.dialects.sched.tensor_cores import (
 
 
 def is_chain(body: Block) -> bool:
-    """Whether the body of a kernel has a product whose first factor is computed."""
-    return any(map(_is_outer, body.ops))
+    """Whether a kernel has a softmax of its own, or a product along the axis of another."""
+    products = [op for op in body.ops if isinstance(op, ContractOp)]
+    summed = {op.axis for op in products}
+    loads = ((op, each.owner) for op in products for each in op.factors)
+    return any(isinstance(op, SoftmaxOp | ListedOp) for op in body.ops) or any(
+        isinstance(load, LoadOp) and (summed - {op.axis}) & load.at.data.names for op, load in loads
+    )
 
 
 def _is_outer(op: Operation) -> bool:
@@ -72,6 +77,7 @@ class Chain:
         self.flow: Dataflow = _NestedFlow(self.extents, body)
         self.outer = [op for op in self.flow.contractions if _is_outer(op)]
         self.inner = [op for op in self.flow.contractions if not _is_outer(op)]
+        require(self.outer, "a chain needs a product of weights that are rounded")
         self.axis, self.length = self.outer[0].axis, self.outer[0].length
         self.weights = [op.factors[0] for op in self.outer]
         self.softmax = next((op for op in own if isinstance(op, SoftmaxOp)), None)

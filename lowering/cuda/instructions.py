@@ -29,7 +29,6 @@ _CALLS = {
     "ptx.ldmatrix": "load_matrices<{transposed}>({0} + {1}, {2} + {3})",
     "ptx.stmatrix": "store_matrices({0} + {1}, {2} + {3})",
     "ptx.copy": "copy_or_zero<{vector}>({0} + {1}, {2} + {3}, {4})",
-    "ptx.prefetch": "prefetch_to_l1({0} + {1})",
     "ptx.copy_commit": "commit_copies()",
     "ptx.copy_wait": "wait_for_copies<{pending}>()",
     "ptx.mma": "mma_sync({0} + {1}, {2}, {3} + {4})",

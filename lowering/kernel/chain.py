@@ -48,7 +48,7 @@ from fuser.dialects.sched.chains import Chain
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.sched.nest import Loop, Piece, position
+from fuser.dialects.sched.nest import Loop, Piece
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.dialects.sched.tensor_cores import PANEL, SLAB
 from fuser.lowering.emit.arithmetic import constant, select
@@ -326,9 +326,6 @@ class ChainLowering(ProductLowering):
         for axes, values in self._by_axes_of_step(early).items():
             sweep = Sweep(self._middle, self._step_piece(step), axes, held)
             sweep.run((), {value: sweep.new_tile(value) for value in values})
-        for op in loads:
-            if chain.flow.is_plain_load(op) and not self._place_of(op):
-                self._prefetch_row(op, step)
         tiles = self._load_tiles(
             (op for op in loads if op in self._views), {chain.axis: step.start}
         )
@@ -343,17 +340,6 @@ class ChainLowering(ProductLowering):
                     out.append(
                         tile.ReadOp.get(*operands, column=column or None, transposed=is_transposed)
                     )
-
-    def _prefetch_row(self, op: LoadOp, step: _Step) -> None:
-        """The lanes share out a step of a load that is the same for all rows."""
-        out, chain, (_, quad, lane, *_) = self._out, self._chain, self._tile.layout
-        if self._tile.row_axis not in chain.flow.axes(op) and not op.conditions:
-            place = step.start + position([quad, lane]) * (self._step // WARP)
-            index = {**self._origin(SLAB), chain.axis: minimum(place, chain.length - 1)}
-            memory = self._arguments[op.buffer]
-            assert isinstance(memory, SSAValue)
-            with out.at(op):
-                out.append(ptx.PrefetchOp.get(memory, out.index(op.at.data.substitute(index))))
 
     def _compute(
         self, values: Sequence[SSAValue], step: _Step, held: Held, padding: float

@@ -37,4 +37,3 @@ template <int COUNT, bool GROWS> DEVICE void set_max_registers() {
   else
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
-DEVICE void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at))); }
