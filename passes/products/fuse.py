@@ -31,6 +31,7 @@ from fuser.dialects.sched.tensor_cores import FACTOR_DTYPES
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
+from fuser.passes.kernels.softmax import merge_softmax
 from fuser.passes.products import cost
 from fuser.passes.products.calls import LibraryProduct, as_product
 from fuser.passes.products.choose import ranked
@@ -38,7 +39,6 @@ from fuser.passes.products.merge import merge_products
 from fuser.passes.products.outline import Candidate, outline
 from fuser.passes.products.placement import Memory, Placement, place
 from fuser.passes.products.problem import ProductProblem, Unsuited
-from fuser.passes.scheduling.running_softmax import merge_softmax
 
 MODES = "auto", "library", "generated"
 _GROWTH = 8
@@ -177,7 +177,7 @@ class _Fuser:
         with facts.trial():  # the schedule asks again what it relies on
             kernel = build_kernel("trial", Segment.of(func), facts)
             merge_products(kernel)
-            merge_softmax(kernel, facts)
+            merge_softmax(kernel)
             problem = ProductProblem(kernel, facts)
             if problem.against_wgmma and not self._is_forced:  # the cost model knows only wgmma
                 raise Unsuited(problem.against_wgmma)

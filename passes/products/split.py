@@ -27,7 +27,7 @@ from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.tensor_cores import step_of
 from fuser.passes.analysis.facts import Facts
-from fuser.passes.scheduling.grid import Companion
+from fuser.passes.kernels.companion import Companion
 
 _SUM = Tensor(DType.f32)
 _VECTOR = ALIGNMENT // DType.bf16.itemsize

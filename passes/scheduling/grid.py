@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
@@ -18,13 +17,7 @@ from fuser.dialects.sched.body import RowOp
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.sched.schedule import Binding, LoopsAttr, LoopsOp, SplitOp
 from fuser.passes.analysis.facts import Facts
-
-
-class Companion(NamedTuple):
-    """A kernel that is launched beside another, with some of that one's arguments."""
-
-    kernel: KernelOp
-    arguments: Sequence[SSAValue]
+from fuser.passes.kernels.companion import Companion as Companion
 
 
 def split_whole_axes(kernel: KernelOp, facts: Facts) -> None:
