@@ -7,6 +7,7 @@ Each property is a clause, spelled by its name. Operand types are not repeated.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self, cast
@@ -23,6 +24,8 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind
 from fuser.dialects.common.attributes import BareAttr, ExprMap
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Tensor, TensorType
+
+_RESULTS = re.compile(r"%[\w$.:-]+(\s*,\s*%[\w$.:-]+)*\s*=")
 
 
 class ClauseOp(IRDLOperation):
@@ -179,6 +182,9 @@ def _parse_operands(parser: Parser) -> list[SSAValue]:
             parser.raise_error(f"{use.span.text} is not defined at this point", use.span)
         return values[use.index]
 
-    if parser._current_token.kind is not MLIRTokenKind.PERCENT_IDENT:
+    token = parser._current_token
+    if token.kind is not MLIRTokenKind.PERCENT_IDENT:
+        return []
+    if _RESULTS.match(token.span.input.content, token.span.start):  # the next op has begun
         return []
     return parser.parse_comma_separated_list(parser.Delimiter.NONE, operand)
