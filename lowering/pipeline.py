@@ -13,6 +13,7 @@ from fuser.dialects.fusion.program import entry_of, is_sharded
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
 from fuser.lowering.tiles.lower_tiles import LowerTilesPass
 from fuser.lowering.tiles.multistage import MultistagePass
+from fuser.lowering.tiles.pipeline_chains import PipelineChainsPass
 from fuser.lowering.tiles.pipeline_loads import PipelineLoadsPass
 from fuser.lowering.tiles.specialize_warps import SpecializeWarpsPass
 from fuser.passes.pipeline import (
@@ -31,7 +32,8 @@ from fuser.passes.segmentation.segment import is_scheduled_by_hand
 def lowering_passes(exact: bool = False) -> list[ModulePass]:
     return [
         LowerToGpuPass(exact),
-        MultistagePass(),  # these four concern only kernels with products
+        MultistagePass(),  # these five concern only kernels with products
+        PipelineChainsPass(),
         PipelineLoadsPass(),
         SpecializeWarpsPass(),
         LowerTilesPass(),

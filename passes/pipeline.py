@@ -6,6 +6,8 @@ from xdsl.passes import ModulePass
 
 from fuser.passes.batching.batch_calls import BatchCallsPass
 from fuser.passes.buffers.bufferize import BufferizePass
+from fuser.passes.chains.schedule import ScheduleChainsPass
+from fuser.passes.chains.simplify import SimplifyChainsPass
 from fuser.passes.graph.canonicalize import CanonicalizePass
 from fuser.passes.graph.concretize import ConcretizePass
 from fuser.passes.graph.cse import CsePass
@@ -114,6 +116,8 @@ def hand_passes(index_bits: int | None = None) -> list[ModulePass]:
 def kernel_passes(index_bits: int | None = None) -> list[ModulePass]:
     return [
         FormKernelsPass(index_bits),
+        SimplifyChainsPass(),
+        ScheduleChainsPass(),  # the passes below leave a scheduled kernel alone
         MergeProductsPass(),
         RunningSoftmaxPass(),  # these two change how often a row is walked
         WelfordToTwoPassesPass(),

@@ -1,4 +1,4 @@
-"""The ops that only a chain has: two of its body, and one of its schedule."""
+"""The ops that only the kernels of attention have: three of a body, and one of a schedule."""
 
 from __future__ import annotations
 
@@ -67,6 +67,18 @@ class SoftmaxOp(OwnAxisOp):
 
 
 @irdl_op_definition
+class TotalOp(OwnAxisOp):
+    """Adds up a function of some products over an axis that their factors vary along."""
+
+    name = "sched.total"
+    term = operand_def(TensorType)
+    result = result_def(TensorType)
+
+    def verify_(self) -> None:
+        self._verify_dtypes(DType.f32, DType.f32)
+
+
+@irdl_op_definition
 class ListedOp(OwnAxisOp):
     """Whether `block` is among the first `count` values of `index` or the first `full_count` of
     `full_index`, and whether it is among the latter."""
@@ -89,7 +101,7 @@ class WalkOp(ScheduleOp):
     """Walks the axis of a chain `by` so many elements at a time.
 
     With `overlap`, a step's outer products run on while the next step's inner ones are issued. With
-    `turns` too, the warpgroups issue those in turn. With `folded`, a block takes its tiles in pairs
+    `turns`, the warpgroups issue those in turn. With `folded`, a block takes its tiles in pairs
     from both ends of the rows, which evens out the work under a causal mask.
     """
 
@@ -104,4 +116,3 @@ class WalkOp(ScheduleOp):
     def verify_(self) -> None:
         steps = range(STEP_UNIT, 257, STEP_UNIT)
         require(self.by.data in steps, f"a step is one of {', '.join(map(str, steps))}")
-        require(self.overlap or not self.turns, "turns need overlap")

@@ -187,11 +187,11 @@ def verify_chain(axes: Mapping[str, Expr], body: Block, nest: LoopNest) -> None:
     require(walks[0].axis.data == chain.axis, f"the axis to walk is {chain.axis}")
     block = BlockTile(tensorize[0], nest)
     register_budgets(count(block.warpgroups))
-    is_plain = not (block.slabs or nest.bound_to(Binding.CLUSTER) or tensorize[0].mma_sync)
-    require(
-        is_plain and persist[0].team_count == 1,
-        "a chain takes no slabs, clusters, teams or mma_sync",
-    )
+    is_plain = not (block.slabs or nest.bound_to(Binding.CLUSTER)) and persist[0].team_count == 1
+    require(is_plain, "a chain takes no slabs, clusters or teams")
+    if tensorize[0].mma_sync:
+        stores = [op for op in places if isinstance(op, PlaceOp) and op.depth and not op.ring]
+        require(not (stores or walks[0].overlap), "mma_sync neither overlaps nor stores tiles")
     in_rings = {op.value.owner for op in places if isinstance(op, PlaceOp) and op.ring}
     values = [chain.values_of(op) for op in chain.outer]
     own = (each for each in values if not chain.twin_of(each, block.column_axis))

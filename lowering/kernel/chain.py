@@ -75,11 +75,42 @@ class _Step:
     """For a walk through lists, whether the step's block is a full one."""
 
 
-class ChainLowering(ProductLowering):
+class NestedLowering(ProductLowering):
+    """For a kernel whose products lie inside another loop of each tile."""
+
+    def __init__(self, kernel: KernelOp, facts: Facts, is_exact: bool) -> None:
+        super().__init__(kernel, facts, is_exact)
+        self._is_exact = is_exact
+
+    def _begin(self) -> None:
+        out = self._out
+        self._declare_maps_and_rings()
+        threads = self._body.bound_to(Binding.THREAD)
+        lanes = [loop for loop in threads if loop in self._tile.layout[1:]]
+        warps = [loop for loop in threads if loop not in lanes]
+        self._bind_digits(self._named(out.op(ptx.WarpIdOp, (), INDEX), self._warps), warps)
+        self._bind_digits(self._named(out.op(gpu.ThreadIdOp, (), INDEX, dimension=X)) % WARP, lanes)
+        self._overlap_with_neighbours()
+
+    @contextmanager
+    def _serial_loop(self, extent: Expr, name: str) -> Iterator[SSAValue]:
+        """Its exponentials flush subnormal numbers, which add nothing that 16 bits could show."""
+        # The count is named, since a loop that is known to run once would not be written.
+        with self._out.loop(self._named(self._out.index(extent)), name, unroll=False) as counter:
+            yield counter
+        for op in [] if self._is_exact else list(_loop_of(counter).walk()):
+            if isinstance(op, math_dialect.Exp2Op) and op.result.type == f32:
+                callee = {"callee": StringAttr("flushing_exp2")}
+                call = cuda.CallOp.create(
+                    operands=op.operands, result_types=[f32], properties=callee
+                )
+                Rewriter.replace_op(op, inherit(call, op))
+
+
+class ChainLowering(NestedLowering):
     def __init__(self, kernel: KernelOp, facts: Facts, is_exact: bool) -> None:
         self._chain, self._symbols = Chain(kernel.axes, kernel.block), facts.symbols
         self._depths = {op.axis: padded(op.length, facts) for op in self._chain.inner}
-        self._is_exact = is_exact
         super().__init__(kernel, facts, is_exact)
         (self._walk,) = kernel.ops_of(WalkOp)
         self._step, axis = self._walk.by.data, frozenset({self._chain.axis})
@@ -106,7 +137,7 @@ class ChainLowering(ProductLowering):
                 try:
                     if len(span) != 2 or tensor(op.buffer).dtype.itemsize != _PAIR:
                         raise NotStrided("it is no matrix of 16-bit elements")
-                    views[op] = strided_view(op, span, chain.extents, facts)
+                    views[op] = strided_view(op, span, chain.extents, facts, self._has_tma)
                     if isinstance(op, StoreOp) and views[op].axes[0] != columns:
                         raise NotStrided("its elements do not lie along the columns")
                 except NotStrided as reason:
@@ -123,19 +154,12 @@ class ChainLowering(ProductLowering):
         return spans[inner] // PANEL, spans[outer]
 
     def run(self) -> LoweredKernel:
-        out = self._out
-        self._declare_maps_and_rings()
-        threads = self._body.bound_to(Binding.THREAD)
-        lanes = [loop for loop in threads if loop in self._tile.layout[1:]]
-        warps = [loop for loop in threads if loop not in lanes]
-        self._bind_digits(self._named(out.op(ptx.WarpIdOp, (), INDEX), self._warps), warps)
-        self._bind_digits(self._named(out.op(gpu.ThreadIdOp, (), INDEX, dimension=X)) % WARP, lanes)
-        self._overlap_with_neighbours()
+        self._begin()
         grid, resident = self._body.bound_to(Binding.GRID), self._persist.blocks.data
         with (self._each_pair if self._walk.folded and grid else self._each_tile)(grid, resident):
             held: Held = dict(self._arguments)
             self._epilogue(held | self._walk_a_tile(dict(held)))
-        out.op(gpu.ReturnOp)
+        self._out.op(gpu.ReturnOp)
         tiles = product(loop.extent for loop in grid)
         return self._finish(minimum(tiles.ceil_div(2) if self._walk.folded else tiles, resident))
 
@@ -208,14 +232,11 @@ class ChainLowering(ProductLowering):
 
     @contextmanager
     def _loop_over_steps(self, steps: Expr) -> Iterator[Expr]:
-        out, walk = self._out, self._walk
-        # The count is named, since a loop that is known to run once would not be written.
-        with out.loop(self._named(out.index(steps)), "step", unroll=False) as counter:
+        walk = self._walk
+        with self._serial_loop(steps, "step") as counter:
             words = [tile.OVERLAP] * bool(walk.overlap) + [tile.TURNS] * bool(walk.turns)
             _loop_of(counter).attributes[tile.WALK] = NamesAttr(tuple(words))
             yield self._named(counter)
-        if not self._is_exact:
-            _flush_exponentials(_loop_of(counter))
 
     def _step_at(self, number: Expr) -> _Step:
         steps = self._out.known.simplify(self._chain.length.ceil_div(self._step))
@@ -278,6 +299,9 @@ class ChainLowering(ProductLowering):
         self, op: ContractOp, scores: Tile, tiles: Mapping[LoadOp, SSAValue]
     ) -> None:
         out, (stays, moves) = self._out, self._chain.sides_of(op)
+        if not self._has_tma:  # `mma.sync` can only add to its accumulators
+            with out.loops(self._step_loops):
+                scores.write(out, constant(out, 0, DType.f32))
         length = round_up(op.length.constant or self._depths[op.axis], _MMA_DEPTH)
         mma = tile.MmaOp.get(
             *(scores.array, out.index(0), tiles[stays], out.index(self._tile.first_row)),
@@ -418,12 +442,3 @@ class ChainLowering(ProductLowering):
 
 def _loop_of(counter: SSAValue) -> scf.ForOp:
     return cast(scf.ForOp, counter.owner.parent_op())
-
-
-def _flush_exponentials(loop: scf.ForOp) -> None:
-    """A weight that is subnormal adds nothing that 16 bits could show."""
-    for op in list(loop.walk()):
-        if isinstance(op, math_dialect.Exp2Op) and op.result.type == f32:
-            callee = {"callee": StringAttr("flushing_exp2")}
-            call = cuda.CallOp.create(operands=op.operands, result_types=[f32], properties=callee)
-            Rewriter.replace_op(op, inherit(call, op))

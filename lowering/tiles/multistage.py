@@ -8,23 +8,26 @@
 
 The one barrier of a step serves twice: all threads' copies have landed, and all warps have left the
 stage that is filled next. Steps past the end commit empty groups, so that the count stays right.
+The walk of a chain is such a loop too. The tiles that stay for all its steps join the first group.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.dialects import gpu, scf
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects import cuda, ptx, tile
-from fuser.dialects.common.expr import Expr, less
+from fuser.dialects.common.expr import ZERO, Expr, less
 from fuser.dialects.common.integers import round_up
 from fuser.lowering.tiles.editor import Editor, TilePass, erase, ops_in
-from fuser.lowering.tiles.rings import Place, SharedBytes
+from fuser.lowering.tiles.fragments import lower_read
+from fuser.lowering.tiles.rings import Place, SharedBytes, element_of
 from fuser.lowering.tiles.thread_copies import copy_tile
-from fuser.lowering.tiles.warp_products import lower_mmas
+from fuser.lowering.tiles.warp_products import lower_mmas, lower_warp_chain
 
 
 @dataclass(frozen=True)
@@ -35,28 +38,35 @@ class MultistagePass(TilePass):
     BY_THREADS = True
 
     def rewrite(self, out: Editor) -> None:
+        out.shared_bytes = round_up(out.shared_bytes, ptx.SWIZZLE_BYTES)
+        tile_ops = [op for op in out.func.walk() if op.dialect_name() == "tile"]
+        loops = ops_in(out.func, scf.ForOp)
+        if walk := next((loop for loop in loops if loop.attributes.pop(tile.WALK, None)), None):
+            _Walk(out, walk).write_with_memory()
+        else:
+            self._write_products(out, tile_ops)
+        for loop in loops:
+            loop.attributes.pop(tile.TEAMS, None)
+        erase([*reversed(tile_ops), *ptx.tensor_maps_of(out.func)])
+        out.commit_shared_bytes()
+
+    def _write_products(self, out: Editor, tile_ops: list[Operation]) -> None:
         (ring, *others), loads = ops_in(out.func, tile.RingOp), ops_in(out.func, tile.LoadOp)
         loops = [*dict.fromkeys(op.parent_op() for op in loads)]
         stages = [
             _Stage(out, loop, ring.depth.data) for loop in loops if isinstance(loop, scf.ForOp)
         ]
         lowered = {ring, *(op for stage in stages for op in (*stage.loads, *stage.products))}
-        tile_ops = [op for op in out.func.walk() if op.dialect_name() == "tile"]
         if others or ring.depth.data < 2 or not stages or not lowered.issuperset(tile_ops):
             raise PassFailedException(
                 f"{self.name} takes one ring of at least 2 stages, which feeds loops of products"
             )
-        out.shared_bytes = round_up(out.shared_bytes, ptx.SWIZZLE_BYTES)
         stage_bytes = max(sum(tile.bytes_of(op.tile) for op in each.loads) for each in stages)
         elements = [cuda.element_type(op.tile) for op in loads]
         with out.after(ring):
             memory = SharedBytes(out, ring.depth.data * stage_bytes, elements, "ring")
         for stage in stages:
             stage.write(memory, stage_bytes)
-        for loop in ops_in(out.func, scf.ForOp):
-            loop.attributes.pop(tile.TEAMS, None)
-        erase([*reversed(tile_ops), *ptx.tensor_maps_of(out.func)])
-        out.commit_shared_bytes()
 
 
 class _Stage:
@@ -72,14 +82,25 @@ class _Stage:
         self._memory, self._stage_bytes = memory, stage_bytes
         with out.before(self._loop):
             out.op(gpu.BarrierOp)  # the loop before this one may still read the ring
+            self._start()
             with out.counted(ahead, "ahead") as step:
                 self._start_copies(step)
-        with out.before(self.products[-1]):
-            step = out.named(self._loop.body.block.args[0])
-            out.write(ptx.CopyWaitOp, pending=ahead - 1)
-            out.op(gpu.BarrierOp)
-            self._start_copies(step + ahead)
-            lower_mmas(out, self.products, self._places(step))
+        self._multiply()
+
+    def _start(self) -> None:
+        """Writes what comes before the first copies."""
+
+    def _multiply(self) -> None:
+        with self._out.before(self.products[-1]):
+            lower_mmas(self._out, self.products, self._next_stage())
+
+    def _next_stage(self) -> dict[SSAValue, Place]:
+        out, ahead = self._out, self._depth - 1
+        step = out.named(self._loop.body.block.args[0])
+        out.write(ptx.CopyWaitOp, pending=ahead - 1)
+        out.op(gpu.BarrierOp)
+        self._start_copies(step + ahead)
+        return self._places(step)
 
     def _places(self, step: Expr) -> dict[SSAValue, Place]:
         places: dict[SSAValue, Place] = {}
@@ -107,3 +128,48 @@ class _Stage:
                 self._again(operand, there)
             self._out.append(value.op.clone(there))
         return there.get(value, value)
+
+
+class _Walk(_Stage):
+    """The loop of a chain. All its loads make one stage."""
+
+    def __init__(self, out: Editor, loop: scf.ForOp) -> None:
+        super().__init__(out, loop, 0)
+        depths = {cast(tile.RingOp, op.ring.owner).depth.data for op in self.loads}
+        if len(depths) != 1 or min(depths) < 2:
+            raise PassFailedException("with mma_sync, a walk needs one depth of at least 2")
+        (self._depth,) = depths
+        self._resident = [op for op in ops_in(out.func, tile.LoadOp) if op not in self.loads]
+        self._known: dict[SSAValue, Place] = {}
+
+    def write_with_memory(self) -> None:
+        out, stage_bytes = self._out, sum(tile.bytes_of(op.tile) for op in self.loads)
+        with out.after(ops_in(out.func, tile.RingOp)[-1]):
+            for op in self._resident:
+                memory = SharedBytes(out, tile.bytes_of(op.tile), [element_of(op.map)], "resident")
+                self._known[op.tile] = Place(memory.of_map(op.map), out.index(0))
+            elements = [element_of(op.map) for op in self.loads]
+            memory = SharedBytes(out, self._depth * stage_bytes, elements, "ring")
+        self.write(memory, stage_bytes)
+        with out.after(self._loop):  # the loop may have had no step
+            out.write(ptx.CopyWaitOp, pending=0)
+
+    def _start(self) -> None:
+        for op in self._resident:
+            with self._out.at(op):
+                coordinates = [*map(self._out.named, op.coordinates)]
+                copy_tile(self._out, op, coordinates, self._known[op.tile].array, ZERO)
+
+    def _multiply(self) -> None:
+        out, ops = self._out, list(self._loop.body.block.ops)
+        with out.before(ops[0]):
+            places = self._known | self._next_stage()
+        for op in ops:
+            with out.before(op):
+                match op:
+                    case tile.MmaOp():
+                        lower_mmas(out, [op], places)
+                    case tile.ChainOp():
+                        lower_warp_chain(out, op, places)
+                    case tile.ReadOp():
+                        lower_read(out, op, places[op.tile])

@@ -58,7 +58,7 @@ class _Walk:
         assert loop.parent is not None
         resident = self._split(stages_in(loop.parent), first)
         overlaps = overlaps and bool(first)
-        turns = _Turns(out, loop) if takes_turns and overlaps else None
+        turns = _Turns(out, loop) if takes_turns and first else None
 
         if first:
             with out.before(first[0]):

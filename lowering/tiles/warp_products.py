@@ -50,6 +50,19 @@ def lower_mmas(out: Editor, ops: Sequence[tile.MmaOp], places: Mapping[SSAValue,
                             out.write(ptx.MmaOp, *sums, lefts[op.lhs, op.row], right, 2 * half)
 
 
+def lower_warp_chain(out: Editor, op: tile.ChainOp, places: Mapping[SSAValue, Place]) -> None:
+    with out.counted(op.depth // _SIDE, "depth") as depth:
+        left = out.local_array(cuda.element_type(op.lhs), _REGISTERS, "left")
+        with out.counted(_REGISTERS, "register") as register:
+            out.store(out.load(op.lhs, depth * _REGISTERS + register), left, register)
+        with out.counted(op.columns // _SIDE, "piece") as piece:
+            first = piece * _SIDE, depth * _SIDE
+            right = _piece(out, op.rhs, places, first, bool(op.rhs_transposed), False)
+            for half in range(2):
+                sums = op.accumulators, (2 * piece + half) * _REGISTERS
+                out.write(ptx.MmaOp, *sums, left, right, 2 * half)
+
+
 def _piece(
     out: Editor,
     factor: SSAValue,

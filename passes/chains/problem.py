@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from xdsl.ir import Operation
@@ -17,17 +18,17 @@ from fuser.dialects.sched.tensor_cores import PANEL, SLAB
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.tensor_maps import NotStrided, strided_view
 from fuser.passes.chains.masks import Flag, Span, TileMask, support
+from fuser.passes.chains.worth import HEAD_SIZES, OLDEST_ARCH
 from fuser.passes.kernels.segment import Unfusable
 
-MAX_HEAD_SIZE = 256
 # The instructions that an op takes, if more than one. Those of the special function unit are slow.
 _INSTRUCTIONS = {"exp": 2, "exp2": 2, "tanh": 9, "div": 3, "log": 20, "pow": 30, "philox": 60}
 
 
 def padded(size: Expr, facts: Facts) -> int:
     """A head size in whole panels. Raises `Unfusable`."""
-    if (limit := facts.bucket(size, range(PANEL, MAX_HEAD_SIZE + 1, PANEL))) is None:
-        raise Unfusable(f"a head has more than {MAX_HEAD_SIZE} elements")
+    if (limit := facts.bucket(size, range(PANEL, HEAD_SIZES[1] + 1, PANEL))) is None:
+        raise Unfusable(f"a head has more than {HEAD_SIZES[1]} elements")
     return limit
 
 
@@ -43,13 +44,14 @@ class ChainProblem:
     """Raises `Unfusable`."""
 
     def __init__(self, kernel: KernelOp, facts: Facts) -> None:
+        self.kernel = kernel
         self.facts, self.device, self.axes = facts, facts.device, kernel.axes
         try:
             self.chain = chain = Chain(kernel.axes, kernel.block)
         except VerifyException as error:
             raise Unfusable(str(error)) from None
-        if not facts.device.has_wgmma:
-            raise Unfusable("wgmma needs compute capability 9.0")
+        if facts.device.arch < OLDEST_ARCH:
+            raise Unfusable(f"mma.sync needs compute capability {OLDEST_ARCH / 10}")
         self.flow = chain.flow
         self.row_axis, self.column_axis = rows, columns = self._sides()
         self.columns = padded(self.axes[columns], facts)
@@ -147,7 +149,7 @@ class ChainProblem:
 
     @cached_property
     def tile_stores(self) -> list[StoreOp]:
-        stores = (op for op in self.flow.sinks if isinstance(op, StoreOp))
+        stores = (op for op in self.flow.sinks if isinstance(op, StoreOp) and self.device.has_wgmma)
         along = (op for op in stores if op.at.data.slope(self.column_axis) == 1)
         return [op for op in along if self._suits_tma(op, (self.column_axis, self.row_axis))]
 
@@ -166,12 +168,14 @@ class ChainProblem:
         for side in (rows, self.chain.length):
             self.facts.bucket(side, [SLAB, 4 * SLAB])
 
-    def align_pairs(self) -> None:
-        """Asks for the facts that let a thread load its two neighbours at once."""
-        extents, axis = self.chain.extents, self.chain.axis
-        self.facts.keeps_dividing(2, extents[axis])
-        for address in (op.at.data for op in self.loads if op.at.data.slope(axis) == 1):
-            start = address.substitute(dict.fromkeys(extents, ZERO))
-            for step in (start, *(address.slope(each) for each in self.axes)):
-                if step is not None and step.names <= self.facts.symbols:
-                    self.facts.keeps_dividing(2, step)
+
+def align_pairs(
+    loads: Iterable[LoadOp], axis: str, extents: Mapping[str, Expr], facts: Facts
+) -> None:
+    """Asks for the facts that let a thread load its two neighbours along `axis` at once."""
+    facts.keeps_dividing(2, extents[axis])
+    for address in (op.at.data for op in loads if op.at.data.slope(axis) == 1):
+        start = address.substitute(dict.fromkeys(extents, ZERO))
+        for step in (start, *(address.slope(each) for each in extents if each != axis)):
+            if step is not None and step.names <= facts.symbols:
+                facts.keeps_dividing(2, step)

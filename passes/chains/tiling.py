@@ -13,9 +13,10 @@ from xdsl.ir import Operation
 from fuser.dialects.common.expr import as_expr
 from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.ptx import ROW_BYTES, SWIZZLE_BYTES
+from fuser.dialects.ptx import ROW_BYTES, SWIZZLE_BYTES, WARPGROUP
 from fuser.dialects.sched.body import LoadOp
 from fuser.dialects.sched.chain_ops import WalkOp
+from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, LoopsOp, Memory, SplitOp
 from fuser.dialects.sched.tensor_cores import (
     ACCUMULATOR_LAYOUT,
@@ -27,13 +28,16 @@ from fuser.dialects.sched.tensor_cores import (
     register_budgets,
 )
 from fuser.dialects.tile import FRAGMENT_ROWS
-from fuser.passes.chains.problem import ChainProblem, block_width
+from fuser.passes.analysis.facts import Facts
+from fuser.passes.chains.problem import ChainProblem, align_pairs, block_width
 from fuser.passes.kernels.segment import Unfusable
 
 _WARPS = 4
 _ITEMSIZE = 2
 # Addresses, cursors, the state of a softmax and values on their way take about so many registers.
 _OTHER_REGISTERS = 28
+# With `mma.sync`, a thread also holds pieces of the factors, and the addresses of its copies.
+_MMA_SYNC_REGISTERS = 24
 # Cycles of an H100: for the waits of one step, and to start and finish a tile.
 _STEP_CYCLES, _TILE_CYCLES = 150, 1500
 _MACS_PER_CYCLE = 2048
@@ -65,7 +69,16 @@ _DEPTHS = [
     Depths(*each)
     for each in (
         *((2, 4, 2, 2), (2, 3, 2, 2), (1, 3, 2, 2), (2, 2, 2, 2), (1, 2, 2, 2), (1, 2, 1, 2)),
-        *((1, 2, 1, 1), (1, 2, 1, 0)),
+        *((1, 2, 1, 1), (1, 2, 1, 0), (1, 1, 1, 0)),
+    )
+]
+# With `mma.sync`, all the tiles of a step share a stage, and nothing is stored as a tile.
+_MULTISTAGE_DEPTHS = [
+    Depths(*each)
+    for each in (
+        (1, 3, 0, 3),
+        (1, 2, 0, 2),
+        (1, 2, 0, 0),
     )
 ]
 
@@ -83,7 +96,8 @@ class Tiling:
     def __init__(self, problem: ChainProblem, shape: Shape) -> None:
         self.problem, self.shape = problem, shape
         room = problem.device.block_shared - SWIZZLE_BYTES  # the mbarriers take less than that
-        self.depths = next((each for each in _DEPTHS if self._shared_bytes(each) <= room), None)
+        choices = _DEPTHS if problem.device.has_wgmma else _MULTISTAGE_DEPTHS
+        self.depths = next((each for each in choices if self._shared_bytes(each) <= room), None)
 
     @cached_property
     def objection(self) -> str | None:
@@ -95,7 +109,10 @@ class Tiling:
             return "its rows would have different lists of blocks"
         if self._spare_registers < 0:
             return "it needs too many registers"
-        return None if self.depths else "it needs too much shared memory"
+        if shape.overlap and not problem.device.has_wgmma:
+            return "mma.sync cannot overlap"
+        is_deep = self.depths and self.depths.walked > shape.overlap
+        return None if is_deep else "it needs too much shared memory"
 
     def _shared_bytes(self, depths: Depths) -> int:
         problem, shape = self.problem, self.shape
@@ -113,7 +130,10 @@ class Tiling:
         weights = len(chain.outer) * step // 4 if self.shape.overlap else 8
         loaded = sum(self._registers_of(op) for op in problem.loads if problem.spans_step(op))
         used = sums + scores + max(weights, loaded // 2) + _OTHER_REGISTERS
-        return register_budgets(self.shape.warpgroups).consumer - used
+        if problem.device.has_wgmma:
+            return register_budgets(self.shape.warpgroups).consumer - used
+        threads = self.shape.warpgroups * WARPGROUP
+        return min(problem.device.sm_registers // threads, 255) - used - _MMA_SYNC_REGISTERS
 
     def _registers_of(self, op: LoadOp) -> int:
         elements = self.shape.step // (2 if self.problem.spans_step(op) else 4)
@@ -152,6 +172,8 @@ class Tiling:
         weights = (problem.instructions + 3 * bool(chain.softmax)) * shape.step / 2
         waits = _STEP_CYCLES * (1 if shape.overlap else 2)
         step = max(shape.warpgroups * max(products, weights) + waits, products + weights + waits)
+        if self.depths and self.depths.walked == 1:  # nothing hides the loads
+            step += _TILE_CYCLES
         steps = ceil_div(problem.size(chain.axis), shape.step)
         if problem.is_triangular:
             steps = min(steps, ceil_div(problem.size(chain.axis) + shape.rows, 2 * shape.step))
@@ -160,32 +182,17 @@ class Tiling:
     def steps(self) -> list[Operation]:
         problem, shape = self.problem, self.shape
         problem.guard_sizes()
-        problem.align_pairs()
-        splits: list[Operation] = []
-        loops: dict[str, tuple[str, Binding]] = {}
-        digits = sorted(ACCUMULATOR_LAYOUT, key=lambda digit: digit.step)
-        for axis, last in (
-            (problem.row_axis, ("warpgroup", shape.warpgroups, Binding.THREAD)),
-            (problem.column_axis, ("panel", problem.columns // PANEL, Binding.UNROLL)),
-        ):
-            own = (d for d in digits if d.is_along_rows == (axis == problem.row_axis))
-            parts, rest = [*((d.name, d.extent, d.binding) for d in own), last], axis
-            for name, factor, binding in (part for part in parts if part[1] > 1):
-                names = f"{axis}_above_{name}", f"{axis}_{name}"
-                into = [problem.facts.fresh(each, problem.chain.extents) for each in names]
-                splits.append(SplitOp.of(loop=rest, by=as_expr(factor), into=into))
-                rest, loops[name] = into[0], (into[1], binding)
-            loops[f"{axis}.tiles"] = rest, Binding.GRID
-        names_in_order = (
-            *(f"{axis}.tiles" for axis in (problem.column_axis, problem.row_axis)),
-            *("warpgroup", "panel", *(digit.name for digit in ACCUMULATOR_LAYOUT)),
-        )
-        order = [(axis, Binding.GRID) for axis in problem.batch_axes]
-        order += (loops[name] for name in names_in_order if name in loops)
+        align_pairs(problem.loads, problem.chain.axis, problem.chain.extents, problem.facts)
+        sides = problem.row_axis, problem.column_axis
         return [
-            *splits,
-            LoopsOp.of(order=order),
-            TensorizeOp.of(rows=problem.row_axis, columns=problem.column_axis),
+            *accumulator_loops(
+                problem.kernel, sides, shape.warpgroups, problem.columns, problem.facts
+            ),
+            TensorizeOp.of(
+                rows=problem.row_axis,
+                columns=problem.column_axis,
+                mma_sync=not problem.device.has_wgmma,
+            ),
             PersistOp.of(blocks=problem.device.sms),
             WalkOp.of(
                 axis=problem.chain.axis,
@@ -212,3 +219,29 @@ class Tiling:
         yield from (PlaceOp.get(op.result, Memory.REGISTERS) for op in self._early_loads())
         for store in problem.tile_stores:
             yield PlaceOp.get(store.buffer, Memory.SHARED, depth=depths.staging)
+
+
+def accumulator_loops(
+    kernel: KernelOp, sides: tuple[str, str], warpgroups: int, columns: int, facts: Facts
+) -> Iterator[Operation]:
+    """The splits and the `sched.loops` that give each thread the elements of its accumulators."""
+    loops: dict[str, tuple[str, Binding]] = {}
+    tiles: list[str] = []
+    digits = sorted(ACCUMULATOR_LAYOUT, key=lambda digit: digit.step)
+    outermost = (
+        ("warpgroup", warpgroups, Binding.THREAD),
+        ("panel", columns // PANEL, Binding.UNROLL),
+    )
+    for axis, last in zip(sides, outermost):
+        own = (each for each in digits if each.is_along_rows == (axis == sides[0]))
+        parts, rest = [*((each.name, each.extent, each.binding) for each in own), last], axis
+        for name, factor, binding in (part for part in parts if part[1] > 1):
+            names = f"{axis}_above_{name}", f"{axis}_{name}"
+            into = [facts.fresh(each, kernel.extents) for each in names]
+            yield SplitOp.of(loop=rest, by=as_expr(factor), into=into)
+            rest, loops[name] = into[0], (into[1], binding)
+        tiles.insert(0, rest)
+    grid = *(axis for axis in kernel.axes if axis not in sides), *tiles
+    inside = "warpgroup", "panel", *(digit.name for digit in ACCUMULATOR_LAYOUT)
+    order = *((name, Binding.GRID) for name in grid), *(loops[n] for n in inside if n in loops)
+    yield LoopsOp.of(order=order)

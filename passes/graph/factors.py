@@ -1,16 +1,32 @@
-"""Stores the factors of a chain densely, unless TMA can cut tiles from them as they are."""
+"""Stores what a chain reads densely, unless it can read that well as it is.
+
+TMA must be able to cut tiles from a factor. A table of queries by keys, such as a bias, is read
+once for each batch and each kernel, so it should be neither strided nor looked up each time.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
-from fuser.dialects.common.expr import ZERO, Expr, at_most, symbol
+from fuser.dialects.common.expr import ONE, ZERO, Expr, at_most, symbol
 from fuser.dialects.common.locations import inherit
-from fuser.dialects.common.tensor import ALIGNMENT, Passing, tensor
-from fuser.dialects.fusion.attention import TensorCoreOp
-from fuser.dialects.fusion.ops import CopyOp, GraphOp, ViewOp
+from fuser.dialects.common.tensor import ALIGNMENT, Tensor, tensor
+from fuser.dialects.fusion.attention import TensorCoreOp, WeightedSumOp
+from fuser.dialects.fusion.ops import (
+    BoundaryOp,
+    BroadcastOp,
+    CopyOp,
+    GatherOp,
+    GraphOp,
+    IdentityOp,
+    PointwiseOp,
+    ViewOp,
+)
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.ptx import MAX_MAP_RANK
 from fuser.passes.analysis.facts import Facts
@@ -31,40 +47,85 @@ def views_of(factor: SSAValue) -> tuple[list[ViewOp], SSAValue]:
 
 def lay_out_factors(func: FuncOp, facts: Facts) -> None:
     products = [op for op in func.block.ops if isinstance(op, TensorCoreOp)]
-    layouts = Layouts(func, facts) if products else None
-    copies: dict[SSAValue, SSAValue] = {}
+    if not products:
+        return
+    layouts, copies = Layouts(func, facts), dict[SSAValue, SSAValue]()
+
+    def store(user: Operation, position: int, kind: type[IdentityOp]) -> None:
+        if (value := user.operands[position]) not in copies:
+            copies[value] = _dense_copy(value, kind, user)
+        user.operands[position] = copies[value]
+
     for op in products:
         for position, factor in enumerate(op.operands):
-            assert layouts is not None
             if factor in op.factors and not _has_tiles(factor, layouts, facts):
-                if factor not in copies:
-                    copies[factor] = _dense_copy(factor, op)
-                op.operands[position] = copies[factor]
+                store(op, position, CopyOp)
+        for spread in _tables_of(op) if isinstance(op, WeightedSumOp) else ():
+            if not _is_read_in_rows(spread.input, layouts, facts):
+                store(spread, 0, BoundaryOp)
 
 
-def _has_tiles(factor: SSAValue, layouts: Layouts, facts: Facts) -> bool:
-    type_, (views, source) = tensor(factor), views_of(factor)
-    names = [f"index.{dim}" for dim in range(type_.rank)]
+def _tables_of(chain: WeightedSumOp) -> Iterator[BroadcastOp]:
+    """The ops that repeat whole matrices for the weights of several batches."""
+    pending, seen = [chain.weights], {chain.weights}
+    while pending:
+        op = pending.pop().owner
+        if not isinstance(op, PointwiseOp | ViewOp) or isinstance(op, IdentityOp):
+            continue
+        if op.type.rank < 2 or 1 in op.type.stored_shape[-2:]:
+            continue
+        is_spread = isinstance(op, BroadcastOp) and op.type.expanded and not op.source.expanded
+        if is_spread and not isinstance(views_of(op.operands[0])[1].owner, PointwiseOp):
+            yield cast(BroadcastOp, op)
+        pending += (each for each in op.operands if each not in seen)
+        seen.update(op.operands)
+
+
+def _is_read_in_rows(table: SSAValue, layouts: Layouts, facts: Facts) -> bool:
+    """A lookup whose places are computed, as by the distance of a key, reads no such matrix."""
+    source = views_of(table)[1]
+    if isinstance(source.owner, GatherOp):
+        return not _reads_a_matrix(source.owner.index)
+    strides = _strides_of(table, layouts, facts)
+    return any(strides.get(symbol(name)) == 1 for name in _names_for(table)[-2:])
+
+
+def _reads_a_matrix(value: SSAValue) -> bool:
+    if sum(size != 1 for size in tensor(value).stored_shape) < 2:
+        return False
+    op = value.owner
+    return not isinstance(op, PointwiseOp | ViewOp) or any(map(_reads_a_matrix, op.operands))
+
+
+def _names_for(value: SSAValue) -> list[str]:
+    return [f"index.{dim}" for dim in range(tensor(value).rank)]
+
+
+def _strides_of(value: SSAValue, layouts: Layouts, facts: Facts) -> dict[Expr, Expr]:
+    """The terms of an element's address, by the part of its index that each multiplies."""
+    type_, (views, source), names = tensor(value), views_of(value), _names_for(value)
     known = facts.known.over(dict(zip(names, type_.shape)))
     index = normal_index(map(symbol, names), type_, known)
     for view in views:
         index = normal_index(operand_index(view, index, known), view.source, known)
-    memory = layouts.storage(source)
-    if memory.passing is not Passing.MEMORY:
-        return False
     strides: dict[Expr, Expr] = {}
-    for monomial, coefficient in known.simplify(memory.address(index)).terms.items():
+    for monomial, factor in known.simplify(layouts.storage(source).address(index)).terms.items():
         place = Expr({tuple(atom for atom in monomial if atom.names & set(names)): 1})
-        strides[place] = strides.get(place, ZERO) + Expr({monomial: coefficient}).split(place)[0]
-    offset = strides.pop(ZERO + 1, ZERO)
+        strides[place] = strides.get(place, ZERO) + Expr({monomial: factor}).split(place)[0]
+    return strides
+
+
+def _has_tiles(factor: SSAValue, layouts: Layouts, facts: Facts) -> bool:
+    strides, names = _strides_of(factor, layouts, facts), _names_for(factor)
+    offset = strides.pop(ONE, ZERO)
     sides = [strides.pop(symbol(name), ZERO) for name in names[-2:]]
     if len(strides) > MAX_MAP_RANK - 2 or not all(_is_digit(each, names[:-2]) for each in strides):
         return False
-    inner = next((side for side in reversed(sides) if known.same(side, ZERO + 1)), None)
+    inner = next((side for side in reversed(sides) if facts.known.same(side, ONE)), None)
     if inner is None:
         return False
     sides.remove(inner)
-    pitches, vector = [*sides, *strides.values()], ALIGNMENT // type_.dtype.itemsize
+    pitches, vector = [*sides, *strides.values()], ALIGNMENT // tensor(factor).dtype.itemsize
     is_aligned = all(facts.divides(vector, each) for each in (offset, *pitches))
     return is_aligned and all(facts.holds(at_most(1, each)) for each in pitches)
 
@@ -77,11 +138,12 @@ def _is_digit(place: Expr, names: list[str]) -> bool:
     return place.name in names
 
 
-def _dense_copy(factor: SSAValue, user: GraphOp) -> SSAValue:
-    type_ = replace(tensor(factor).logical(), expanded=frozenset())
+def _dense_copy(value: SSAValue, kind: type[IdentityOp], user: Operation) -> SSAValue:
+    """Its rows start on the boundaries that TMA needs."""
+    type_ = Tensor(tensor(value).dtype, tensor(value).shape)
     vector = ALIGNMENT // type_.dtype.itemsize
     padded = replace(type_, shape=(*type_.shape[:-1], type_.shape[-1].ceil_div(vector) * vector))
-    copy = CopyOp.of([factor], [replace(type_, strides=padded.dense_strides(range(type_.rank)))])
-    assert user.parent is not None
-    user.parent.insert_op_before(inherit(copy, user), user)
+    copy = kind.of([value], [replace(type_, strides=padded.dense_strides(range(type_.rank)))])
+    first = next(op for op in cast(Block, user.parent).ops if value in op.operands)
+    Rewriter.insert_op(inherit(copy, user), InsertPoint.before(first))
     return copy.result

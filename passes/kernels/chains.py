@@ -6,13 +6,21 @@ from xdsl.ir import Block, SSAValue
 
 from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.dtypes import DType, Number
-from fuser.dialects.common.expr import ZERO, Expr, symbol
+from fuser.dialects.common.expr import ZERO, Expr, delinearize, product, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Tensor, tensor
+from fuser.dialects.fusion import products
 from fuser.dialects.fusion.attention import AttendOp, BlockMaskOp, ScoresOp, WeightedSumOp
-from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, CastOp, ConstantOp, WhereOp
+from fuser.dialects.fusion.ops import (
+    ELEMENTWISE_OPS,
+    CastOp,
+    ConstantOp,
+    ReductionOp,
+    SumOp,
+    WhereOp,
+)
 from fuser.dialects.sched.body import ContractOp
-from fuser.dialects.sched.chain_ops import ListedOp, SoftmaxOp
+from fuser.dialects.sched.chain_ops import ListedOp, SoftmaxOp, TotalOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import Index
 from fuser.passes.kernels.body import Answer, BodyBuilder, Mask
@@ -28,9 +36,14 @@ def needs_chain_body(segment: Segment) -> bool:
 
 
 def chain_body(segment: Segment, facts: Facts) -> tuple[dict[str, Expr], Block]:
-    """The axes and the body. Scores that no chain takes make an ordinary kernel with products."""
-    sums = [op for op in segment.ops if isinstance(op, WeightedSumOp)]
-    first = sums[0] if sums else next(op for op in segment.ops if isinstance(op, ScoresOp))
+    """The axes and the body. Scores that no chain takes make a kernel with ordinary products, which
+    may add them up over a batch."""
+    if any(isinstance(op, products.ContractOp) for op in segment.ops):
+        raise Unfusable("a kernel of attention takes in no other product")
+    kinds = WeightedSumOp, SumOp, ScoresOp
+    first = next(op for kind in kinds for op in segment.ops if isinstance(op, kind))
+    if first.type.rank < 2:
+        raise Unfusable("it adds up scores along their own sides")
     space = Space(Segment([], {}, [(first.results[0], first.type.logical())]), facts)
     # A tile spans these two, so they must not be split.
     sides = {name: ZERO for each in space.index[-2:] for name in each.names}
@@ -59,6 +72,12 @@ class _ChainHomes(Homes):
                 )
         self._spread()
 
+    def of_reduction(self, op: ReductionOp) -> tuple[Index, frozenset[str]]:
+        """A sum has an axis of its own here, so it folds none of the space."""
+        if not isinstance(op, SumOp):
+            raise Unfusable("a kernel of attention cannot reduce")
+        return self.point, frozenset()
+
 
 class _ChainBody(BodyBuilder):
     def __init__(self, segment: Segment, homes: _ChainHomes, known: Simplifier) -> None:
@@ -77,6 +96,8 @@ class _ChainBody(BodyBuilder):
                 if index != self._point[: len(index)]:
                     raise Unfusable("a chain is needed at several places of the iteration space")
                 return (yield from self._weighted_sum(op, value))
+            case SumOp():
+                return (yield from self._total(op, index, mask))
             case BlockMaskOp():
                 return (yield from self._block_mask(op, index))
         return (yield from super()._answer(value, index, mask))
@@ -126,6 +147,18 @@ class _ChainBody(BodyBuilder):
                 scale = self._emit(WhereOp.get(is_empty, self._number(0), scale))
             result = self._apply("mul", result, scale)
         return self._cast(result, dtype)
+
+    def _total(self, op: SumOp, index: Index, mask: Mask) -> Answer:
+        is_over_batch = max(op.dims.data) < op.source.rank - 2 and op.type.dtype is DType.f32
+        if not is_over_batch or mask or index != self._point or self._length != 0:
+            raise Unfusable("scores can be added up only over their batch, and only once")
+        sizes = [op.source.shape[dim] for dim in op.dims.data]
+        self._length = self._known.simplify(product(sizes))
+        self._known.declare(_WALKED, self._length)
+        places = dict(zip(op.kept_dims, index))
+        places.update(zip(op.dims.data, delinearize(symbol(_WALKED), sizes)))
+        term = yield op.input, tuple(places[dim] for dim in sorted(places)), ()
+        return self._emit(TotalOp.of([term], [_F32], over=[(_WALKED, self._length)]))
 
     def _block_mask(self, op: BlockMaskOp, index: Index) -> Answer:
         *batch, own, other = op.oriented(index)

@@ -6,12 +6,18 @@ from typing import cast
 
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import product
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.attention import ScoresOp, TensorCoreOp, WeightedSumOp
-from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, CastOp, GraphOp, PointwiseOp, ViewOp
-from fuser.passes.chains.schedule import MAX_SCORES
+from fuser.dialects.fusion.ops import (
+    ELEMENTWISE_OPS,
+    BroadcastOp,
+    CastOp,
+    GraphOp,
+    PointwiseOp,
+    ViewOp,
+)
+from fuser.passes.chains.worth import MAX_SCORES
 from fuser.passes.graph.factors import views_of
 from fuser.passes.segmentation.graph import RootedGraph
 
@@ -63,20 +69,24 @@ def _narrowest(value: SSAValue) -> Operation:
 
 
 def _middle(graph: RootedGraph, chain: WeightedSumOp) -> set[Operation]:
-    """The ops before the weights that are as large as one matrix of them, or read no memory."""
+    """The ops before the weights that are as large as one matrix of them, or read no memory.
+    Random numbers are too dear for that, so they are stored before they are broadcast."""
     estimate, found, reading = graph.facts.estimate, set[Operation](), set[Operation]()
     matrix = estimate(product(tensor(chain.weights).shape[-2:]))
-    drawn: set[Operation] = set()
+    drawn, scored = set[Operation](), set[Operation]()
     for op in graph.body([chain])[:-1]:
         assert isinstance(op, GraphOp)
         owners = {value.owner for value in op.operands}
         if not all(map(graph.is_inlined, op.operands)) or not reading.isdisjoint(owners):
             reading.add(op)
-        if isinstance(op, ELEMENTWISE_OPS["philox"]) or (
-            owners & drawn and op.type.dtype is not DType.f32
-        ):
+        if isinstance(op, BroadcastOp) and op.type.expanded and owners & drawn:
+            graph.roots.add(cast(Operation, views_of(op.input)[1].owner))
+        elif isinstance(op, ELEMENTWISE_OPS["philox"]) or owners & drawn:
             drawn.add(op)
+        if isinstance(op, ScoresOp) or owners & scored:
+            scored.add(op)
         is_large = estimate(product(op.type.stored_shape)) >= matrix
-        if op not in drawn and (is_large or isinstance(op, ViewOp) or op not in reading):
+        is_cheap = op not in drawn and (is_large or isinstance(op, ViewOp) or op not in reading)
+        if op in scored or is_cheap:
             found.add(op)
     return found
