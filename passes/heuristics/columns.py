@@ -30,6 +30,11 @@ _MAX_UNROLL = 16
 _MAX_LOADS_IN_FLIGHT = 24  # Each part of a cat counts.
 _MIN_ITERATIONS = 4  # With a shorter serial loop, a block's partial results cost too much.
 _MAX_CLUSTER = 8  # Larger clusters are not portable, and leave SMs idle.
+_HEAVY_COLUMN_BYTES = 16
+_HEAVY_WIDTH = 4
+_SECTOR_COLUMNS = 8  # This many partial results in float32 fill a 32-byte sector.
+_FINISH_UNROLL = 4
+_DEEP_COLUMN = 512
 
 _FEW_WAVES = 4
 _MANY_WAVES = 8
@@ -40,6 +45,8 @@ _MIN_SHARE_OF_WAVES = 3 / 4
 
 
 def columns(problem: Problem, min_iterations: int = _MIN_ITERATIONS) -> Tiling:
+    if _finishes_deep_columns(problem):
+        return _finish(problem)
     if not problem.may_use_grid:
         outer, inner = _block(problem, problem.vectorization(problem.kept))
         if problem.walks_rows_again:
@@ -47,7 +54,7 @@ def columns(problem: Problem, min_iterations: int = _MIN_ITERATIONS) -> Tiling:
         return Tiling(Scheduler.OUTER_REDUCTION, outer, inner)
     if tiling := short_columns(problem):
         return tiling
-    outer, inner = _block(problem, problem.column_vectorization(problem.kept, problem.reduced))
+    outer, inner = _block(problem, _vectorization(problem))
     is_narrow = _is_narrow(problem, inner)
     resident = _resident_blocks(problem, outer, inner)
     wave = problem.device.sms * resident
@@ -71,6 +78,38 @@ def fills_device(problem: Problem) -> bool:
         return True
     threads = problem.extent(problem.kept) * min(device.cluster_blocks, _MAX_CLUSTER)
     return problem.at_least(threads, device.sms * WARP) and columns(problem).keep is not None
+
+
+def _vectorization(problem: Problem) -> Vectorization:
+    """Where each column holds much, as in a batch norm, registers are better spent on more rows."""
+    widest = problem.column_vectorization(problem.kept, problem.reduced)
+    is_heavy = problem.sharing_rows == 1 and problem.column_bytes >= _HEAVY_COLUMN_BYTES
+    if is_heavy and widest.width > _HEAVY_WIDTH and not widest.is_peeled:
+        return Vectorization(_HEAVY_WIDTH)
+    return widest
+
+
+def _finishes_deep_columns(problem: Problem) -> bool:
+    """Whether a few blocks would each have many partial results to fold, or heavy ones."""
+    if problem.walks_rows_again or not any(op.resumes for op in problem.flow.reductions):
+        return False
+    block_columns = _MIN_SPAN_THREADS * ALIGNMENT // REGISTER_BYTES
+    if problem.at_least(problem.extent(problem.kept), problem.device.sms * block_columns):
+        return False
+    is_heavy = problem.state_bytes >= _HEAVY_COLUMN_BYTES
+    return is_heavy or problem.at_least(problem.extent(problem.reduced), _DEEP_COLUMN)
+
+
+def _finish(problem: Problem) -> Tiling:
+    """The blocks' partial results are in the L2 cache, and the time goes into waiting for them. So
+    many threads each load a few at once."""
+    depth = problem.device.block_threads // _SECTOR_COLUMNS
+    trips = problem.extent(problem.reduced).ceil_div(_FINISH_UNROLL)
+    depth = problem.bucket(trips, powers_of_two(depth // 2, start=WARP // _SECTOR_COLUMNS)) or depth
+    outer = Dimension(problem.reduced, threads=depth, unroll=_FINISH_UNROLL, rest=Binding.SERIAL)
+    return Tiling(
+        Scheduler.OUTER_REDUCTION, outer, Dimension(problem.kept, threads=_SECTOR_COLUMNS)
+    )
 
 
 def _is_narrow(problem: Problem, inner: Dimension) -> bool:

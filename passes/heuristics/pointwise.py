@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fuser.dialects.common.integers import previous_power_of_two
+from fuser.dialects.common.integers import ceil_div, previous_power_of_two
 from fuser.dialects.common.tensor import ALIGNMENT
 from fuser.dialects.sched.device import WARP
-from fuser.passes.heuristics.problem import REGISTER_BYTES, Problem, Vectorization
-from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, powers_of_two
+from fuser.passes.heuristics.problem import REGISTER_BYTES, MemoryAccess, Problem, Vectorization
+from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, fine_ladder, powers_of_two
 
 _THREADS = 256
 # With every thread resident, this much in flight for each covers the latency of memory.
@@ -15,6 +15,8 @@ _MAX_UNROLL = 8
 _LONG_ROW_VECTORS = 4 * WARP
 # The last tile of a peeled row is partly idle, which costs little if the row has this many.
 _TILES_PER_ROW = 8
+_COLUMN_BLOCK_THREADS = 128
+_ROWS_PER_THREAD = 4
 
 
 def pointwise(problem: Problem) -> Tiling:
@@ -25,6 +27,8 @@ def pointwise(problem: Problem) -> Tiling:
         along_rows = problem.vectorization(axes[-1:], peel_from=_LONG_ROW_VECTORS)
         if along_rows.is_peeled:
             return _row_by_row(problem, along_rows, threads)
+        if _has_heavy_columns(problem, along_rows):
+            return _by_columns(problem, along_rows)
         if narrow := _between_edges(problem, along_rows):
             inner = Dimension(axes, narrow, threads=threads, unroll=_unroll(problem, narrow))
             return Tiling(Scheduler.POINTWISE, Dimension(), inner, is_unswitched=inner.unroll > 2)
@@ -42,6 +46,36 @@ def _row_by_row(problem: Problem, vectorization: Vectorization, threads: int) ->
     outer = Dimension(rows, threads=threads // row_threads)
     inner = Dimension([columns], vectorization, threads=row_threads, unroll=unroll)
     return Tiling(Scheduler.POINTWISE, outer, inner)
+
+
+def _column_loads(problem: Problem) -> list[MemoryAccess]:
+    """Those that are alike for every row, such as the statistics of a batch norm."""
+    column = {problem.innermost}
+    return [each for each in problem.accesses if not each.is_store and each.axes == column]
+
+
+def _has_heavy_columns(problem: Problem, vectorization: Vectorization) -> bool:
+    """Whether loading a column's values for each row would keep the L1 cache busier than memory."""
+    repeated = sum(access.itemsize for access in _column_loads(problem))
+    moved = sum(access.itemsize for access in problem.bulk_accesses)
+    if repeated < 2 * moved or vectorization.width == 1 or problem.edges(problem.innermost):
+        return False
+    wave = problem.device.sms * problem.device.sm_threads
+    rows = problem.extent(list(problem.axes)[:-1])
+    return problem.at_least(rows, _COLUMN_BLOCK_THREADS) and problem.at_least(problem.points, wave)
+
+
+def _by_columns(problem: Problem, widest: Vectorization) -> Tiling:
+    """A thread loads the values of its columns once, and uses them for several rows."""
+    *rows, columns = problem.axes
+    itemsize = max(access.itemsize for access in _column_loads(problem))
+    vectorization = Vectorization(min(widest.width, ALIGNMENT // itemsize))
+    threads = min(_COLUMN_BLOCK_THREADS, problem.device.block_threads)
+    vectors = problem.vectors([columns], vectorization)
+    row = problem.bucket(vectors, [1, 2, *fine_ladder(4 * threads)]) or threads
+    span = ceil_div(row, ceil_div(row, threads))  # A few blocks share the row evenly.
+    outer = Dimension(rows, threads=threads // span, unroll=_ROWS_PER_THREAD)
+    return Tiling(Scheduler.POINTWISE, outer, Dimension([columns], vectorization, threads=span))
 
 
 def _between_edges(problem: Problem, widest: Vectorization) -> Vectorization | None:

@@ -88,3 +88,14 @@ sched.kernel @by_hand(%x: f32[64], %y: f32[64]) over [i = 64] {
   sched.store %v, %y at i
   sched.loops [i: serial]
 }
+
+// Each column has more bytes of statistics than of data, so a thread takes several rows.
+// CHECK: @heavy_columns({{.*}} scheduler pointwise {
+// CHECK:   sched.loops [{{.*}}, i{{\w*}}: unroll, j{{\w*}}: vector]
+sched.kernel @heavy_columns(%x: bf16[8192, 96], %s: f64[96], %y: bf16[8192, 96]) over [i = 8192, j = 96] {
+  %v = sched.load %x at 96*i + j : bf16
+  %scale = sched.load %s at j : f64
+  %narrow = fusion.cast %scale : bf16
+  %scaled = fusion.mul %v, %narrow : bf16
+  sched.store %scaled, %y at 96*i + j
+}
