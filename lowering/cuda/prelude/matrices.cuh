@@ -1,7 +1,7 @@
 // needs: mbarrier
 // Each register is a Vector of two 16-bit elements.
 template <bool TRANSPOSED, class Pair> DEVICE void load_matrices(Pair* r, const void* row) {
-  if (TRANSPOSED)
+  if constexpr (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(r[0].words[0]), "=r"(r[1].words[0]), "=r"(r[2].words[0]), "=r"(r[3].words[0])
                  : "r"(shared_address(row)) : "memory");

@@ -3,7 +3,7 @@
 // Copies the first `count` of N elements, and fills the rest with zeros.
 template <int N, class T> DEVICE void copy_or_zero(T* shared, const T* global, int count) {
   const int bytes = count * (int)sizeof(T);
-  if (N * sizeof(T) == 16)
+  if constexpr (N * sizeof(T) == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "n"(N * sizeof(T)) : "memory");

@@ -3,7 +3,7 @@
 DEVICE Index warp_id() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 template <int THREADS, bool ONLY_ARRIVES> DEVICE void named_barrier(int number) {
-  if (ONLY_ARRIVES)
+  if constexpr (ONLY_ARRIVES)
     asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
   else
     asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");

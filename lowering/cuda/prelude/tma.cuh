@@ -10,17 +10,17 @@ struct alignas(128) TensorMap { char opaque[128]; };
 #define TMA_STORE(RANK, LIST, ...)                                                                                  \
   asm volatile("cp.async.bulk.tensor." #RANK "d.global.shared::cta.bulk_group [%6, {" LIST "}], [%5];"             \
                ::TMA_COORDINATES, "r"(shared_address(source)), "l"(&map) : "memory")
-#define TMA_BY_RANK(INSTRUCTION, ...)                                      \
-  if (sizeof...(C) == 2) INSTRUCTION(2, "%0, %1", __VA_ARGS__);            \
-  if (sizeof...(C) == 3) INSTRUCTION(3, "%0, %1, %2", __VA_ARGS__);        \
-  if (sizeof...(C) == 4) INSTRUCTION(4, "%0, %1, %2, %3", __VA_ARGS__);    \
-  if (sizeof...(C) == 5) INSTRUCTION(5, "%0, %1, %2, %3, %4", __VA_ARGS__)
+#define TMA_BY_RANK(INSTRUCTION, ...)                                             \
+  if constexpr (sizeof...(C) == 2) INSTRUCTION(2, "%0, %1", __VA_ARGS__);         \
+  if constexpr (sizeof...(C) == 3) INSTRUCTION(3, "%0, %1, %2", __VA_ARGS__);     \
+  if constexpr (sizeof...(C) == 4) INSTRUCTION(4, "%0, %1, %2, %3", __VA_ARGS__); \
+  if constexpr (sizeof...(C) == 5) INSTRUCTION(5, "%0, %1, %2, %3, %4", __VA_ARGS__)
 
 // BLOCKS is the size of the cluster for a multicast, and else 1.
 template <int BLOCKS, class... C> DEVICE void tma_load(const TensorMap& map, void* target, i64* mbarrier, C... at) {
   const int c[5] = {(int)at...};
   const u16 blocks = (1 << BLOCKS) - 1;
-  if (BLOCKS > 1) {
+  if constexpr (BLOCKS > 1) {
     TMA_BY_RANK(TMA_LOAD, ".multicast::cluster", ", %8");
   } else {
     TMA_BY_RANK(TMA_LOAD, "", "");

@@ -32,7 +32,7 @@ template <int PENDING, class... Arrays> DEVICE void wgmma_wait(Arrays&... accumu
 }
 
 template <int COUNT, bool GROWS> DEVICE void set_max_registers() {
-  if (GROWS)
+  if constexpr (GROWS)
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
   else
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
