@@ -16,12 +16,14 @@ from fuser.dialects import cuda
 from fuser.dialects.common.batch import Batches
 from fuser.dialects.fusion.program import GuardOp
 from fuser.dialects.sched.body import ContractOp
+from fuser.dialects.sched.chain_ops import TotalOp
 from fuser.dialects.sched.chains import is_chain
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
 from fuser.lowering.kernel.chain import ChainLowering
 from fuser.lowering.kernel.kernel import KernelLowering, LoweredKernel
 from fuser.lowering.kernel.product import ProductLowering
 from fuser.lowering.kernel.table import table_launches, tabulate
+from fuser.lowering.kernel.total import TotalLowering
 from fuser.passes.analysis.facts import Facts
 
 
@@ -61,6 +63,8 @@ def _lower(kernel: KernelOp, facts: Facts, is_exact: bool) -> LoweredKernel:
         return KernelLowering(kernel, facts, is_exact).run()
     if kernel.sym_name.data in facts.batches.by_callee:
         raise PassFailedException(f"@{kernel.sym_name.data} has a product, so it takes no batch")
+    if kernel.ops_of(TotalOp):
+        return TotalLowering(kernel, facts, is_exact).run()
     lowering = ChainLowering if is_chain(kernel.block) else ProductLowering
     return lowering(kernel, facts, is_exact).run()
 
