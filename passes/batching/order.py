@@ -19,7 +19,7 @@ def in_groups(
     kind is a group by itself.
 
     The steps keep their order, except that a kind waits until all its steps are ready, for as long
-    as anything else can run.
+    as anything else can run. Steps that nothing in the window needs wait longest.
     """
     positions = {op: position for position, op in enumerate(steps)}
     kinds = {op: kinds.get(op, op) for op in steps}
@@ -42,7 +42,8 @@ def in_groups(
         if not waits_for[op]:
             release(op)
     while ready:
-        first = heapq.heappop(complete) if complete else min(group[0] for group in ready.values())
+        firsts = ((not followers[steps[group[0]]], group[0]) for group in ready.values())
+        first = heapq.heappop(complete) if complete else min(firsts)[1]
         kind = kinds[steps[first]]
         members = [steps[position] for position in sorted(ready.pop(kind))]
         left[kind] -= len(members)
