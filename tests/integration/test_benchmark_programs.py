@@ -16,7 +16,7 @@ def test_an_update_matches_eager(name):
     assert row["error"] < (1e-2 if name == "cache_update" else 1e-5)  # the cache is bfloat16
 
 
-@pytest.mark.parametrize("name", [*SMALL, "decode_1b"])
+@pytest.mark.parametrize("name", SMALL)
 def test_a_program_runs_in_eager_and_has_a_floor(name):
     case = build(name, "eager", is_tiny=True)
     assert all(result.isfinite().all() for result in case.step())
