@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     SymbolRefAttr,
     VectorType,
+    i32,
     i64,
 )
 from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
@@ -227,6 +228,31 @@ class ShuffleOp(IRDLOperation):
     lanes = operand_def(IndexType)
     result = result_def(T)
     assembly_format = "$value `xor` $lanes attr-dict `:` type($result)"
+
+
+@irdl_op_definition
+class BytePairOp(IRDLOperation):
+    """A word whose halves hold two bytes of a vector, from the even place `first` on."""
+
+    name = "cuda.byte_pair"
+    bytes = operand_def(VectorType)
+    first = operand_def(IndexType)
+    result = result_def(i32)
+    traits = traits_def(Pure())
+    assembly_format = "$bytes `[` $first `]` attr-dict `:` type($bytes)"
+
+
+@irdl_op_definition
+class MaskedPairOp(IRDLOperation):
+    """The two floats of 16 bits that have the bits `(bits & mask) ^ flips`."""
+
+    name = "cuda.masked_pair"
+    bits = operand_def(i32)
+    mask = operand_def(i32)
+    flips = operand_def(i32)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+    assembly_format = "$bits `,` $mask `,` $flips attr-dict `:` type($result)"
 
 
 @irdl_op_definition
@@ -491,6 +517,8 @@ Cuda = Dialect(
         DivideOp,
         CallOp,
         ShuffleOp,
+        BytePairOp,
+        MaskedPairOp,
         SharedOp,
         MbarrierInitOp,
         ClusterWaitOp,

@@ -6,6 +6,7 @@ from xdsl.passes import ModulePass
 
 from fuser.passes.batching.batch_calls import BatchCallsPass
 from fuser.passes.buffers.bufferize import BufferizePass
+from fuser.passes.buffers.settled import MarkSettledPass
 from fuser.passes.chains.schedule import ScheduleChainsPass
 from fuser.passes.chains.simplify import SimplifyChainsPass
 from fuser.passes.graph.canonicalize import CanonicalizePass
@@ -95,7 +96,7 @@ def graph_passes(matmul: str = "auto") -> list[ModulePass]:
 
 def buffer_passes() -> list[ModulePass]:
     """They take a segmented module, and are the last to need all of its steps."""
-    return [BufferizePass(), BatchCallsPass()]
+    return [BufferizePass(), BatchCallsPass(), MarkSettledPass()]
 
 
 def hand_passes(index_bits: int | None = None) -> list[ModulePass]:

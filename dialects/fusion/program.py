@@ -210,6 +210,8 @@ class CallOp(ClauseOp):
     batch = opt_prop_def(BatchAttr)
     puts = opt_prop_def(CountsAttr)
     into = opt_prop_def(CountsAttr)
+    settled = opt_prop_def(CountsAttr)
+    """The operands that the kernel may read before the one in front of it has ended."""
     because = opt_prop_def(StringAttr)
     """On a copy that `bufferize` added, why the write after it is not in place."""
     outputs = var_result_def(TensorType)

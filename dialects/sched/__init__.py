@@ -36,6 +36,7 @@ Sched = Dialect(
         schedule.DependentLaunchOp,
         schedule.EarlyFetchOp,
         schedule.OccupancyOp,
+        schedule.PreloadOp,
         schedule.SkipOp,
         mma.MmaOp,
         tensor_cores.TensorizeOp,

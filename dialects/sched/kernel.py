@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
-from xdsl.ir import Attribute, Block, Operation, Region
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -21,7 +21,7 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, IsolatedFromAbove, NoTerminator, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
-from fuser.dialects.common.attributes import BindingsAttr, CountAttr, NameAttr
+from fuser.dialects.common.attributes import BindingsAttr, CountAttr, CountsAttr, NameAttr
 from fuser.dialects.common.base import ClauseOp, exprs_of, require
 from fuser.dialects.common.batch import BatchAttr, verify_arguments
 from fuser.dialects.common.expr import Expr
@@ -58,8 +58,10 @@ from fuser.dialects.sched.schedule import (
     ExchangeOp,
     KeepOp,
     LoopsOp,
+    Memory,
     OccupancyOp,
     PrefetchOp,
+    PreloadOp,
     ScheduleOp,
     SharedCopyOp,
     SkipOp,
@@ -95,6 +97,8 @@ class KernelOp(IRDLOperation):
     sym_name = prop_def(StringAttr)
     over = prop_def(BindingsAttr)
     index_bits = prop_def(CountAttr)
+    settled = opt_prop_def(CountsAttr)
+    """The arguments that nothing writes, not even a kernel that still runs when this one starts."""
     scheduler = opt_prop_def(NameAttr)
     body = region_def("single_block")
     traits = traits_def(
@@ -123,6 +127,11 @@ class KernelOp(IRDLOperation):
     def extents(self) -> dict[str, Expr]:
         """Those of the axes, and of the axes that products sum over."""
         return self.axes | {op.axis: op.length for op in self.ops_of(ContractOp)}
+
+    @property
+    def settled_arguments(self) -> list[SSAValue]:
+        places = self.settled.data if self.settled else ()
+        return [argument for argument in self.block.args if argument.index in places]
 
     @property
     def is_scheduled(self) -> bool:
@@ -154,6 +163,8 @@ class KernelOp(IRDLOperation):
         properties["over"] = BindingsAttr(BindingsAttr.parse_bare(parser))
         bits = parser.parse_integer() if parser.parse_optional_keyword("index_bits") else 32
         properties["index_bits"] = CountAttr(bits)
+        if parser.parse_optional_keyword("settled"):
+            properties["settled"] = CountsAttr(CountsAttr.parse_bare(parser))
         if parser.parse_optional_keyword("scheduler"):
             properties["scheduler"] = NameAttr(NameAttr.parse_bare(parser))
         return cls.create(properties=properties, regions=[parse_body(parser, arguments)])
@@ -163,6 +174,8 @@ class KernelOp(IRDLOperation):
         printer.print_string(f" over {self.over.bare()} ")
         if self.index_bits.data != 32:
             printer.print_string(f"index_bits {self.index_bits.data} ")
+        if self.settled:
+            printer.print_string(f"settled {self.settled.bare()} ")
         if self.scheduler:
             printer.print_string(f"scheduler {self.scheduler.data} ")
         printer.print_region(self.body, print_entry_block_args=False)
@@ -202,6 +215,10 @@ class KernelOp(IRDLOperation):
         for fetch in self.ops_of(EarlyFetchOp):
             is_plain = all(flow.is_plain_load(producer(value)) for value in fetch.values)
             require(is_plain, "only a load whose address depends on no data can be fetched early")
+        written = {op.buffer for op in self.ops_of(StoreOp)}
+        require(written.isdisjoint(self.settled_arguments), "a settled argument is written")
+        if self.ops_of(PreloadOp):
+            _verify_preloads(self, flow, nest)
         if mmas := self.ops_of(MmaOp):
             verify_mmas(mmas, flow, nest)
             staged = any(isinstance(op, BufferOp | SharedCopyOp) for op in self.block.ops)
@@ -255,7 +272,7 @@ def _verify_contractions(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> No
     if kernel.ops_of(TensorizeOp):
         others: tuple[type[Operation], ...]
         others = KeepOp, SharedCopyOp, ExchangeOp, BufferOp, PrefetchOp, OccupancyOp, EarlyFetchOp
-        others += MmaOp, SkipOp
+        others += MmaOp, SkipOp, PreloadOp
         found = [op.name for op in kernel.block.ops if isinstance(op, others)]
         require(not found, f"sched.tensorize excludes {', '.join(found)}")
 
@@ -321,6 +338,33 @@ def _verify_reductions(flow: Dataflow, nest: LoopNest) -> None:
     require(
         not grid or not any(flow.stage[op] for op in (*flow.reductions, *flow.row_sinks)),
         "a reduction across the grid ends its kernel, so no later stage can walk the row",
+    )
+
+
+def _verify_preloads(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> None:
+    preload, *others = kernel.ops_of(PreloadOp)
+    require(not others, "sched.preload is given twice")
+    for op in map(producer, preload.values):
+        require(
+            flow.is_plain_load(op) and flow.axes(op) & flow.reduced,
+            "only a load along the row whose address depends on no data can be preloaded",
+        )
+        require(
+            not preload.early or op.operands[0] in kernel.settled_arguments,
+            "only a settled argument can be loaded before the previous kernel has ended",
+        )
+    is_staged = any(isinstance(op, BufferOp | SharedCopyOp) for op in kernel.block.ops)
+    is_staged |= any(op.memory is Memory.SHARED for op in kernel.ops_of(KeepOp))
+    require(
+        not (is_staged or nest.peeled_axes or flow.carried or flow.nested or flow.is_ordered),
+        "sched.preload is for plain reductions, without peels or copies in shared memory",
+    )
+    serial, mmas = nest.bound_to(Binding.SERIAL), {op.value.owner for op in kernel.ops_of(MmaOp)}
+    walks = {(flow.stage[op], flow.domain[op], op in mmas) for op in flow.row_sinks}
+    is_along_row = len(serial) <= 1 and all(loop.axes <= flow.reduced for loop in serial)
+    require(
+        is_along_row and (len(walks) == 1 or not (serial or mmas)),
+        "with sched.preload, a serial loop or sched.mma must be the only walk along the row",
     )
 
 

@@ -52,8 +52,8 @@ def factor_dtype(op: Operation) -> DType | None:
     factors = producer(op.operands[0]).operands
     casts = [factor.owner for factor in factors if isinstance(factor.owner, CastOp)]
     wide = {dtype for cast in casts if (dtype := tensor(cast.input).dtype).itemsize > 1}
-    is_exact = len(casts) == 2 and wide in ({DType.bf16}, {DType.f16})
-    return wide.pop() if is_exact else None
+    is_exact = len(casts) == 2 and wide in (set(), {DType.bf16}, {DType.f16})
+    return next(iter(wide), DType.bf16) if is_exact else None
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from enum import StrEnum
 from typing import ClassVar, Self
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     traits_def,
     var_operand_def,
@@ -265,6 +266,16 @@ class EarlyFetchOp(ScheduleOp):
     @property
     def loads(self) -> list[LoadOp]:
         return [value.owner for value in self.values if isinstance(value.owner, LoadOp)]
+
+
+@irdl_op_definition
+class PreloadOp(ScheduleOp):
+    """A thread does these loads before all else, and in a serial loop one iteration ahead. With
+    `early`, it starts them before it waits for the previous kernel."""
+
+    name = "sched.preload"
+    values = var_operand_def(TensorType)
+    early = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition

@@ -77,6 +77,8 @@ _TEMPLATES = {
     "vector.broadcast": "{T}::splat({0})",
     "cuda.find_entry": "find_entry({0}, {1})",
     "cuda.entry_value": "{0}.values[{1}]",
+    "cuda.byte_pair": "byte_pair({0}, {1})",
+    "cuda.masked_pair": "masked_pair<{T}>({0}, {1}, {2})",
     "cuda.divide": "divide({0}, {1})",
     "gpu.thread_id": "(Index)threadIdx.x",
     "gpu.block_id": "(Index)blockIdx.x",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -18,6 +18,7 @@ from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.emit.arithmetic import Arithmetic
 from fuser.lowering.emit.emitter import Emitter
 from fuser.lowering.kernel.buffers import Buffers
+from fuser.lowering.kernel.cats import Parts
 from fuser.lowering.kernel.reducers import Reducer, reducer_for
 from fuser.lowering.kernel.tiles import Tile
 
@@ -40,11 +41,17 @@ class KernelContext:
     copied_to_shared: set[SSAValue] = field(default_factory=set)
     mmas: dict[Operation, MmaLayout] = field(default_factory=dict)
     """The sums that tensor cores compute."""
+    preloaded: Mapping[SSAValue, Tile] = field(default_factory=dict)
+    start_iteration: Callable[[], None] = lambda: None
+    """What each iteration of a serial loop does first."""
+    cats: dict[SSAValue, Parts] = field(default_factory=dict)
 
     @contextmanager
     def serial_loops(self, serial: Sequence[Loop], ops: Iterable[Operation]) -> Iterator[None]:
         """Opens the `serial` loops around `ops`. Every thread of the block must get here."""
         with self.buffers.around(serial, ops):
+            if serial:
+                self.start_iteration()
             yield
             if serial and self.is_in_lockstep:
                 self.out.op(gpu.BarrierOp)

@@ -41,6 +41,7 @@ from fuser.dialects.sched.schedule import (
     Memory,
     OccupancyOp,
     PrefetchOp,
+    PreloadOp,
     SharedCopyOp,
     SkipOp,
     UnswitchOp,
@@ -48,11 +49,13 @@ from fuser.dialects.sched.schedule import (
 from fuser.lowering.emit.emitter import INDEX, Emitter, X
 from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.buffers import Buffers
+from fuser.lowering.kernel.cats import cats_of_weights
 from fuser.lowering.kernel.combine import Combine, Mbarriers
 from fuser.lowering.kernel.context import Held, KernelContext, producers_of, tile_loops
 from fuser.lowering.kernel.exchange import Exchange
-from fuser.lowering.kernel.mma import MmaSweep, piece_after, piece_for
+from fuser.lowering.kernel.mma import MmaSweep, loading_piece, piece_after
 from fuser.lowering.kernel.precision import approximable_ops
+from fuser.lowering.kernel.preloads import Preloads
 from fuser.lowering.kernel.sort import Sort
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
@@ -121,8 +124,13 @@ class KernelLowering:
             is_in_lockstep=bool(kernel.ops_of(LockstepOp)),
             copied_to_shared={op.value for op in kernel.ops_of(SharedCopyOp)},
             mmas={layout.sum: layout for layout in layouts},
+            cats=cats_of_weights(self._flow),
         )
         self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
+        for cat, parts in self._context.cats.items():
+            if all(self._keeps.get(load.result) is Memory.REGISTERS for load in parts):
+                self._keeps = {v: place for v, place in self._keeps.items() if v.owner not in parts}
+                self._keeps[cat] = Memory.REGISTERS
         self._after_nested = [piece_after(k, self._body) for k in layouts if k.sum.nested][:1]
         """Where tensor cores leave the results of a nested sum, if they compute it."""
         self._mbarriers: Mbarriers | None = None
@@ -137,7 +145,9 @@ class KernelLowering:
         self._bind(gpu.ThreadIdOp, body.bound_to(Binding.THREAD))
         for op in self._kernel.ops_of(EarlyFetchOp):
             self._fetch_early(op, position(blocks))
+        self._preload(is_early=True)
         self._overlap_with_neighbours()
+        self._preload(is_early=False)
         self._mbarriers = Mbarriers.initialize(self._context, self._pieces)
         carried = [op for op in flow.reductions if op.carried]
         self._start(carried)
@@ -147,7 +157,7 @@ class KernelLowering:
         if exchanges := self._kernel.ops_of(ExchangeOp):
             self._transpose(exchanges)
         else:
-            held_in = {piece: dict(self._arguments) for piece in self._pieces}
+            held_in = {k: {**self._arguments, **self._context.preloaded} for k in self._pieces}
             if rows:
                 row_axes = frozenset(axis for loop in rows for axis in loop.axes)
                 self._load_kept(held_in, unless_along=row_axes)
@@ -161,6 +171,12 @@ class KernelLowering:
             self._sweep([op for op in flow.sinks if op in flow.epilogue], held_in)
         out.op(gpu.ReturnOp)
         return self._finish(product(loop.extent for loop in blocks))
+
+    def _preload(self, is_early: bool) -> None:
+        for op in (op for op in self._kernel.ops_of(PreloadOp) if bool(op.early) == is_early):
+            preloads = Preloads(self._context, self._body, self._arguments, op.values)
+            self._context.preloaded = preloads.current
+            self._context.start_iteration = preloads.advance
 
     def _overlap_with_neighbours(self) -> None:
         """Writes the ops of programmatic dependent launch. A kernel with partial reductions always
@@ -274,16 +290,10 @@ class KernelLowering:
 
     def _fetch_early(self, op: EarlyFetchOp, block: Expr) -> None:
         start = {loop.name: ZERO for loop in self._body.bound_to(Binding.SERIAL)}
-        pieces = {
-            source: piece_for(layout, factor, self._body)
-            for layout in self._context.mmas.values()
-            for factor in (layout.row_factor, layout.column_factor)
-            for source in self._flow.needed_for([producer(factor)])
-        }
         with self._out.when(self._out.test([less(block, op.blocks.data)])):
             for load in op.loads:
                 axes = self._context.axes_of(load)
-                first = pieces.get(load, self._body).substitute(start)
+                first = loading_piece(self._context, self._body, load).substitute(start)
                 Sweep(self._context, first, axes, dict(self._arguments)).prefetch([load])
 
     def _sweep(self, sinks: Sequence[Operation], held_in: HeldByPiece) -> None:
@@ -315,7 +325,8 @@ class KernelLowering:
 
     def _load_kept(self, held_in: HeldByPiece, unless_along: Axes = frozenset()) -> None:
         missing = (producer(value) for value in self._keeps if value not in held_in[self._body])
-        plain = (op for op in missing if self._flow.is_plain_load(op))
+        cats = producers_of(self._context.cats)
+        plain = (op for op in missing if self._flow.is_plain_load(op) or op in cats)
         loads = [op.results[0] for op in plain if not self._context.axes_of(op) & unless_along]
         for piece, held in held_in.items():
             for axes, values in self._by_axes(loads).items():

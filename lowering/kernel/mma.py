@@ -12,19 +12,16 @@ it can load as whole vectors, and no factor passes through shared memory.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
-from xdsl.dialects import arith, vector
-from xdsl.dialects.builtin import MemRefType
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from fuser.dialects import ptx
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, delinearize
 from fuser.dialects.common.integers import ceil_div
-from fuser.dialects.common.tensor import tensor
-from fuser.dialects.fusion.ops import CastOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.mma import LANE_DEPTH, PAIR, MmaLayout
@@ -34,14 +31,13 @@ from fuser.lowering.emit.arithmetic import Arithmetic
 from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.accesses import MemoryAccess, zero
 from fuser.lowering.kernel.context import Held, KernelContext, loops_along, tile_loops
+from fuser.lowering.kernel.factors import Factor, Reader, factor_of
 from fuser.lowering.kernel.interleave import Interleaving
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
 
 Point = Mapping[str, Expr]
 """Values of some loops' variables."""
-Use = tuple[ReduceOp, SSAValue]
-"""A sum, and one of its factors."""
 
 _SUMS = 4  # A lane's part of one result is two rows by two columns.
 
@@ -51,10 +47,39 @@ def piece_for(layout: MmaLayout, factor: SSAValue, piece: Piece) -> Piece:
     places, quad = {layout.depth: layout.lane.variable}, layout.quad.variable
     if factor is layout.column_factor:
         places |= zip(layout.columns, (quad // PAIR, quad % PAIR))
+    if layout.sum.nested:
+        places |= _neighbouring_lanes(piece, layout.lane)
     values = {loop.name: place for loop, place in places.items()}
-    is_shared = {loop.name for loop in places if loop.binding is Binding.UNROLL}
-    loops = (k for k in piece.loops if k.name not in is_shared and k.binding is not Binding.SERIAL)
+    shared = {layout.depth, *(layout.columns if factor is layout.column_factor else ())} - {
+        layout.lane
+    }
+    loops = (k for k in piece.loops if k not in shared and k.binding is not Binding.SERIAL)
     return replace(piece.substitute(values), loops=tuple(loops))
+
+
+def _neighbouring_lanes(piece: Piece, lane: Loop) -> dict[Loop, Expr]:
+    """If an unrolled loop takes shorter steps than the lanes, they trade their steps. Each load of
+    a warp then covers whole sectors."""
+    index = piece.index[min(lane.axes)]
+    for loop in piece.bound_to(Binding.UNROLL):
+        step = index.slope(loop.name)
+        if (
+            loop.axes == lane.axes
+            and step is not None
+            and step * loop.count == index.slope(lane.name)
+        ):
+            number = loop.variable * lane.count + lane.variable
+            return {lane: number // loop.count, loop: number % loop.count}
+    return {}
+
+
+def loading_piece(context: KernelContext, piece: Piece, load: Operation) -> Piece:
+    """One iteration of the serial loops of `piece`, as the threads share it out for a load."""
+    for layout in context.mmas.values():
+        for factor in (layout.row_factor, layout.column_factor):
+            if load in context.flow.needed_for([producer(factor)]):
+                return piece_for(layout, factor, piece)
+    return replace(piece, loops=tuple(k for k in piece.loops if k.binding is not Binding.SERIAL))
 
 
 def piece_after(layout: MmaLayout, piece: Piece) -> Piece:
@@ -68,53 +93,73 @@ def piece_after(layout: MmaLayout, piece: Piece) -> Piece:
 class MmaSweep:
     def __init__(self, context: KernelContext, piece: Piece, held: Held) -> None:
         self._context, self._out, self._piece, self._held = context, context.out, piece, held
+        self._factors: dict[tuple[ReduceOp, SSAValue], Callable[[Sequence[Point]], SSAValue]] = {}
+        """For a sum and its factor, what gives a register with the elements at two points."""
 
     def run(self, layouts: Sequence[MmaLayout]) -> None:
         serial = loops_along(self._piece, layouts[0].sum.axes, Binding.SERIAL)
         with self._context.serial_loops(serial, ()):
-            tiles = self._factors(layouts)
+            self._prepare([(k, v) for k in layouts for v in (k.column_factor, k.row_factor)])
             for layout in layouts:
-                factors = layout.row_factor, layout.column_factor
                 with self._out.at(layout.sum):
-                    self._multiply(layout, *(tiles[layout.sum, factor] for factor in factors))
+                    self._multiply(layout)
 
-    def _factors(self, layouts: Sequence[MmaLayout]) -> dict[Use, Tile]:
-        """Those that are shared out alike have one sweep, so their loads are in flight together."""
-        groups: dict[Hashable, tuple[Piece, Axes, dict[Use, SSAValue]]] = {}
-        for layout in layouts:
-            for factor in (layout.column_factor, layout.row_factor):
-                axes = self._context.axes_of(producer(factor))
-                key = axes, layout.depth, factor is layout.column_factor and tuple(layout.columns)
-                piece = piece_for(layout, factor, self._piece)
-                sources = groups.setdefault(key, (piece, axes, {}))[2]
-                sources[layout.sum, factor] = _source(factor, layout.dtype)
-        tiles: dict[Use, Tile] = {}
-        for piece, axes, sources in groups.values():
-            computed = self._compute(piece, axes, list(dict.fromkeys(sources.values())))
-            tiles |= {use: computed[source] for use, source in sources.items()}
-        return tiles
+    def _prepare(self, uses: Sequence[tuple[MmaLayout, SSAValue]]) -> None:
+        """Factors that are shared out alike have one sweep, so their loads overlap."""
+        groups: dict[Hashable, list[tuple[MmaLayout, SSAValue]]] = {}
+        for layout, value in uses:
+            columns = tuple(layout.columns) if value is layout.column_factor else ()
+            key = self._context.axes_of(producer(value)), layout.depth, columns
+            groups.setdefault(key, []).append((layout, value))
+        for (layout, value), *others in groups.values():
+            piece, axes = (
+                piece_for(layout, value, self._piece),
+                self._context.axes_of(producer(value)),
+            )
+            differs = partial(self._differs, layout)
+            factors = {
+                (k.sum, v): factor_of(v, k.dtype, differs) for k, v in ((layout, value), *others)
+            }
+            sources = dict.fromkeys(v for factor in factors.values() for v in factor.sources)
+            tiles = self._compute(piece, axes, list(sources))
+            for use, factor in factors.items():
+                self._factors[use] = partial(self._pack, factor, tiles)
+
+    def _differs(self, layout: MmaLayout, value: SSAValue) -> bool:
+        """Whether it may vary along the innermost of a thread's loops along the depth."""
+        _, depths = layout.own_loops(tile_loops(self._piece, layout.sum.axes))
+        axes = self._context.axes_of(producer(value))
+        return depths[-1].count % PAIR > 0 or bool(axes & depths[-1].axes)
+
+    def _pack(
+        self, factor: Factor, tiles: Mapping[SSAValue, Tile], points: Sequence[Point]
+    ) -> SSAValue:
+        return factor.pack(Reader(self._out, tiles, points))
 
     def _compute(
         self, piece: Piece, axes: Axes, values: Sequence[SSAValue]
     ) -> dict[SSAValue, Tile]:
-        """Tiles that hold `values`, and zeros beyond the end of an axis."""
+        """Tiles that hold `values`, and zeros beyond the end of an axis. Loads come first."""
         out, context = self._out, self._context
         # What the kernel has hoisted belongs to other iterations than those that are shared out.
         held = {
             v: place for v, place in self._held.items() if isinstance(v.owner, ReduceOp | Block)
         }
-        tiles: dict[SSAValue, Tile] = {}
-        for value in values:
+        held |= context.preloaded
+        tiles = {value: context.preloaded[value] for value in values if value in context.preloaded}
+        for value in (value for value in values if value not in tiles):
             if loops := self._interleaving(piece, axes, value):
                 tiles[value] = loops.as_read(self._compute(loops.piece, axes, [value])[value])
-        sweep = Sweep(context, piece, axes, held)
-        fills = {value: sweep.new_tile(value) for value in values if value not in tiles}
-        for tile in fills.values() if piece.mask(axes) else ():
-            assert isinstance(tile.array.type, MemRefType)
-            with out.counted(tile.array.type.element_count(), "slot") as slot:
-                out.store(zero(out, tile.dtype, tile.width), tile.array, slot)
-        sweep.run((), fills)
-        return tiles | fills
+        rest = [value for value in values if value not in tiles]
+        loads = [value for value in rest if context.flow.is_plain_load(producer(value))]
+        for group in filter(None, (loads, [value for value in rest if value not in loads])):
+            sweep = Sweep(context, piece, axes, held)
+            fills = {value: sweep.new_tile(value) for value in group}
+            for tile in fills.values() if piece.mask(axes) else ():
+                tile.clear(out, zero(out, tile.dtype, tile.width))
+            sweep.run((), fills)
+            tiles |= fills
+        return tiles
 
     def _interleaving(self, piece: Piece, axes: Axes, value: SSAValue) -> Interleaving | None:
         load = value.owner
@@ -124,15 +169,15 @@ class MmaSweep:
         access = MemoryAccess.of(load, load.buffer, piece.index, vector_loop, self._context)
         return Interleaving.of(self._out, piece, access)
 
-    def _read(self, tile: Tile, point: Point) -> SSAValue:
-        return replace(tile, element=tile.element.substitute(point)).read(self._out)
-
-    def _multiply(self, layout: MmaLayout, row_tile: Tile, column_tile: Tile) -> None:
+    def _multiply(self, layout: MmaLayout) -> None:
         out = self._out
         axes = self._context.nest.closure(self._context.flow.domain[layout.sum])
         loops = tile_loops(self._piece, axes)
         rows, depths = layout.own_loops(loops)
         others = [k for k in loops if k not in (*rows, *depths, layout.depth, *layout.columns)]
+        row_at, column_at = (
+            self._factors[layout.sum, k] for k in (layout.row_factor, layout.column_factor)
+        )
         halves = min(count(rows), PAIR)
         with out.loops(others), out.counted(ceil_div(count(rows), PAIR), "tile") as tile:
             # With only one row for each quad, the instruction's other eight repeat them.
@@ -141,38 +186,24 @@ class MmaSweep:
             with out.counted(_SUMS, "slot") as slot:
                 out.store(zero(out, DType.f32, 1), sums, slot)
             with out.counted(count(depths) // LANE_DEPTH, "step") as step:
-                pairs = [
-                    [_point(depths, step * LANE_DEPTH + first + n) for n in range(PAIR)]
-                    for first in range(0, LANE_DEPTH, PAIR)
-                ]
-                lhs = [
-                    [self._read(row_tile, row | k) for k in pair]
-                    for pair in pairs
-                    for row in places
-                ]
-                rhs = [[self._read(column_tile, k) for k in pair] for pair in pairs]
-                factors = (self._packed(each, layout.dtype) for each in (lhs, rhs))
+                firsts = (step * LANE_DEPTH + n for n in range(0, LANE_DEPTH, PAIR))
+                pairs = [[_point(depths, first + n) for n in range(PAIR)] for first in firsts]
+                lhs = [row_at([row | k for k in pair]) for pair in pairs for row in places]
+                factors = self._array(lhs), self._array([*map(column_at, pairs)])
                 out.op(ptx.MmaOp, (sums, out.index(0), *factors, out.index(0)))
             for half, row in enumerate(places[:halves]):
                 self._accumulate(layout, row, sums, half * PAIR)
 
-    def _packed(self, pairs: Sequence[Sequence[SSAValue]], dtype: DType) -> SSAValue:
-        out, packed = self._out, storage_type(dtype, PAIR)
-        registers = out.local_array(packed, len(pairs), "factor")
-        for slot, pair in enumerate(pairs):
-            elements = out.local_array(pair[0].type, PAIR, "pair")
-            for place, element in enumerate(pair):
-                out.store(element, elements, place)
-            is_wide = pair[0].type != storage_type(dtype)
-            type_ = storage_type(DType.f32 if is_wide else dtype, PAIR)
-            both = out.op(vector.LoadOp, (elements, out.index(0)), type_)
-            out.store(out.op(arith.TruncFOp, (both,), packed) if is_wide else both, registers, slot)
-        return registers
+    def _array(self, registers: Sequence[SSAValue]) -> SSAValue:
+        array = self._out.local_array(registers[0].type, len(registers), "factor")
+        for slot, register in enumerate(registers):
+            self._out.store(register, array, slot)
+        return array
 
     def _accumulate(self, layout: MmaLayout, row: Point, sums: SSAValue, first: int) -> None:
         out, m = self._out, Arithmetic(self._out, DType.f32)
         (total,) = self._context.accumulators[layout.sum, self._piece]
-        total = replace(total, element=total.element.substitute(row))
+        total = total.at(row)
         with out.loops(layout.columns[1:]):
             if layout.columns:
                 term = out.load(sums, first + layout.columns[1].variable)
@@ -180,16 +211,6 @@ class MmaSweep:
                 is_first = out.compare("eq", out.index(layout.lane.variable), out.index(0))
                 term = m.where(is_first, out.load(sums, first), 0)
             total.write(out, m.apply("add", total.read(out), term))
-
-
-def _source(factor: SSAValue, dtype: DType) -> SSAValue:
-    """What to compute for a factor: its 16 bits, or else an f32 that rounds to them. The hardware
-    rounds two floats at once, into one register."""
-    source = narrow = producer(factor).operands[0]
-    if isinstance(narrow.owner, CastOp) and tensor(narrow.owner.input).dtype is DType.f32:
-        source = narrow.owner.input
-    is_computed = not isinstance(source.owner, ReduceOp | Block)
-    return source if is_computed and tensor(narrow).dtype is dtype else factor
 
 
 def _point(loops: Sequence[Loop], number: Expr) -> dict[str, Expr]:

@@ -17,7 +17,6 @@ from dataclasses import replace
 from functools import partial
 
 from xdsl.dialects import arith, vector
-from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
@@ -28,7 +27,7 @@ from fuser.dialects.common.integers import largest_power_of_two_dividing
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.fusion.ops import CastOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp, RowOp, ScanOp, SortOp, StoreOp, SubscriptOp
-from fuser.dialects.sched.dataflow import Axes
+from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.nest import Loop, Piece
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.lowering.emit.emitter import located
@@ -65,7 +64,7 @@ class Sweep:
 
     def new_tile(self, value: SSAValue, memory: Memory = Memory.REGISTERS) -> Tile:
         """A tile that this sweep can fill with `value`."""
-        op = value.owner
+        op = self._context.cats.get(value, [value.owner])[0]
         dtype = tensor(value).dtype
         loops = tile_loops(self._piece, self._axes)
         width = 1
@@ -112,6 +111,10 @@ class Sweep:
     ) -> None:
         self._values = dict(self._held)
         ops = self._copy_to_shared(roots)
+        if cats := [op for op in ops if op.results and self._load_cat(op.results[0], fills)]:
+            known = {*producers_of(self._values), *cats}
+            ops = [op for op in self._flow.needed_for(set(roots) - known, known) if op in ops]
+            fills = {value: tile for value, tile in fills.items() if value.owner not in cats}
         if self._unrolled:
             ops = self._load_ahead(ops, fills)
         for scan in scans:
@@ -197,10 +200,28 @@ class Sweep:
             self._values.update(tiles)
             for op in loads:
                 if isinstance(op, LoadOp) and op.result in tiles and ahead._is_mask_steady(op):
-                    ahead._load_if_masked_in(op, tiles.pop(op.result))
+                    tile = tiles.pop(op.result)
+                    tile.clear(self._out, zero(self._out, tile.dtype, tile.width))
+                    ahead._load_if_masked_in(op, tile)
             with ahead._each_vector():
                 ahead._lower_vector([op for op in loads if op.results[0] in tiles], tiles)
         return [op for op in ops if not (op.results and op.results[0] in self._values)]
+
+    def _load_cat(self, value: SSAValue, fills: Mapping[SSAValue, Tile]) -> bool:
+        """Loads `value` ahead into one tile, if it is a cat of loads of whole vectors."""
+        if not (parts := self._context.cats.get(value)):
+            return False
+        axes = {self._context.axes_of(op) for op in (*parts, producer(value))}
+        ahead = Sweep(self._context, self._piece, max(axes, key=len), self._values)
+        tile = fills.get(value) or ahead.new_tile(value)
+        is_alike = len(axes) == 1 and all(ahead._access(op).width == tile.width > 1 for op in parts)
+        if not is_alike or cuda.is_shared(tile.array):
+            return False
+        tile.clear(self._out, zero(self._out, tile.dtype, tile.width))
+        for op in parts:
+            ahead._load_if_masked_in(op, tile)
+        self._values[value] = tile
+        return True
 
     def _load_interleaved(self, op: LoadOp) -> bool:
         """Loads `op` ahead as whole vectors, if two loops interleave along it."""
@@ -225,9 +246,6 @@ class Sweep:
     def _load_if_masked_in(self, op: LoadOp, tile: Tile) -> None:
         """Tests the mask outside as many loops as it can, so a warp skips a cat's other parts."""
         out, access = self._out, self._access(op)
-        assert isinstance(tile.array.type, MemRefType)
-        with out.counted(tile.array.type.element_count(), "slot") as slot:
-            out.store(zero(out, tile.dtype, tile.width), tile.array, slot)
         outer = [loop for loop in self._unrolled if loop.name in access.mask_names]
         inner = [loop for loop in self._unrolled if loop not in outer]
         self._accesses[op] = replace(access, mask=())

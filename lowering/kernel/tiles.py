@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from xdsl.dialects import vector
+from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import SSAValue
 
 from fuser.dialects import cuda
@@ -72,12 +73,22 @@ class Tile:
         size = self.dtype.itemsize
         return size < 4 <= size * self.width and not cuda.is_shared(self.array)
 
+    def at(self, point: Mapping[str, Expr]) -> Tile:
+        """The same tile, for these values of some loops' variables."""
+        return replace(self, element=self.element.substitute(point))
+
     def read(self, out: Emitter) -> SSAValue:
         value = out.load(self.array, self.slot)
         if self.width == 1:
             return value
         within = out.index(self.element % self.width)
         return out.add(vector.ExtractOp(value, [within], storage_type(self.dtype)))
+
+    def clear(self, out: Emitter, zero: SSAValue) -> None:
+        """Fills a tile in registers."""
+        assert isinstance(self.array.type, MemRefType)
+        with out.counted(self.array.type.element_count(), "slot") as slot:
+            out.store(zero, self.array, slot)
 
     def write(self, out: Emitter, value: SSAValue) -> None:
         out.store(value, self.array, self.slot)

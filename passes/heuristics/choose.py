@@ -6,6 +6,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from fuser.passes.heuristics import columns, matvec, ordered, rows
 from fuser.passes.heuristics.inner_outer import inner_outer
+from fuser.passes.heuristics.nested import nested
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Problem, state_bytes_of
 from fuser.passes.heuristics.tiling import Tiling
@@ -27,6 +28,10 @@ def choose(problem: Problem) -> Choice:
         if tiling := inner_outer(problem):
             return tiling
         raise PassFailedException("no heuristic can carry these reductions across the rows")
+    if problem.flow.nested:
+        if tiling := nested(problem):
+            return tiling
+        raise PassFailedException("no heuristic takes this nested reduction")
     if tiling := matvec.matvec(problem):
         return tiling
     is_inner = problem.innermost in problem.reduced
@@ -37,7 +42,8 @@ def choose(problem: Problem) -> Choice:
 
 def reads_rows_again(problem: Problem) -> bool:
     """Whether a later stage would fetch its rows from memory, as a kernel of its own would."""
-    if not problem.walks_rows_again or problem.flow.carried or matvec.matvec(problem):
+    flow = problem.flow
+    if not problem.walks_rows_again or flow.carried or flow.nested or matvec.matvec(problem):
         return False
     return problem.innermost in problem.reduced and not rows.holds_rows(problem)
 
@@ -47,6 +53,8 @@ def objection(problem: Problem) -> str | None:
     flow = problem.flow
     if not problem.reduced:
         return None
+    if flow.nested:
+        return None if nested(problem) else "a block cannot hold all that the two reductions span"
     if matvec.matvec(problem):
         return None
     for op in flow.reductions:

@@ -15,7 +15,7 @@ from fuser.dialects.common.expr import as_expr, at_most
 from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.sched.params import Settings, Value
 from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, Memory
-from fuser.passes.heuristics import matvec, ordered
+from fuser.passes.heuristics import ahead, ordered
 from fuser.passes.heuristics.choose import Choice, choose
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Problem, Vectorization
@@ -35,8 +35,8 @@ class Decision:
         steps = self.choice.steps(problem)
         if self.is_dependent_launch:
             steps.append(DependentLaunchOp.of())
-            if isinstance(self.choice, Tiling):
-                steps += matvec.early_fetches(problem, self.choice)
+        if isinstance(self.choice, Tiling):
+            steps += ahead.loads_ahead(problem, self.choice, self.is_dependent_launch)
         return steps
 
     def settings(self, problem: Problem) -> dict[str, Value]:
@@ -61,7 +61,7 @@ def decide(problem: Problem, edits: Settings) -> Decision:
     if "start_early" in edits:
         is_dependent_launch = bool(edits["start_early"])
     else:
-        is_dependent_launch = matvec.is_product(problem) or problem.gains_from_dependent_launch()
+        is_dependent_launch = ahead.streams(problem) or problem.gains_from_dependent_launch()
     if edits:
         known = Decision(choice, is_dependent_launch).settings(problem)
         if unfit := sorted(edits.keys() - known.keys()):
@@ -191,6 +191,7 @@ def _edited_dimension(
         return dimension
     # One block or cluster takes all of this dimension, with no loop.
     vectors = problem.vectors(dimension.axes, dimension.vectorization)
+    vectors = vectors.ceil_div(dimension.fragment_vectors) if dimension.fragment else vectors
     needed = max(ceil_div(problem.facts.estimate(vectors), threads * cluster), 1)
     unroll = own.get("unroll", needed)
     if problem.facts.holds(at_most(vectors, threads * cluster * unroll)):

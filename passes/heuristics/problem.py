@@ -87,6 +87,7 @@ class Problem:
         self.device = _share_of_device(kernel, facts)
         self._kernel = kernel
         self.axes = kernel.axes
+        self.settled = kernel.settled_arguments
         self.flow = kernel.dataflow()
         self.reduced = [axis for axis in self.axes if axis in self.flow.reduced]
         self.kept = [axis for axis in self.axes if axis not in self.flow.reduced]

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
+from math import prod
 from typing import NamedTuple
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.expr import Expr, ExprLike, as_expr
+from fuser.dialects.sched.device import WARP
+from fuser.dialects.sched.mma import MmaOp
 from fuser.dialects.sched.schedule import (
     Binding,
     BoundOp,
@@ -22,6 +25,7 @@ from fuser.dialects.sched.schedule import (
     OccupancyOp,
     PeelOp,
     PrefetchOp,
+    SkipOp,
     SplitOp,
     UnswitchOp,
 )
@@ -55,6 +59,22 @@ class Scheduler(StrEnum):
         return self
 
 
+class Digit(NamedTuple):
+    """A loop whose extent an instruction dictates. `quad` and `lane` are the last thread loops."""
+
+    name: str
+    extent: int
+    binding: Binding
+
+
+class Mma(NamedTuple):
+    """A sum for tensor cores, with the names of the digits that `sched.mma` asks for."""
+
+    sum: Operation
+    depth: str
+    columns: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Dimension:
     """Axes, merged and split into `[rest, blocks, cluster, batch, unroll, threads, vector]`."""
@@ -75,10 +95,21 @@ class Dimension:
     can peel them all alike."""
     is_blocked: bool = False
     """Swaps `unroll` and `threads`, so that a thread takes neighbouring vectors."""
+    fragment: Sequence[Digit] = ()
+    """Loops just outside the vector, from the innermost. With them, `threads` counts warps."""
 
     @property
     def width(self) -> int:
         return self.vectorization.width
+
+    @property
+    def fragment_vectors(self) -> int:
+        return prod(digit.extent for digit in self.fragment)
+
+    @property
+    def span(self) -> int:
+        """The points that each of `threads` covers at a time."""
+        return self.width * self.fragment_vectors * self.unroll
 
 
 @dataclass(frozen=True)
@@ -100,6 +131,8 @@ class Tiling:
     prefetches: bool = False
     is_unswitched: bool = False
     is_in_lockstep: bool = False
+    mmas: Sequence[Mma] = ()
+    skips_unless: SSAValue | None = None
 
     @property
     def row_axes(self) -> Sequence[str]:
@@ -107,14 +140,20 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return self.outer.threads * self.inner.threads
+        return self.outer.threads * self.inner.threads * (WARP if self.mmas else 1)
 
     def steps(self, problem: Problem) -> list[Operation]:
         writer = ScheduleWriter(problem)
         dimensions = self.outer, self.inner, *self.sharing
         loops = [loop for dimension in dimensions for loop in writer.tile(dimension)]
-        order = sorted(loops, key=lambda loop: list(Binding).index(loop[1]))
+        in_warp = {writer.digits.get("quad"): 1, writer.digits.get("lane"): 2}
+        order = sorted(loops, key=lambda k: (list(Binding).index(k[1]), in_warp.get(k[0], 0)))
         steps = [*writer.steps, LoopsOp.of(order=order)]
+        for total, depth, columns in self.mmas:
+            names = tuple(writer.digits[digit] for digit in columns) or None
+            steps.append(MmaOp.of(total.results, depth=writer.digits[depth], columns=names))
+        if self.skips_unless:
+            steps.append(SkipOp.of([self.skips_unless]))
         if self.occupancy:
             steps.append(OccupancyOp.of(blocks=self.occupancy))
         if self.keep:
@@ -142,6 +181,7 @@ class _Level(NamedTuple):
     binding: Binding
     remainder: str
     """What the loop that is left over counts."""
+    digit: str = ""
 
 
 class ScheduleWriter:
@@ -151,6 +191,8 @@ class ScheduleWriter:
         self._facts = problem.facts
         self._names = set(problem.axes)
         self.steps: list[Operation] = []
+        self.digits: dict[str, str] = {}
+        """The loop of each digit of a fragment."""
 
     def name(self, wish: str) -> str:
         name = self._facts.fresh(wish, self._names)
@@ -192,6 +234,7 @@ class ScheduleWriter:
         ]
         levels = [
             _Level(dimension.width if phase is None else 1, Binding.VECTOR, "vecs"),
+            *(_Level(size, how, f"by_{name}", name) for name, size, how in dimension.fragment),
             *(reversed(in_block) if dimension.is_blocked else in_block),
             _Level(dimension.batch, Binding.SERIAL, "batches"),
             _Level(dimension.cluster, Binding.CLUSTER, "spans"),
@@ -201,10 +244,12 @@ class ScheduleWriter:
         # If nothing remains, the outermost level needs no split: a bound gives it its extent.
         is_bounded = dimension.rest is None
         outermost = levels.pop() if is_bounded and levels else _Level(1, Binding.UNROLL, "")
-        for factor, binding, remainder in levels:
-            loop, inner = self.split(loop, factor, f"{stem}_{remainder}", f"{stem}_{binding}")
-            loops.insert(0, (inner, binding))
+        for factor, binding, remainder, digit in levels:
+            names = f"{stem}_{remainder}", f"{stem}_{digit or binding}"
+            loop, self.digits[digit] = self.split(loop, factor, *names)
+            loops.insert(0, (self.digits[digit], binding))
         if is_bounded:
+            self.digits[outermost.digit] = loop
             self.steps.append(BoundOp.of(loop=loop, to=outermost.factor))
         return [(loop, dimension.rest or outermost.binding), *loops]
 

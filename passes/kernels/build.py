@@ -33,14 +33,28 @@ def build_kernel(name: str, segment: Segment, facts: Facts) -> KernelOp:
 
 def mark_carried(axes: dict[str, Expr], body: Block) -> None:
     """With reductions over two sets of axes, the set with the innermost axis makes the rows. The
-    other reductions are carried from row to row."""
+    other reductions are carried from row to row. If their results are needed sooner than that,
+    they make the rows instead, and a product along the innermost axis is nested in them."""
     reductions = [op for op in body.ops if isinstance(op, ReduceOp)]
+    inner, outer = reductions, list[ReduceOp]()
     if len({op.axes for op in reductions}) > 1:
-        innermost = next(reversed(axes))
-        for op in reductions:
-            if innermost not in op.axes:
-                op.carried = UnitAttr()
+        inner = [op for op in reductions if next(reversed(axes)) in op.axes]
+        outer = [op for op in reductions if op not in inner]
+    for op in outer:
+        op.carried = UnitAttr()
+    reason = _objection(axes, body)
+    if reason and outer and len(inner) == 1 and inner[0].is_product:
+        inner[0].nested = UnitAttr()
+        for op in outer:
+            op.carried = None
+        reason = _objection(axes, body) and reason
+    if reason:
+        raise Unfusable(reason)
+
+
+def _objection(axes: dict[str, Expr], body: Block) -> str | None:
     try:
         Dataflow(axes, body)
     except VerifyException as error:
-        raise Unfusable(str(error)) from None
+        return str(error)
+    return None

@@ -64,6 +64,8 @@ class FormKernelsPass(ModulePass):
             name, segment = func.sym_name.data, Segment.of(func)
             kernel = _kernel_of(name, segment, ties.get(name, {}), facts)
             kernel.index_bits = CountAttr(index_bits_for(segment, facts, self.index_bits))
+            marks = {call.settled for call in calls if call.callee.root_reference.data == name}
+            kernel.settled = marks.pop() if len(marks) == 1 else None
             Rewriter.replace_op(func, kernel)
         for call in calls:
             _launch(call)

@@ -1,8 +1,7 @@
-"""The host's calls that are attention, and the two products that each stands for."""
+"""The host's calls that are attention."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
@@ -11,11 +10,6 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.tensor import Passing, tensor
 from fuser.dialects.fusion.arguments import Operand, parse_arguments
 from fuser.dialects.fusion.opaque import OpaqueOp
-from fuser.dialects.fusion.ops import MaxOp
-from fuser.dialects.fusion.products import ContractOp
-from fuser.dialects.fusion.values import Body, Value, where
-from fuser.passes.analysis.facts import Facts
-from fuser.passes.graph.unpin import unpinned
 
 _FLASH = "aten._scaled_dot_product_flash_attention"
 _WITH_BIAS = "attn_bias", "compute_log_sumexp", "dropout_p", "is_causal"
@@ -39,34 +33,6 @@ class LibraryAttention:
     values: SSAValue
     bias: SSAValue | None
     scale: float | None
-
-    @property
-    def splits_keys(self) -> bool:
-        """Whether the library gives one head to several blocks."""
-        return self.op.operator.data.removesuffix(".default") == _FLASH
-
-    def write(self, body: Body, facts: Facts) -> Value:
-        queries = unpinned(self.queries, body, facts)
-        keys, values = (
-            self._for_each_head(unpinned(x, body, facts)) for x in (self.keys, self.values)
-        )
-        scores = body.add(ContractOp.get(queries.ssa, keys.permute([0, 1, 3, 2]).ssa))
-        size = body.value(queries.shape[-1], DType.f32)
-        scores = scores * (size.rsqrt() if self.scale is None else self.scale)
-        if self.bias:
-            scores = scores + unpinned(self.bias, body, facts)
-        # torch gives zeros for a query that may see no key.
-        top = scores.reduce(MaxOp, [3], keepdim=True)
-        terms = (scores - where(top.eq(-math.inf), 0, top)).exp()
-        total = terms.sum([3])
-        weights = terms * where(total.eq(0), 0, total.reciprocal())
-        result = body.add(ContractOp.get(weights.held_as(values.dtype), values.ssa))
-        return Value(body, result.ssa, values.dtype)
-
-    def _for_each_head(self, x: Value) -> Value:
-        (batch, groups, length, size), heads = x.shape, tensor(self.queries).shape[1]
-        repeated = x.unsqueeze(2).expand([batch, groups, heads // groups, length, size])
-        return repeated.reshape([batch, heads, length, size])
 
 
 def as_attention(op: Operation) -> LibraryAttention | None:

@@ -5,9 +5,9 @@
                                                      %p = fusion.contract %x, %t
                                                      %y = fusion.cast %p : bf16[1, n]
 
-Such a product is bound by the bytes of its weights, so it needs no tensor cores. As a sum of a
-multiply it fuses like any reduction: with a norm before it, with the decoding of its weights, and
-with what follows it. Attention with few queries is two such products.
+Such a product is bound by the bytes of its weights, so it needs no tiles in shared memory. As a sum
+of a multiply it fuses like any reduction: with a norm before it, with the decoding of its weights,
+and with what follows it. Attention with few queries is two such products.
 """
 
 from __future__ import annotations
@@ -26,10 +26,13 @@ from fuser.dialects.fusion.values import Body, Value
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.graph_pass import GraphPass
 from fuser.passes.graph.unpin import replace_call, unpinned
+from fuser.passes.heuristics import mma, nested
 from fuser.passes.heuristics.matvec import MAX_ROWS
-from fuser.passes.products.attention import LibraryAttention, as_attention
+from fuser.passes.products.attention import as_attention
 from fuser.passes.products.calls import LibraryProduct, as_product
+from fuser.passes.products.few_queries import FewQueries
 from fuser.passes.products.fuse import check_mode
+from fuser.passes.products.siblings import join, siblings_among
 
 # An H100 issues 10 instructions for each byte that its memory delivers, if nothing ever stalls.
 _INSTRUCTIONS_PER_BYTE = 7
@@ -37,8 +40,8 @@ _INSTRUCTIONS_PER_BYTE = 7
 _INSTRUCTIONS_PER_ROW = 2
 # A smaller product takes no longer than its launch, so it would not repay compiling a kernel.
 _MIN_BYTES_PER_SM = 1024
-# With more queries for each key, their scores take more bytes than is worth it.
-_MAX_QUERIES = 8
+# With more rows, or with sums that do not run along memory, cuBLAS is faster on stored weights.
+_MAX_PLAIN_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,22 @@ class StreamProductsPass(GraphPass):
         check_mode(self.matmul)
 
     def rewrite(self, func: FuncOp, facts: Facts) -> None:
-        for op in [] if self.matmul == "library" else list(func.block.ops):
+        if self.matmul == "library":
+            return
+        calls = filter(None, map(as_product, func.block.ops))
+        streamed = {call.op: call for call in calls if _is_worth_streaming(call, facts)}
+        for siblings in list(siblings_among(list(streamed.values()), func.block)):
+            # Joining earlier ones may have replaced their operands.
+            join([call for each in siblings if (call := as_product(each.op))], facts)
+        for op in list(func.block.ops):
             body = Body()
             body.location = op.location
-            if (call := as_product(op)) and _is_worth_streaming(call, facts):
+            if op in streamed and (call := as_product(op)):
                 replace_call(op, _written_out(call, body, facts))
-            elif (attention := as_attention(op)) and _is_worth_writing_out(attention, facts):
-                replace_call(op, attention.write(body, facts))
+            elif attention := as_attention(op):
+                few = FewQueries(attention, facts, _repeats(attention.keys, facts))
+                if _is_worth_writing_out(few, facts):
+                    replace_call(op, few.write(body))
 
 
 def _is_worth_streaming(call: LibraryProduct, facts: Facts) -> bool:
@@ -68,8 +80,20 @@ def _is_worth_streaming(call: LibraryProduct, facts: Facts) -> bool:
         return True
     if not _is_large(call.rhs, facts):
         return False
-    most_rows = min(_affordable_rows(call.rhs, facts), MAX_ROWS)
+    most_rows = _most_rows(call, facts)
     return most_rows > 0 and facts.bucket(_rows_for_each_weight(call), [most_rows]) is not None
+
+
+def _most_rows(call: LibraryProduct, facts: Facts) -> int:
+    is_narrow, is_computed = call.dtype.itemsize == 2, _computes(_computed_only_for(call.rhs))
+    if not is_narrow or not facts.reaches(call.depth, mma.MIN_DEPTH):
+        return (
+            1 if is_narrow and not is_computed else min(_affordable_rows(call.rhs, facts), MAX_ROWS)
+        )
+    if is_computed:
+        return mma.MAX_ROWS  # The library would need the weights stored first.
+    steps = tensor(call.lhs).layout[-1], tensor(call.rhs).layout[-1 if call.is_linear else -2]
+    return _MAX_PLAIN_ROWS if all(step == 1 for step in steps) else 1
 
 
 def _rows_for_each_weight(call: LibraryProduct) -> Expr:
@@ -80,19 +104,23 @@ def _rows_for_each_weight(call: LibraryProduct) -> Expr:
     return rows * product(size for size, differs in zip(batches, is_own) if not differs)
 
 
-def _is_worth_writing_out(call: LibraryAttention, facts: Facts) -> bool:
-    """Either the keys would be repeated in memory for the heads that share them, or those heads are
-    too few for the library to fill the device."""
-    (_, heads, queries, _), keys = tensor(call.queries).shape, tensor(call.keys)
-    read_bytes = _source_bytes(call.keys, _computed_only_for(call.keys), facts)
-    if facts.estimate(keys.stored_bytes) > read_bytes:
-        return facts.bucket(queries, [_MAX_QUERIES]) is not None
-    return (
-        not call.splits_keys
-        and facts.bucket(queries * heads // keys.shape[1], [_MAX_QUERIES]) is not None
-        and _is_large(call.keys, facts)
-        and not facts.reaches(keys.shape[0] * heads, facts.device.sms)
-    )
+def _is_worth_writing_out(attention: FewQueries, facts: Facts) -> bool:
+    """The library would need copies of the keys for the heads that share them, would read what a
+    mask hides, and takes longer to start. On a large cache that is all visible, it is faster."""
+    call, is_repeated = attention.call, attention.repeats > 1
+    keys = tensor(call.keys)
+    most_rows = nested.MAX_QUERIES if is_repeated and keys.dtype.itemsize == 2 else MAX_ROWS
+    is_few = facts.bucket(attention.rows, [most_rows])
+    if not (is_few and facts.bucket(keys.shape[3], [nested.MAX_SIDE])):
+        return False
+    if is_repeated:
+        return True
+    return _is_large(call.keys, facts) and (bool(call.bias) or not attention.has_large_cache)
+
+
+def _repeats(value: SSAValue, facts: Facts) -> int:
+    read_bytes = _source_bytes(value, _computed_only_for(value), facts)
+    return max(round(facts.estimate(tensor(value).stored_bytes) / max(read_bytes, 1)), 1)
 
 
 def _is_large(value: SSAValue, facts: Facts) -> bool:
@@ -100,15 +128,18 @@ def _is_large(value: SSAValue, facts: Facts) -> bool:
 
 
 def _affordable_rows(weights: SSAValue, facts: Facts) -> int:
-    """Up to this many rows, the arithmetic takes no longer than the library's memory traffic."""
+    """Up to this many rows, plain multiply-adds take no longer than the library's traffic."""
     decoding = _computed_only_for(weights)
     size = facts.estimate(tensor(weights).stored_bytes)
     steps = _instructions(decoding, facts)
-    is_stored_first = any(not isinstance(op, AliasOp | ViewOp) for op in decoding)
-    traffic = _source_bytes(weights, decoding, facts) + 2 * size if is_stored_first else size
+    traffic = _source_bytes(weights, decoding, facts) + 2 * size if _computes(decoding) else size
     count = size // tensor(weights).dtype.itemsize
     spare = (traffic * _INSTRUCTIONS_PER_BYTE - steps) // count - 1  # one widens the weight
     return spare // _INSTRUCTIONS_PER_ROW
+
+
+def _computes(ops: Iterable[Operation]) -> bool:
+    return any(not isinstance(op, AliasOp | ViewOp) for op in ops)
 
 
 def _source_bytes(value: SSAValue, ops: set[Operation], facts: Facts) -> int:

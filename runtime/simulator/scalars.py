@@ -4,12 +4,13 @@ as their bits."""
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
-from xdsl.dialects import arith
+from xdsl.dialects import arith, math
 from xdsl.dialects.builtin import IndexType, IntegerType, MemRefType, VectorType
 from xdsl.ir import Attribute, Operation
 
@@ -62,6 +63,25 @@ def _tensor(x: Array) -> torch.Tensor:
     return torch.from_numpy(np.array(x))
 
 
+def widened(bits: Array, type_: Attribute) -> Array:
+    """The float32 values of narrow floats, or of vectors of them."""
+    return _tensor(bits).view(_NARROW[_scalar(type_)]).float().numpy()
+
+
+def _narrow_fma(type_: Attribute, *operands: Array) -> Array:
+    a, b, c = (_tensor(widened(each, type_)).double() for each in operands)
+    return as_array((a * b + c).to(_NARROW[_scalar(type_)]))
+
+
+def _byte_pair(vector: Array, first: Array) -> Array:
+    low, high = (vector[..., int(first) + n].astype(np.int32) & 0xFF for n in range(2))
+    return low | high << 16
+
+
+def _masked_pair(bits: Array, mask: Array, flips: Array) -> Array:
+    return np.array(bits & mask ^ flips, np.int32)[..., None].view(np.int16)
+
+
 def _through_torch(name: str) -> Callable[..., Array]:
     return lambda *args: elementwise(name, [_tensor(a) for a in args]).numpy()
 
@@ -94,6 +114,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("arith.extui", "arith.uitofp"), _unsigned),
     **dict.fromkeys(("arith.divui", "cuda.divide"), _on_unsigned(np.floor_divide)),
     **dict.fromkeys(("math.powf", "math.ipowi"), _through_torch("pow")),
+    "cuda.byte_pair": _byte_pair,
+    "cuda.masked_pair": _masked_pair,
     "arith.divf": np.divide,
     "arith.negf": np.negative,
     "arith.divsi": _truncated_quotient,
@@ -143,6 +165,8 @@ def _function(op: Operation, dtype: np.dtype[Any]) -> Callable[..., Array]:
             return _RELATIONS[_FLOAT_RELATIONS[op.predicate.value.data]]
         case arith.BitcastOp():
             return lambda x: x.view(dtype)
+        case math.FmaOp() if _scalar(op.result.type) in _NARROW:
+            return partial(_narrow_fma, op.result.type)
         case arith.FPToSIOp():
             return lambda x: _saturate(x, dtype)
         case arith.FPToUIOp():
@@ -150,7 +174,7 @@ def _function(op: Operation, dtype: np.dtype[Any]) -> Callable[..., Array]:
         case arith.ExtFOp() | arith.TruncFOp():
             source, target = (_NARROW.get(_scalar(v.type)) for v in (op.input, op.result))
             if source:
-                return lambda x: _tensor(x).view(source).float().numpy()
+                return lambda x: widened(x, op.input.type)
             return (lambda x: as_array(convert(_tensor(x), target))) if target else np.asarray
     name = op.callee.data if isinstance(op, cuda.CallOp) else op.name
     if name in _FUNCTIONS:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import torch
 from xdsl.dialects import arith, gpu, memref, scf, vector
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType, VectorType, bf16
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType, VectorType
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.hints import isa
 
@@ -17,7 +16,7 @@ from fuser.dialects.text import IRError
 from fuser.runtime.simulator import matrices
 from fuser.runtime.simulator.mbarriers import CLUSTER_OPS, ClusterExchange
 from fuser.runtime.simulator.memory import COLLIDING_THREAD, CheckedMemory, Races, SimulationError
-from fuser.runtime.simulator.scalars import Array, numpy_type, semantics
+from fuser.runtime.simulator.scalars import Array, numpy_type, semantics, widened
 
 _NO_EFFECT = (
     scf.YieldOp,
@@ -215,18 +214,14 @@ class BlockGroup:
         return np.broadcast_to(value, self._local_ids.shape)[partners]
 
     def _mma(self, op: ptx.MmaOp, sums: LocalArray, first: Array, *factors: Array) -> None:
-        warps, is_bf16 = (
-            self._active.reshape(-1, WARP),
-            cuda.element_type(op.lhs) == VectorType(bf16, [2]),
-        )
-        dtype = torch.bfloat16 if is_bf16 else torch.float16
+        warps = self._active.reshape(-1, WARP)
         if (warps.any(1) != warps.all(1)).any():
             raise SimulationError("divergent mma: only some lanes of a warp reach it")
 
         def registers(array: LocalArray, start: int, count: int) -> Array:
             slots = (self._read_local(array, start + n) for n in range(count))
-            pairs = [np.broadcast_to(each, (warps.size, 2)).reshape(-1, WARP, 2) for each in slots]
-            return torch.from_numpy(np.stack(pairs, 1)).view(dtype).float().numpy()
+            held = [np.broadcast_to(each, (warps.size, 2)).reshape(-1, WARP, 2) for each in slots]
+            return widened(np.stack(held, 1), cuda.element_type(op.lhs))
 
         lhs, rhs, rhs_first = factors
         a, b = matrices.mma_factors(

@@ -7,6 +7,7 @@ from support import DEVICE, randn
 from support.backend import OPTIONS, compiled, fresh_dynamo  # noqa: F401
 
 import fuser
+from fuser.runtime.simulator import record_traffic
 
 
 def left_to_aten(report):
@@ -22,20 +23,79 @@ def attend_to_copies(q, k, v, mask):
     return F.scaled_dot_product_attention(q, k, v, mask, scale=0.2)
 
 
+def check_attention(function, q, k, v, mask):
+    """It is as close to the exact result as eager is. For a query that sees no key, torch's own
+    backends disagree, and it gives what eager gives."""
+    actual, eager = compiled(function)(q, k, v, mask), function(q, k, v, mask)
+    exact = function(q.double(), k.double(), v.double(), mask)
+    sees_a_key = mask.any(-1, keepdim=True)
+    assert actual.squeeze().stride() == eager.squeeze().stride()
+    allowed = max(2 * ((eager - exact) * sees_a_key).abs().max(), 1e-6)
+    assert ((actual - exact) * sees_a_key).abs().max() <= allowed
+    torch.testing.assert_close(actual * ~sees_a_key, eager * ~sees_a_key, rtol=0.02, atol=0.01)
+    report = fuser.report(function, q, k, v, mask)
+    assert left_to_aten(report) == []
+    return report.graphs[0].explanation.kernels
+
+
 @pytest.mark.parametrize(
-    "function, queries, length", [(attend, 1, 1100), (attend, 2, 1061), (attend_to_copies, 3, 21)]
+    "function, heads, queries, length, width, dtype",
+    [
+        (attend, 4, 1, 1100, 16, torch.bfloat16),
+        (attend, 4, 2, 1061, 16, torch.bfloat16),
+        (attend, 10, 3, 300, 80, torch.float16),
+        (attend, 2, 1, 333, 64, torch.bfloat16),
+        (attend_to_copies, 4, 3, 21, 16, torch.bfloat16),
+        (attend_to_copies, 6, 1, 300, 24, torch.float32),
+    ],
 )
-def test_attention_with_few_queries_is_written_out(function, queries, length):
-    q = randn(2, queries, 4, 16, dtype=torch.bfloat16).transpose(1, 2)
-    k, v = (randn(2, 2, length, 16, dtype=torch.bfloat16) for _ in range(2))
+def test_attention_with_few_queries_is_written_out(function, heads, queries, length, width, dtype):
+    q = randn(2, queries, heads, width, dtype=dtype).transpose(1, 2)
+    k, v = (randn(2, 2, length, width, dtype=dtype) for _ in range(2))
     mask = torch.rand(2, 1, queries, length, device=DEVICE) < 0.5
     mask[0, :, 0] = False
-    actual = compiled(function)(q, k, v, mask)
-    exact = function(q.double(), k.double(), v.double(), mask)
-    eager = function(q, k, v, mask)
-    assert actual.squeeze().stride() == eager.squeeze().stride()
-    assert (actual - exact).abs().max() <= 2 * (eager - exact)[1].abs().max()
-    assert left_to_aten(fuser.report(function, q, k, v, mask)) == []
+    kernels = check_attention(function, q, k, v, mask)
+    (products,) = [
+        kernel
+        for kernel in kernels
+        if "sum" in {op.name for op in kernel.ops} and "max" in {op.name for op in kernel.ops}
+    ][:1]
+    assert products.schedule.count("sched.mma") == (2 if heads > 2 and dtype.itemsize == 2 else 0)
+
+
+def test_attention_reads_only_the_chunks_that_the_mask_allows(monkeypatch):
+    monkeypatch.setattr("fuser.passes.products.few_queries._LARGE_BYTES_PER_SM", 1)
+    q, k, v = (
+        randn(2, heads, length, 64, dtype=torch.bfloat16)
+        for heads, length in [(4, 1), (1, 640), (1, 640)]
+    )
+    position = torch.arange(640, device=DEVICE)
+    mask = torch.stack([position < 70, (position > 400) & (position < 440)])[:, None, None]
+    check_attention(attend, q, k, v, mask)
+    with record_traffic() as traffic:
+        expected = compiled(attend)(q, k, v, mask)
+    assert traffic.loaded.total() < k.nbytes
+    k[0, :, 320:], v[1, :, :320] = torch.nan, torch.nan
+    assert torch.equal(compiled(attend)(q, k, v, mask), expected)
+
+
+@pytest.mark.parametrize("rows, has_bias", [(1, False), (5, True)])
+def test_products_that_share_their_rows_share_a_kernel(rows, has_bias):
+    def project(x, weights, biases):
+        return [F.linear(x, w, bias) for w, bias in zip(weights, biases)]
+
+    def integers(*shape):
+        return torch.randint(-2, 3, shape, device=DEVICE).bfloat16()
+
+    sizes = 300, 140, 137
+    inputs = (
+        integers(1, rows, 512),
+        [integers(n, 512) for n in sizes],
+        [integers(n) if has_bias else None for n in sizes],
+    )
+    torch.testing.assert_close(compiled(project)(*inputs), project(*inputs), rtol=0, atol=0)
+    (graph,) = fuser.report(project, *inputs).graphs
+    assert sum("sum" in {op.name for op in kernel.ops} for kernel in graph.explanation.kernels) == 1
 
 
 def test_attention_that_needs_its_backward_stays_with_the_library():

@@ -1,4 +1,6 @@
-"""Products with few rows, which read each weight once and need no tensor cores."""
+"""Products with few rows, which read each weight once, into registers."""
+
+import re
 
 import pytest
 import torch
@@ -72,7 +74,46 @@ def test_sizes_and_layouts(m, n, k, is_transposed, dtype):
     fd = define(lambda ops, x, w, bias: ops.linear(x, w, bias), inputs, TOY_DEVICE)
     expected = F.linear(*(each.double() for each in inputs)).to(dtype)
     torch.testing.assert_close(fd.execute(inputs)[0], expected, rtol=0, atol=0)
-    assert kinds(fd, inputs) == {"kernel"}
+    is_streamed = dtype is torch.float32 or m == 1 or (k >= 256 and not is_transposed)
+    assert kinds(fd, inputs) == {"kernel" if is_streamed else "library"}
+
+
+@pytest.mark.parametrize(
+    "m, n, k, dtype, is_transposed",
+    [
+        (16, 64, 512, torch.bfloat16, False),
+        (9, 21, 777, torch.bfloat16, False),
+        (2, 9, 2052, torch.bfloat16, False),
+        (1, 40, 272, torch.int8, False),
+        (33, 150, 320, torch.int8, False),
+        (1, 48, 300, torch.int8, True),
+        (20, 35, 257, torch.int8, True),
+    ],
+)
+def test_on_tensor_cores(m, n, k, dtype, is_transposed):
+    w = integers(k, n, dtype=dtype).T if is_transposed else integers(n, k, dtype=dtype)
+    inputs = x, _ = [integers(m, k), w]
+    fd = define(int8_linear if dtype is torch.int8 else linear, inputs, TOY_DEVICE)
+    assert torch.equal(fd.execute(inputs)[0], F.linear(x.double(), w.double()).bfloat16())
+    assert "sched.mma" in fd.explain(inputs).kernels[0].schedule
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("is_written", [False, True])
+def test_only_weights_that_nothing_writes_are_loaded_before_the_wait(rows, is_written):
+    inputs = x, first, second = [integers(*shape) for shape in [(rows, 264), (520, 264), (24, 520)]]
+    hidden = F.linear(x.double(), first.double()).sign()
+    expected = F.linear(hidden, second.double()).bfloat16()
+    with fuser.FusionDefinition() as fd:
+        handles = [fd.from_pytorch(each) for each in inputs]
+        hidden = fd.ops.cast(fd.ops.sign(fd.ops.linear(*handles[:2])), BF16)
+        fd.add_output(fd.ops.linear(hidden, handles[2]))
+        if is_written:
+            fd.add_output(fd.ops.cast(fd.ops.neg(handles[2]), BF16), handles[2])
+    kernels = checked(fd, TOY_DEVICE).explain(inputs).kernels
+    is_early = [bool(re.search("sched.preload .* early", each.schedule)) for each in kernels]
+    assert sum(is_early) == (0 if is_written else 1) and not is_early[0]
+    assert torch.equal(fd.execute(inputs)[0], expected)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -110,10 +151,10 @@ def test_packed_int4_weights_with_group_scales(rows):
 
 
 def test_one_plan_serves_no_more_rows_than_it_streams():
-    w = integers(40, 128)
-    fd = define(linear, [integers(2, 128), w], TOY_DEVICE)
+    w = integers(40, 256)
+    fd = define(linear, [integers(2, 256), w], TOY_DEVICE)
     for rows in (2, 3, 40, 1):
-        x = integers(rows, 128)
+        x = integers(rows, 256)
         assert torch.equal(fd.execute([x, w])[0], F.linear(x.double(), w.double()).bfloat16())
         assert kinds(fd, [x, w]) == {"library" if rows == 40 else "kernel"}
 
@@ -121,7 +162,7 @@ def test_one_plan_serves_no_more_rows_than_it_streams():
 @pytest.mark.parametrize(
     "function, inputs, options",
     [
-        (linear, [meta(16, 4096), meta(4096, 4096)], {}),
+        (linear, [meta(17, 4096), meta(4096, 4096)], {}),
         (lambda ops, x, w: ops.matmul(x, w), [meta(64, 1, 512), meta(1, 512, 512)], {}),
         (linear, [meta(1, 64), meta(64, 64)], {}),
         (linear, [meta(1, 4096), meta(4096, 4096)], {"matmul": "library"}),
@@ -142,10 +183,10 @@ def test_what_stays_with_the_library(function, inputs, options):
         (int4_linear, [meta(1, 8192), meta(4096, 4096, dtype=torch.uint8), meta(4096, 64)], 1),
     ],
 )
-def test_full_sizes_prefetch_before_they_wait_and_do_not_spill(function, inputs, kernels):
+def test_full_sizes_fetch_before_they_wait_and_do_not_spill(function, inputs, kernels):
     sources = [kernel.source for kernel in static(function, inputs).explain(inputs).kernels]
     assert len(sources) == kernels
-    for source in sources:
+    for source, fetch in zip(sources, ["prefetch(", "load_vector<"]):
         body = source[source.index("__global__") :]
-        assert 0 < body.index("prefetch(") < body.index("grid_dependency_wait(")
+        assert 0 < body.index(fetch) < body.index("grid_dependency_wait(")
         assert compile_source(source, 90).local_bytes == 0

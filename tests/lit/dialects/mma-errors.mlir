@@ -1,4 +1,4 @@
-// Schedules that do not fit mma.sync, nested reductions, or the skipping of a block.
+// Schedules that do not fit mma.sync, nested reductions, the skipping of a block, or early loads.
 // RUN: not fuser-opt %s --split-input-file 2>&1 | filecheck %s
 
 // CHECK: error: sched.kernel: sched.mma needs a sum of products of values that are widened from 16 bits
@@ -114,4 +114,14 @@ sched.kernel @k(%x: f32[8, 64], %flags: i1[8], %y: f32[8]) over [i = 8, r = 64] 
   sched.store %sum, %y at i
   sched.loops [i: grid, r: thread]
   sched.skip_unless %flag
+}
+
+// -----
+// CHECK: error: sched.kernel: only a settled argument can be loaded before the previous kernel has ended
+sched.kernel @k(%x: f32[8, 64], %y: f32[8]) over [i = 8, r = 64] settled [] {
+  %v = sched.load %x at 64*i + r : f32
+  %sum = sched.reduce sum %v over [r] : f32
+  sched.store %sum, %y at i
+  sched.loops [i: grid, r: thread]
+  sched.preload %v early
 }

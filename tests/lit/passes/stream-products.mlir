@@ -19,16 +19,16 @@ fusion.func @decoded(%x: bf16[16, 512], %packed: i8[4096, 512]) -> (bf16[16, 409
 }
 
 // -----
-// For weights that need no decoding, the same rows are too many.
+// For weights that need no decoding, these rows are too many.
 // CHECK-LABEL: @plain
 // CHECK-NEXT:    fusion.library linear
-fusion.func @plain(%x: bf16[16, 512], %w: bf16[4096, 512]) -> (bf16[16, 4096]) {
-  %y = fusion.library linear %x, %w : bf16[16, 4096]
+fusion.func @plain(%x: bf16[17, 512], %w: bf16[4096, 512]) -> (bf16[17, 4096]) {
+  %y = fusion.library linear %x, %w : bf16[17, 4096]
   fusion.return %y
 }
 
 // -----
-// CHECK:       fusion.guard m <= 6
+// CHECK:       fusion.guard m <= 16
 // CHECK-LABEL: @guarded
 // CHECK:         fusion.contract
 fusion.hint [m = 2]
@@ -38,11 +38,26 @@ fusion.func @guarded(%x: bf16[m, 512], %w: bf16[4096, 512]) -> (bf16[m, 4096]) {
 }
 
 // -----
+// Products that share their rows become one.
+// CHECK-LABEL: @siblings
+// CHECK:         fusion.cat %wq, %wk dim 0 : bf16[2560, 512]
+// CHECK:         fusion.contract %x
+// CHECK-NOT:     fusion.contract
+// CHECK:         fusion.slice {{.*}} start [0, 2048]
+fusion.func @siblings(%x: bf16[1, 512], %wq: bf16[2048, 512], %wk: bf16[512, 512]) -> (bf16[1, 2048], bf16[1, 512]) {
+  %q = fusion.library linear %x, %wq : bf16[1, 2048]
+  %k = fusion.library linear %x, %wk : bf16[1, 512]
+  fusion.return %q, %k
+}
+
+// -----
+// Each chunk of the keys has a softmax of its own, and a second one weighs the chunks.
 // CHECK-LABEL: @attention
-// CHECK:         fusion.contract %q, {{.*}} : f32[1, 32, 1, 2048]
-// CHECK:         fusion.cast %bias
-// CHECK:         fusion.max
-// CHECK:         fusion.contract {{.*}} : f32[1, 32, 1, 64]
+// CHECK:         fusion.contract {{.*}} : f32[1, 32, 16, 1, 128]
+// CHECK:         fusion.max {{.*}} dims [4]
+// CHECK:         fusion.contract {{.*}} : f32[1, 32, 16, 1, 64]
+// CHECK:         fusion.boundary
+// CHECK:         fusion.max {{.*}} dims [2]
 // CHECK-NOT:     fusion.opaque
 fusion.func @attention(%q: bf16[1, 32, 1, 64], %k: bf16[1, 8, 2048, 64], %v: bf16[1, 8, 2048, 64], %bias: bf16[1, 1, 1, 2048]) -> (bf16[1, 32, 1, 64]) {
   %y, %sums = fusion.opaque "aten._scaled_dot_product_cudnn_attention.default" %q, %k, %v, %bias arguments "x0, x1, x2, attn_bias=x3, compute_log_sumexp=False, scale=0.5" unpacks : bf16[1, 32, 1, 64], f32[1, 32, 1]

@@ -1,0 +1,61 @@
+"""Starts the loads of a streamed product ahead of their use, so that memory stays busy between
+the iterations of its loop, and between the previous kernel and this one."""
+
+from __future__ import annotations
+
+from xdsl.ir import Operation
+
+from fuser.dialects.common.integers import ceil_div
+from fuser.dialects.sched.body import LoadOp
+from fuser.dialects.sched.schedule import Binding, EarlyFetchOp, Memory, PreloadOp
+from fuser.passes.heuristics.problem import Problem
+from fuser.passes.heuristics.streamed import StreamedProduct
+from fuser.passes.heuristics.tiling import Tiling
+
+_WAVE_THREADS_PER_SM = 1024
+
+
+def streams(problem: Problem) -> bool:
+    """Whether the kernel's time goes to matrices that the kernel before it is unlikely to write."""
+    return bool(problem.flow.nested or StreamedProduct.of(problem))
+
+
+def loads_ahead(problem: Problem, tiling: Tiling, is_dependent_launch: bool) -> list[Operation]:
+    """Registers are worth far more than the L2 cache, which is not much faster than memory."""
+    flow, product = problem.flow, StreamedProduct.of(problem)
+    matrices = [access.op for access in problem.bulk_loads if flow.is_plain_load(access.op)]
+    if not (matrices and (product or flow.nested)):
+        return []
+    starts_early = is_dependent_launch and problem.device.has_dependent_launch
+    values, steps = [op.results[0] for op in matrices], list[Operation]()
+    if product and _fits_registers(product, tiling):
+        settled = _settled_loads(product, tiling)
+        if starts_early and set(matrices) <= set(settled):
+            return [PreloadOp.of([op.result for op in settled], early=True)]
+        if tiling.mmas:
+            steps.append(PreloadOp.of(values))
+    if starts_early and not tiling.skips_unless:
+        threads = min(_WAVE_THREADS_PER_SM // (2 if tiling.mmas else 1), problem.device.sm_threads)
+        wave = problem.device.sms * ceil_div(threads, tiling.threads)
+        steps.append(EarlyFetchOp.of(values, blocks=wave))
+    return steps
+
+
+def _fits_registers(product: StreamedProduct, tiling: Tiling) -> bool:
+    """A loop takes two sets of them, which those that decode weights cannot spare."""
+    problem, dimensions = product.problem, (tiling.outer, tiling.inner, *tiling.sharing)
+    is_staged = tiling.is_buffered or tiling.shares_weights or tiling.keep is Memory.SHARED
+    if is_staged or tiling.inner.vectorization.is_peeled:
+        return False
+    looped = [each for each in dimensions if each.rest is Binding.SERIAL or each.batch > 1]
+    is_one_walk = not problem.walks_rows_again and all(k.axes == problem.reduced for k in looped)
+    return not looped or (is_one_walk and product.has_plain_weights)
+
+
+def _settled_loads(product: StreamedProduct, tiling: Tiling) -> list[LoadOp]:
+    """Those along the row, such as the weights and a norm's gain."""
+    problem, flow = product.problem, product.problem.flow
+    loads = (op for op in flow.ops if isinstance(op, LoadOp) and flow.is_plain_load(op))
+    along = (op for op in loads if flow.axes(op) & flow.reduced and op.buffer in problem.settled)
+    is_held = tiling.keep is not None
+    return [op for op in along if is_held or op not in product.prologue]

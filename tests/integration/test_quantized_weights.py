@@ -1,0 +1,88 @@
+"""Quantised weights in plain torch are decoded in registers, and multiplied on tensor cores."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE
+from support.backend import compiled, fresh_dynamo  # noqa: F401
+
+import fuser
+
+N, K, GROUP = 280, 512, 64
+
+
+def bytes_(*shape):
+    return torch.randint(256, shape, device=DEVICE).to(torch.uint8)
+
+
+def interleaved(*parts):
+    return torch.stack(parts, -1).view(N, -1, GROUP)
+
+
+def int8(packed, scales, offsets):
+    return packed.view(N, -1, GROUP).to(scales.dtype)
+
+
+def uint8_with_scales(packed, scales, offsets):
+    return (packed.view(N, -1, GROUP).to(scales.dtype) - 128) * scales
+
+
+def nibbles(packed, scales, offsets):
+    return (interleaved(packed & 15, packed >> 4).to(scales.dtype) - 8) * scales
+
+
+def signed_nibbles(packed, scales, offsets):
+    return interleaved(packed << 4 >> 4, packed >> 4).to(scales.dtype) * scales
+
+
+def nibbles_with_offsets(packed, scales, offsets):
+    return interleaved(packed >> 4, packed & 15).to(scales.dtype) * scales + offsets
+
+
+def nibbles_of_words(packed, scales, offsets):
+    shifts = torch.arange(0, 32, 4, device=packed.device, dtype=torch.int32)
+    return ((packed[..., None] >> shifts & 15) - 7).view(N, -1, GROUP).to(scales.dtype) * scales
+
+
+def crumbs(packed, scales, offsets):
+    return interleaved(*(packed >> shift & 3 for shift in (0, 2, 4, 6))).to(scales.dtype) * scales
+
+
+def wrapping_nibbles(packed, scales, offsets):
+    """In uint8, the levels below 8 wrap around."""
+    return (interleaved(packed & 15, packed >> 4) - 8).to(scales.dtype) * scales
+
+
+def float8(packed, scales, offsets):
+    return packed.view(N, -1, GROUP).to(scales.dtype) * scales
+
+
+FORMATS = {
+    int8: lambda: bytes_(N, K).view(torch.int8),
+    uint8_with_scales: lambda: bytes_(N, K),
+    nibbles: lambda: bytes_(N, K // 2),
+    signed_nibbles: lambda: bytes_(N, K // 2).view(torch.int8),
+    nibbles_with_offsets: lambda: bytes_(N, K // 2),
+    nibbles_of_words: lambda: bytes_(N, K // 2).view(torch.int32),
+    crumbs: lambda: bytes_(N, K // 4),
+    wrapping_nibbles: lambda: bytes_(N, K // 2),
+    float8: lambda: (bytes_(N, K) % 17).to(torch.float8_e4m3fn),
+}
+
+
+@pytest.mark.parametrize("dtype, rows", [(torch.bfloat16, 9), (torch.float16, 1)])
+@pytest.mark.parametrize("decode", FORMATS)
+def test_a_format(decode, dtype, rows):
+    def layer(x, *weights):
+        return F.linear(x, decode(*weights).flatten(1))
+
+    # With these small values, every sum is exact in any order.
+    x = torch.randint(-1, 2, (rows, K), device=DEVICE).to(dtype)
+    scales = 2.0 ** torch.randint(-2, 1, (N, K // GROUP, 1), device=DEVICE)
+    weights = FORMATS[decode](), scales.to(dtype), torch.randint_like(scales, -4, 4).to(dtype)
+    expected = F.linear(x.double(), decode(*weights).flatten(1).double()).to(dtype)
+    assert torch.equal(compiled(layer)(x, *weights), expected)
+    (graph,) = fuser.report(layer, x, *weights).graphs
+    (kernel,) = graph.explanation.kernels
+    assert "sched.mma" in kernel.schedule and not graph.left_to_aten
+    assert ("masked_pair" in kernel.source) == (decode is not float8)
