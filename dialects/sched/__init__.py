@@ -2,7 +2,16 @@
 
 from xdsl.ir import Dialect
 
-from fuser.dialects.sched import body, device, kernel, mma, params, schedule, tensor_cores
+from fuser.dialects.sched import (
+    body,
+    chain_ops,
+    device,
+    kernel,
+    mma,
+    params,
+    schedule,
+    tensor_cores,
+)
 
 Sched = Dialect(
     "sched",
@@ -17,6 +26,9 @@ Sched = Dialect(
         body.HoldsOp,
         body.SubscriptOp,
         body.ContractOp,
+        chain_ops.SoftmaxOp,
+        chain_ops.TotalOp,
+        chain_ops.ListedOp,
         body.ReduceOp,
         body.ScanOp,
         body.SortOp,
@@ -42,6 +54,7 @@ Sched = Dialect(
         tensor_cores.TensorizeOp,
         tensor_cores.PlaceOp,
         tensor_cores.PersistOp,
+        chain_ops.WalkOp,
     ],
     [schedule.LoopsAttr, params.SettingsAttr],
 )

@@ -46,6 +46,8 @@ from fuser.dialects.sched.body import (
     StoreOp,
     SubscriptOp,
 )
+from fuser.dialects.sched.chain_ops import OwnAxisOp
+from fuser.dialects.sched.chains import is_chain, verify_chain
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.device import DeviceSpec, device_spec_of
 from fuser.dialects.sched.mma import MmaOp, verify_mmas
@@ -77,6 +79,7 @@ _BODY_OPS = (
     MaskedOp,
     IndexOp,
     ContractOp,
+    OwnAxisOp,
     RowOp,
     ScheduleOp,
 )
@@ -125,8 +128,9 @@ class KernelOp(IRDLOperation):
 
     @property
     def extents(self) -> dict[str, Expr]:
-        """Those of the axes, and of the axes that products sum over."""
-        return self.axes | {op.axis: op.length for op in self.ops_of(ContractOp)}
+        """Those of the axes, and of the axes that products and chains run along."""
+        own = (op for op in self.block.ops if isinstance(op, ContractOp | OwnAxisOp))
+        return self.axes | {op.axis: op.length for op in own}
 
     @property
     def settled_arguments(self) -> list[SSAValue]:
@@ -187,6 +191,9 @@ class KernelOp(IRDLOperation):
         self._verify_body()
         module = self.parent_op()
         assert isinstance(module, ModuleOp)
+        if is_chain(self.block):
+            verify_chain(self.axes, self.block, self.nest())
+            return
         flow, nest = self.dataflow(), self.nest()
         _verify_launch(nest, device_spec_of(module), has_mma=bool(self.ops_of(MmaOp)))
         if self.is_scheduled:

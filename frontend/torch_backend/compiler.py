@@ -14,6 +14,7 @@ from torch import fx
 from fuser.frontend.torch_backend import aten, cache_keys, tracing_faults
 from fuser.frontend.torch_backend.aten.random import drawing_as_eager
 from fuser.frontend.torch_backend.aten_compiler import AtenCompiler
+from fuser.frontend.torch_backend.attention import fuse_attention
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
 from fuser.frontend.torch_backend.input_views import InputViews
 from fuser.frontend.torch_backend.options import Options
@@ -121,6 +122,7 @@ class Compiler(AtenCompiler):
         aten.share_random_keys(module.graph)
         merge_equal_nodes(module.graph)
         aten.save_less_for_pooling(module.graph)
+        fuse_attention(module, self._is_fusible, self.options.matmul)
 
     def _partition(
         self, joint: fx.GraphModule, inputs: Any, **settings: Any

@@ -14,21 +14,26 @@ from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.kernels.axes import coalesce, order_by_stride, rename
 from fuser.passes.kernels.body import BodyBuilder
+from fuser.passes.kernels.chains import chain_body, needs_chain_body
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.space import Homes, Space
 
 
 def build_kernel(name: str, segment: Segment, facts: Facts) -> KernelOp:
     """Raises `Unfusable` if the segment's ops cannot share a kernel."""
+    axes, body = (chain_body if needs_chain_body(segment) else _plain_body)(segment, facts)
+    axes = order_by_stride(coalesce(axes, body, facts.known), body, facts)
+    mark_carried(axes, body)
+    return KernelOp.get(name, rename(axes, body, facts), body)
+
+
+def _plain_body(segment: Segment, facts: Facts) -> tuple[dict[str, Expr], Block]:
     space = Space(segment, facts)
     while True:
         known = facts.known.over(space.axes)
         body = BodyBuilder(segment, Homes(segment, space, known), known).block
         if not space.refine([expr for op in body.ops for expr in exprs_of(op)], known):
-            break
-    axes = order_by_stride(coalesce(space.axes, body, facts.known), body, facts)
-    mark_carried(axes, body)
-    return KernelOp.get(name, rename(axes, body, facts), body)
+            return space.axes, body
 
 
 def mark_carried(axes: dict[str, Expr], body: Block) -> None:
