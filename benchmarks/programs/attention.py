@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from programs.common import DEVICE, inference, program, randn, training
+from programs.common import program, randn, training
 
 
 def qkv(*shape):
@@ -53,14 +53,3 @@ def flex_window_train(compiler, batch, heads, length, width):
         return flex_attention(q, k, v, alibi, mask)
 
     return training(compiler, attend, *qkv(batch, heads, length, width))
-
-
-@program(full=(8, 32, 8, 8192, 128), tiny=(1, 4, 2, 8, 8))
-def decode_attention(compiler, batch, heads, kv_heads, length, width):
-    def attend(q, k, v, position):
-        mask = torch.arange(length, device=q.device)[None] <= position
-        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-
-    q = randn(batch, heads, 1, width)
-    k, v = (randn(batch, kv_heads, length, width) for _ in range(2))
-    return inference(compiler, attend, q, k, v, torch.tensor([length - 2], device=DEVICE))

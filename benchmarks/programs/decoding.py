@@ -32,18 +32,21 @@ def int4_weights(compiler, m, n, k, group):
     return inference(compiler, layer, randn(m, k), packed, randn(n, k // group, scale=1e-2))
 
 
-@program(full=(8, HEADS, KV_HEADS, 8192, 128), tiny=(1, 4, 2, 20, 8))
-def decode_attention_tenth(compiler, batch, heads, kv_heads, length, width):
-    """`decode_attention` when a tenth of the cache is filled."""
-
+@program(full=(8, HEADS, KV_HEADS, 8192, 128), tiny=(1, 4, 2, 8, 8))
+def decode_attention(compiler, batch, heads, kv_heads, length, width, filled=1.0):
     def attend(q, k, v, position):
         mask = torch.arange(length, device=q.device)[None] <= position
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
     q = randn(batch, heads, 1, width)
     k, v = (randn(batch, kv_heads, length, width) for _ in range(2))
-    position = torch.tensor([length // 10], device=DEVICE)
-    return inference(compiler, attend, q, k, v, position, floor_bytes=2 * k.nbytes // 10)
+    position = torch.tensor([int(length * filled) - 2], device=DEVICE)
+    return inference(compiler, attend, q, k, v, position, floor_bytes=int(2 * k.nbytes * filled))
+
+
+@program(full=(8, HEADS, KV_HEADS, 8192, 128), tiny=(1, 4, 2, 40, 8))
+def decode_attention_tenth(compiler, *sizes):
+    return decode_attention(compiler, *sizes, filled=0.1)
 
 
 @program(full=(1, 16, 2048, 8192, 128256, 2048), tiny=(1, 1, 64, 64, 64, 8))

@@ -69,6 +69,8 @@ def _tiling(product: StreamedProduct) -> Tiling | None:
     sharing = [Dimension(product.row_axes, unroll=rows), *packing] if product.row_axes else packing
     matrix = problem.sharing_loads({axis for each in sharing for axis in each.axes}, rows)
     if problem.walks_rows_again:
+        if not product.has_plain_weights:
+            return None  # Decoding leaves no time for a norm, and tensor cores take none.
         tiling = (
             (_held if product.is_inner else _held_across)(matrix, product) if rows == 1 else None
         )

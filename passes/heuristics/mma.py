@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.dialects.common.expr import Expr
-from fuser.dialects.common.integers import previous_power_of_two
+from fuser.dialects.common.integers import ceil_div, previous_power_of_two
 from fuser.dialects.sched.dataflow import producer
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.mma import LANE_DEPTH, LANES, PAIR, QUADS, factor_dtype
@@ -34,6 +34,7 @@ _MIN_WARPS = 4
 _MAX_WARPS = 8
 _MAX_CLUSTER = 8
 _MAX_SUMS = 32  # Each takes a register, and a slot of shared memory for each warp.
+_MAX_TILES = 16  # Those of the other factor, for all sums. Further blocks take any more.
 _LONG_ROWS_PER_SM = 64
 _SM_THREADS = 512  # These have 128 registers each.
 _MOST_SM_THREADS = 896  # These have 72.
@@ -56,7 +57,7 @@ def on_tensor_cores(product: StreamedProduct) -> Tiling | None:
     matrix = problem.sharing_loads({*rows, *(each.axes[0] for each in packing)}, count)
     # With no rows to take, the lanes run along the sum themselves.
     depth, columns = (BY_DEPTH, (BY_LANE.name, BY_PAIR.name)) if rows else (BY_LANE, ())
-    tiles = count // _COLUMNS
+    tiles = min(count // _COLUMNS, max(_MAX_TILES // len(sums), 1))
     tiling = (_along if product.is_inner else _across)(matrix, product, across, depth, tiles)
     tokens = Dimension(rows, fragment=[BY_PAIR, BY_LANE], unroll=tiles)
     batches = Dimension([axis for axis in matrix.kept if axis not in across])
@@ -80,33 +81,33 @@ def _along(
     matrix: Problem, product: StreamedProduct, across: list[str], depth: Digit, tiles: int
 ) -> Tiling:
     """The vectors run along the sum. A warp takes a few hundred bytes of each row at once."""
-    vectorization, sums = matrix.vectorization(matrix.reduced), len(product.sums)
-    # The other factor is read again for each tile of the weights, so it should be the smaller.
-    is_wide = sums == 1 and (tiles > 2 or product.is_packed or tiles > matrix.itemsize)
-    is_long = is_wide and matrix.at_least(
-        matrix.extent(matrix.kept), matrix.device.sms * _LONG_ROWS_PER_SM
-    )
-    own = PAIR * (2 if is_long else 1)
-    least = max(LANE_DEPTH // vectorization.width, 1 if tiles > 4 else 2)
-    is_crowded = tiles > 2 or product.is_packed  # The other factor takes most of the registers.
-    steps = least if is_crowded else max(_VECTORS_IN_FLIGHT // (own * sums), least)
+    vectorization, device = matrix.vectorization(matrix.reduced), matrix.device
+    own, steps = _loads(matrix, product, tiles)
+    least_steps = ceil_div(LANE_DEPTH, vectorization.width)
     weights = Dimension(across, fragment=[BY_QUAD], unroll=own)
-    summed = Dimension(
-        matrix.reduced, vectorization, fragment=[depth], unroll=steps, is_blocked=True
-    )
-    summed = _shared_out(matrix, weights, summed)
+    summed = Dimension(matrix.reduced, vectorization, fragment=[depth], is_blocked=True)
+    summed = _shared_out(matrix, weights, replace(summed, unroll=max(steps, least_steps)))
     threads = _sm_threads(2 * tiles if product.is_packed else tiles)
     # A second wave that is mostly empty costs more than half the loads in flight do.
-    all_threads = _blocks(matrix, weights) * summed.threads * WARP
-    if product.has_plain_weights and steps > least and tiles <= 2:
-        waves = matrix.bucket(
-            all_threads, [matrix.device.sms * n for n in (threads, _MOST_SM_THREADS)]
-        )
-        if waves == matrix.device.sms * _MOST_SM_THREADS:
+    if product.has_plain_weights and steps // 2 >= max(least_steps, 2):
+        waves = [device.sms * threads, device.sms * _MOST_SM_THREADS]
+        if matrix.bucket(_blocks(matrix, weights) * summed.threads * WARP, waves) == waves[1]:
             summed, threads = replace(summed, unroll=steps // 2), _MOST_SM_THREADS
-    return Tiling(
-        Scheduler.INNER_REDUCTION, weights, summed, occupancy=_occupancy(matrix, summed, threads)
-    )
+    occupancy = _occupancy(matrix, summed, threads)
+    return Tiling(Scheduler.INNER_REDUCTION, weights, summed, occupancy=occupancy)
+
+
+def _loads(matrix: Problem, product: StreamedProduct, tiles: int) -> tuple[int, int]:
+    """How many rows of each matrix a thread loads at once, and how many vectors of each row."""
+    sums, rows = len(product.sums), PAIR
+    is_crowded = tiles > 2 or product.is_packed  # The other factor takes most of the registers.
+    # That is read again for each tile of the weights, so it should have the fewer bytes.
+    if sums == 1 and (is_crowded or tiles > matrix.itemsize):
+        is_long = matrix.at_least(matrix.extent(matrix.kept), matrix.device.sms * _LONG_ROWS_PER_SM)
+        rows *= 2 if is_long else 1
+    if is_crowded:
+        return rows, 1 if tiles > 4 or (product.is_packed and sums > 1) else 2
+    return rows, max(_VECTORS_IN_FLIGHT // (rows * sums), 2)
 
 
 def _across(

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from xdsl.dialects import gpu, memref, scf
-from xdsl.dialects.builtin import VectorType, bf16
 from xdsl.ir import Block, Operation
 
 from fuser.dialects import cuda, ptx
@@ -231,7 +230,7 @@ class _Warp(BlockGroup):
         if isinstance(op, memref.AllocaOp):
             self._locals.append(local := super()._op(op, args))
             return local
-        if op.dialect_name() != "ptx":
+        if op.dialect_name() != "ptx" or isinstance(op, ptx.MmaOp):
             return super()._op(op, args)
         if not isinstance(op, (*_BY_ANY_LANES, ptx.WarpIdOp)) and not self._active.all():
             raise SimulationError(f"divergent {op.name}: only some lanes of a warp reach it")
@@ -266,8 +265,6 @@ class _Warp(BlockGroup):
                 for array, addresses, values in self._copy_groups.wait(op.pending.data):
                     memory.finish_copy(self.party, _words(addresses))
                     array.elements(memory)[addresses // values.itemsize] = values
-            case ptx.MmaOp():
-                self._multiply_in_warp(op, *args)
             case ptx.WgmmaOp():
                 self._multiply(op, *args)
             case ptx.RegisterWgmmaOp():
@@ -402,20 +399,6 @@ class _Warp(BlockGroup):
         addresses = array.addresses(offset + np.arange(vector))
         self.block.memory.start_copy(self.party, _words(addresses), array.name)
         self._copy_groups.open.append((array, addresses, values))
-
-    def _multiply_in_warp(
-        self, op: ptx.MmaOp, sums: LocalArray, first: Array, lhs: LocalArray, *rhs: Any
-    ) -> None:
-        def factor(registers: LocalArray, start: int, count: int) -> Array:
-            pairs = np.stack([self._read_local(registers, start + n) for n in range(count)])
-            return torch.from_numpy(pairs.view(np.int16)).view(dtype).float().numpy()
-
-        dtype = (
-            torch.bfloat16 if cuda.element_type(op.lhs) == VectorType(bf16, [2]) else torch.float16
-        )
-        a, b = matrices.mma_factors(factor(lhs, 0, 4), factor(rhs[0], self._uniform(rhs[1]), 2))
-        for slot, terms in enumerate((a @ b)[matrices.accumulator_places(8)], self._uniform(first)):
-            self._write_local(sums, slot, self._read_local(sums, slot) + terms, 1)
 
     def _multiply(
         self, op: ptx.WgmmaOp, sums: LocalArray, first: Array, a: Array, b: Array, adds: Array

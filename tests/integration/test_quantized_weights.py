@@ -86,3 +86,19 @@ def test_a_format(decode, dtype, rows):
     (kernel,) = graph.explanation.kernels
     assert "sched.mma" in kernel.schedule and not graph.left_to_aten
     assert ("masked_pair" in kernel.source) == (decode is not float8)
+
+
+def test_a_norm_does_not_keep_packed_weights_from_tensor_cores():
+    def layer(x, gain, packed, scales):
+        levels = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), -1, 128)
+        return F.linear(
+            F.rms_norm(x, gain.shape, gain), ((levels.to(x.dtype) - 8) * scales).flatten(1)
+        )
+
+    x, gain, scales = (
+        torch.empty(s, dtype=torch.bfloat16, device="meta")
+        for s in [(1, 2048), 2048, (4096, 16, 1)]
+    )
+    packed = torch.empty(4096, 1024, dtype=torch.uint8, device="meta")
+    (graph,) = fuser.report(layer, x, gain, packed, scales).graphs
+    assert "sched.mma" in graph.explanation.kernels[-1].schedule
