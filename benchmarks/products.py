@@ -1,10 +1,16 @@
 """Times generated matrix products beside cuBLAS, on drawn shapes of real layers. Needs an H100.
 
-python benchmarks/products.py [--layers 16] [--seed 0] [--fp8] [--json FILE]
+python benchmarks/products.py [--layers 16] [--seed 0] [--suite bfloat16] [--json FILE]
 
 Each layer gives three bare products: forward, and the gradients of its input and of its weight.
 Those are timed as `matmul="generated"`. It also gives two with an epilogue, timed as `"auto"`.
-With `--fp8`, the products are `torch._scaled_mm` under torch.compile, forward only.
+The other suites:
+
+    fp8       `torch._scaled_mm` under torch.compile, forward only
+    tf32      float32 under torch.compile, where tf32 is allowed, forward only
+    grouped   the three bare products with 8 to 128 experts, beside `torch._grouped_mm`
+    mma.sync  the three bare products, from rows that are 8 bytes off the alignment that TMA needs
+
 Several processes compile at once, and time one after another.
 """
 
@@ -14,6 +20,8 @@ import multiprocessing
 import os
 import random
 import statistics
+from functools import partial
+from math import prod
 from pathlib import Path
 
 import torch
@@ -64,15 +72,29 @@ FUSED = {
     "bias, gelu": ("mk nk n", bias_gelu),
     "swiglu": ("mk nk nk", swiglu),
     "swiglu gradient": ("mk kn mn mn", swiglu_gradient),
+    "scaled factor": (
+        "mk k nk",
+        lambda ops, x, gain, w: [ops.linear(ops.cast(ops.relu(ops.mul(x, gain)), BF16), w)],
+    ),
     "two products": (
         "mk kn mk kn",
         narrowed(lambda ops, a, b, c, d: ops.add(ops.matmul(a, b), ops.matmul(c, d))),
     ),
 }
-SCALED_BARE = "scaled by tensor", "scaled by row"
+GROUPED = {
+    "grouped forward": lambda x, w, dy: (x, w.mT),
+    "grouped input gradient": lambda x, w, dy: (dy, w),
+    "grouped weight gradient": lambda x, w, dy: (dy.T, x),
+}
+SCALED_BARE = "scaled by tensor", "scaled by row", "scaled, precise"
 SCALED_FUSED = {
     "fp8 residual": lambda linear, residual: linear(0) + residual,
     "fp8 swiglu": lambda linear, residual: F.silu(linear(0)) * linear(1),
+}
+TF32 = {
+    "tf32 forward": lambda x, w, residual: F.linear(x, w),
+    "tf32 residual": lambda x, w, residual: F.linear(x, w) + residual,
+    "tf32 gelu": lambda x, w, residual: F.gelu(F.linear(x, w)),
 }
 
 
@@ -106,11 +128,14 @@ def share(gpu):
     GPU = gpu
 
 
-def measure(job):
+def measure(job, offset=0):
     name, sizes = job
     operands, function = (BARE | FUSED)[name]
     shapes = [[sizes[letter] for letter in word] for word in operands.split()]
-    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+    memory = (
+        torch.empty(prod(shape) + offset, dtype=torch.bfloat16, device="cuda") for shape in shapes
+    )
+    inputs = [each[offset:].view(shape) for each, shape in zip(memory, shapes)]
     modes = "library", "generated" if name in BARE else "auto"
     library, ours = definitions = [define(function, inputs, mode) for mode in modes]
     kernels = [fd.explain(inputs).kernels for fd in definitions][1]
@@ -139,37 +164,95 @@ def measure_scaled(job):
     finish = SCALED_FUSED.get(name, lambda linear, residual: linear(0))
 
     def layer(x, weights, scales, residual):
-        options = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
+        options = {"out_dtype": torch.bfloat16, "use_fast_accum": name != "scaled, precise"}
         return finish(lambda i: torch._scaled_mm(x, weights[i].T, *scales, **options), residual)
 
-    torch.compiler.reset()
-    modes = "library", "auto" if name in SCALED_FUSED else "generated"
-    runs = [
-        torch.compile(
-            layer, backend="fuser", dynamic=False, options={"matmul": mode, "strict": True}
-        )
-        for mode in modes
-    ]
     with GPU:
         x, *weights = (randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n, n))
         shapes = [(m, 1), (1, n)] if is_by_row else [(), ()]
         scales = [(1 + torch.rand(shape, device="cuda")) * k**-0.25 for shape in shapes]
         inputs = x, weights, scales, randn(m, n)
         torch.cuda.synchronize()
+
+    def exact():
+        by_row = scales[0][:128] if is_by_row else scales[0]
+        return x[:128].double() @ weights[0].double().T * scales[1] * by_row
+
+    return measure_compiled(job, layer, inputs, exact if name in SCALED_BARE else None)
+
+
+def measure_tf32(job):
+    name, sizes = job
+    torch.set_float32_matmul_precision("high")
+    with GPU:
+        x, w, _ = inputs = [
+            torch.randn([sizes[letter] for letter in word], device="cuda")
+            for word in ("mk", "nk", "mn")
+        ]
+        torch.cuda.synchronize()
+    exact = (lambda: x[:128].double() @ w.double().T) if name == "tf32 forward" else None
+    return measure_compiled(job, TF32[name], inputs, exact)
+
+
+def measure_compiled(job, layer, inputs, exact):
+    """A product is bare if `exact` gives its first 128 rows in float64."""
+    name, sizes = job
+    torch.compiler.reset()
+    runs = [
+        torch.compile(
+            layer, backend="fuser", dynamic=False, options={"matmul": mode, "strict": True}
+        )
+        for mode in ("library", "generated" if exact else "auto")
+    ]
     # These calls compile, so they hold no lock. They are too brief to move another job's median.
     theirs, ours = (run(*inputs) for run in runs)
     with torch.autograd.profiler.profile() as profiler:
         runs[1](*inputs)
     calls = {event.name for event in profiler.function_events}
-    row = {"name": name, **sizes, "is_generated": "aten::_scaled_mm" not in calls}
+    row = {
+        "name": name,
+        **sizes,
+        "is_generated": calls.isdisjoint(["aten::_scaled_mm", "aten::mm"]),
+    }
     with GPU:
         assert (ours - theirs).float().norm() < 0.01 * theirs.float().norm(), f"{job}: wrong"
-        if name in SCALED_BARE:
-            exact = x[:128].double() @ weights[0].double().T * scales[1]
-            exact *= scales[0][:128] if is_by_row else scales[0]
-            errors = [(output[:128] - exact).norm().item() for output in (ours, theirs)]
+        if exact:
+            errors = [(output[:128] - exact()).norm().item() for output in (ours, theirs)]
             row["error_ratio"] = errors[0] / errors[1]
         times = [device_seconds(lambda run=run: run(*inputs), 3) for run in runs]
+    return row | compared(*times)
+
+
+def measure_grouped(job):
+    name, sizes = job
+    m, n, k = (sizes[letter] for letter in "mnk")
+    generator = torch.Generator().manual_seed(m)
+    groups = max(count for count in (8, 32, 128) if count == 8 or count * n * k <= MAX_ELEMENTS)
+    shares = (0.3 + torch.rand(groups, generator=generator)).cumsum(0)
+    with GPU:
+        ends = (shares / shares[-1] * m).round().int().cuda()
+        inputs = [*GROUPED[name](randn(m, k), randn(groups, n, k), randn(m, n)), ends]
+        torch.cuda.synchronize()
+    fd = define(lambda ops, *x: [ops.grouped_mm(*x)], inputs, "generated")
+    kernels = fd.explain(inputs).kernels
+    row = {"name": name, **sizes, "groups": groups, "is_generated": bool(kernels)}
+    row["registers"] = [kernel.registers for kernel in kernels]  # waits for NVRTC
+    runs = partial(F.grouped_mm, *inputs[:2], offs=ends), lambda: fd.execute(inputs)[0]
+    with GPU:
+        theirs, ours = (run() for run in runs)
+        assert torch.equal(ours, runs[1]()), f"{row}: two runs differ"
+        torch.testing.assert_close(ours, theirs, rtol=0.03, atol=0.03 * theirs.std().item())
+        (a, b, _), end = inputs, int(ends[0])
+        first = 0 if b.ndim == 2 else slice(end)
+        exact = (
+            a[:, :end].double() @ b[:end].double()
+            if b.ndim == 2
+            else a[:end].double() @ b[0].double()
+        )
+        errors = [(output[first] - exact).norm().item() for output in (ours, theirs)]
+        row["error_ratio"] = errors[0] / errors[1]
+        del theirs, ours
+        times = [device_seconds(run, 3) for run in runs]
     return row | compared(*times)
 
 
@@ -189,31 +272,43 @@ def summary(title, rows):
     )
 
 
+# Each has the function that measures a product, and one that gives those of a layer.
+SUITES = {
+    "bfloat16": (measure, lambda rng: [*BARE, *rng.sample([*FUSED], 2)]),
+    "fp8": (measure_scaled, lambda rng: [*SCALED_BARE, *SCALED_FUSED]),
+    "tf32": (measure_tf32, lambda rng: TF32),
+    "grouped": (measure_grouped, lambda rng: GROUPED),
+    "mma.sync": (partial(measure, offset=4), lambda rng: BARE),
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--fp8", action="store_true", help="scaled products of 8-bit floats")
+    parser.add_argument("--suite", choices=SUITES, default="bfloat16")
+    parser.add_argument("--processes", type=int, default=min(len(os.sched_getaffinity(0)), 12))
     parser.add_argument("--json", type=Path, help="writes the rows there")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     rng = random.Random(args.seed)
     layers = draw_layers(args.layers, rng)
-    jobs = [(name, sizes) for sizes in layers for name in (*BARE, *rng.sample([*FUSED], 2))]
-    if args.fp8:
-        jobs = [(name, sizes) for sizes in layers for name in (*SCALED_BARE, *SCALED_FUSED)]
+    function, names = SUITES[args.suite]
+    jobs = [(name, sizes) for sizes in layers for name in names(rng)]
     context = multiprocessing.get_context("spawn")
-    with context.Pool(min(len(os.sched_getaffinity(0)), 12), share, (context.Lock(),)) as pool:
-        rows = pool.map(measure_scaled if args.fp8 else measure, jobs, 1)
-    print(f"{'':18}{'m':>7}{'n':>7}{'k':>7}{'library us':>12}{'us':>9}{'speed':>7}")
-    for row in rows:
-        line = "{name:18}{m:7}{n:7}{k:7}{library_us:12.1f}{us:9.1f}{speed:7.2f}".format(**row)
-        print(line, "" if row["is_generated"] else "library")
+    rows = []
+    print(f"{'':24}{'m':>7}{'n':>7}{'k':>7}{'library us':>12}{'us':>9}{'speed':>7}")
+    with context.Pool(args.processes, share, (context.Lock(),)) as pool:
+        for row in pool.imap(function, jobs):
+            rows.append(row)
+            line = "{name:24}{m:7}{n:7}{k:7}{library_us:12.1f}{us:9.1f}{speed:7.2f}".format(**row)
+            print(line, "" if row["is_generated"] else "library")
     bare = [row for row in rows if "error_ratio" in row]
     print(summary("bare", bare))
     print(f"error against float64: at most {max(r['error_ratio'] for r in bare):.2f} of cuBLAS's")
-    print(summary("with epilogues", [row for row in rows if row not in bare]))
+    if fused := [row for row in rows if row not in bare]:
+        print(summary("with epilogues", fused))
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
 

@@ -28,6 +28,11 @@ FUSIONS = {
         torch.bfloat16,
         [None, "rows_over_threads", "wide_accesses", "row_in_shared_memory", "row_in_registers"],
     ),
+    "product": (
+        [(8192, 4096), (4096, 4096)],
+        torch.bfloat16,
+        ["tensor_cores", "tma_loads", "deep_ring", "cluster"],
+    ),
 }
 
 

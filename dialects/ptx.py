@@ -270,7 +270,8 @@ class MbarrierWaitOp(GpuLevelOp):
 @irdl_op_definition
 class TmaLoadOp(GpuLevelOp):
     """Starts to copy a box to shared memory, with zeros for what lies outside the tensor. The
-    mbarrier counts the bytes. Both reach each of the cluster's `blocks`, if that is over 1."""
+    mbarrier counts the bytes. Both reach each of the cluster's `blocks`, if that is over 1.
+    Elements of f32 are rounded to tf32."""
 
     name = "ptx.tma_load"
     map = operand_def(TensorMapType)
@@ -421,7 +422,7 @@ class DescriptorOp(GpuLevelOp):
 
 WGMMA_MAX_COLUMNS = 256
 WGMMA_DEPTH_BYTES = 32
-WGMMA_DTYPES = ("bf16", "f16", "e4m3")
+WGMMA_DTYPES = ("bf16", "f16", "e4m3", "tf32")
 
 
 @irdl_op_definition
@@ -450,7 +451,8 @@ class WgmmaOp(GpuLevelOp):
         require(is_legal, f"expected 8 to {WGMMA_MAX_COLUMNS} columns, in eights")
         require(element_type(self.accumulators) == f32, "the accumulators must be f32")
         is_transposed = self.lhs_transposed or self.rhs_transposed
-        require(not (is_transposed and self.dtype.data == "e4m3"), "e4m3 cannot be transposed")
+        is_fixed = self.dtype.data in ("e4m3", "tf32")
+        require(not (is_transposed and is_fixed), f"{self.dtype.data} cannot be transposed")
 
 
 @irdl_op_definition

@@ -12,6 +12,7 @@ from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.batch import Batches
 from fuser.dialects.fusion.program import functions_of, named_sizes
 from fuser.dialects.sched.body import SubscriptOp
+from fuser.dialects.sched.groups import GroupOp
 from fuser.dialects.sched.kernel import KernelOp
 
 
@@ -31,7 +32,8 @@ def scope_errors(module: ModuleOp) -> Iterator[tuple[Operation, str]]:
         visible = symbols | _bound_by_batches(outer, batches)
         own: set[str] = set()
         if isinstance(outer, KernelOp):
-            own = outer.nest().names | {op.named.data for op in outer.ops_of(SubscriptOp)}
+            naming = (op for op in outer.block.ops if isinstance(op, SubscriptOp | GroupOp))
+            own = outer.nest().names | {op.named.data for op in naming}
             own |= outer.extents.keys()
             if hidden := own & visible:
                 yield outer, f"{min(hidden)} is a symbol already; choose another name"

@@ -18,8 +18,11 @@ from fuser.dialects.fusion.program import GuardOp
 from fuser.dialects.sched.body import ContractOp
 from fuser.dialects.sched.chain_ops import TotalOp
 from fuser.dialects.sched.chains import is_chain
+from fuser.dialects.sched.groups import GroupOp
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp, kernels_of
+from fuser.dialects.sched.tensor_cores import TensorizeOp
 from fuser.lowering.kernel.chain import ChainLowering
+from fuser.lowering.kernel.grouped import GroupedLowering
 from fuser.lowering.kernel.kernel import KernelLowering, LoweredKernel
 from fuser.lowering.kernel.product import ProductLowering
 from fuser.lowering.kernel.table import table_launches, tabulate
@@ -59,12 +62,14 @@ class LowerToGpuPass(ModulePass):
 
 
 def _lower(kernel: KernelOp, facts: Facts, is_exact: bool) -> LoweredKernel:
-    if not kernel.ops_of(ContractOp):
+    if not kernel.ops_of(ContractOp) and not kernel.ops_of(TensorizeOp):
         return KernelLowering(kernel, facts, is_exact).run()
     if kernel.sym_name.data in facts.batches.by_callee:
         raise PassFailedException(f"@{kernel.sym_name.data} has a product, so it takes no batch")
     if kernel.ops_of(TotalOp):
         return TotalLowering(kernel, facts, is_exact).run()
+    if kernel.ops_of(GroupOp):
+        return GroupedLowering(kernel, facts, is_exact).run()
     lowering = ChainLowering if is_chain(kernel.block) else ProductLowering
     return lowering(kernel, facts, is_exact).run()
 

@@ -70,6 +70,7 @@ Fusion = Dialect(
         program.CheckOp,
         program.BufferizedOp,
         program.DonatedOp,
+        products.AllowTf32Op,
     ],
     [
         TensorType,

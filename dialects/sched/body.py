@@ -125,12 +125,14 @@ class ContractOp(ClauseOp):
     """The sum in f32 of the product of two factors over an axis, added onto a third operand if any.
 
     The axis is the op's own and no part of the iteration space, so the rest of the body takes the
-    result as it would a load's. Products that name the same axis share a loop.
+    result as it would a load's. Products that name the same axis share a loop. Unless it is
+    `precise`, a product of 8-bit floats may be summed with fewer bits.
     """
 
     name = "sched.contract"
     args = var_operand_def(TensorType)
     over = prop_def(BindingsAttr)
+    precise = opt_prop_def(UnitAttr)
     result = result_def(TensorType)
 
     @property

@@ -50,9 +50,11 @@ from fuser.dialects.sched.chain_ops import OwnAxisOp
 from fuser.dialects.sched.chains import is_chain, verify_chain
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.device import DeviceSpec, device_spec_of
+from fuser.dialects.sched.groups import GroupOp
 from fuser.dialects.sched.mma import MmaOp, verify_mmas
 from fuser.dialects.sched.nest import LoopNest, count
 from fuser.dialects.sched.ordered import verify_order
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.schedule import (
     Binding,
     BufferOp,
@@ -80,11 +82,14 @@ _BODY_OPS = (
     IndexOp,
     ContractOp,
     OwnAxisOp,
+    GroupOp,
+    PartnerOp,
     RowOp,
     ScheduleOp,
 )
 _PLACEMENTS = (KeepOp, SharedCopyOp, ExchangeOp, PlaceOp)
-_ON_BUFFERS = (LoadOp, StoreOp, BufferOp, ExchangeOp, PlaceOp)  # their last operand may be a buffer
+# The last operand of these may be a buffer.
+_ON_BUFFERS = (LoadOp, StoreOp, GroupOp, BufferOp, ExchangeOp, PlaceOp)
 
 MAX_UNROLLED = 1024
 """The most unrolled iterations of a thread. Registers spill long before, and NVRTC slows down."""
@@ -265,6 +270,10 @@ def _verify_contractions(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> No
     """What varies along a product's axis must end in the factors of such a product."""
     extents, open_axes = kernel.extents, dict[Operation, set[str]]()
     summed = {op.axis for op in flow.contractions}
+    require(summed or not kernel.ops_of(GroupOp), "sched.group needs a sched.contract")
+    for partner in kernel.ops_of(PartnerOp):
+        is_whole = partner.axis in kernel.axes and extents[partner.axis] % partner.within.data == 0
+        require(is_whole, "partners lie within groups that divide an axis")
     require(summed.isdisjoint(nest.names), "a product's axis must have a name of its own")
     for op in flow.ops if summed else ():
         named = {name for expr in exprs_of(op) for name in expr.names} & summed

@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import HasParent
 
-from fuser.dialects.common.attributes import CountAttr, NameAttr
+from fuser.dialects.common.attributes import BindingsAttr, CountAttr, NameAttr, NamesAttr
 from fuser.dialects.common.base import require
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import ZERO, Expr, total
+from fuser.dialects.common.expr import ZERO, Expr, as_expr, total
 from fuser.dialects.common.tensor import TensorType, tensor
+from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
-from fuser.dialects.sched.dataflow import Dataflow
+from fuser.dialects.sched.dataflow import Dataflow, producer
+from fuser.dialects.sched.groups import GroupOp, group_objection
 from fuser.dialects.sched.nest import Loop, LoopNest, count, position
+from fuser.dialects.sched.partners import PartnerOp, stays_in_its_thread
+from fuser.dialects.sched.prologues import prologue_objection, tiles_of
 from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
 
-FACTOR_DTYPES = DType.bf16, DType.f16, DType.f8e4m3
+FACTOR_DTYPES = DType.bf16, DType.f16, DType.f8e4m3, DType.f32
 ROW_BYTES = 128
 """Of one row of a tile in shared memory."""
 SLAB = 64
 """The rows that a warpgroup multiplies at once."""
 PANEL = 64
 """The columns that TMA moves at once after the products, which take 128 bytes."""
+MAX_COLUMNS = 256
+"""The most that one `wgmma` gives."""
 MAX_SUMS = 192
 """The most accumulators of one product that a thread can hold."""
 
@@ -33,6 +47,11 @@ MAX_SUMS = 192
 def step_of(op: ContractOp) -> int:
     """How far the summed axis advances at a time: by one row of a tile in shared memory."""
     return ROW_BYTES // tensor(op.factors[0]).dtype.itemsize
+
+
+def moves_as_fragments(op: LoadOp | StoreOp) -> bool:
+    """Whether its elements have a size that TMA can move after the products."""
+    return tensor(op.buffer).dtype.itemsize in ((2, 4) if isinstance(op, StoreOp) else (2,))
 
 
 PRODUCER_WARPS = 4
@@ -151,6 +170,37 @@ class PersistOp(ScheduleOp):
         require(all(count.data for count in counts), "the counts must be positive")
 
 
+@irdl_op_definition
+class TilesOp(ScheduleOp):
+    """The schedule of a whole graph that works tile by tile, from which its kernel's follows.
+
+    The tile has `sides` along two axes, and along those of `cluster`, two blocks share their loads.
+    TMA moves the operands, and a ring has `depth` stages or else as many as fit.
+    """
+
+    name = "sched.tiles"
+    moved = var_operand_def(TensorType)
+    sides = prop_def(BindingsAttr)
+    cluster = opt_prop_def(NamesAttr)
+    depth = opt_prop_def(CountAttr)
+    traits = traits_def(HasParent(FuncOp))
+
+    @classmethod
+    def get(
+        cls,
+        moved: Sequence[SSAValue],
+        sides: Mapping[str, int],
+        cluster: Sequence[str],
+        depth: int | None,
+    ) -> Self:
+        lengths = [(axis, as_expr(length)) for axis, length in sides.items()]
+        return cls.of(moved, sides=lengths, cluster=cluster or None, depth=depth)
+
+    def verify_(self) -> None:
+        lengths = [length.constant or 0 for length in dict(self.sides.data).values()]
+        require(len(lengths) == 2 and min(lengths) > 0, "expected two sides of constant length")
+
+
 class BlockTile:
     """The part of a product that one block computes at a time, and the loops over it.
 
@@ -198,14 +248,15 @@ class BlockTile:
         pairs = zip(ACCUMULATOR_LAYOUT, self.layout)
         return total(k.variable * d.step for d, k in pairs if d.is_along_rows == is_along_rows)
 
-    def factors_of(self, op: ContractOp, flow: Dataflow) -> tuple[LoadOp, LoadOp]:
+    def factors_of(self, op: ContractOp, flow: Dataflow) -> tuple[Operation, LoadOp]:
         """The one that varies along the rows, and the one that varies along the columns."""
-        loads = [v.owner for v in op.factors if isinstance(v.owner, LoadOp)]
-        require(len(loads) == 2, "tensor cores take factors that are loads")
-        lhs, rhs = loads if self.row_axis in flow.domain[loads[0]] else reversed(loads)
-        for load, own in ((lhs, self.row_axis), (rhs, self.column_axis)):
-            along = flow.domain[load] & {self.row_axis, self.column_axis}
+        pair = list(map(producer, op.factors))
+        lhs, rhs = pair if self.row_axis in flow.domain[pair[0]] else reversed(pair)
+        for factor, own in ((lhs, self.row_axis), (rhs, self.column_axis)):
+            along = flow.domain[factor] & {self.row_axis, self.column_axis}
             require(along == {own}, "one factor must vary along the rows, and one the columns")
+        require(isinstance(rhs, LoadOp), "the factor along the columns must be a load")
+        assert isinstance(rhs, LoadOp)
         return lhs, rhs
 
 
@@ -228,24 +279,33 @@ def verify_tensor_cores(ops: Sequence[Operation], flow: Dataflow, nest: LoopNest
     cluster = nest.bound_to(Binding.CLUSTER)
     require(count(cluster) <= 2, "a cluster of a product has at most two blocks")
     require(persist[0].blocks.data >= count(cluster), "sched.persist must allow a whole cluster")
-    require(flow.contractions, "sched.tensorize needs a sched.contract")
+    has_loads = flow.contractions or any(op.ring for op in places)
+    require(has_loads, "sched.tensorize needs a sched.contract, or a load in shared")
     require(not (reason := epilogue_objection(flow)), str(reason))
     require(not any(k.axes & flow.reduced for k in cluster), "a cluster cannot span a reduction")
     rings = {op.value.owner: op.ring.data for op in places if op.ring}
     steps: dict[str, int] = {}
     for op in flow.contractions:
         lhs, rhs = block.factors_of(op, flow)
-        dtype = tensor(lhs.result).dtype
+        dtype, own = tensor(rhs.result).dtype, {rings.get(k) for k in tiles_of(op, flow)}
         require(dtype in FACTOR_DTYPES, f"tensor cores do not take {dtype}")
         is_alike = steps.setdefault(op.axis, step_of(op)) == step_of(op)
         require(is_alike, "products that share an axis need factors of one size")
-        require(lhs in rings and rhs in rings, "the factors must be placed in shared")
-        require(rings[lhs] == rings[rhs], "the factors of a product must share a ring")
+        require(None not in own, "the factors must be placed in shared")
+        require(len(own) == 1, "the factors of a product must share a ring")
+        require(not (reason := prologue_objection(op, flow, block.row_axis)), str(reason))
+        is_one = count(block.slabs) == 1 and block.columns <= MAX_COLUMNS
+        is_loaded = isinstance(lhs, LoadOp)
+        require(is_loaded or is_one, "with a prologue, a warpgroup's tile must be one instruction")
+        require(is_loaded or not tensorize[0].mma_sync, "a prologue needs wgmma")
+    require(not (reason := partner_objection(flow, block.column_axis, block.columns)), str(reason))
+    require(not (reason := group_objection(flow, block.row_axis)), str(reason))
     depths = {(op.ring, op.depth) for op in places if op.ring}
     require(len(depths) == len(set(rings.values())), "a ring has one depth")
     if tensorize[0].mma_sync:
         is_plain = not cluster and persist[0].team_count == 1
         require(is_plain, "mma_sync goes with neither clusters nor teams")
+        require(not any(isinstance(op, GroupOp) for op in ops), "groups need TMA")
         _verify_one_ring(flow, [op for op in places if op.depth])
 
 
@@ -257,6 +317,20 @@ def _verify_one_ring(flow: Dataflow, in_shared: Sequence[PlaceOp]) -> None:
         is_deep and len({op.ring for op in in_shared}) == 1,
         "with mma_sync, shared memory holds only the factors, in one ring of at least 2 stages",
     )
+
+
+def partner_objection(flow: Dataflow, column_axis: str, columns: int) -> str | None:
+    """Why a thread does not hold the partners of its elements, in a tile of so many columns."""
+    partners = [op for op in flow.ops if isinstance(op, PartnerOp)]
+    for op in partners:
+        if op.axis != column_axis or not stays_in_its_thread(op):
+            return "it pairs elements of a product that different threads hold"
+        if columns % op.within.data:
+            return f"its columns must be a multiple of {op.within.data}, within which it pairs them"
+    starts = (source for op in flow.contractions for source in flow.producers[op][2:])
+    if not set(partners).isdisjoint(flow.needed_for(starts)):
+        return "a product cannot start from the partner of another"
+    return None
 
 
 def epilogue_objection(flow: Dataflow) -> str | None:

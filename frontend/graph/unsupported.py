@@ -5,10 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-NO_TMA_OR_MMA = (
-    "there is no TMA or MMA scheduling; use plain loads, and execute for matrix products"
-)
-
 
 def refusal(name: str, remedy: str) -> NotImplementedError:
     return NotImplementedError(f"{name} is not supported: {remedy}")

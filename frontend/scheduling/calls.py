@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from fuser.dialects.common.expr import at_most
 from fuser.frontend.graph.handles import Val, value_of
-from fuser.frontend.graph.unsupported import NO_TMA_OR_MMA, refusal, refused_function
+from fuser.frontend.graph.unsupported import refusal
 from fuser.frontend.scheduling import propagation
 from fuser.frontend.scheduling.allocation import set_memory_order
 from fuser.frontend.scheduling.dim_maps import upstream
@@ -33,13 +33,10 @@ T = TypeVar("T")
 Tensors = Collection["TensorView"]
 
 _REFUSED: dict[Enum, str] = {
-    ParallelType.mma: NO_TMA_OR_MMA,
-    ParallelType.tma: NO_TMA_OR_MMA,
     ParallelType.stream: "a hand schedule is one launch, on the current stream",
-    MemoryType.tensor: NO_TMA_OR_MMA,
+    MemoryType.tensor: "MMA results stay in registers",
     MemoryType.symmetric: "kernels do not reach the memory of other devices",
-    LoadStoreOpType.tma: NO_TMA_OR_MMA,
-    LoadStoreOpType.load_matrix: NO_TMA_OR_MMA,
+    LoadStoreOpType.load_matrix: "a tile reaches the registers by ldmatrix wherever it can",
     CacheOp.streaming: "loads take no cache hints; leave cache_op unspecified",
     CacheOp["global"]: "loads take no cache hints; leave cache_op unspecified",
 }
@@ -83,8 +80,6 @@ class SchedulingCalls:
 
     def __init__(self, graph: SchedulableGraph) -> None:
         self._graph = graph
-
-    warp_specialize = staticmethod(refused_function("sched.warp_specialize", NO_TMA_OR_MMA))
 
     @_recorded
     def split(self, arg: TensorView, dim: int, factor: int | Val, inner_split: bool = True) -> None:
@@ -145,7 +140,7 @@ class SchedulingCalls:
         if tensor in self._graph.inputs:
             raise RuntimeError(f"cache_before: {old.name} is an input; use cache_after")
         new = self._cache(old, op_type, -1, "cache_before")
-        for field in ("tensor", "memory", "needs_shared", "copies", "mesh"):
+        for field in ("tensor", "memory", "copied_by", "stages", "copies", "mesh"):
             vars(old)[field], vars(new)[field] = vars(new)[field], vars(old)[field]
         self._graph.domains.update({old.tensor: old, new.tensor: new})
         propagation.transform_like(old, [new], len(old.loop))
@@ -173,6 +168,40 @@ class SchedulingCalls:
         if domain.is_factored and memory is not MemoryType.local:
             raise refusal(f"{memory} for an rfactor", "partial results wait in registers")
         domain.memory = memory
+
+    @_recorded
+    def circular_buffer(self, tensor: TensorView, number_of_stages: int) -> None:
+        """The loads of an input's cache run up to that many tiles ahead of their use."""
+        domain = self._graph.domain(tensor, "circular_buffer")
+        if type(number_of_stages) is not int:
+            raise TypeError(f"circular_buffer: expected an int, got {number_of_stages!r}")
+        if number_of_stages < 2:
+            raise RuntimeError(
+                f"circular_buffer: expected 2 or more stages, got {number_of_stages}"
+            )
+        if domain.copies < 1 or value_of(tensor) not in map(value_of, self._graph.inputs):
+            raise RuntimeError(f"circular_buffer: {domain.name} is no cache of an input")
+        domain.stages = number_of_stages
+
+    def warp_specialize(
+        self,
+        tv: TensorView,
+        number_of_stages: int,
+        prefetch_distance: int,
+        parallel_type: ParallelType | str,
+        num_registers: object = None,
+    ) -> None:
+        """A circular buffer that TMA fills always has a warp of its own."""
+        op = "warp_specialize"
+        if not self._graph.domain(tv, op).by_tma:
+            raise refusal(f"{op} without TMA", "only a cache that TMA fills gets its own warp")
+        if not member(ParallelType, parallel_type, op).name.startswith("block_"):
+            raise RuntimeError(f"{op}: expected block_x, block_y or block_z")
+        if type(number_of_stages) is int and prefetch_distance != number_of_stages - 1:
+            raise refusal("that prefetch_distance", "loads run number_of_stages - 1 ahead")
+        if num_registers is not None:
+            raise refusal("num_registers", "the loading warps give up all that they can")
+        self.circular_buffer(tv, number_of_stages)
 
     @_recorded
     def set_allocation_as_loop(self, arg: TensorView) -> None:
@@ -285,11 +314,11 @@ class SchedulingCalls:
         return domain
 
     def _cache(self, of: Domain, op_type: object, step: int, op: str) -> Domain:
-        is_async = _supported(LoadStoreOpType, op_type, op) is LoadStoreOpType.cp_async
+        copied_by = _supported(LoadStoreOpType, op_type, op)
         cache = Domain(self._graph, self._graph.tensor(value_of(of.tensor)))
         cache.memory = MemoryType.local
         cache.copies = of.copies + step
-        cache.needs_shared = is_async
+        cache.copied_by = copied_by
         self._graph.domains[cache.tensor] = cache
         return cache
 

@@ -17,7 +17,7 @@ from fuser.frontend.graph.handles import value_of, wrap_dim
 from fuser.frontend.scheduling import terms
 from fuser.frontend.scheduling.dim_maps import groups_of
 from fuser.frontend.scheduling.terms import Term, dims_of
-from fuser.frontend.scheduling.types import MemoryType, ParallelType
+from fuser.frontend.scheduling.types import LoadStoreOpType, MemoryType, ParallelType
 from fuser.runtime.common.facade import state_of
 
 if TYPE_CHECKING:
@@ -126,7 +126,10 @@ class Domain:
         """How many leading axes are inlined, once a call has said so."""
         self.memory: MemoryType | None = None
         """Set for a cache, and by `set_memory_type`."""
-        self.needs_shared = False
+        self.copied_by = LoadStoreOpType.set
+        """For a cache, the instruction that fills or empties it."""
+        self.stages: int | None = None
+        """Those of its circular buffer."""
         self.copies = 0
         """The place of the tensor in its chain of caches, which all stand for one value."""
         self.mesh: list[Any] | None = None
@@ -267,6 +270,10 @@ class Domain:
         notes += [f" inlined at {self.inlined}"] if self.inlined else []
         notes += [f" on mesh {self.mesh}"] if self.mesh is not None else []
         return f"{self}{''.join(notes)}"
+
+    @property
+    def by_tma(self) -> bool:
+        return self.copied_by is LoadStoreOpType.tma
 
     @property
     def is_shared(self) -> bool:

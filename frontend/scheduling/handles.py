@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 
 from fuser.frontend.graph.handles import Statement, Val, type_of, wrap_dim
 from fuser.frontend.graph.recording import RecordedCall
-from fuser.frontend.graph.unsupported import NO_TMA_OR_MMA, refusal, refused_function
+from fuser.frontend.graph.unsupported import refusal, refused_function
 from fuser.frontend.scheduling import calls
 from fuser.frontend.scheduling.domains import Axis, Domain, Transform
 from fuser.frontend.scheduling.types import CacheOp, LoadStoreOpType, MemoryType, ParallelType
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 H = TypeVar("H", bound=Facade[Any])
 
-_NO_SWIZZLES = f"fuser lays out shared memory itself, and {NO_TMA_OR_MMA}"
+_NO_SWIZZLES = "fuser lays out shared memory itself"
 _HANDLES: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
 
@@ -99,6 +99,9 @@ class TensorView(Val):
 
     def set_memory_type(self, memory_type: MemoryType) -> None:
         self._graph.sched.set_memory_type(self, memory_type)
+
+    def circular_buffer(self, number_of_stages: int) -> None:
+        self._graph.sched.circular_buffer(self, number_of_stages)
 
     def set_allocation_domain(
         self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool = True

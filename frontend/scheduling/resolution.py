@@ -41,7 +41,8 @@ from fuser.frontend.scheduling.terms import (
     merged,
     subterms,
 )
-from fuser.frontend.scheduling.types import MemoryType, ParallelType
+from fuser.frontend.scheduling.tiles import is_tiled, tile_schedule
+from fuser.frontend.scheduling.types import LoadStoreOpType, MemoryType, ParallelType
 from fuser.passes.segmentation.segment import is_scheduled_by_hand
 
 # From the outermost to the innermost. An axis that is given two of the last four gets the later.
@@ -82,7 +83,17 @@ def scheduled_module(graph: SchedulableGraph) -> ModuleOp:
     )
     for old, new in zip(_block(graph).ops, entry.block.ops):
         values.update(zip(old.results, new.results))
-    entry.block.insert_ops_before(_Resolution(graph).ops(values), entry.terminator)
+    domains = list(graph.domains.values())
+    if sharded := next((domain for domain in domains if domain.is_sharding), None):
+        raise NotImplementedError(
+            f"{sharded} is on a device mesh, and a sharded definition cannot be scheduled by "
+            "hand; use execute, with no other scheduling calls"
+        )
+    if is_tiled(domains):
+        ops = tile_schedule(domains, _space(graph), _memories(graph), values)
+    else:
+        ops = _Resolution(graph).ops(values)
+    entry.block.insert_ops_before(ops, entry.terminator)
     return module
 
 
@@ -90,12 +101,6 @@ class _Resolution:
     def __init__(self, graph: SchedulableGraph) -> None:
         self._graph = graph
         domains = graph.domains.values()
-        if sharded := next((domain for domain in domains if domain.is_sharding), None):
-            raise NotImplementedError(
-                f"{sharded} is on a device mesh, and a sharded definition cannot be scheduled by "
-                "hand; use execute, with no other scheduling calls"
-            )
-        self._placed = [domain for domain in domains if domain.memory]
         # Later domains decide the order of the loops: the reordered ones, and the widest.
         self._domains = sorted(
             (domain for domain in domains if domain.is_transformed or domain.is_factored),
@@ -144,7 +149,7 @@ class _Resolution:
         ops: list[Operation] = [SpaceOp.of([values[start]], over=axes), *self._transforms(bound)]
         units = [(name, Binding.SERIAL) for name in axes if name not in self._names.values()]
         ops.append(LoopsOp.of(order=[*units, *self._bindings(order, bound)]))
-        for value, memory in self._memories().items():
+        for value, memory in _memories(self._graph).items():
             if before_exchange is not None and memory is Memory.SHARED:
                 loops = self._bindings(order, before_exchange)
                 inside = [(name, binding) for name, binding in loops if binding is not Binding.GRID]
@@ -178,7 +183,7 @@ class _Resolution:
         try:
             return self._bind(self._domains), None
         except Conflict:
-            shared = [domain for domain in self._placed if domain.is_shared]
+            shared = [domain for domain in _placed(self._graph) if domain.is_shared]
             if not shared or any(isinstance(v.owner, ReductionOp) for v in _live(self._graph)):
                 raise
         last = {domain.value: domain.copies for domain in shared}
@@ -263,24 +268,29 @@ class _Resolution:
         self._taken.add(name := next(each for each in names if each not in self._taken))
         return name
 
-    def _memories(self) -> dict[SSAValue, Memory]:
-        graph, memories = self._graph, dict[SSAValue, Memory]()
-        outputs = [handle for handle, _ in graph.outputs]
-        for domain in sorted(self._placed, key=lambda domain: domain.is_shared):
-            is_global = domain.memory is MemoryType["global"]
-            if is_global != (domain.tensor in (*graph.inputs, *outputs)):
-                raise NotImplementedError(
-                    f"{domain.describe()}: inputs and outputs are in global memory, and no other "
-                    "tensor is; see cache_after and cache_before"
-                )
-            if domain.needs_shared and not domain.is_shared:
-                raise RuntimeError(
-                    f"cp_async needs shared memory, and there is {domain.describe()}"
-                )
-            if not is_global:
-                memory = Memory.SHARED if domain.is_shared else Memory.REGISTERS
-                memories[value_of(domain.tensor)] = memory
-        return memories
+
+def _placed(graph: SchedulableGraph) -> list[Domain]:
+    return [domain for domain in graph.domains.values() if domain.memory]
+
+
+def _memories(graph: SchedulableGraph) -> dict[SSAValue, Memory]:
+    memories: dict[SSAValue, Memory] = {}
+    outputs = [handle for handle, _ in graph.outputs]
+    for domain in sorted(_placed(graph), key=lambda domain: domain.is_shared):
+        is_global = domain.memory is MemoryType["global"]
+        if is_global != (domain.tensor in (*graph.inputs, *outputs)):
+            raise NotImplementedError(
+                f"{domain.describe()}: inputs and outputs are in global memory, and no other "
+                "tensor is; see cache_after and cache_before"
+            )
+        if domain.copied_by is not LoadStoreOpType.set and not domain.is_shared:
+            raise RuntimeError(
+                f"{domain.copied_by.name} needs shared memory, and there is {domain.describe()}"
+            )
+        if not is_global:
+            memory = Memory.SHARED if domain.is_shared else Memory.REGISTERS
+            memories[value_of(domain.tensor)] = memory
+    return memories
 
 
 def _is_finer(a: Term, b: Term) -> bool:

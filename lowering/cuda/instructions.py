@@ -60,7 +60,8 @@ def wgmma_functions(kernel: str) -> Iterator[str]:
     for columns, dtype in sorted(set(re.findall(r"\bwgmma_n(\d+)_(\w+)<", kernel))):
         count, registers, bound = _accumulators(int(columns))
         a, b, add, a_flag, b_flag = (f"%{count + number}" for number in range(5))
-        depth, flags = (32, "") if dtype == "e4m3" else (16, f", {a_flag}, {b_flag}")
+        depth = {"e4m3": 32, "tf32": 8}.get(dtype, 16)
+        flags = f", {a_flag}, {b_flag}" if depth == 16 else ""  # only 16 bits can be transposed
         yield (
             f"template <int A_TRANSPOSED, int B_TRANSPOSED>\n"
             f"DEVICE void wgmma_n{columns}_{dtype}(float* d, i64 a, i64 b, bool accumulates) {{\n"

@@ -28,6 +28,7 @@ from fuser.dialects.common.expr import (
     ZERO,
     Expr,
     as_expr,
+    at_most,
     delinearize,
     less,
     minimum,
@@ -40,11 +41,22 @@ from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Loop, Piece, count, position
+from fuser.dialects.sched.partners import LANE_COLUMNS, PartnerOp
+from fuser.dialects.sched.prologues import tiles_of
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.dialects.sched.tensor_cores import BlockTile, PersistOp, PlaceOp, TensorizeOp, step_of
-from fuser.lowering.emit.arithmetic import constant
+from fuser.dialects.sched.tensor_cores import (
+    BlockTile,
+    PersistOp,
+    PlaceOp,
+    TensorizeOp,
+    moves_as_fragments,
+    step_of,
+)
+from fuser.lowering.emit.arithmetic import Arithmetic, constant
 from fuser.lowering.emit.emitter import INDEX, X
 from fuser.lowering.emit.types import storage_type
+from fuser.lowering.kernel.accesses import zero
+from fuser.lowering.kernel.columns import ColumnFold
 from fuser.lowering.kernel.context import Held, producers_of
 from fuser.lowering.kernel.kernel import KernelLowering, LoweredKernel
 from fuser.lowering.kernel.sweep import Sweep
@@ -87,18 +99,20 @@ class ProductLowering(KernelLowering):
         rows, columns, flow = self._tile.row_axis, self._tile.column_axis, kernel.dataflow()
         spans: dict[LoadOp | StoreOp, tuple[str, str]] = {}
         for op in flow.contractions:
-            lhs, rhs = self._tile.factors_of(op, flow)
-            spans |= {lhs: (op.axis, rows), rhs: (op.axis, columns)}
-        factors, views = set(spans), dict[Operation, StridedView]()
+            for load in tiles_of(op, flow):
+                spans[load] = op.axis, rows if rows in flow.domain[load] else columns
+        views: dict[Operation, StridedView] = {}
         for access in flow.ops:
             if isinstance(access, LoadOp | StoreOp) and self._is_in(Memory.SHARED, access):
                 span = spans.get(access, (columns, rows))
                 try:
-                    view = strided_view(access, span, kernel.extents, facts, self._has_tma)
+                    view = strided_view(
+                        access, span, kernel.extents, facts, self._has_tma, access not in spans
+                    )
                     views[access] = view
-                    is_narrow = tensor(access.buffer).dtype.itemsize == _PAIR
-                    if access not in factors and not (view.axes[0] == columns and is_narrow):
-                        raise NotStrided("it has no 16-bit elements that lie along the columns")
+                    is_fragment = view.axes[0] == columns and moves_as_fragments(access)
+                    if access not in spans and not is_fragment:
+                        raise NotStrided("it has no elements of a fit size along the columns")
                 except NotStrided as reason:
                     name = access.buffer.name_hint or "an argument"
                     raise PassFailedException(f"TMA cannot move %{name}: {reason}") from None
@@ -116,13 +130,16 @@ class ProductLowering(KernelLowering):
         known, axes, index = self._out.known, self._kernel.axes, dict(piece.index)
         rows, columns, pair = self._tile.row_axis, self._tile.column_axis, self._tile.layout[-1]
         index[rows] = minimum(index[rows], axes[rows] - 1)
-        if known.quotient(axes[columns], as_expr(_PAIR)) is None:
-            index[columns] = minimum(index[columns], axes[columns] - 1)
-        else:
-            first = minimum(index[columns] // _PAIR, axes[columns] // _PAIR - 1)
-            index[columns] = known.simplify(first) * _PAIR + pair.variable
+        index[columns] = self._clamped_pair(index[columns], axes[columns])
         loops = tuple(pair if loop.name == pair.name else loop for loop in piece.loops)
         return Piece(loops, {axis: known.simplify(each) for axis, each in index.items()}, ())
+
+    def _clamped_pair(self, place: Expr, extent: Expr) -> Expr:
+        known = self._out.known
+        if known.quotient(extent, as_expr(_PAIR)) is None:
+            return minimum(place, extent - 1)
+        first = known.simplify(minimum(place // _PAIR, extent // _PAIR - 1))
+        return first * _PAIR + self._tile.layout[-1].variable
 
     def run(self) -> LoweredKernel:
         out, flow = self._out, self._flow
@@ -133,7 +150,7 @@ class ProductLowering(KernelLowering):
         self._bind_digits(self._named(out.op(ptx.WarpIdOp, (), INDEX), self._warps), warps)
         self._bind_digits(self._named(out.op(gpu.ThreadIdOp, (), INDEX, dimension=X)) % WARP, lanes)
         self._overlap_with_neighbours()
-        grid = self._body.bound_to(Binding.GRID)
+        grid, tiles = self._grid()
         resident = self._persist.blocks.data // count(self._cluster)
         with self._each_tile(grid, resident) as turn:
             held: Held = dict(self._arguments)
@@ -142,14 +159,19 @@ class ProductLowering(KernelLowering):
             self._fill(self._unmasked, early, held)
             for _, products in itertools.groupby(flow.contractions, lambda op: op.axis):
                 self._multiply(list(products), held)
+            for op in self._kernel.ops_of(PartnerOp):
+                held[op.result] = self._partners(op, held)
             self._start(flow.reductions)
             self._epilogue(held)
             if flow.reductions:
-                self._combine(flow.reductions, {self._body: held}, [turn], is_for_all=False)
-                self._sweep([op for op in flow.sinks if flow.stage[op]], {self._body: held})
+                self._finish_reductions(held, turn)
         out.op(gpu.ReturnOp)
-        tiles = product(loop.extent for loop in grid)
         return self._finish(minimum(tiles, resident) * count(self._cluster))
+
+    def _grid(self) -> tuple[list[Loop], Expr]:
+        """The loops over the tiles, and the most tiles that there can be."""
+        grid = self._body.bound_to(Binding.GRID)
+        return grid, product(loop.extent for loop in grid)
 
     def _named(self, value: SSAValue, extent: Expr | int = 2**31) -> Expr:
         name = self._out.new_variable("number", extent)
@@ -230,7 +252,7 @@ class ProductLowering(KernelLowering):
                 self._rings[op] = rings[place.ring.data]
 
     def _is_factor(self, op: Operation) -> bool:
-        return not set(self._views[op].axes) <= self._flow.space
+        return not set(self._views[op].axes[:2]) <= self._flow.space
 
     def _shape_of(self, op: LoadOp | StoreOp) -> tuple[int, int]:
         """The panels and the rows of what is moved at once."""
@@ -250,8 +272,10 @@ class ProductLowering(KernelLowering):
         inside = self._body.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)
         origin = self._body.substitute({loop.name: ZERO for loop in inside}).index
         view = self._views[op]
-        origin = {**origin, **{a: start.substitute(origin) for a, start in view.starts.items()}}
-        return [self._out.index(origin.get(a, ZERO) + within.get(a, ZERO)) for a in view.axes]
+        place = {
+            a: origin.get(a, ZERO) + within.get(a, ZERO) for a in (*origin, *within, *view.axes)
+        }
+        return [self._out.index(each.substitute(place)) for each in view.coordinates]
 
     def _load_tiles(
         self, loads: Iterable[LoadOp], within: Mapping[str, Expr]
@@ -280,30 +304,97 @@ class ProductLowering(KernelLowering):
         factors = {op: block.factors_of(op, self._flow) for op in products}
         sums = {op: self._accumulators(op, held) for op in products}
         stride = step_of(products[0])
-        steps = out.known.simplify(products[0].length.ceil_div(stride))
+        start, steps = self._steps_of(products[0])
+        computed = {op: lhs for op, (lhs, _) in factors.items() if not isinstance(lhs, LoadOp)}
+        only_added_to = (op for op in products if op.precise or op in computed or not self._has_tma)
+        self._clear([sums[op] for op in only_added_to if not op.onto])
         if not self._has_tma:
-            self._clear([sums[op] for op in products if not op.onto])
             steps = self._named(out.index(steps))  # even one step needs the loop that is pipelined
         with out.loop(steps, "step", unroll=False) as counter:
             step = self._named(counter, steps)
-            tiles = self._load_tiles(
-                (f for pair in factors.values() for f in pair), {axis: step * stride}
-            )
+            loads = (load for op in products for load in tiles_of(op, self._flow))
+            tiles = self._load_tiles(loads, {axis: start + step * stride})
+            registers = {
+                lhs: self._prologue(op, lhs, tiles, start + step * stride, held)
+                for lhs, op in {lhs: op for op, lhs in computed.items()}.items()
+            }
             always = out.constant(IntegerAttr(1, i1))
             is_later = (self._has_tma and out.test([less(0, step)])) or always
+            never = out.constant(IntegerAttr(0, i1))
+            step_sums = {op: self._new_sums("step_sums") for op in products if op.precise}
             for slab in self._each_slab():
                 first = out.index(position(block.slabs).substitute(slab) * block.columns // _PAIR)
                 row = out.index(block.first_row.substitute(slab))
                 for op, (lhs, rhs) in factors.items():
-                    mma = tile.MmaOp.get(
-                        *(sums[op].array, first, tiles[lhs], row, tiles[rhs]),
-                        always if op.onto else is_later,
-                        lhs_transposed=self._views[lhs].axes[0] != axis,
-                        rhs_transposed=self._views[rhs].axes[0] != axis,
-                    )
+                    into, is_turned = (sums | step_sums)[op].array, self._is_transposed(rhs, axis)
+                    if isinstance(lhs, LoadOp):
+                        mma: Operation = tile.MmaOp.get(
+                            *(into, first, tiles[lhs], row, tiles[rhs]),
+                            never if op.precise else always if op.onto else is_later,
+                            lhs_transposed=self._is_transposed(lhs, axis),
+                            rhs_transposed=is_turned,
+                        )
+                    else:
+                        operands = into, registers[lhs].array, tiles[rhs]
+                        mma = tile.ChainOp.get(*operands, rhs_transposed=is_turned)
                     with out.at(op):
                         out.append(mma)
+            for op, each in step_sums.items():  # ordinary additions keep all their bits
+                with out.at(op), out.loops(self._register_loops):
+                    terms = sums[op].read(out), each.read(out)
+                    sums[op].write(out, Arithmetic(out, DType.f32).apply("add", *terms))
         held.update((op.result, each) for op, each in sums.items())
+
+    def _steps_of(self, op: ContractOp) -> tuple[Expr, Expr]:
+        """Where its sum starts, and how many steps it takes."""
+        return ZERO, self._out.known.simplify(op.length.ceil_div(step_of(op)))
+
+    def _is_transposed(self, load: LoadOp, axis: str) -> bool:
+        return self._views[load].axes[0] != axis
+
+    def _prologue(
+        self,
+        op: ContractOp,
+        factor: Operation,
+        tiles: Mapping[LoadOp, SSAValue],
+        start: Expr,
+        held: Held,
+    ) -> Tile:
+        """Computes a warp's rows of the factor for the step from `start` on. They are laid out as a
+        fragment is, with the summed axis in the place of the columns."""
+        out, flow, (warp, _, lane, group, half, pair) = self._out, self._flow, self._tile.layout
+        row, held = self._tile.first_row + warp.variable * tile.FRAGMENT_ROWS, dict(held)
+        for load in (load for load in flow.needed_for([factor]) if load in tiles):
+            assert isinstance(load, LoadOp)
+            turned = self._is_transposed(load, op.axis)
+            held[load.result] = self._read(load, tiles[load], row, turned)
+        place = start + group.variable * LANE_COLUMNS + lane.variable * _PAIR
+        index = {
+            **self._unmasked.index,
+            op.axis: self._clamped_pair(place + pair.variable, op.length),
+        }
+        piece = Piece((*self._unmasked.bound_to(Binding.THREAD), pair), index, ())
+        dtype = tensor(factor.results[0]).dtype
+        registers = Tile.in_registers(out, dtype, [group, half, pair], "factor", _PAIR)
+        with out.loops([group, half]):
+            Sweep(self._context, piece, flow.space, held).run((), {factor.results[0]: registers})
+        if out.known.quotient(op.length, as_expr(step_of(op))) is not None:
+            return registers
+        # Past the end of the sum the other factor is zero, but this one could be infinite.
+        with (
+            out.when(out.test([less(op.length, start + step_of(op))])),
+            out.loops([group, half]),
+            out.when(out.test([at_most(op.length, place)])),
+        ):
+            out.store(zero(out, dtype, _PAIR), registers.array, registers.slot)
+        return registers
+
+    @property
+    def _register_loops(self) -> list[Loop]:
+        return [*self._tile.slabs, *self._tile.panels, *self._tile.layout[3:]]
+
+    def _new_sums(self, name: str) -> Tile:
+        return Tile.in_registers(self._out, DType.f32, self._register_loops, name)
 
     def _each_slab(self) -> Iterator[dict[str, Expr]]:
         """Opens the loops over the slabs. For `mma.sync` it gives their values one by one instead,
@@ -317,26 +408,37 @@ class ProductLowering(KernelLowering):
                 yield {loop.name: as_expr(value) for loop, value in zip(slabs, values)}
 
     def _clear(self, sums: Sequence[Tile]) -> None:
-        """`mma.sync` can only add to its accumulators."""
-        out, block = self._out, self._tile
-        with out.loops([*block.slabs, *block.panels, *block.layout[3:]]):
-            for each in sums:
+        """`mma.sync` can only add to its accumulators, and a precise sum is only added to."""
+        out = self._out
+        for each in sums:
+            with out.loops(self._register_loops):
                 each.write(out, constant(out, 0, DType.f32))
 
     def _accumulators(self, op: ContractOp, held: Held) -> Tile:
         """A product that adds onto an earlier one takes its registers, if nothing else needs it."""
-        block, flow = self._tile, self._flow
-        loops = [*block.slabs, *block.panels, *block.layout[3:]]
+        flow = self._flow
         earlier = flow.accumulated_by(op)
         sums = held.pop(earlier.result) if earlier else None
         if not isinstance(sums, Tile):
-            sums = Tile.in_registers(self._out, DType.f32, loops, "sums")
+            sums = self._new_sums("sums")
         if op.onto and (not earlier or op.onto is not earlier.result):
             known = dict(held)
             if earlier:
                 known[earlier.result] = sums
             Sweep(self._context, self._unmasked, flow.space, known).run((), {op.onto: sums})
         return sums
+
+    def _partners(self, op: PartnerOp, held: Held) -> Tile:
+        """They are the thread's own accumulators in another order, so no instruction moves them."""
+        block, sums = self._tile, held[op.value]
+        assert isinstance(sums, Tile)
+        *_, group, _, pair = block.layout
+        column = op.of_place(block.first_column + group.variable * LANE_COLUMNS + pair.variable)
+        loops = [*block.panels, group]
+        digits = delinearize(column // LANE_COLUMNS, [loop.extent for loop in loops])
+        there = {loop.name: digit for loop, digit in zip(loops, digits)}
+        element = sums.element.substitute({**there, pair.name: column % _PAIR})
+        return replace(sums, element=self._out.known.simplify(element))
 
     # The rest of the body
 
@@ -352,14 +454,31 @@ class ProductLowering(KernelLowering):
                 sinks = [op for op in flow.sinks if not flow.stage[op]]
                 self._fragment(sinks, held, warp_row)
 
-    def _read(self, op: LoadOp, shared: SSAValue, row: Expr) -> Tile:
+    def _finish_reductions(self, held: Held, turn: Loop) -> None:
+        flow, block = self._flow, self._tile
+        sinks = [op for op in flow.sinks if flow.stage[op]]
+        is_by_column = block.row_axis in flow.reduced and block.column_axis not in flow.reduced
+        if not is_by_column or not all(op.partial for op in flow.reductions):
+            self._combine(flow.reductions, {self._body: held}, [turn], is_for_all=False)
+            return self._sweep(sinks, {self._body: held})
+        held, length = dict(self._arguments), self._kernel.axes[block.column_axis]
+        fold = ColumnFold(self._context, self._body, block, length, turn.variable)
+        piece = fold.run(flow.reductions, held)
+        for op in sinks:
+            Sweep(self._context, piece, flow.domain[op], held).run([op], {})
+
+    def _read(self, op: LoadOp, shared: SSAValue, row: Expr, is_transposed: bool = False) -> Tile:
         """All slabs are read at once, so that their stage is soon free."""
         out, slabs, registers = self._out, self._tile.slabs, self._tile.layout[3:]
         name, dtype = op.buffer.name_hint or "fragments", tensor(op.result).dtype
         fragments = Tile.in_registers(out, dtype, [*slabs, *registers], name, _PAIR)
         with out.loops(slabs), out.at(op):
             first = out.index(position(slabs) * (count(registers) // _PAIR))
-            out.append(tile.ReadOp.get(fragments.array, first, shared, out.index(row)))
+            out.append(
+                tile.ReadOp.get(
+                    fragments.array, first, shared, out.index(row), transposed=is_transposed
+                )
+            )
         return fragments
 
     def _fragment(self, sinks: Sequence[Operation], held: Held, warp_row: Expr) -> None:
@@ -396,7 +515,11 @@ class ProductLowering(KernelLowering):
         dtype = tensor(value).dtype
         width = _PAIR if dtype.itemsize == _PAIR else 1
         fragment = Tile.in_registers(self._out, dtype, self._tile.layout[3:], "fragment", width)
-        Sweep(self._context, piece, self._flow.space, held).run((), {value: fragment})
+        if isinstance(sums := held.get(value), Tile) and width == 1:
+            with self._out.loops(self._tile.layout[3:]):
+                fragment.write(self._out, sums.read(self._out))
+        else:
+            Sweep(self._context, piece, self._flow.space, held).run((), {value: fragment})
         return fragment
 
     def _within_fragment(self, piece: Piece) -> Piece:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from xdsl.dialects import arith
+from xdsl.dialects import arith, vector
+from xdsl.dialects.builtin import VectorType
 from xdsl.ir import SSAValue
 
-from fuser.dialects import ptx, tile
+from fuser.dialects import cuda, ptx, tile
 from fuser.dialects.common.expr import Expr, ExprLike, equal
 from fuser.lowering.emit.emitter import INDEX
 from fuser.lowering.tiles.editor import Editor
@@ -14,13 +15,13 @@ from fuser.lowering.tiles.rings import Place, SharedBytes, element_of
 _WIDTH = 64
 _CHUNK = 8
 """The swizzle moves the elements of a row in chunks of this many."""
-_FRAGMENT = tile.FRAGMENT_ROWS * _WIDTH
 
 
-def swizzled(out: Editor, row: Expr, column: Expr) -> Expr:
+def swizzled(out: Editor, row: Expr, column: Expr, width: int = _WIDTH) -> Expr:
     """The place of an element in a panel. Chunk `c` of row `r` is stored at `c xor (r mod 8)`."""
-    chunk = out.add(arith.XOrIOp(out.index(column // _CHUNK), out.index(row % 8)))
-    return row * _WIDTH + out.named(chunk) * _CHUNK + column % _CHUNK
+    size = width * _CHUNK // _WIDTH
+    chunk = out.add(arith.XOrIOp(out.index(column // size), out.index(row % 8)))
+    return row * width + out.named(chunk) * size + column % size
 
 
 def _move(
@@ -34,6 +35,19 @@ def _move(
     with out.counted(_WIDTH // (2 * _CHUNK), "part") as part:
         offset = start + swizzled(out, lane % 16, (2 * part + lane // 16) * _CHUNK)
         out.write(instruction, array, first + 4 * part, shared, offset)
+
+
+def _store_pairs(
+    out: Editor, registers: tuple[SSAValue, int], memory: tuple[SSAValue, Expr]
+) -> None:
+    """Half a fragment of 32-bit elements, for which there is no `stmatrix`."""
+    (array, first), (shared, start), lane = registers, memory, out.lane()
+    type_ = VectorType(cuda.element_type(shared), [2])
+    with out.counted(8, "pair") as pair:
+        row, column = pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2
+        value = out.op(vector.LoadOp, (array, out.index(first + 2 * pair)), type_)
+        at = start + swizzled(out, row, column, _WIDTH // 2)
+        out.op(vector.StoreOp, (value, shared, out.index(at)))
 
 
 def lower_read(out: Editor, op: tile.ReadOp, place: Place) -> None:
@@ -65,19 +79,28 @@ class Staging:
             out.store(out.index(0), self._stored, 0)
 
     def store(self, op: tile.StoreOp) -> None:
+        """A row of a box has 128 bytes, so a fragment of 32-bit elements leaves as two boxes."""
         out, array = self._out, self._memory.of_map(op.map)
-        stored = out.named(out.load(self._stored, 0))
-        start = (out.named(self._warp) * self._depth + stored % self._depth) * _FRAGMENT
-        is_first_lane = out.test([equal(out.lane(), 0)])
-        with out.when(is_first_lane):
-            out.write(ptx.TmaStoreWaitOp, pending=self._depth - 1)
-        out.write(ptx.WarpSyncOp)
-        _move(out, ptx.StoreMatrixOp, (op.fragment, 0), (array, start))
-        out.write(ptx.ProxyFenceOp)
-        out.write(ptx.WarpSyncOp)
-        with out.when(is_first_lane):
-            out.write(ptx.TmaStoreOp, op.map, array, start, *op.coordinates)
-        out.store(out.index((stored + 1) % self._depth), self._stored, 0)
+        width, (column, *others) = ptx.ROW_BYTES // ptx.itemsize_of(array), op.coordinates
+        for first in range(0, _WIDTH, width):
+            stored = out.named(out.load(self._stored, 0))
+            box = out.named(self._warp) * self._depth + stored % self._depth
+            start, is_first_lane = (
+                box * tile.FRAGMENT_ROWS * width,
+                out.test([equal(out.lane(), 0)]),
+            )
+            with out.when(is_first_lane):
+                out.write(ptx.TmaStoreWaitOp, pending=self._depth - 1)
+            out.write(ptx.WarpSyncOp)
+            if width == _WIDTH:
+                _move(out, ptx.StoreMatrixOp, (op.fragment, 0), (array, start))
+            else:
+                _store_pairs(out, (op.fragment, first // 2), (array, start))
+            out.write(ptx.ProxyFenceOp)
+            out.write(ptx.WarpSyncOp)
+            with out.when(is_first_lane):
+                out.write(ptx.TmaStoreOp, op.map, array, start, out.named(column) + first, *others)
+            out.store(out.index((stored + 1) % self._depth), self._stored, 0)
 
     def drain(self) -> None:
         """Shared memory ends with its block, so the stores must have read it by then."""

@@ -23,6 +23,8 @@ from xdsl.rewriter import Rewriter
 from fuser.dialects import ptx, tile
 from fuser.lowering.tiles.editor import Editor, TilePass, ops_in
 
+_PRODUCTS = tile.MmaOp, tile.ChainOp
+
 
 @dataclass(frozen=True)
 class PipelineLoadsPass(TilePass):
@@ -65,12 +67,12 @@ def _pipeline(out: Editor, loads: list[tile.LoadOp]) -> None:
     assert block is not None and advance is not None
     readers = {use.operation for each in wait.tiles for use in each.uses}
     span = [op for op in block.ops if not readers.isdisjoint(op.walk())] or [advance]
-    accumulators = list(
-        dict.fromkeys(op.accumulators for outer in span for op in ops_in(outer, tile.MmaOp))
-    )
+    products = {op: outer for outer in span for op in outer.walk() if isinstance(op, _PRODUCTS)}
+    accumulators = list(dict.fromkeys(op.accumulators for op in products))
     if accumulators:
-        with out.before(span[0]):
-            out.write(ptx.WgmmaFenceOp)
+        factors = dict.fromkeys(op.lhs for op in products if isinstance(op, tile.ChainOp))
+        with out.before(next(iter(products.values()))):
+            out.write(ptx.WgmmaFenceOp, *factors)
     loop = block.parent_op()
     with out.after(span[-1]):
         if accumulators:

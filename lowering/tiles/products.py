@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import IntegerAttr, bf16, f8E4M3FN, f16, i1, i64
+from xdsl.dialects.builtin import IntegerAttr, bf16, f8E4M3FN, f16, f32, i1, i64
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
@@ -13,7 +13,7 @@ from fuser.dialects.common.integers import ceil_div, round_up
 from fuser.lowering.tiles.editor import Editor
 from fuser.lowering.tiles.rings import Place
 
-_DTYPES: dict[Attribute, str] = {bf16: "bf16", f16: "f16", f8E4M3FN: "e4m3"}
+_DTYPES: dict[Attribute, str] = {bf16: "bf16", f16: "f16", f8E4M3FN: "e4m3", f32: "tf32"}
 _DESCRIPTOR_UNIT = 16
 """A descriptor holds its address in units of this many bytes, in its lowest bits."""
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fuser.dialects.common.expr import ZERO, Expr, at_most, symbol
+from fuser.dialects.common.expr import ZERO, Atom, Expr, at_most, symbol
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.ptx import MAX_MAP_RANK, ROW_BYTES
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
+from fuser.dialects.sched.groups import GroupOp, group_of
 from fuser.passes.analysis.facts import Facts
 
 # Coordinates are signed 32-bit numbers, and the last tile reaches past the end.
@@ -29,8 +30,8 @@ class StridedView:
     offset: Expr
     vector: int
     """Each row starts at a multiple of this many elements, which take at most 16 bytes."""
-    starts: Mapping[str, Expr]
-    """The coordinate at which an axis starts, where that is not 0."""
+    coordinates: tuple[Expr, ...]
+    """Those of a point. Each is the axis itself, unless that is a window or wraps around."""
 
 
 def strided_view(
@@ -39,15 +40,26 @@ def strided_view(
     extents: Mapping[str, Expr],
     facts: Facts,
     for_tma: bool = True,
+    may_wrap: bool = False,
 ) -> StridedView:
     """`tile` names the two axes that a tile spans, and `extents` has all that `op` may name.
     Elements must be neighbours along the first, unless they have the 16 bits that tensor cores
-    can transpose."""
-    address, sizes, starts = op.at.data, dict(extents), {}
+    can transpose. A load of one panel at a time `may_wrap` around along the first."""
+    if group := group_of(op.parent):
+        extents = {**extents, group.named.data: group.count.data}
+    address, sizes, first = op.at.data, dict(extents), symbol(tile[0])
+    coordinate = first
     if window := _window(op, tile[0], extents, facts):
-        starts[tile[0]], sizes[tile[0]] = window
-        address = address.substitute({tile[0]: symbol(tile[0]) - starts[tile[0]]})
-    if (op.conditions and not window) or not address.names <= {*extents, *facts.symbols}:
+        start, sizes[tile[0]] = window
+        address, coordinate = address.substitute({tile[0]: first - start}), first + start
+    elif may_wrap and (wrapped := _wrapped(op, tile[0])):
+        address, coordinate = address.replace(wrapped, first), wrapped.expr
+        sizes[tile[0]] = wrapped.args[1]
+    is_by_group = group and isinstance(op, LoadOp) and _is_masked_by(op, group)
+    if (op.conditions and not (window or is_by_group)) or not address.names <= {
+        *extents,
+        *facts.symbols,
+    }:
         raise NotStrided("it is masked, or its address depends on data")
     slopes = {axis: address.slope(axis) for axis in extents if axis in address.names}
     strides = {a: s for a, s in slopes.items() if s is not None and s.names.isdisjoint(extents)}
@@ -59,8 +71,6 @@ def strided_view(
     if inner != tile[0] and tensor(op.buffer).dtype.itemsize != 2:
         raise NotStrided("only 16-bit elements can be transposed")
     axes = tuple(dict.fromkeys((inner, *tile, *reversed(strides))))
-    if len(axes) > MAX_MAP_RANK:
-        raise NotStrided(f"it has more than {MAX_MAP_RANK} dimensions")
     offset = address.substitute(dict.fromkeys(extents, ZERO))
     pitches = tuple(strides[axis] for axis in axes[1:])
     vector = ALIGNMENT // tensor(op.buffer).dtype.itemsize
@@ -68,11 +78,55 @@ def strided_view(
         if for_tma:
             raise NotStrided(f"its rows do not start on {ALIGNMENT}-byte boundaries")
         vector //= 2
-    view = StridedView(axes, tuple(sizes[axis] for axis in axes), pitches, offset, vector, starts)
+    coordinates = tuple(coordinate if axis == tile[0] else symbol(axis) for axis in axes)
+    view = StridedView(axes, tuple(sizes[a] for a in axes), pitches, offset, vector, coordinates)
+    if group and group.axis == inner:
+        raise NotStrided("a group may start anywhere in its rows")
+    if group and group.axis in axes and (is_by_group or isinstance(op, StoreOp)):
+        view = _clipped(view, group.axis, group.end)
+    if len(view.axes) > MAX_MAP_RANK:
+        raise NotStrided(f"it has more than {MAX_MAP_RANK} dimensions")
     limits = *(at_most(1, s) for s in view.strides), *(at_most(s, _MAX_SIZE) for s in view.sizes)
     if not all(map(facts.holds, limits)):
         raise NotStrided("a stride is not positive, or a size is too large")
     return view
+
+
+def _is_masked_by(op: LoadOp, group: GroupOp) -> bool:
+    return op.conditions == (group.exists,) or group.selected_by(op) is not None
+
+
+def _clipped(view: StridedView, axis: str, end: Expr) -> StridedView:
+    """TMA checks only constant bounds. So the coordinate along `axis` is shifted until `end` falls
+    on its bound, and one more dimension with the same stride shifts the address back."""
+    dim = view.axes.index(axis)
+    size, stride, coordinates = view.sizes[dim], view.strides[dim - 1], list(view.coordinates)
+    coordinates[dim] += size - end
+    return StridedView(
+        axes=(*view.axes, str(end)),
+        sizes=(*view.sizes, size + 1),
+        strides=(*view.strides, stride),
+        offset=view.offset - size * stride,
+        vector=view.vector,
+        coordinates=(*coordinates, end),
+    )
+
+
+def _wrapped(op: LoadOp | StoreOp, axis: str) -> Atom | None:
+    """`axis mod n`, if a load names the axis only so, and each row of a tile fits within `n`."""
+    named = [atom for atom in op.at.data.atoms if axis in atom.names]
+    if not isinstance(op, LoadOp) or len(named) != 1 or named[0].kind != "mod":
+        return None
+    inner, period = named[0].args
+    is_whole = (
+        period.constant and period.constant * tensor(op.buffer).dtype.itemsize % ROW_BYTES == 0
+    )
+    return named[0] if inner.name == axis and is_whole else None
+
+
+def _is_factor(op: LoadOp | StoreOp, axis: str) -> bool:
+    users = (use.operation for result in op.results for use in result.uses)
+    return any(isinstance(user, ContractOp) and user.axis == axis for user in users)
 
 
 def _window(
@@ -80,9 +134,7 @@ def _window(
 ) -> tuple[Expr, Expr] | None:
     """`start` and `size`, if `op` is a factor with the mask `start + axis < size`. Tiles are then
     cut from the longer tensor, past whose end they hold zeros. None may reach past the axis."""
-    users = [use.operation for result in op.results for use in result.uses]
-    is_factor = any(isinstance(user, ContractOp) and user.axis == axis for user in users)
-    if not is_factor or len(op.conditions) != 1 or op.conditions[0].is_equality:
+    if not _is_factor(op, axis) or len(op.conditions) != 1 or op.conditions[0].is_equality:
         return None
     room = op.conditions[0].expr + symbol(axis) + 1
     size = room.substitute(dict.fromkeys(extents, ZERO))

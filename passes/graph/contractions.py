@@ -8,6 +8,7 @@ from __future__ import annotations
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
+from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.locations import inherit
@@ -29,6 +30,8 @@ from fuser.passes.graph.fold_casts import is_lossless
 class ExpandContraction(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: ContractOp, rewriter: PatternRewriter, /) -> None:
+        if op.ends:
+            raise PassFailedException("only a segment can hold a grouped product; use grouped_mm")
         _let_be_stored(op.lhs, rewriter)
         *batch, row, summed, column = range(op.type.rank + 1)
         shape = (*tensor(op.lhs).shape, op.type.shape[-1])

@@ -42,9 +42,12 @@ from fuser.dialects.fusion.rows import LOCATING_KINDS, LocateOp, RowOp, ScanOp, 
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.dialects.sched import body
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.groups import GroupOp
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.passes.analysis.index_maps import Index, normal_index, operand_index
 from fuser.passes.graph.cse import op_key
 from fuser.passes.graph.move_pad import is_zero
+from fuser.passes.kernels.partners import group_size
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.space import MAX_INDEX_SIZE, Homes
 
@@ -69,7 +72,7 @@ class BodyBuilder:
         self._answers: dict[Request, SSAValue] = {}
         self._emitted: dict[Hashable, Operation] = {}
         self._subscripts: dict[Hashable, Expr] = {}
-        self._products: dict[ContractOp, str] = {}
+        self._products: list[ContractOp] = []
         self._serving: Operation | None = None
         """New ops get this op's location. A load gets that of the op which reads it."""
         self._budget = REQUESTS_PER_OP * len(segment.ops) + len(layouts) + SPARE_REQUESTS
@@ -168,12 +171,15 @@ class BodyBuilder:
         raise Unfusable(f"{op} has no kernel")
 
     def _emit(self, op: Operation, result: int = 0) -> SSAValue:
+        return self._emit_once(op).results[result]
+
+    def _emit_once(self, op: Operation) -> Operation:
         original = self._emitted.setdefault(op_key(op), op)
         if original is op:
             self.block.add_op(inherit(op, self._serving))
         else:
             op.erase()
-        return original.results[result]
+        return original
 
     def _cast(self, value: SSAValue, dtype: DType) -> SSAValue:
         return value if tensor(value).dtype is dtype else self._emit(CastOp.get(value, dtype))
@@ -292,16 +298,48 @@ class BodyBuilder:
         return any(subscript.name in expr.names for expr in exprs)
 
     def _contract(self, op: ContractOp, index: Index, mask: Mask) -> Answer:
-        if op in self._products:
+        home = self._homes.of_product(op)
+        if home and index == home and mask:
+            return (yield op.result, home, ())
+        if home and index != home and index[:-1] == home[:-1]:
+            axis, column = home[-1].name, index[-1]
+            if axis and (size := group_size(column, axis, op.type.shape[-1], mask)):
+                own, at = (yield op.result, home, ()), column % size
+                partner = PartnerOp.of([own], [tensor(own)], along=home[-1], within=size, at=at)
+                return self._emit(partner)
+        self._products.append(op)
+        is_redone = self._products.count(op) > max(self._homes.room_in(op.type), 1)
+        if is_redone and not (home and self._homes.ask_to_join(home[-1])):
             raise Unfusable("a product is needed at several places of the iteration space")
-        name = self._products[op] = f"summed.{len(self._products)}"
+        name = f"summed.{len(self._products) - 1}"
         length = self._known.simplify(tensor(op.lhs).shape[-1])
         self._known.declare(name, length)
         *batch, row, column = index
-        lhs = yield op.lhs, (*batch, row, symbol(name)), mask
-        rhs = yield op.rhs, (*batch, symbol(name), column), mask
+        if not op.ends:
+            lhs = yield op.lhs, (*batch, row, symbol(name)), mask
+            rhs = yield op.rhs, (*batch, symbol(name), column), mask
+        elif batch:
+            mask = (*mask, equal(self._group(op.ends, symbol(name)).variable, *batch))
+            lhs = yield op.lhs, (row, symbol(name)), mask
+            rhs = yield op.rhs, (symbol(name), column), mask
+        else:
+            group = self._group(op.ends, row)
+            lhs = yield op.lhs, (row, symbol(name)), mask
+            rhs = yield op.rhs, (group.variable, symbol(name), column), (*mask, group.exists)
         over = [(name, length)]
-        return self._emit(body.ContractOp.of([lhs, rhs], [Tensor(DType.f32)], over=over))
+        return self._emit(
+            body.ContractOp.of([lhs, rhs], [Tensor(DType.f32)], over=over, precise=op.precise)
+        )
+
+    def _group(self, ends: SSAValue, along: Expr) -> GroupOp:
+        name, (count,) = self._homes.facts.fresh("group"), tensor(ends).shape
+        if ends not in self._arguments:
+            raise Unfusable("the ends of a product's groups must be in memory first")
+        self._known.declare(name, count + 1)
+        buffer = self._arguments[ends]
+        at = tensor(buffer).address([symbol(name)])
+        op = GroupOp.of([buffer], at=at, named=name, count=count, along=along)
+        return cast(GroupOp, self._emit_once(op))
 
     def _reduce(self, op: ReductionOp, result: int, index: Index) -> Answer:
         domain, axes = self._reductions[op]

@@ -18,7 +18,16 @@ from typing import cast
 
 from xdsl.ir import SSAValue
 
-from fuser.dialects.common.expr import ZERO, Condition, Expr, less, product, symbol
+from fuser.dialects.common.expr import (
+    ZERO,
+    Condition,
+    Expr,
+    delinearize,
+    less,
+    linearize,
+    product,
+    symbol,
+)
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Shape, Tensor, tensor
 from fuser.dialects.fusion.ops import (
@@ -30,6 +39,7 @@ from fuser.dialects.fusion.ops import (
     ViewOp,
     WindowOp,
 )
+from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.rows import LocateOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.passes.analysis.facts import Facts
@@ -72,17 +82,23 @@ class Space:
         }
         names = (f"axis.{dim}" for dim in range(len(self.shape)))
         self.index: Index = tuple(symbol(name) if name in self.axes else ZERO for name in names)
+        self.to_join: list[str] = []
+        """Axes, from the outermost, that `refine` is to make one and to leave so."""
+        self._joined: set[str] = set()
 
     def refine(self, exprs: list[Expr], known: Simplifier) -> bool:
         """Splits the axes that `exprs` divide evenly, after which those divisions vanish. A row
         whose order matters stays one axis."""
+        if self.to_join:
+            self._join()
+            return True
         is_ordered = isinstance(self.reference, ScanOp | SortOp)
         row = self.index[cast(RowOp, self.reference).dim.data].name if is_ordered else None
         splits: dict[str, Expr] = {}
         axes = dict(self.axes)
         for atom in dict.fromkeys(atom for expr in exprs for atom in expr.nested_atoms()):
             name = atom.args[0].name if atom.kind in ("div", "mod") else None
-            if name in self.axes and name not in splits and name != row:
+            if name in self.axes and name not in (*splits, *self._joined, row):
                 inner = atom.args[1]
                 outer = known.quotient(self.axes[name], inner)
                 if outer is not None and outer != 1 and inner not in self._enlargements:
@@ -92,6 +108,14 @@ class Space:
         self.axes = dict(sorted(axes.items()))
         self.index = tuple(coordinate.substitute(splits) for coordinate in self.index)
         return bool(splits)
+
+    def _join(self) -> None:
+        names, self.to_join = self.to_join, []
+        extents = [self.axes.pop(name) for name in names]
+        self.axes = dict(sorted({**self.axes, names[-1]: product(extents)}.items()))
+        digits = dict(zip(names, delinearize(symbol(names[-1]), extents)))
+        self.index = tuple(coordinate.substitute(digits) for coordinate in self.index)
+        self._joined.add(names[-1])
 
 
 def _stored(segment: Segment, output: SSAValue, layout: Tensor) -> tuple[SSAValue, Shape]:
@@ -136,6 +160,31 @@ class Homes:
             if self._is_one_to_one(index, type_.stored_shape):
                 return index
         raise Unfusable("an output does not fit the iteration space")
+
+    def of_product(self, op: ContractOp) -> Index | None:
+        """The index of a product that has one element for each point."""
+        indices = (
+            normal_index(i, op.type, self._known)
+            for i in self._candidates(op.result, op.type.shape)
+        )
+        spanning = (index for index in indices if self._axes_in(index) == self._extents.keys())
+        return next((i for i in spanning if self._is_one_to_one(i, op.type.shape)), None)
+
+    def room_in(self, type_: Tensor) -> int:
+        """How many elements a tensor has for each point."""
+        points = self.facts.estimate(product(self._extents.values()))
+        return self.facts.estimate(type_.numel) // max(points, 1)
+
+    def ask_to_join(self, coordinate: Expr) -> bool:
+        """Whether `coordinate` counts through several axes. If so, the next space has them as one,
+        so that a product's tile can span them."""
+        slopes = {axis: coordinate.slope(axis) or ZERO for axis in self._axes_in((coordinate,))}
+        names = sorted(slopes, key=lambda axis: -self.facts.estimate(slopes[axis]))
+        extents = (self._extents[axis] for axis in names)
+        if len(names) < 2 or coordinate != linearize(map(symbol, names), extents):
+            return False
+        self._space.to_join = names
+        return True
 
     def of_scatter(self, op: ScatterOp) -> Index:
         """An index that names each element of the update once, even if it is expanded."""

@@ -37,6 +37,9 @@ class LibraryProduct:
     is_convolution: bool = False
     """If so, the window is one pixel, and dimension 1 holds the channels."""
     scales: Sequence[SSAValue] = ()
+    is_precise: bool = False
+    ends: SSAValue | None = None
+    """Those of its groups, if it is grouped."""
 
     @property
     def dtype(self) -> DType:
@@ -53,11 +56,14 @@ class LibraryProduct:
 
     @property
     def flops(self) -> Expr:
-        return 2 * tensor(self.result).numel * self.depth
+        shape = tensor(self.result).shape
+        return 2 * product(shape[-2:] if self.ends else shape) * self.depth
 
     def write(self, add: Add, inside: Mapping[SSAValue, SSAValue]) -> SSAValue:
         """Writes the product before its rounding. `inside` gives the graph's values."""
         lhs, rhs, shape = inside[self.lhs], inside[self.rhs], tensor(self.result).shape
+        if self.ends:
+            return add(ContractOp.get(lhs, rhs, inside[self.ends]))
         if self.is_convolution:
             channels_last = [0, *range(2, len(shape)), 1]
             shape = tuple(shape[dim] for dim in channels_last)
@@ -66,7 +72,7 @@ class LibraryProduct:
         if self.is_linear or self.is_convolution:
             rhs = add(ops.PermuteOp.get(rhs, [1, 0]))
         lhs, rhs = (_stretch(add, x, (*shape[:-2], *tensor(x).shape[-2:])) for x in (lhs, rhs))
-        value = add(ContractOp.get(lhs, rhs))
+        value = add(ContractOp.get(lhs, rhs, precise=self.is_precise))
         for scale in self.scales:
             value = add(ops.ELEMENTWISE_OPS["mul"].get(value, _stretch(add, inside[scale], shape)))
         if self.addend:
@@ -96,6 +102,34 @@ def as_product(op: Operation) -> LibraryProduct | None:
     return found if has_matrices and (is_plain or found.scales) else None
 
 
+def as_any_product(op: Operation) -> LibraryProduct | None:
+    """Like `as_product`, but it may be grouped."""
+    return as_product(op) or _as_grouped(op)
+
+
+def _as_grouped(op: Operation) -> LibraryProduct | None:
+    if isinstance(op, OpaqueOp) and _is_pure(op) and _name_of(op) == "aten._grouped_mm":
+        arguments = parse_arguments(op.arguments.data)
+        given = [*arguments.positional, *(value for _, value in arguments.named)]
+        if [each for each in given if each is not None] != [*map(Operand, range(3))]:
+            return None
+    elif not isinstance(op, LibraryOp) or op.function.data != "grouped_mm":
+        return None
+    lhs, rhs, ends, result = types = [*map(tensor, (*op.operands, *op.results))]
+    if any(type_.passing is not Passing.MEMORY or type_.is_empty for type_ in types):
+        return None
+    is_plain = lhs.dtype is rhs.dtype is result.dtype and ends.dtype is DType.i32 and lhs.rank == 2
+    return LibraryProduct(op, op.args[0], op.args[1], ends=op.args[2]) if is_plain else None
+
+
+def _name_of(op: OpaqueOp) -> str:
+    return op.operator.data.removesuffix(".default")
+
+
+def _is_pure(op: OpaqueOp) -> bool:
+    return not (op.unpacks or op.into or op.shares or op.fence)
+
+
 def _of_library(op: LibraryOp) -> LibraryProduct | None:
     name = op.function.data
     if name not in ("matmul", "linear"):
@@ -105,8 +139,8 @@ def _of_library(op: LibraryOp) -> LibraryProduct | None:
 
 
 def _of_operator(op: OpaqueOp) -> LibraryProduct | None:
-    name = op.operator.data.removesuffix(".default")
-    if name not in (*_OPERATORS, _SCALED) or op.unpacks or op.into or op.shares or op.fence:
+    name = _name_of(op)
+    if name not in (*_OPERATORS, _SCALED) or not _is_pure(op):
         return None
     arguments = parse_arguments(op.arguments.data)
     if name == _SCALED:
@@ -129,7 +163,6 @@ def _of_operator(op: OpaqueOp) -> LibraryProduct | None:
 
 
 def _of_scaled(op: OpaqueOp, arguments: Arguments) -> LibraryProduct | None:
-    """Tensor cores sum 8-bit floats with few bits, which only `use_fast_accum` allows."""
     options = dict((*zip(_SCALED_OPTIONS, arguments.positional[4:]), *arguments.named))
     values = [*arguments.positional[:4], *map(options.get, _SCALED_OPTIONS)]
     match [op.args[a.position] if isinstance(a, Operand) else a for a in values]:
@@ -146,6 +179,6 @@ def _of_scaled(op: OpaqueOp, arguments: Arguments) -> LibraryProduct | None:
     if bias is not None and not (isinstance(bias, SSAValue) and tensor(bias).rank == 1):
         return None
     is_suited = tensor(lhs).dtype is tensor(rhs).dtype and result.dtype.itemsize > 1
-    if not is_suited or is_fast is not True or result_scale is not None:
+    if not is_suited or result_scale is not None:
         return None
-    return LibraryProduct(op, lhs, rhs, bias, scales=(a, b))
+    return LibraryProduct(op, lhs, rhs, bias, scales=(a, b), is_precise=not is_fast)

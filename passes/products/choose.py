@@ -74,6 +74,8 @@ def ranked(problem: ProductProblem) -> list[Tiling]:
 
 def _part_counts(problem: ProductProblem, shape: Shape) -> list[int]:
     """1, and the counts with which few tiles just fill the device, once or twice."""
+    if not problem.can_split:
+        return [1]
     tiles = count_tiles(problem, shape, problem.samples[-1])
     steps = max(problem.samples[0][op.axis] // step_of(op) for op, *_ in problem.loops)
     most = min(steps // _LEAST_STEPS, MAX_SPLIT_K)

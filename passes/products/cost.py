@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -14,6 +14,8 @@ from fuser.dialects.common.tensor import ALIGNMENT, Passing, tensor
 from fuser.dialects.fusion.ops import CastOp, ElementwiseOp
 from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.device import DeviceSpec
+from fuser.dialects.sched.partners import PartnerOp
+from fuser.dialects.sched.prologues import prologue_of
 from fuser.dialects.sched.tensor_cores import SLAB, step_of
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.products.calls import LibraryProduct
@@ -25,17 +27,26 @@ from fuser.passes.products.tiling import Shape, Tiling
 @dataclass(frozen=True)
 class Rates:
     """Microseconds on an H100, fitted to the times of each tile over the shapes and epilogues of
-    `benchmarks/products.py`. An *area* is 1,024 elements of a tile, and a *step* is 128 bytes
-    along K."""
+    `benchmarks/products.py`. Those of split K, prologues, precise sums and reductions come from an
+    H200, which has the same multiprocessors.
+
+    An *area* is 1,024 elements of a tile, and a *step* is 128 bytes along K.
+    """
 
     launch: float = 2.37
     cluster_launch: float = 1.63
     # What one multiprocessor takes if nothing else holds it up.
     area_step: float = 0.0197
+    precise_step: float = 1.2
+    """How much longer a step takes if its sums are then added to others."""
+    prologue: float = 0.3
+    prologue_instruction: float = 0.14
+    """These two are in products of a square tile, for each element of a computed factor."""
     least_step: float = 0.101
     least_cluster_step: float = 0.158
     round_trip: float = 1.31
     """From the release of a stage until it is full again."""
+    empty_row: float = 0.008
     loaded_kib: float = 0.00933
     tile: float = 0.266
     area_instruction: float = 0.00233
@@ -50,11 +61,12 @@ class Rates:
     area_instruction_energy: float = 0.00351
     moved_kib_energy: float = 0.0225
     megabyte: float = 0.35
-    finishing: float = 2.0
+    finishing: float = 1.3
     finished_megabyte: float = 0.2
     # In instructions for each element.
     aligned_load: float = 19.2
-    reduction: float = 26.0
+    column_fold: float = 5.0
+    softmax: float = 7.0
     wide_access: float = 20.0
 
 
@@ -79,8 +91,10 @@ _DEAR_INSTRUCTIONS = 20.0
 # Without TMA, a warp touches 16 bytes in each of 8 rows. Unless it is an aligned load, that
 # takes as long as many instructions.
 _PAIRED_ACCESS, _SINGLE_ACCESS = 85.0, 210.0
+# The bytes that an element of a cached table counts as.
+_CACHED_SHARE = 0.25
 # A long epilogue with few registers to spare spills some.
-_CROWDED = 1.1
+_CROWDED, _PLAIN_EPILOGUE = 1.1, 2
 
 # cuBLAS at its best. Real calls are no quicker, so a win against these figures is a real one.
 _LIBRARY_LAUNCH = 4.0
@@ -88,6 +102,9 @@ _LIBRARY_FLOPS = 805e6  # with 16-bit factors
 _LIBRARY_RESULT_BYTES = 14e6
 # It is this much slower if rows end within a vector, and if they also start within one.
 _RAGGED_ROWS, _MISALIGNED_ROWS = 1.6, 3.2
+# torch's grouped product first runs a kernel that lays out the groups, and then overlaps its
+# loads and its products only in part.
+_GROUPED_SETUP, _GROUPED_EXPOSED = 6.0, 0.45
 _KERNEL_LAUNCH = 1.6
 _MEMORY_BYTES = 3.0e6
 _CACHE_BYTES = 6e6
@@ -109,7 +126,8 @@ class Estimate:
         rates, problem = self._rates, self._problem
         limits = self._latency(), self._energy(), rates.megabyte * problem.bytes * self.scale / 1e6
         launch = rates.launch + (rates.cluster_launch if self._shape.cluster > 1 else 0)
-        is_crowded = 2 * self._tiling.spare_registers < self._instructions
+        folds = sum(map(self._instructions_of, problem.flow.reductions))  # they need no temporaries
+        is_crowded = 2 * self._tiling.spare_registers < self._instructions - folds - _PLAIN_EPILOGUE
         return launch + _blend(*limits) * (_CROWDED if is_crowded else 1) + self._finishing()
 
     @cached_property
@@ -131,7 +149,7 @@ class Estimate:
         moved = problem.bytes_of(problem.accesses) + problem.whole.bytes_of(problem.whole.accesses)
         return rates.finishing + rates.finished_megabyte * moved * self.scale / 1e6
 
-    def _loops(self) -> list[tuple[int, int, float, float]]:
+    def _loops(self) -> list[tuple[float, float, float, float]]:
         """For each: its steps and products, and a step's KiB that arrive and that it asks for."""
         problem, tiling, loops = self._problem, self._tiling, []
         for products in problem.loops:
@@ -139,15 +157,26 @@ class Estimate:
                 load: tiling.factor_bytes(load) / 1024 for load in problem.factors_of(products)
             }
             asked = sum(size / tiling.senders(load) for load, size in sizes.items())
-            steps = ceil_div(self._sizes[products[0].axis], step_of(products[0]))
-            loops.append((steps, len(products), sum(sizes.values()), asked))
+            axis, groups = products[0].axis, problem.groups_along(products[0].axis)
+            steps = _count_runs(self._sizes[axis], step_of(products[0]), groups) / groups
+            work = sum(self._rates.precise_step if op.precise else 1 for op in products)
+            work += self._prologue_work(products)
+            loops.append((steps, work, sum(sizes.values()), asked))
         return loops
+
+    def _prologue_work(self, products: Sequence[ContractOp]) -> float:
+        """What computing their factors adds to a step, in products of that step."""
+        flow, rates = self._problem.flow, self._rates
+        ops = {op for product in products for op in prologue_of(product, flow)}
+        each = sum(1 if isinstance(op, LoadOp) else self._instructions_of(op) for op in ops)
+        width = step_of(products[0]) / self._shape.columns
+        return width * (rates.prologue + each * rates.prologue_instruction) if ops else 0
 
     def _latency(self) -> float:
         """The time of the multiprocessor that has the most tiles."""
         rates, shape = self._rates, self._shape
         least = rates.least_cluster_step if shape.cluster > 1 else rates.least_step
-        least = max(least, rates.round_trip / self._tiling.depth)
+        least = max(least, rates.round_trip / self._tiling.depth, self._filling())
         products = sum(
             steps * _blend(count * self._area * rates.area_step, size * rates.loaded_kib, least)
             for steps, count, size, _ in self._loops()
@@ -160,6 +189,12 @@ class Estimate:
         if shape.teams > 1:  # an epilogue runs under the other team's products, and slows them
             turn = max(products + rates.interference * rest, turn / shape.teams)
         return products + rest + (turns - 1) * turn
+
+    def _filling(self) -> float:
+        """The least time of a step if all tiles reach past the last row. TMA is slow to fill rows
+        with zeros, and the more so the more blocks ask for them."""
+        empty = max(self._shape.rows - self._sizes[self._problem.row_axis], 0)
+        return empty * self._rates.empty_row * min(self._tiles / self._problem.device.sms, 1)
 
     def _energy(self) -> float:
         rates, shape = self._rates, self._shape
@@ -176,8 +211,13 @@ class Estimate:
 
     @cached_property
     def _moved_kib(self) -> float:
-        whole = filter(self._problem.spans_tile, self._problem.accesses)
-        return self._area * sum(tensor(op.buffer).dtype.itemsize for op in whole)
+        """A table that many tiles share comes from the cache, and counts for less."""
+        problem = self._problem
+        points = prod(map(problem.size, problem.axes))
+        return self._area * sum(
+            min(problem.bytes_of([op]) / points + _CACHED_SHARE, tensor(op.buffer).dtype.itemsize)
+            for op in filter(problem.spans_tile, problem.accesses)
+        )
 
     @cached_property
     def _instructions(self) -> float:
@@ -198,16 +238,19 @@ class Estimate:
                 if op in self._problem.by_tma:
                     return self._rates.aligned_load
                 columns = self._problem.column_axis
-                is_paired = op.at.data.slope(columns) == 1 and self._problem.size(columns) % 2 == 0
+                is_paired = self._problem.is_paired(op) and self._problem.size(columns) % 2 == 0
                 if is_paired and tensor(op.buffer).dtype.itemsize >= 4:  # it fills whole sectors
                     return self._rates.wide_access
                 return _PAIRED_ACCESS if is_paired else _SINGLE_ACCESS
             case ReduceOp():
-                # Most of it is combining the threads' results, which their slabs share.
-                return self._rates.reduction * op.state_size**2 / self._shape.slabs
+                each = self._rates.softmax if op.kind.data == "softmax" else op.state_size**2
+                if self._problem.row_axis not in op.axes:
+                    return each
+                # The threads fold a result for each column, which their slabs share.
+                return each * (1 + self._rates.column_fold / self._shape.slabs)
             case CastOp():
                 return 0.5 if op.type.dtype.is_narrow_float else 1.0
-        return 0.0 if isinstance(op, ContractOp) else 1.0
+        return 0.0 if isinstance(op, ContractOp | PartnerOp) else 1.0
 
 
 def count_tiles(problem: ProductProblem, shape: Shape, sizes: Mapping[str, int]) -> int:
@@ -216,8 +259,13 @@ def count_tiles(problem: ProductProblem, shape: Shape, sizes: Mapping[str, int])
         (problem.row_axis, shape.rows, shape.cluster_rows),
         (problem.column_axis, shape.columns, shape.cluster_columns),
     ):
-        tiles *= ceil_div(sizes[axis], length * blocks) * blocks
+        tiles *= _count_runs(sizes[axis], length * blocks, problem.groups_along(axis)) * blocks
     return tiles
+
+
+def _count_runs(size: int, step: int, groups: int) -> int:
+    """The steps that cover `size`. The last of a group is half empty on average."""
+    return max(ceil_div(size, step) + groups // 2, min(groups, size))
 
 
 def _blend(*limits: float) -> float:
@@ -231,25 +279,28 @@ def estimates_of(tiling: Tiling) -> list[Estimate]:
 
 
 def time_apart(candidate: Candidate, facts: Facts, scale: float = 1.0) -> float:
-    """That of the library's products, and of their reader as a kernel at the speed of memory, for
+    """That of the library's products, and of the kernels around them at the speed of memory, for
     `scale` times the present work."""
-
-    def bytes_of(*values: SSAValue) -> float:
-        types = (tensor(value) for value in dict.fromkeys(values))
-        sizes = (facts.estimate(t.stored_bytes) for t in types if t.passing is Passing.MEMORY)
-        return scale * sum(sizes)
-
     time = 0.0
     for product in candidate.products:
         busy = scale * facts.estimate(product.flops) / _LIBRARY_FLOPS
         busy *= product.dtype.itemsize / 2
         busy *= _library_slowdown(product, facts)
-        busy += bytes_of(product.result) / _LIBRARY_RESULT_BYTES
-        moved = bytes_of(*product.op.operands, product.result)
-        time += _LIBRARY_LAUNCH + max(busy, _time_to_move(moved))
-    if reader := candidate.reader:
-        time += _KERNEL_LAUNCH + _time_to_move(bytes_of(*reader.operands, *reader.results))
-    return time
+        busy += scale * _bytes_of(facts, product.result) / _LIBRARY_RESULT_BYTES
+        moving = _time_to_move(scale * _bytes_of(facts, *product.op.operands, product.result))
+        time += _LIBRARY_LAUNCH + max(busy, moving)
+        if product.ends:
+            time += _GROUPED_SETUP + _GROUPED_EXPOSED * min(busy, moving)
+    return time + sum(time_of_kernel(call, facts, scale) for call in candidate.calls)
+
+
+def time_of_kernel(call: Operation, facts: Facts, scale: float) -> float:
+    return _KERNEL_LAUNCH + _time_to_move(scale * _bytes_of(facts, *call.operands, *call.results))
+
+
+def _bytes_of(facts: Facts, *values: SSAValue) -> int:
+    types = (tensor(value) for value in dict.fromkeys(values))
+    return sum(facts.estimate(t.stored_bytes) for t in types if t.passing is Passing.MEMORY)
 
 
 def _library_slowdown(product: LibraryProduct, facts: Facts) -> float:
@@ -271,7 +322,8 @@ def objection(candidate: Candidate, facts: Facts) -> str | None:
     """Why the model cannot promise a gain, whatever the tile."""
     if (facts.device.arch, facts.device.sms) != (DeviceSpec.arch, DeviceSpec.sms):
         return "the cost model knows only the H100 with 132 multiprocessors"
-    if not candidate.reader and _library_slowdown(candidate.products[0], facts) == 1:
+    product = candidate.products[0]
+    if not (candidate.calls or product.ends) and _library_slowdown(product, facts) == 1:
         return "no kernel that reads it can take it in, and by itself the library is as quick"
     return None
 

@@ -1,4 +1,4 @@
-"""Takes matrix products from the library, into the kernels that read them.
+"""Takes matrix products from the library, into the kernels that read them or write their factor.
 
     %h = fusion.library linear %x, %w
     %y = fusion.call @segment0 %h, %r      ->      %y = fusion.call @product0 %x, %w, %r
@@ -10,10 +10,12 @@ library's product followed by the old one. What is not worth it stays as it was.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
+from math import inf
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -22,10 +24,13 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, at_most
 from fuser.dialects.common.locations import fused_location
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.fusion.program import CallOp, FuncOp, entry_of, functions_of
+from fuser.dialects.fusion.ops import ConstantOp, PointwiseOp, ViewOp
+from fuser.dialects.fusion.products import AllowTf32Op
+from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, base_of, entry_of, functions_of
 from fuser.dialects.sched.params import ParamsOp
 from fuser.dialects.sched.tensor_cores import FACTOR_DTYPES
 from fuser.passes.analysis.facts import Facts
@@ -33,15 +38,21 @@ from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.softmax import merge_softmax
 from fuser.passes.products import cost
-from fuser.passes.products.calls import LibraryProduct, as_product
+from fuser.passes.products.calls import LibraryProduct, as_any_product
 from fuser.passes.products.choose import ranked
 from fuser.passes.products.merge import merge_products
-from fuser.passes.products.outline import Candidate, outline
+from fuser.passes.products.outline import Candidate, aliases_of, outline
 from fuser.passes.products.placement import Memory, Placement, place
 from fuser.passes.products.problem import ProductProblem, Unsuited
 
 MODES = "auto", "library", "generated"
 _GROWTH = 8
+_RIVALS = {
+    (False, False): "the library",
+    (False, True): "the library with a kernel after it",
+    (True, False): "the library with a kernel before it",
+    (True, True): "the library between two kernels",
+}
 
 
 def check_mode(mode: object) -> None:
@@ -72,7 +83,7 @@ class FuseProductsPass(ModulePass):
 
     def decide(self, module: ModuleOp) -> dict[Operation, Choice]:
         """Applies the pass, and says what became of each product and of each reader it took."""
-        products = list(filter(None, map(as_product, entry_of(module).block.ops)))
+        products = list(filter(None, map(as_any_product, entry_of(module).block.ops)))
         if self.matmul == "library" or not products:
             reason = 'the option matmul is "library"'
             return {each.op: Choice(each.op, each.flops, reason) for each in products}
@@ -83,6 +94,8 @@ class _Verdict(NamedTuple):
     func: FuncOp | None
     """None if the products stay with the library."""
     reason: str
+    time: float | None = None
+    """What the generated kernel should take, if the cost model knows."""
 
 
 class _Fuser:
@@ -94,6 +107,7 @@ class _Fuser:
         self._waiting = {product.result: product for product in products}
         self._functions = {func.sym_name.data: func for func in functions_of(module)}
         self._tuned = {op.kernel for op in module.ops if isinstance(op, ParamsOp)}
+        self._allows_tf32 = any(isinstance(op, AllowTf32Op) for op in module.ops)
         self._names = (name for n in count() if (name := f"product{n}") not in self._functions)
         self._verdicts: dict[Hashable, _Verdict] = {}
         self._choices: dict[Operation, Choice] = {}
@@ -106,10 +120,10 @@ class _Fuser:
         calls = [op for op in self._host.ops if isinstance(op, CallOp)]
         for call in calls:
             if call.callee not in self._tuned:
-                any(map(self._try, self._candidates(call)))
+                any(map(self._try_with_writer, self._candidates(call)))
         for product in list(self._waiting.values()):
             if product.result.uses:
-                self._try(Candidate([self._refreshed(product)]))
+                self._try_with_writer(Candidate([self._refreshed(product)]))
         called = {op.callee for op in self._host.ops if isinstance(op, CallOp)}
         for callee in dict.fromkeys(call.callee for call in calls if call.callee not in called):
             Rewriter.erase_op(self._functions[callee.root_reference.data])
@@ -117,7 +131,7 @@ class _Fuser:
 
     def _refreshed(self, product: LibraryProduct) -> LibraryProduct:
         """Its operands may have become the results of a new call."""
-        return as_product(product.op) or product
+        return as_any_product(product.op) or product
 
     def _candidates(self, call: CallOp) -> Iterator[Candidate]:
         """The reader with all its products, and then with each by itself, the largest first."""
@@ -131,9 +145,35 @@ class _Fuser:
         for product in sorted(products, key=lambda each: -self._facts.estimate(each.flops)):
             yield Candidate([product], call)
 
-    def _try(self, candidate: Candidate) -> bool:
+    def _callee_of(self, call: CallOp) -> FuncOp:
+        return self._functions[call.callee.root_reference.data]
+
+    def _try_with_writer(self, candidate: Candidate) -> bool:
+        """A prologue slows the product, so it must also beat the generated kernel without it."""
+        if writer := self._writer_of(candidate):
+            whole = replace(candidate, writer=writer)
+            ours, plain = self._verdict(whole), self._verdict(candidate)
+            rival = (plain.time or inf) + cost.time_of_kernel(writer, self._facts, 1.0)
+            if ours.time and ours.time < rival and self._try(whole, notes_refusal=False):
+                return True
+        return self._try(candidate)
+
+    def _writer_of(self, candidate: Candidate) -> CallOp | None:
+        """The pointwise kernel, if any, that computes nothing but the left factor."""
+        factor = base_of(candidate.products[0].lhs)
+        call = factor.owner
+        if not isinstance(call, CallOp) or len(call.results) > 1 or call.callee in self._tuned:
+            return None
+        ops = list(self._callee_of(call).block.ops)[:-1]
+        uses = [use for value in aliases_of(factor) for use in value.uses]
+        readers = [use.operation for use in uses if not isinstance(use.operation, AliasOp)]
+        takers = [each.op for each in candidate.products if base_of(each.lhs) is factor]
+        is_pointwise = all(isinstance(op, ConstantOp | PointwiseOp | ViewOp) for op in ops)
+        return call if is_pointwise and Counter(readers) == Counter(takers) else None
+
+    def _try(self, candidate: Candidate, notes_refusal: bool = True) -> bool:
         try:
-            func, reason = self._verdict(candidate)
+            func, reason, _ = self._verdict(candidate)
             if func:
                 placement = place(candidate)
                 if not self._is_forced and self._memory.raises_peak(candidate, placement):
@@ -141,7 +181,7 @@ class _Fuser:
         except Unsuited as objection:
             func, reason = None, str(objection)
         if not func:
-            for product in candidate.products:
+            for product in candidate.products if notes_refusal else ():
                 self._choices.setdefault(product.op, Choice(product.op, product.flops, reason))
             return False
         flops = candidate.flops
@@ -151,7 +191,7 @@ class _Fuser:
 
     def _verdict(self, candidate: Candidate) -> _Verdict:
         """The layers of a model ask the same question, and get the same function."""
-        values = [*candidate.operands, *(product.result for product in candidate.products)]
+        values = [*candidate.operands, *candidate.inner]
         key = (
             tuple(value.type for value in values),
             tuple(value in candidate.results for value in values),
@@ -165,15 +205,17 @@ class _Fuser:
         return self._verdicts[key]
 
     def _judge(self, candidate: Candidate) -> _Verdict:
-        facts, reader = self._facts, candidate.reader
+        facts = self._facts
         if (dtype := candidate.products[0].dtype) not in FACTOR_DTYPES:
             raise Unsuited(f"products of {dtype} are not generated")
+        for product in (each for each in candidate.products if each.dtype is DType.f32):
+            if product.is_convolution or not self._allows_tf32:  # cuDNN has a switch of its own
+                raise Unsuited("products of f32 are not generated")
         if not self._is_forced and (reason := cost.objection(candidate, facts)):
             raise Unsuited(reason)
         if not self._is_forced and facts.estimate(candidate.flops) < cost.LEAST_FLOPS:
             return self._not_yet(candidate, "it is too small for a gain that repays compiling it")
-        segment = self._functions[reader.callee.root_reference.data] if reader else None
-        func = outline(candidate, segment, self._is_exact)
+        func = outline(candidate, self._callee_of, facts, self._is_exact)
         with facts.trial():  # the schedule asks again what it relies on
             kernel = build_kernel("trial", Segment.of(func), facts)
             merge_products(kernel)
@@ -188,12 +230,12 @@ class _Fuser:
             )
         times = ((each.time, cost.time_apart(candidate, facts, each.scale)) for each in estimates)
         ours, theirs = max(times, key=lambda pair: pair[0] / pair[1])  # the worst of the range
-        rival = "the library with a kernel after it" if reader else "the library"
+        rival = _RIVALS[bool(candidate.writer), bool(candidate.reader)]
         reason = f"a generated kernel should take {ours:.0f} us, and {rival} {theirs:.0f}"
         if self._is_forced:
-            return _Verdict(func, f'the option matmul is "generated"; {reason}')
+            return _Verdict(func, f'the option matmul is "generated"; {reason}', ours)
         is_win = cost.is_clear_win(ours, theirs)
-        return _Verdict(func, reason) if is_win else self._not_yet(candidate, reason)
+        return _Verdict(func, reason, ours) if is_win else self._not_yet(candidate, reason)
 
     def _not_yet(self, candidate: Candidate, reason: str) -> _Verdict:
         """The library is right for any sizes, but much larger ones deserve another look."""

@@ -10,7 +10,7 @@ factor in common merge along N: they get one axis, and so one loop that loads th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations, permutations
 
@@ -21,7 +21,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fuser.dialects.common.base import map_exprs
-from fuser.dialects.common.expr import symbol
+from fuser.dialects.common.expr import Expr, symbol
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, ConstantOp, PointwiseOp
@@ -70,7 +70,7 @@ def _merge_along_k(root: Operation) -> bool:
         old = term.owner
         is_bare = isinstance(old, ContractOp) and not old.onto and term.has_one_use()
         if isinstance(old, ContractOp) and is_bare and _is_one_product(start):
-            merged = ContractOp.of([*old.factors, start], [tensor(term)], over=old.over)
+            merged = ContractOp.of([*old.factors, start], [tensor(term)], **old.properties)
             new: list[Operation] = [inherit(merged, old)]
             for other in (each for each in terms if each not in (start, term)):
                 new.append(inherit(_ADD.get(new[-1].results[0], other), root))
@@ -98,25 +98,41 @@ def _is_uniform(value: SSAValue) -> bool:
 
 
 def _merge_along_n(first: ContractOp, second: ContractOp) -> None:
-    loads = [v.owner for v in second.factors if isinstance(v.owner, LoadOp) and v.has_one_use()]
-    if first.onto or second.onto or first.length != second.length or len(loads) != 2:
+    if first.onto or second.onto or first.length != second.length or first.axis == second.axis:
         return
     renamed = {second.axis: symbol(first.axis)}
-    twins = {
-        load: other.owner
-        for load in loads
-        for other in first.factors
-        if isinstance(other.owner, LoadOp)
-        and (other.owner.buffer, other.owner.conditions) == (load.buffer, load.conditions)
-        and other.owner.at.data == load.at.data.substitute(renamed)
-    }
-    if not twins:
-        return
-    second.over = first.over
-    for op in (*loads, second)[::-1]:
-        op.detach()  # type: ignore[no-untyped-call]
-        Rewriter.insert_op(op, InsertPoint.after(first))
-    for load in loads:
-        map_exprs(load, lambda expr: expr.substitute(renamed))
-        if load in twins:
-            Rewriter.replace_op(load, (), twins[load].results)
+    for own, other in permutations(second.factors):
+        twins = (value for value in first.factors if _is_twin(value, own, renamed))
+        if (
+            isinstance(load := other.owner, LoadOp)
+            and other.has_one_use()
+            and (twin := next(twins, None))
+        ):
+            second.over, second.operands = (
+                first.over,
+                [twin if v is own else v for v in second.args],
+            )
+            for op in (second, load):
+                op.detach()  # type: ignore[no-untyped-call]
+                Rewriter.insert_op(op, InsertPoint.after(first))
+            map_exprs(load, lambda expr: expr.substitute(renamed))
+            return _erase_if_unused(own)
+
+
+def _is_twin(value: SSAValue, other: SSAValue, renamed: Mapping[str, Expr]) -> bool:
+    """Whether `other` becomes `value` if its axis is renamed."""
+    op, theirs = value.owner, other.owner
+    if value is other or not isinstance(op, Operation) or not isinstance(theirs, Operation):
+        return value is other
+    image = theirs.create(properties=dict(theirs.properties))
+    map_exprs(image, lambda expr: expr.substitute(renamed))
+    is_alike = (op.name, op.properties, value.type) == (image.name, image.properties, other.type)
+    return is_alike and all(_is_twin(*pair, renamed) for pair in zip(op.operands, theirs.operands))
+
+
+def _erase_if_unused(value: SSAValue) -> None:
+    if isinstance(op := value.owner, Operation) and op.parent and not value.uses:
+        operands = list(op.operands)
+        Rewriter.erase_op(op)
+        for operand in operands:
+            _erase_if_unused(operand)

@@ -1,8 +1,8 @@
-"""Writes one function for some library products and the segment that reads them."""
+"""Writes one function for some library products and the segments around them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -12,8 +12,12 @@ from fuser.dialects.common.expr import Expr, total
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import TensorType, tensor
 from fuser.dialects.fusion.ops import CastOp, ViewOp
-from fuser.dialects.fusion.program import CallOp, FuncOp, ReturnOp
+from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, ReturnOp
+from fuser.dialects.fusion.values import Body
+from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.graph_pass import erase_dead_ops
+from fuser.passes.graph.unpin import unpinned
+from fuser.passes.kernels.segment import Unfusable
 from fuser.passes.products.calls import LibraryProduct
 
 
@@ -21,10 +25,27 @@ from fuser.passes.products.calls import LibraryProduct
 class Candidate:
     products: Sequence[LibraryProduct]
     reader: CallOp | None = None
+    writer: CallOp | None = None
+    """The call whose one result serves only as the left factor of products, through `aliases`."""
+
+    @property
+    def calls(self) -> list[CallOp]:
+        return list(filter(None, (self.writer, self.reader)))
+
+    @property
+    def aliases(self) -> list[Operation]:
+        found = aliases_of(self.writer.results[0]) if self.writer else ()
+        return [value.owner for value in found if isinstance(value.owner, AliasOp)]
 
     @property
     def ops(self) -> list[Operation]:
-        return [*(product.op for product in self.products), *filter(None, [self.reader])]
+        before = [self.writer, *self.aliases] if self.writer else []
+        return [*before, *(product.op for product in self.products), *filter(None, [self.reader])]
+
+    @property
+    def inner(self) -> list[SSAValue]:
+        """The values that its ops pass to each other."""
+        return [value for op in self.ops if op is not self.reader for value in op.results]
 
     @property
     def flops(self) -> Expr:
@@ -33,7 +54,7 @@ class Candidate:
     @property
     def operands(self) -> list[SSAValue]:
         """The host's values that the function takes."""
-        own = {product.result for product in self.products}
+        own = set(self.inner)
         return list(dict.fromkeys(v for op in self.ops for v in op.operands if v not in own))
 
     @property
@@ -44,15 +65,34 @@ class Candidate:
         return [*(self.reader.results if self.reader else ()), *stored]
 
 
-def outline(candidate: Candidate, segment: FuncOp | None, is_exact: bool) -> FuncOp:
-    """`segment` is the reader's callee. Unless `is_exact`, it takes a product in f32 if that is not
-    stored, as it would take the result of any other op."""
+def aliases_of(value: SSAValue) -> Iterator[SSAValue]:
+    """`value` first."""
+    yield value
+    for use in value.uses:
+        if isinstance(use.operation, AliasOp):
+            yield from aliases_of(use.operation.result)
+
+
+def outline(
+    candidate: Candidate, callee_of: Callable[[CallOp], FuncOp], facts: Facts, is_exact: bool
+) -> FuncOp:
+    """Unless `is_exact`, the reader takes a product in f32 if that is not stored, as it would take
+    the result of any other op. Raises `Unfusable`."""
     operands, results = candidate.operands, candidate.results
     block = Block(arg_types=[value.type for value in operands])
     inside: dict[SSAValue, SSAValue] = dict(zip(operands, block.args))
     for outer, inner in inside.items():
         inner.name_hint = outer.name_hint
     unrounded: dict[SSAValue, SSAValue] = {}
+    if candidate.writer:
+        _inline(candidate.writer, callee_of(candidate.writer), block, inside, {})
+        for alias in (op.results[0] for op in candidate.aliases):
+            view = unpinned(alias, body := Body(), facts).ssa
+            if view is alias:
+                raise Unfusable("the product reads its factor with gaps")
+            block.add_ops(op.clone(inside) for op in body.block.ops)
+            inside[alias] = inside[view]
+            body.block.erase(safe_erase=False)
     for product in candidate.products:
 
         def add(op: Operation, call: Operation = product.op) -> SSAValue:
@@ -63,10 +103,8 @@ def outline(candidate: Candidate, segment: FuncOp | None, is_exact: bool) -> Fun
         inside[product.result] = add(CastOp.get(wide, tensor(product.result).dtype))
         if not is_exact and product.result not in results:
             unrounded[inside[product.result]] = wide
-    if candidate.reader and segment:
-        inside |= zip(segment.block.args, [inside[value] for value in candidate.reader.args])
-        _inline(segment, block, inside, unrounded)
-        inside |= zip(candidate.reader.results, [inside[v] for v in segment.terminator.operands])
+    if candidate.reader:
+        _inline(candidate.reader, callee_of(candidate.reader), block, inside, unrounded)
     block.add_op(ReturnOp.of([inside[value] for value in results]))
     func = FuncOp.get("product", block, map(tensor, results))
     erase_dead_ops(func)
@@ -74,11 +112,13 @@ def outline(candidate: Candidate, segment: FuncOp | None, is_exact: bool) -> Fun
 
 
 def _inline(
+    call: CallOp,
     segment: FuncOp,
     block: Block,
     inside: dict[SSAValue, SSAValue],
     unrounded: dict[SSAValue, SSAValue],
 ) -> None:
+    inside |= zip(segment.block.args, [inside[value] for value in call.args])
     for old in list(segment.block.ops)[:-1]:
         block.add_op(op := old.clone(inside))
         if not op.operands or (wide := unrounded.get(op.operands[0])) is None:
@@ -90,3 +130,4 @@ def _inline(
             twin = op.create(operands=[wide], result_types=types, properties=dict(op.properties))
             block.add_op(inherit(twin, op))
             unrounded[op.result] = twin.result
+    inside |= zip(call.results, [inside[value] for value in segment.terminator.operands])

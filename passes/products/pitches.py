@@ -10,7 +10,6 @@ layout of a value that only kernels and products read, and nothing touches the p
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xdsl.context import Context
@@ -28,6 +27,7 @@ from fuser.passes.analysis.facts import Facts
 from fuser.passes.buffers.callees import Callees
 from fuser.passes.products.calls import as_product
 from fuser.passes.products.cost import LEAST_FLOPS
+from fuser.passes.products.outline import aliases_of
 
 # Rows this long start on a cache line too, at a cost of under 1% of their memory.
 _LONG_ROW, _LINE = 8192, 128
@@ -56,19 +56,13 @@ def _row_length(type_: Tensor) -> int | None:
     """That of a tensor of factors, if it is constant and leaves the rows out of alignment."""
     rows = [size.constant for size, stride in zip(type_.shape, type_.layout) if stride == 1]
     length = max(filter(None, rows), default=0)
-    is_odd = type_.dtype in FACTOR_DTYPES and length * type_.dtype.itemsize % ALIGNMENT
+    is_narrow = type_.dtype in FACTOR_DTYPES and type_.dtype.is_narrow_float
+    is_odd = is_narrow and length * type_.dtype.itemsize % ALIGNMENT
     return length if is_odd and length > 1 else None
 
 
-def _with_aliases(value: SSAValue) -> Iterator[SSAValue]:
-    yield value
-    for use in value.uses:
-        if isinstance(use.operation, AliasOp):
-            yield from _with_aliases(use.operation.result)
-
-
 def _pad(value: SSAValue, callees: Callees) -> bool:
-    length, views = _row_length(tensor(value)), list(_with_aliases(value))
+    length, views = _row_length(tensor(value)), list(aliases_of(value))
     users = {value.owner, *(use.operation for view in views for use in view.uses)}
     for op in users:
         is_plain_call = isinstance(op, CallOp) and not callees.destinations(op)

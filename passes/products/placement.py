@@ -44,7 +44,7 @@ def place(candidate: Candidate) -> Placement:
     for op in reversed(others):
         if op in earlier:
             earlier.update(value.owner for value in op.operands)
-    needed = [op for op in span if op in earlier or op in own[: len(candidate.products)]]
+    needed = [op for op in span if op in earlier or (op in own and op is not candidate.reader)]
     cut = max(span.index(op) for op in needed if not isinstance(op, AliasOp))
     waiting = (op for op in span[:cut] if op in others and not isinstance(op, AliasOp))
     if not later.isdisjoint((*waiting, *(op for op in others if op in earlier))):
@@ -97,7 +97,7 @@ class Memory:
 
     def _alive_with(self, candidate: Candidate, placement: Placement) -> Iterator[int]:
         operands = dict.fromkeys(map(self._base, candidate.operands))
-        products = [product.result for product in candidate.products]
+        products = [value for value in candidate.inner if not isinstance(value.owner, AliasOp)]
         outputs = candidate.reader.results if candidate.reader else ()
         last = self._position[candidate.ops[-1]]
 

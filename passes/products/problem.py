@@ -6,14 +6,22 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, OpResult
 
-from fuser.dialects.common.expr import ZERO, at_most, product
+from fuser.dialects.common.expr import ZERO, at_most, product, symbol
 from fuser.dialects.common.integers import round_up
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
+from fuser.dialects.sched.dataflow import Axes, producer
+from fuser.dialects.sched.groups import MAX_GROUPS, group_objection, group_of
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.sched.tensor_cores import FACTOR_DTYPES, PANEL, epilogue_objection
+from fuser.dialects.sched.prologues import prologue_objection, prologue_of, tiles_of
+from fuser.dialects.sched.tensor_cores import (
+    FACTOR_DTYPES,
+    PANEL,
+    epilogue_objection,
+    moves_as_fragments,
+)
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.tensor_maps import NotStrided, strided_view
 from fuser.passes.products.split import split_sums, workspace_shape
@@ -45,26 +53,38 @@ class ProductProblem:
         """The products that share each loop along a summed axis."""
         self.factors = list(dict.fromkeys(load for op in products for load in self._loads_of(op)))
         self.row_axis, self.column_axis = self._sides()
+        self.group = group_of(kernel.block)
+        if reason := group_objection(self.flow, self.row_axis):
+            raise Unsuited(reason)
+        if self.group and not facts.holds(at_most(self.group.count.data, MAX_GROUPS)):
+            raise Unsuited(f"it has over {MAX_GROUPS} groups")
         self.against_wgmma = self._objection_to_factors(for_tma=True)
         """Why the kernel has to use `mma.sync`, if it has to."""
         if not self.device.has_wgmma:
             self.against_wgmma = "wgmma needs compute capability 9.0"
+        self.prologue = list(
+            dict.fromkeys(k for op in products for k in prologue_of(op, self.flow))
+        )
+        self._check_prologues()
         if self.against_wgmma:
-            if any(tensor(load.result).dtype.itemsize != 2 for load in self.factors):
+            if self.group or any(tensor(op.result).dtype.itemsize != 2 for op in self.factors):
                 raise Unsuited(self.against_wgmma)
             if reason := self._objection_to_factors(for_tma=False):
                 raise Unsuited(reason)
         self.accumulators = sum(not self.flow.accumulated_by(op) for op in products)
-        """How many products a thread holds at once."""
+        self.accumulators += max((sum(bool(op.precise) for op in k) for k in self.loops), default=0)
+        """How many products a thread holds at once. A precise one has the sums of a step too."""
         accesses = (op for op in self.flow.ops if isinstance(op, LoadOp | StoreOp))
-        self.accesses = [
-            op for op in accesses if op not in self.factors and not self.flow.stage[op]
-        ]
+        summed = {op.axis for op in products}
+        others = (op for op in accesses if op not in self.factors and not op.at.data.names & summed)
+        self.accesses = [op for op in others if not self.flow.stage[op]]
         """Those of the rest of the body."""
 
     def split(self, parts: int) -> ProductProblem:
         """The kernel that has only the products, each in so many parts. Raises `Unsuited`."""
         if parts not in self._splits:
+            if not self.can_split:
+                raise Unsuited("it is grouped, or has a prologue")
             shape = workspace_shape([self.axes[axis] for axis in self.workspace_axes], parts)
             if self.facts.range_of(product(shape)).high > _MAX_PARTIALS:
                 raise Unsuited("its partial sums would take too much memory")
@@ -72,6 +92,10 @@ class ProductProblem:
             split_sums(kernel, parts, self.workspace_axes, self.facts)
             self._splits[parts] = ProductProblem(kernel, self.facts, self, parts)
         return self._splits[parts]
+
+    @property
+    def can_split(self) -> bool:
+        return not (self.group or self.prologue)
 
     @property
     def workspace_axes(self) -> list[str]:
@@ -87,24 +111,38 @@ class ProductProblem:
                     return f"{'TMA' if for_tma else 'a block'} cannot load a factor: {error}"
         return None
 
-    @staticmethod
-    def _loads_of(op: ContractOp) -> list[LoadOp]:
-        loads = [value.owner for value in op.factors if isinstance(value.owner, LoadOp)]
-        if len(loads) < 2:
-            raise Unsuited("a factor is computed, and not loaded")
-        if (dtype := tensor(loads[0].result).dtype) not in FACTOR_DTYPES:
+    def _loads_of(self, op: ContractOp) -> list[LoadOp]:
+        if not all(isinstance(value, OpResult) for value in op.factors):
+            raise Unsuited("a factor is a number")
+        if (dtype := tensor(op.factors[0]).dtype) not in FACTOR_DTYPES:
             raise Unsuited(f"products of {dtype} are not generated")
-        return loads
+        return tiles_of(op, self.flow)
+
+    def domains_of(self, op: ContractOp) -> list[Axes]:
+        """Those of its factors."""
+        return [self.flow.domain[producer(value)] for value in op.factors]
+
+    def _check_prologues(self) -> None:
+        for op in (op for op in self.flow.contractions if prologue_of(op, self.flow)):
+            if reason := prologue_objection(op, self.flow, self.row_axis) or self.against_wgmma:
+                raise Unsuited(reason)
+            if not self.facts.divides(2, op.length) or (self.group and self.group.axis == op.axis):
+                raise Unsuited("a computed factor needs a sum over whole pairs")
 
     def _sides(self) -> tuple[str, str]:
         """The columns are the innermost axis that only one factor of each product varies along.
         The rows are the longest of those that only the other factor does."""
-        pairs = [[self.flow.domain[f] for f in self._loads_of(op)] for op in self.flow.contractions]
+        pairs = list(map(self.domains_of, self.flow.contractions))
         own = [axis for axis in self.axes if all((axis in a) != (axis in b) for a, b in pairs)]
         rows = [axis for axis in own if all((axis in a) != (own[-1] in a) for a, _ in pairs)]
         if not rows:
             raise Unsuited("a factor is a vector")
         return max(rows, key=self.size), own[-1]
+
+    def groups_along(self, axis: str) -> int:
+        """How many runs `axis` is cut into."""
+        is_cut = self.group and self.group.axis == axis
+        return self.facts.estimate(self.group.count.data) if self.group and is_cut else 1
 
     def size(self, axis: str) -> int:
         return self.facts.estimate(self._extents[axis])
@@ -158,14 +196,21 @@ class ProductProblem:
             return []
         return [op for op in self.accesses if self.spans_tile(op) and self._suits_tma(op)]
 
+    def is_paired(self, op: LoadOp | StoreOp) -> bool:
+        """Whether the two columns that a thread holds side by side are neighbours in memory."""
+        even = 2 * symbol(self.column_axis)
+        first, second = (op.at.data.substitute({self.column_axis: even + k}) for k in (0, 1))
+        return self.facts.known.same(second, first + 1)
+
     def _suits_tma(self, op: LoadOp | StoreOp) -> bool:
-        if tensor(op.buffer).dtype.itemsize != 2 or op.at.data.slope(self.column_axis) != 1:
+        if not moves_as_fragments(op) or not self.is_paired(op):
             return False
         try:
-            strided_view(op, (self.column_axis, self.row_axis), self._extents, self.facts)
+            sides = self.column_axis, self.row_axis
+            view = strided_view(op, sides, self._extents, self.facts, may_wrap=True)
         except NotStrided:
             return False
-        return True
+        return view.axes[0] == self.column_axis
 
     def align_pairs(self) -> None:
         """Asks for the facts that let a thread load and store its two neighbours at once."""

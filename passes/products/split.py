@@ -11,20 +11,22 @@ equal bits. It is scheduled as any other kernel, so it may also do what no epilo
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fuser.dialects.common.attributes import BindingsAttr
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Expr, as_expr, less, linearize, symbol
+from fuser.dialects.common.expr import Expr, as_expr, less, linearize, product, symbol
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import ALIGNMENT, Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import ELEMENTWISE_OPS
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.params import Settings
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.tensor_cores import step_of
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.kernels.companion import Companion
@@ -37,6 +39,21 @@ def split_sums(kernel: KernelOp, parts: int, order: Sequence[str], facts: Facts)
     """Leaves only the products in `kernel`, and returns the kernel that finishes them. The new
     workspaces are its last arguments, and `order` has their axes from the outermost."""
     return _Splitter(kernel, parts, order, facts).run()
+
+
+def finishing_settings(kernel: KernelOp, facts: Facts) -> Settings:
+    """The second kernel starts early, so its first blocks fill the multiprocessors that the first
+    one leaves idle. Those would be the last to finish, unless there are threads enough to fill all.
+    """
+    device, extents = facts.device, list(kernel.axes.values())
+    is_large = facts.reaches(product(extents), _VECTOR // 2 * device.sms * device.sm_threads)
+    width = _VECTOR // 2 if is_large else 2
+    is_pointwise = not kernel.dataflow().reduced
+    return (
+        {"pack": width, "transpose": 0}
+        if is_pointwise and facts.keeps_dividing(width, extents[-1])
+        else {}
+    )
 
 
 def workspace_shape(sizes: Sequence[Expr], parts: int) -> tuple[Expr, ...]:
@@ -60,6 +77,8 @@ class _Splitter:
         for op in flow.ops:
             if isinstance(op, ContractOp):
                 self._finish(op)
+            elif isinstance(op, PartnerOp):
+                self._inside[op.result] = self._total(op, {op.axis: op.of_place(op.along.data)})
             elif op not in factors:
                 for operand in op.operands:
                     if operand.owner is kernel.block:
@@ -92,16 +111,23 @@ class _Splitter:
         while first.onto and _is_continued(first.onto):
             assert isinstance(first.onto.owner, ContractOp)
             first = first.onto.owner
+        total = self._total(op, {})
+        self._inside[op.result] = (
+            self._add(op, total, self._inside[first.onto]) if first.onto else total
+        )
 
-        def append(new: Operation) -> SSAValue:
-            self._rest.add_op(inherit(new, op))
-            return new.results[0]
+    def _total(self, op: ContractOp | PartnerOp, place: Mapping[str, Expr]) -> SSAValue:
+        buffer = self._argument(
+            self._partials[op.value if isinstance(op, PartnerOp) else op.result]
+        )
+        addresses = (self._address(as_expr(part)).substitute(place) for part in range(self._parts))
+        loads = [inherit(LoadOp.of([buffer], [_SUM], at=at), op) for at in addresses]
+        self._rest.add_ops(loads)
+        return reduce(partial(self._add, op), (load.results[0] for load in loads))
 
-        addresses = (self._address(as_expr(part)) for part in range(self._parts))
-        terms = [append(LoadOp.of([self._argument(buffer)], [_SUM], at=at)) for at in addresses]
-        terms += [self._inside[first.onto]] if first.onto else []
-        total = reduce(lambda a, b: append(ELEMENTWISE_OPS["add"].get(a, b)), terms)
-        self._inside[op.result] = total
+    def _add(self, source: Operation, a: SSAValue, b: SSAValue) -> SSAValue:
+        self._rest.add_op(op := inherit(ELEMENTWISE_OPS["add"].get(a, b), source))
+        return op.results[0]
 
     def _keep_only_parts(self, products: Sequence[ContractOp]) -> None:
         block, part = self._kernel.block, symbol(self._part)
@@ -120,7 +146,7 @@ class _Splitter:
                 append(LoadOp.of([load.buffer], [tensor(load.result)], at=at, mask=mask), load)
             start = [op.onto] if op.onto and _is_continued(op.onto) else []
             operands = [new[value] for value in (*op.factors, *start)]
-            append(ContractOp.of(operands, [_SUM], over=[(op.axis, share)]), op)
+            append(ContractOp.of(operands, [_SUM], over=[(op.axis, share)], precise=op.precise), op)
         for value, buffer in self._partials.items():
             store = StoreOp.of([new[value], buffer], at=self._address(part))
             block.add_op(inherit(store, value.owner))

@@ -16,11 +16,13 @@ from fuser.dialects.sched.body import LoadOp, StoreOp
 from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, LoopsOp, Memory, SplitOp
 from fuser.dialects.sched.tensor_cores import (
     ACCUMULATOR_LAYOUT,
+    MAX_COLUMNS,
     PANEL,
     SLAB,
     PersistOp,
     PlaceOp,
     TensorizeOp,
+    partner_objection,
     register_budgets,
 )
 from fuser.dialects.tile import FRAGMENT_ROWS
@@ -71,12 +73,22 @@ class Shape:
 class Tiling:
     """Shares out the registers and the shared memory of a block whose tile has some shape."""
 
-    def __init__(self, problem: ProductProblem, shape: Shape, starts_early: bool = True) -> None:
+    def __init__(
+        self,
+        problem: ProductProblem,
+        shape: Shape,
+        starts_early: bool = True,
+        depth: int | None = None,
+    ) -> None:
+        """Without a `depth`, the ring is as deep as is useful and fits."""
+        self._least_depth, self._most_depth = depth or _MIN_DEPTH, depth or _MAX_DEPTH
+        if problem.against_wgmma and not depth:
+            self._most_depth = _GOOD_DEPTH
         self.problem, self.shape, self.starts_early = problem, shape, starts_early
         self._stores = [op for op in problem.by_tma if isinstance(op, StoreOp)]
-        self.stage_bytes = max(
-            sum(map(self.factor_bytes, problem.factors_of(loop))) for loop in problem.loops
-        )
+        stages = [sum(map(self.factor_bytes, problem.factors_of(loop))) for loop in problem.loops]
+        panels = (len(problem.by_tma) - len(self._stores)) * shape.rows * ROW_BYTES
+        self.stage_bytes = max(stages, default=panels)
         self.tile_loads, self._own_depth = self._place_tile_loads()
         has_room = self._depth_with(2) >= min(self._depth_with(1), _GOOD_DEPTH + 1)
         self._staging = 2 if has_room else 1
@@ -100,15 +112,23 @@ class Tiling:
             return problem.against_epilogue
         if shape.rows % (SLAB * shape.warpgroups) or shape.columns % PANEL:
             return f"its sides must be multiples of {SLAB * shape.warpgroups} and {PANEL}"
+        if reason := partner_objection(problem.flow, problem.column_axis, shape.columns):
+            return reason
         if problem.against_wgmma and (shape.cluster > 1 or shape.teams > 1):
             return "mma.sync goes with neither clusters nor teams"
+        if shape.teams > 1 and (
+            problem.prologue or any(k.precise for k in problem.flow.contractions)
+        ):
+            return "it waits for each step, so a lone warpgroup would leave gaps"
+        if problem.prologue and (shape.slabs > 1 or shape.columns > MAX_COLUMNS):
+            return "with a prologue, a warpgroup's tile must be one instruction"
         if shape.cluster > min(2, problem.device.cluster_blocks, problem.device.sms):
             return "its cluster is too large"
         if any(blocks > 1 and axis in problem.flow.reduced for blocks, axis in sides):
             return "its cluster would span a reduction"
         if self.spare_registers < 0:
             return "it needs too many registers"
-        return "it needs too much shared memory" if self.depth < _MIN_DEPTH else None
+        return "it needs too much shared memory" if self.depth < self._least_depth else None
 
     # Shared memory
 
@@ -132,12 +152,13 @@ class Tiling:
         by_column = problem.row_axis in problem.flow.reduced
         partials = 2 * states * _WARPS * shape.warpgroups * shape.columns if by_column else 0
         taken = fragments * FRAGMENT_ROWS * ROW_BYTES + partials + 2 * SWIZZLE_BYTES
+        if problem.group:  # the table of the groups has two numbers for each
+            taken += 8 * problem.facts.bound(problem.group.count.data)
         return problem.device.block_shared - taken
 
     def _depth_with(self, staging: int) -> int:
         own_ring = self._own_depth * len(self.tile_loads) * self.shape.rows * ROW_BYTES
-        most = _GOOD_DEPTH if self.problem.against_wgmma else _MAX_DEPTH
-        return min((self._room(staging) - own_ring) // self.stage_bytes, most)
+        return min((self._room(staging) - own_ring) // self.stage_bytes, self._most_depth)
 
     # Registers
 
@@ -152,6 +173,8 @@ class Tiling:
         )
         states = sum(op.state_size * self._held(op) for op in problem.flow.reductions)
         used = sums + _FRAGMENT_REGISTERS * fragments + states // 2 + _OTHER_REGISTERS
+        sources = sum(load in problem.prologue for load in problem.factors)
+        used += _FRAGMENT_REGISTERS * max(sources + bool(sources) - fragments, 0)
         used += _MMA_SYNC_REGISTERS if problem.against_wgmma else 0
         return register_budgets(shape.warpgroups * shape.teams).consumer - used
 
@@ -166,8 +189,7 @@ class Tiling:
         problem, spare = self.problem, self.spare_registers - _FRAGMENT_REGISTERS
         for op in problem.accesses:
             if isinstance(op, LoadOp) and problem.flow.is_plain_load(op):
-                is_paired = op.at.data.slope(problem.column_axis) == 1
-                size = max(tensor(op.result).dtype.itemsize, 2 if is_paired else 4)
+                size = max(tensor(op.result).dtype.itemsize, 2 if problem.is_paired(op) else 4)
                 if not problem.spans_tile(op) and (needed := self._held(op) * size // 4) <= spare:
                     spare -= needed
                     yield op

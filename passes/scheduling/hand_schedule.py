@@ -29,6 +29,7 @@ from fuser.dialects.fusion.rows import RowOp
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.sched.schedule import Binding, LoopsOp, ScheduleOp, SpaceOp
+from fuser.dialects.sched.tensor_cores import TilesOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.graph_pass import erase_dead_ops
 from fuser.passes.graph.layouts import Layouts
@@ -40,7 +41,9 @@ from fuser.passes.kernels.build import mark_carried
 from fuser.passes.kernels.form_kernels import index_bits_for
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.space import Homes, Space
+from fuser.passes.products.calls import as_any_product
 from fuser.passes.scheduling.by_hand import HandSchedule
+from fuser.passes.scheduling.hand_tiles import apply_tiles, write_out_products
 from fuser.passes.segmentation.segment import SegmentPass, is_scheduled_by_hand
 
 _KERNEL = "segment0"
@@ -58,8 +61,11 @@ class ApplyHandSchedulePass(ModulePass):
         if not is_scheduled_by_hand(op):
             return
         entry = entry_of(op)
-        _check_ops(entry)
+        is_tiled = any(isinstance(each, TilesOp) for each in entry.block.ops)
+        _check_ops(entry, is_tiled)
         facts = _equate_unrelated_sizes(legalize(ctx, op))
+        if is_tiled:
+            write_out_products(entry)
         space, *steps = (each for each in entry.block.ops if isinstance(each, ScheduleOp))
         assert isinstance(space, SpaceOp)
         segment = _whole(entry, facts)
@@ -96,7 +102,11 @@ class ApplyHandSchedulePass(ModulePass):
 
         renamed = dict(zip(axes, kernel.axes))
         names = {name: renamed.get(at.name or "") for name, at in zip(given.over.data, space.index)}
-        HandSchedule(kernel, names, body.answers_for, facts).apply(steps)
+        if any(isinstance(step, TilesOp) for step in steps):
+            tensors = *segment.inputs, *(value for value, _ in segment.outputs)
+            apply_tiles(kernel, steps, names, dict(zip(tensors, kernel.block.args)), facts)
+        else:
+            HandSchedule(kernel, names, body.answers_for, facts).apply(steps)
         bits = index_bits_for(segment, facts, self.index_bits)
         overflows = self.index_bits is None and kernel.nest().wide_axes()
         kernel.index_bits = CountAttr(64 if overflows else bits)
@@ -123,7 +133,7 @@ def _refuse(reason: str) -> NoReturn:
     ) from None
 
 
-def _check_ops(entry: FuncOp) -> None:
+def _check_ops(entry: FuncOp, is_tiled: bool) -> None:
     steps = [op for op in entry.block.ops if isinstance(op, ScheduleOp)]
     if [op for op in steps if isinstance(op, SpaceOp)] != steps[:1]:
         raise PassFailedException("the schedule of a graph starts with its one sched.space")
@@ -135,8 +145,9 @@ def _check_ops(entry: FuncOp) -> None:
             _refuse("a scatter needs its destination in memory first")
         if isinstance(op, RowOp):
             _refuse(f"the scheduling calls cannot describe a {op.name}")
-        if isinstance(op, LibraryOp) and op.operands:
-            _refuse(f"{op.function.data} is a call into torch, and there is no MMA scheduling")
+        if isinstance(op, LibraryOp) and op.operands and not (is_tiled and as_any_product(op)):
+            unless = " unless two axes are bound to mma" if as_any_product(op) else ""
+            _refuse(f"{op.function.data} is a call into torch{unless}")
         if not isinstance(op, _IN_A_GRAPH):
             _refuse(f"{op.name} runs on the host")
 

@@ -20,7 +20,7 @@ from fuser.passes.heuristics.edits import decide
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.products import choose
 from fuser.passes.products.problem import ProductProblem, Unsuited
-from fuser.passes.products.split import split_sums
+from fuser.passes.products.split import finishing_settings, split_sums
 from fuser.passes.products.tiling import Tiling
 from fuser.passes.scheduling.grid import add_launches
 
@@ -70,7 +70,7 @@ def _schedule_product(kernel: KernelOp, facts: Facts, edits: Settings) -> None:
         count = len(kernel.block.args)
         finish = split_sums(kernel, tiling.problem.parts, whole.workspace_axes, facts)
         Rewriter.insert_op(finish.kernel, InsertPoint.after(kernel))
-        schedule(finish.kernel, facts)
+        schedule(finish.kernel, facts, finishing_settings(finish.kernel, facts))
         unused = [argument for argument in kernel.block.args if not argument.uses]
         add_launches(kernel, count, facts, after=[finish], drops=unused)
         tiling = Tiling(ProductProblem(kernel, facts), tiling.shape, tiling.starts_early)

@@ -18,6 +18,7 @@ from fuser.dialects import cuda, ptx
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.dataflow import producer
+from fuser.dialects.sched.groups import group_of
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.schedule import KeepOp
 
@@ -54,6 +55,8 @@ class KernelTraffic:
             return tensor(op.buffer).stored_bytes.evaluate(self._sizes)  # a row for each block
         summed = op.at.data.names & {each.axis for each in self._flow.contractions}
         points = prod(self._extents[axis] for axis in self._flow.domain[op] | summed)
+        if (group := group_of(op.parent)) and group.named.data in op.at.data.names:
+            points *= group.count.data.evaluate(self._sizes)
         return points * tensor(op.buffer).dtype.itemsize
 
 

@@ -142,7 +142,8 @@ class GpuWriter(LauncherWriter):
         slot = step.args[described.argument]
         offset, *layout = described.layout_in(step.sizes)
         type_ = self.plan.slots[slot]
-        encode = partial(_encode_tensor_map, self._index, type_.dtype.itemsize, described.box)
+        elements = type_.dtype.itemsize, slot not in step.written
+        encode = partial(_encode_tensor_map, self._index, *elements, described.box)
         in_pool = self._pooled[slot].offset if slot in self._pooled else 0
         shift = self.sizes.value((offset - type_.offset) * type_.dtype.itemsize + in_pool)
         maps = self.source.constant("maps", partial(TensorMaps, encode))
@@ -196,10 +197,17 @@ def _scalar_bytes(dtype: DType) -> Callable[[Any], bytes]:
 
 
 def _encode_tensor_map(
-    index: int, itemsize: int, box: Sequence[int], address: int, layout: Sequence[int]
+    index: int,
+    itemsize: int,
+    is_loaded: bool,
+    box: Sequence[int],
+    address: int,
+    layout: Sequence[int],
 ) -> bytes:
     with _context(index):
-        encoded = _checked(encode_tiled(itemsize, box, address, layout), " in a tensor map")
+        encoded = _checked(
+            encode_tiled(itemsize, is_loaded, box, address, layout), " in a tensor map"
+        )
     return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 

@@ -28,11 +28,15 @@ class TensorMaps(dict[int, bytes]):
         return encoded
 
 
-def encode_tiled(itemsize: int, box: Sequence[int], address: int, layout: Sequence[int]) -> Any:
+def encode_tiled(
+    itemsize: int, is_loaded: bool, box: Sequence[int], address: int, layout: Sequence[int]
+) -> Any:
     """The driver's status and map. `layout` has the sizes, and then the strides."""
+    # Loaded floats of 32 bits are factors. TMA rounds them, where wgmma would cut their bits off.
+    element = "TFLOAT32" if is_loaded and itemsize == 4 else f"UINT{8 * itemsize}"
     types, rank = driver.CUtensorMapDataType, len(box)
     return driver.cuTensorMapEncodeTiled(
-        getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+        getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         rank,
         address,
         [driver.cuuint64_t(size) for size in layout[:rank]],

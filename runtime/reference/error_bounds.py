@@ -138,7 +138,8 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
         rounded = _rounded_weights(args[0].value, radius_of(args[0]), args[1])
         radii = [_of_growing(partial(_call_on, evaluator, op, rounded, None), rounded, values[0])]
     elif isinstance(op, ContractOp | ScoresOp):
-        radii = [_of_growing(partial(_call_on, evaluator, op, args, None), args, values[0])]
+        ends = 2 if isinstance(op, ContractOp) and op.ends else None
+        radii = [_of_growing(partial(_call_on, evaluator, op, args, ends), args, values[0])]
     elif isinstance(op, ops.CastOp) and not is_exact:
         radii = [_of_cast(args[0], values[0])]
     elif isinstance(op, (*MOVING_OPS, UpdateOp)) and not is_exact:

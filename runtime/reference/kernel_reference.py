@@ -21,7 +21,9 @@ from fuser.dialects.fusion import ops, rows
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, callee_of, entry_of, with_named_sizes
 from fuser.dialects.sched import body
+from fuser.dialects.sched.groups import GroupOp
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.text import IRError
 from fuser.runtime.common.signature import Binding
 from fuser.runtime.common.torch_types import BITS, DTYPES, Input
@@ -124,6 +126,12 @@ class _Launch:
                 self._subscript(op, args[0])
             case body.ContractOp():
                 return [self._contract(op, *args)]
+            case GroupOp():
+                self._group(op, args[0].value)
+            case PartnerOp():
+                dim = list(self._extents).index(op.axis)
+                places = self._index(op.of_place(op.along.data)).flatten()
+                return [_map(lambda x: x.index_select(dim, places), args[0])]
             case body.ScanOp() | body.SortOp():
                 return self._along_row(op, args)
             case body.ReduceOp():
@@ -160,6 +168,12 @@ class _Launch:
             raise IndexError(f"an index is out of range for a dimension of size {limit}")
         if index.radius is not None:
             self._doubts[name] = index.radius > 0
+
+    def _group(self, op: GroupOp, memory: torch.Tensor) -> None:
+        count = op.count.data.evaluate(self._symbols)
+        self._names[op.named.data] = torch.arange(count, device=self._device)
+        ends = memory[self._index(op.at.data).flatten()]
+        self._names[op.named.data] = (self._index(op.along.data)[..., None] >= ends).sum(-1)
 
     def _contract(self, op: body.ContractOp, a: Estimate, b: Estimate, *onto: Estimate) -> Estimate:
         """As a batch of products of a row by a column."""

@@ -132,7 +132,10 @@ class Evaluator:
         if isinstance(op, ops.ReductionOp):
             return _reduce(op, args[0])
         if isinstance(op, ContractOp):
-            return [args[0].double() @ args[1].double()]
+            lhs, rhs = (factor.double() for factor in args[:2])
+            if op.ends:
+                return call_library("grouped_mm", [lhs, rhs, args[2]], [], "", self._device)
+            return [lhs @ rhs]
         if isinstance(op, TensorCoreOp | BlockMaskOp):
             return _of_chain(op, args)
         if not op.results:

@@ -23,6 +23,13 @@ def swizzled(addresses: Array) -> Array:
     return addresses ^ ((addresses >> 7 & 7) << 4)
 
 
+def rounded_to_tf32(values: Array) -> Array:
+    """To the nearest number with 10 bits after the point, and to the even one of two."""
+    bits = values.view(np.uint32)
+    rounded = (bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13
+    return np.where(np.isnan(values), values, rounded.view(np.float32))
+
+
 def descriptor(address: int, leading: int) -> int:
     if address % 16:
         raise SimulationError("misaligned matrix: a descriptor counts in 16 bytes")

@@ -32,7 +32,10 @@ def draw(rng):
         k = inputs[lhs].shape[-1] if lhs is not None else rng.randint(2, 150)
         lhs = operand(*batch, m, k, transposed=rng.random() < 0.3) if lhs is None else lhs
         rhs = operand(*rng.choice([batch, ()]), k, n, transposed=rng.random() < 0.5)
-        return lambda ops, x: ops.matmul(x[lhs], x[rhs])
+        prologue = rng.choice([None, None, None, "relu", "abs"])
+        return lambda ops, x: ops.matmul(
+            getattr(ops, prologue)(x[lhs]) if prologue else x[lhs], x[rhs]
+        )
 
     def side():
         if rng.random() < 0.25:
@@ -74,11 +77,12 @@ def test_random_product(seed):
     expected = fd.validate(inputs)
     shape = rng.choice([each for each in shapes() if each.rows * each.columns <= 128 * 128])
     cluster = shape.cluster_rows, shape.cluster_columns
-    program = program_with(fd, **tile(shape.rows, shape.columns, shape.teams, cluster))
+    settings = tile(shape.rows, shape.columns, shape.teams, cluster)
+    program = program_with(fd, **settings, split_k=rng.choice([1, 1, 2, 3]))
     try:
         outputs = program(inputs)
     except Refusal as refusal:
-        assert "does not fit" in str(refusal)
+        assert "does not fit" in str(refusal) or "has a prologue" in str(refusal)
     else:
         assert "matmul" in steps_of(program.last_plan)
         torch.testing.assert_close(outputs, expected, rtol=1e-4, atol=1e-3)
@@ -93,3 +97,27 @@ def test_random_product_on_mma_sync(seed):
     fd = generated(function, inputs)
     fd.validate(inputs)
     assert any("mma_sync(" in kernel.source for kernel in fd.explain(inputs).kernels)
+
+
+@needs_wgmma
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_random_groups(seed):
+    rng = random.Random(seed)
+    m, n, k, groups = (
+        rng.randint(2, 300),
+        *(8 * rng.randint(1, 12) for _ in "nk"),
+        rng.randint(2, 9),
+    )
+    ends = sorted(rng.choice([rng.randint(0, m), m // 2]) for _ in range(groups - 1))
+    ends = torch.tensor([*ends, m], dtype=torch.int32, device=DEVICE)
+    weights = integers(groups, k, n, transposed=rng.random() < 0.5)
+    name, stored = rng.choice(BINARY), rng.choice(STORED)
+
+    def function(ops, x, w, dy, ends):
+        y = getattr(ops, name)(ops.grouped_mm(x, w, ends), dy)
+        return ops.cast(y, stored), ops.grouped_mm(ops.permute(x, [1, 0]), dy, ends)
+
+    fd = generated(function, inputs := [integers(m, k), weights, integers(m, n), ends])
+    fd.validate(inputs)
+    assert [kernel.scheduler for kernel in fd.explain(inputs).kernels] == ["matmul"] * 2

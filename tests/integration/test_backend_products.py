@@ -73,6 +73,38 @@ def test_a_dynamic_count_of_rows():
         torch.testing.assert_close(run(x, *weights), gated_mlp(x, *weights), rtol=0.05, atol=0.1)
 
 
+@needs_wgmma
+def test_experts_call_no_grouped_product_of_the_library():
+    def experts(x, up, down, ends):
+        return F.grouped_mm(F.grouped_mm(x, up.mT, offs=ends).relu(), down.mT, offs=ends)
+
+    ends = torch.tensor([8, 8, 24], dtype=torch.int32, device=DEVICE)
+    inputs = [randn(24, 16), randn(3, 32, 16), randn(3, 16, 32), ends]
+    run = compiled(experts, matmul="generated")
+    assert_like_eager(experts, inputs, run, rtol=0.05, atol=0.1)
+    with aten_calls() as calls:
+        run(*(x.requires_grad_(x is not ends) for x in inputs)).float().square().sum().backward()
+    assert "_grouped_mm" not in calls
+
+
+def attention_inputs(x, gain, w, cos, sin):
+    heads = F.linear(x * gain, w).unflatten(-1, (-1, cos.shape[-1])).transpose(1, 2)
+    low, high = heads.chunk(2, -1)
+    return heads * cos + torch.cat([-high, low], -1) * sin
+
+
+@needs_wgmma
+def test_a_prologue_behind_a_view_and_a_rotary_embedding_make_one_kernel():
+    weights, run = [integers(24), integers(48, 24)], compiled(attention_inputs, matmul="generated")
+    inputs = [integers(2, 20, 24), *weights, integers(20, 16), integers(20, 16)]
+    expected = attention_inputs(*(x.float() for x in inputs))
+    assert torch.equal(run(*inputs), expected.bfloat16())
+    shapes = (8, 8192, 128), (128,), (128, 128), (8192, 64), (8192, 64)
+    large = (randn(*shape, device="meta") for shape in shapes)
+    (graph,) = fuser.report(attention_inputs, *large).graphs
+    assert [region.kernels for region in graph.regions] == [("matmul",)]
+
+
 def scaled_inputs(is_by_row):
     """Small integers and powers of two, which even a fast sum keeps exact."""
     factors = [integers(rows, 144, dtype=torch.float8_e4m3fn) for rows in (80, 48)]
@@ -86,9 +118,10 @@ def scaled_layer(x, w, a, b, bias, is_fast=True):
 
 
 @needs_wgmma
+@pytest.mark.parametrize("is_fast", [False, True])
 @pytest.mark.parametrize("is_by_row", slow_except([False, True], [True]))
-def test_a_scaled_product_of_8_bit_floats(is_by_row):
-    x, w, a, b, bias = inputs = scaled_inputs(is_by_row)
+def test_a_scaled_product_of_8_bit_floats(is_by_row, is_fast):
+    x, w, a, b, bias, _ = inputs = [*scaled_inputs(is_by_row), is_fast]
     run = compiled(scaled_layer, matmul="generated")
     expected = (x.float() @ w.float().T * a * b + bias).relu().bfloat16()
     assert torch.equal(run(*inputs), expected)
@@ -97,13 +130,14 @@ def test_a_scaled_product_of_8_bit_floats(is_by_row):
     assert PRODUCTS.isdisjoint(calls)
 
 
-def test_a_scaled_product_that_asks_for_a_precise_sum_stays_with_the_library():
+def test_a_scaled_product_is_summed_precisely_unless_it_asks_to_be_fast():
     shapes = (8192, 1024), (8192, 1024), (), (), (8192,)
     dtypes = *[torch.float8_e4m3fn] * 2, torch.float32, torch.float32, torch.bfloat16
     inputs = [torch.empty(s, dtype=dtype, device="meta") for s, dtype in zip(shapes, dtypes)]
-    for is_fast, left in ((True, []), (False, ["aten._scaled_mm"])):
+    for is_fast in (False, True):
         (graph,) = fuser.report(scaled_layer, *inputs, is_fast).graphs
-        assert [each.op for each in graph.left_to_aten] == left
+        (kernel,) = graph.explanation.kernels
+        assert ("step_sums" in kernel.source) != is_fast and not graph.left_to_aten
 
 
 def test_library_keeps_every_product():

@@ -120,7 +120,8 @@ def test_a_gather_in_the_epilogue_checks_only_the_rows_that_exist():
         integers(5, 40),
         torch.arange(20, device=DEVICE) % 5,
     ]
-    check(function, lambda a, b, table, index: a @ b + table[index], inputs, **SMALL)
+    plan = check(function, lambda a, b, table, index: a @ b + table[index], inputs, **SMALL)
+    assert not compile_source(plan.kernels[0].unit, 90).is_serialized
 
 
 @pytest.mark.slow
@@ -130,7 +131,7 @@ def test_products_with_a_common_factor_load_it_once():
 
     inputs = [integers(40, 72), integers(56, 72), integers(56, 72)]
     plan = check(gated, lambda x, g, u: (x @ g.T, (x @ g.T) * (x @ u.T)), inputs, **SMALL)
-    assert sorted(each.argument for each in plan.kernels[0].tensor_maps)[:4] == [0, 1, 2, 4]
+    assert sorted(each.argument for each in plan.kernels[0].tensor_maps) == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.5])

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from support.products import needs_wgmma
 from tutorial import FUSIONS, PAGE, define, run_page
 
 
@@ -18,7 +19,7 @@ def test_shown_ir_is_real(page):
     assert define(page, "row_sum", "threads_along_row").fusion.print_math() == shown
 
 
-@pytest.mark.parametrize("fusion", FUSIONS)
+@pytest.mark.parametrize("fusion", ["row_sum", "layer_norm"])
 def test_last_step_is_the_automatic_schedule_but_for_its_names(page, fusion):
     shapes, dtype, steps = FUSIONS[fusion]
     inputs = [torch.empty(shape, device="meta", dtype=dtype) for shape in shapes]
@@ -28,6 +29,16 @@ def test_last_step_is_the_automatic_schedule_but_for_its_names(page, fusion):
         return re.sub(r"\br_\w+", "loop", str(kernel.schedule))
 
     assert "sched.loops" in schedule(None) and schedule(steps[-1]) == schedule(None)
+
+
+@needs_wgmma
+def test_the_last_product_multicasts_through_four_stages_and_stores_by_tma(page):
+    shapes, dtype, steps = FUSIONS["product"]
+    inputs = [torch.empty(shape, device="meta", dtype=dtype) for shape in shapes]
+    (kernel,) = define(page, "product", steps[-1]).explain(inputs).kernels
+    schedule = str(kernel.schedule)
+    assert ": cluster" in schedule and schedule.count("ring 0 depth 4") == 2
+    assert "sched.place %out in shared" in schedule
 
 
 def test_reference_page_runs():

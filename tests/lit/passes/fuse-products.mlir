@@ -70,8 +70,31 @@ fusion.func @fenced(%x: bf16[8192, 512], %w: bf16[512, 4096]) -> (bf16[8192, 409
 // CHECK-LABEL: @peak
 // CHECK:         "aten.mm.default"
 fusion.func @peak(%x: bf16[65536, 512], %w: bf16[512, 512]) -> (bf16[65536, 512], bf16[65536, 512]) {
-  %a = fusion.neg %x : bf16[65536, 512]
+  %a = fusion.opaque "aten.cumsum.default" %x arguments "x0, 1" : bf16[65536, 512]
   %h = fusion.opaque "aten.mm.default" %a, %w arguments "x0, x1" : bf16[65536, 512]
   %y = fusion.relu %h : bf16[65536, 512]
   fusion.return %y, %h
+}
+
+// -----
+// A pointwise kernel that only writes the left factor becomes a prologue.
+// CHECK-LABEL: @prologue
+// CHECK-NEXT:    fusion.call @product0 %x, %w
+// CHECK-NOT:   @segment0
+// CHECK:         %[[A:.*]] = fusion.relu %x
+// CHECK-NEXT:    fusion.contract %[[A]], %w
+fusion.func @prologue(%x: bf16[65536, 1024], %w: bf16[1024, 256]) -> (bf16[65536, 256]) {
+  %a = fusion.relu %x : bf16[65536, 1024]
+  %y = fusion.library matmul %a, %w : bf16[65536, 256]
+  fusion.return %y
+}
+
+// -----
+// CHECK-LABEL: @allowed_tf32
+// CHECK:         fusion.contract %x, %w : f32[65536, 256]
+fusion.allow_tf32
+fusion.func @allowed_tf32(%x: f32[65536, 256], %w: f32[256, 256] strides [1, 256]) -> (f32[65536, 256]) {
+  %h = fusion.library matmul %x, %w : f32[65536, 256]
+  %y = fusion.relu %h : f32[65536, 256]
+  fusion.return %y
 }

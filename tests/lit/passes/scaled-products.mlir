@@ -14,7 +14,7 @@ fusion.func @by_row(%x: f8e4m3[256, 512], %w: f8e4m3[512, 128] strides [1, 512],
 
 // -----
 // CHECK-LABEL: @precise_sum
-// CHECK-NEXT:    "aten._scaled_mm.default"
+// CHECK:         fusion.contract %x, %w precise : f32[256, 128]
 fusion.func @precise_sum(%x: f8e4m3[256, 512], %w: f8e4m3[512, 128] strides [1, 512], %a: f32[256, 1], %b: f32[1, 128]) -> (bf16[256, 128]) {
   %y = fusion.opaque "aten._scaled_mm.default" %x, %w, %a, %b arguments "x0, x1, x2, x3, out_dtype=torch.bfloat16" : bf16[256, 128]
   fusion.return %y
