@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuser.dialects.fusion.products import AllowTf32Op
 from fuser.dialects.fusion.program import DonatedOp, entry_of
 from fuser.frontend.torch_backend import aten, donations, unused_outputs, version_checks
 from fuser.frontend.torch_backend.autograd_nodes import Observer, observed
@@ -46,6 +47,8 @@ class AtenCompiler:
         self._variants: unused_outputs.Variants
         self._version_checks: Sequence[VersionCheck] = ()
         self._private: set[str] = set()
+        self._allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        """Dynamo compiles again if this changes."""
         self._can_start_again = True
         self._faulty_rules: dict[object, str] = {}
         self._compile_part = cache(self._as_function)
@@ -128,6 +131,10 @@ class AtenCompiler:
                     positions = donations.overwritable_inputs(module.graph, self._private)
                     translated.module.body.block.insert_op_before(
                         DonatedOp.of(overwritable=positions or None), entry_of(translated.module)
+                    )
+                if self._allows_tf32:
+                    translated.module.body.block.insert_op_before(
+                        AllowTf32Op.of(), entry_of(translated.module)
                     )
                 run = self.make_runner(module, translated, device, kind)
         if has_streams:

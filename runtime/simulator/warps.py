@@ -43,7 +43,12 @@ _BY_ANY_LANES = (
     *(ptx.MbarrierOp, ptx.MbarrierArriveOp, ptx.MbarrierWaitOp, ptx.DescriptorOp),
     *(ptx.TmaLoadOp, ptx.TmaStoreOp, ptx.TmaStoreWaitOp, ptx.CopyOp),
 )
-_FACTORS = {"bf16": torch.bfloat16, "f16": torch.float16, "e4m3": torch.float8_e4m3fn}
+_FACTORS = {
+    "bf16": torch.bfloat16,
+    "f16": torch.float16,
+    "e4m3": torch.float8_e4m3fn,
+    "tf32": torch.float32,
+}
 _SM_REGISTERS = 65536
 
 
@@ -345,6 +350,8 @@ class _Warp(BlockGroup):
         values, at = np.zeros(len(at), array.dtype), at[is_inside]
         threads = self._of_active(self._threads).repeat(len(at))
         values[is_inside] = map_.memory.read(at, 1, 0, threads, aligned=False)[:, 0]
+        if values.dtype == np.float32:
+            values = matrices.rounded_to_tf32(values)
         addresses = self._box(array, offset, len(values))
         for block in map(self._block_of, range(blocks)) if blocks > 1 else [self.block]:
             mbarrier = self._mbarrier(block, *rest[:2])

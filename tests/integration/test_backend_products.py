@@ -140,6 +140,26 @@ def test_a_scaled_product_is_summed_precisely_unless_it_asks_to_be_fast():
         assert ("step_sums" in kernel.source) != is_fast and not graph.left_to_aten
 
 
+@pytest.fixture
+def restoring_precision():
+    before = torch.get_float32_matmul_precision()
+    yield
+    torch.set_float32_matmul_precision(before)
+
+
+@needs_wgmma
+def test_float32_factors_are_rounded_to_tf32_only_while_torch_allows_it(restoring_precision):
+    def function(x, w):
+        return F.linear(x, w).relu()
+
+    x, w = 1 + torch.rand(40, 40, device=DEVICE), torch.eye(40, device=DEVICE)
+    run = compiled(function, matmul="generated")
+    for precision in ("highest", "high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        error = (run(x, w) - x).abs().max()
+        assert 2**-12 < error <= 2**-11 if precision == "high" else error == 0
+
+
 def test_library_keeps_every_product():
     inputs, run = [randn(*shape) for shape in CASES[lora]], compiled(lora, matmul="library")
     run(*inputs)
