@@ -29,6 +29,7 @@ from fuser.passes.graph.store_tapped import StoreTappedPass
 from fuser.passes.graph.trivial_reductions import TrivialReductionsPass
 from fuser.passes.graph.unify_extents import UnifyExtentsPass
 from fuser.passes.kernels.form_kernels import FormKernelsPass
+from fuser.passes.products.form_chains import FormChainsPass
 from fuser.passes.products.merge import MergeProductsPass
 from fuser.passes.products.stream import StreamProductsPass
 from fuser.passes.scheduling.finish_grid_reductions import FinishGridReductionsPass
@@ -82,6 +83,7 @@ def graph_passes(matmul: str = "auto") -> list[ModulePass]:
         NarrowUpdatesPass(),  # before views are merged, which would hide how writes nest
         RemoveBroadcastSqueezePass(),
         CsePass(),  # lets the parts of a cat share their scalars
+        FormChainsPass(matmul),  # once a softmax names its operand by one value
         MoveSplitCatPass(),
         MovePadPass(),
         FoldViewsPass(),  # the two before leave idle slices and pads
