@@ -59,6 +59,12 @@ ROW_SCAN = Workload(
 )
 COLUMN_SCAN = replace(ROW_SCAN, graph=lambda b, x: b.cummax(x, 0), eager=lambda x: x.cummax(0)[0])
 SORT = replace(ROW_SCAN, graph=lambda b, x: b.sort(x)[0], eager=lambda x: x.sort()[0])
+SCATTER = Workload(
+    (),
+    lambda random, m, n: (random(m, n), (random(m).abs() * 9).long() % m),
+    lambda b, x, index: b.narrow(b.index_add(x, index, x, 0)),
+    lambda x, index: x.index_add(0, index, x),
+)
 TOP = replace(ROW_SCAN, graph=lambda b, x: b.topk(x, 5)[0], eager=lambda x: x.topk(5)[0])
 
 
@@ -166,6 +172,7 @@ KINDS = {
     "sort": Kind(SORT, (9, 500), "sort", (_SHUFFLE,)),
     "sort across warps": Kind(SORT, (3, 200), "sort", (_BARRIER,)),
     "top of long rows": Kind(TOP, (3, 3001), "inner_reduction", launches=4),
+    "scatter": Kind(SCATTER, (300, 40), "sort", launches=4),
     "few rows": Kind(FEW_ROWS, (3, 520), "inner_reduction", ("prefetch(",)),
     "one row, normed": Kind(NORMED, (1, 520), "inner_persistent", ("prefetch(",)),
     "two products": Kind(GATED, (300, 200), "matmul", ("wgmma",)),

@@ -24,6 +24,7 @@ from fuser.passes.graph.one_hot_sums import OneHotSumsPass
 from fuser.passes.graph.remove_broadcast_squeeze import RemoveBroadcastSqueezePass
 from fuser.passes.graph.remove_empty import RemoveEmptyPass
 from fuser.passes.graph.reverse_scans import ReverseScansPass
+from fuser.passes.graph.sort_scatters import SortScattersPass
 from fuser.passes.graph.split_long_rows import SplitLongRowsPass
 from fuser.passes.graph.store_tapped import StoreTappedPass
 from fuser.passes.graph.trivial_reductions import TrivialReductionsPass
@@ -74,6 +75,7 @@ def graph_passes(matmul: str = "auto") -> list[ModulePass]:
         ConcretizePass(),  # shows which sizes are 0 or 1
         StreamProductsPass(matmul),  # leaves copies, casts and views to fold
         RemoveEmptyPass(),
+        SortScattersPass(),  # leaves long sorts, and views to fold
         TrivialReductionsPass(),  # leaves reshapes to fold
         OneHotSumsPass(),  # leaves casts and views to fold
         ReverseScansPass(),

@@ -34,7 +34,7 @@ from fuser import FusionDefinition
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.frontend.torch_backend import aten as translator
 from fuser.frontend.torch_backend.aten.nodes import UNDECLARED_VIEWS
-from fuser.frontend.torch_backend.aten.rules import RULES
+from fuser.frontend.torch_backend.aten.rules import RULES, overloads
 from fuser.frontend.torch_backend.graphs.nodes import hint, is_mutation
 from fuser.frontend.torch_backend.graphs.subgraphs import extract
 from fuser.frontend.torch_backend.translation import translate
@@ -62,7 +62,7 @@ FUNCTIONAL_TWINS = {
 @cache
 def translated_ops():
     """Those that are translated even without a neighbour. The others have tests of their own."""
-    in_context = {op for op, rule in RULES.items() if rule.objection}
+    in_context = {*overloads("convolution.default convolution_backward.default")}
     return {*RULES, *translator.decompositions()} - in_context
 
 

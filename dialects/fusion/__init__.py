@@ -5,6 +5,7 @@ from xdsl.ir import Dialect
 from fuser.dialects.common import attributes
 from fuser.dialects.common.tensor import TensorType
 from fuser.dialects.fusion import (
+    accumulation,
     attention,
     distributed,
     library,
@@ -37,6 +38,8 @@ Fusion = Dialect(
         ops.GatherOp,
         writes.InsertSliceOp,
         writes.ScatterOp,
+        accumulation.ScatterReduceOp,
+        accumulation.ReduceRangesOp,
         ops.SumOp,
         ops.ProdOp,
         ops.MaxOp,

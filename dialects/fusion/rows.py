@@ -5,20 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
-from xdsl.dialects.builtin import UnitAttr
+from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, var_result_def
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    var_operand_def,
+    var_result_def,
+)
 
 from fuser.dialects.common.attributes import CountAttr, NameAttr
 from fuser.dialects.common.base import require
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, Expr, at_most
 from fuser.dialects.common.tensor import Shape, Tensor, TensorType, tensor
+from fuser.dialects.fusion.combiners import combiner_of
 from fuser.dialects.fusion.ops import GraphOp, Requirement, same_sizes, verify_dims
 
 LOCATING_KINDS = ("argmax", "argmin")
 """These give an extreme and its index. NaN counts as more extreme than any number."""
-SCAN_KINDS = ("sum", "prod", "max", "min", "logsumexp", *LOCATING_KINDS)
+CUSTOM = "custom"
+SCAN_KINDS = ("sum", "prod", "max", "min", "logsumexp", *LOCATING_KINDS, CUSTOM)
 
 
 def verify_kind(kind: str, dtype: DType) -> None:
@@ -27,6 +36,16 @@ def verify_kind(kind: str, dtype: DType) -> None:
         kind in ("sum", "prod") or not dtype.is_complex,
         "complex numbers have no order; take abs or real first",
     )
+
+
+def verify_custom(kind: str, by: StringAttr | None, dtypes: Sequence[DType]) -> None:
+    require(
+        (kind == CUSTOM) == (by is not None), f"the kind {CUSTOM}, and no other, needs a combiner"
+    )
+    if by is not None:
+        require(all(each.widened is each for each in dtypes), "cast narrow dtypes to f32 or i32")
+        require(not any(each.is_complex for each in dtypes), "a combiner takes no complex numbers")
+        combiner_of(by.data, tuple(dtypes))
 
 
 class RowOp(GraphOp):
@@ -80,13 +99,19 @@ def _resized(shape: Shape, dim: int, size: Expr) -> Shape:
 @irdl_op_definition
 class ScanOp(RowOp):
     """Element `i` is the reduction of the elements up to `i` or, with `reverse`, from `i` on. Of
-    equal extremes, the one nearest to `i` gives the index. Narrow floats accumulate in f32."""
+    equal extremes, the one nearest to `i` gives the index. Narrow floats accumulate in f32.
+
+    A `custom` scan has a result for each operand, and the combiner `by`, which must be associative.
+    """
 
     name = "fusion.scan"
     LEADING: ClassVar = "kind"
+    input = operand_def(TensorType)
+    others = var_operand_def(TensorType)
     kind = prop_def(NameAttr)
     dim = prop_def(CountAttr)
     reverse = opt_prop_def(UnitAttr)
+    by = opt_prop_def(StringAttr)
 
     @classmethod
     def get(cls, kind: str, value: SSAValue, dim: int, reverse: bool = False) -> Self:
@@ -94,14 +119,32 @@ class ScanOp(RowOp):
         results = results[: 1 + (kind in LOCATING_KINDS)]
         return cls.of([value], results, kind=kind, dim=dim, reverse=reverse)
 
+    @classmethod
+    def get_custom(
+        cls, by: str, parts: Sequence[SSAValue], dim: int, reverse: bool = False
+    ) -> Self:
+        results = [Tensor(tensor(part).dtype, tensor(part).shape) for part in parts]
+        return cls.of(parts, results, kind=CUSTOM, dim=dim, reverse=reverse, by=by)
+
     def verify_types(self) -> None:
         kind = self.kind.data
         require(kind in SCAN_KINDS, f"unknown kind {kind}; the kinds are {', '.join(SCAN_KINDS)}")
-        verify_kind(kind, self.source.dtype)
-        self._verify_results(has_indices=kind in LOCATING_KINDS)
+        parts = [*map(tensor, self.operands)]
+        verify_custom(kind, self.by, [part.dtype for part in parts])
+        if kind != CUSTOM:
+            require(not self.others, "expected one operand")
+            verify_kind(kind, self.source.dtype)
+            return self._verify_results(has_indices=kind in LOCATING_KINDS)
+        verify_dims([self.dim.data], self.source.rank)
+        wanted = [(part.dtype, self.source.rank) for part in parts]
+        for types in (parts, map(tensor, self.results)):
+            is_alike = [(each.dtype, each.rank) for each in types] == wanted
+            require(is_alike, "expected operands of one rank, and a result like each")
 
     def requirements(self) -> Iterator[Requirement]:
-        return self._rows_of(self.length)
+        for other in self.others:
+            yield from same_sizes(self.source.shape, tensor(other).shape, "the operands")
+        yield from self._rows_of(self.length)
 
 
 @irdl_op_definition

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from fuser.dialects.common.dtypes import DType, Number
 from fuser.dialects.common.expr import ONE, ZERO, Expr, product
@@ -162,6 +163,20 @@ class Value:
         starts, steps = [ZERO] * self.rank, [1] * self.rank
         starts[dim], steps[dim] = start, step
         return self._moved(ops.SliceOp.get(self.ssa, starts, self.with_size(dim, length), steps))
+
+    def unexpanded(self, keep: int) -> Value:
+        """With size 1 in each expanded dimension but `keep`."""
+        value, op = self, cast(Operation, self.ssa.owner)
+        is_stretch = isinstance(op, ops.BroadcastOp) and op.source.rank == self.rank
+        if is_stretch and tensor(source := op.operands[0]).shape[keep] == self.shape[keep]:
+            return replace(self, ssa=source).unexpanded(keep)
+        for dim in sorted(tensor(self.ssa).expanded - {keep}):
+            value = value.narrow(dim, ZERO, ONE)
+        return value
+
+    def stored(self) -> Value:
+        """What reads the result is in a later kernel."""
+        return self._moved(ops.BoundaryOp.get(self.ssa))
 
     def pad(self, low: Sequence[Expr], shape: Sequence[Expr], fill: Operand) -> Value:
         filler = self.body.value(fill, self.dtype).held_as(tensor(self.ssa).dtype)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import ClassVar
 
-from xdsl.dialects.builtin import UnitAttr
+from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import BlockArgument, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -35,7 +35,13 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Condition, Expr
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import ELEMENTWISE_OPS
-from fuser.dialects.fusion.rows import LOCATING_KINDS, SCAN_KINDS, verify_kind
+from fuser.dialects.fusion.rows import (
+    CUSTOM,
+    LOCATING_KINDS,
+    SCAN_KINDS,
+    verify_custom,
+    verify_kind,
+)
 
 
 class MaskedOp(ClauseOp):
@@ -203,12 +209,12 @@ class FoldOp(RowOp):
 
     @property
     def state_size(self) -> int:
-        return _ARITIES[self.kind.data][0]
+        return len(self.operands) if self.kind.data == CUSTOM else _ARITIES[self.kind.data][0]
 
     @property
     def state_dtypes(self) -> list[DType]:
-        if self.kind.data in LOCATING_KINDS:
-            return [tensor(operand).dtype for operand in self.operands[:2]]
+        if self.kind.data in (*LOCATING_KINDS, CUSTOM):
+            return [tensor(operand).dtype for operand in self.operands[: self.state_size]]
         return [self.dtype] * self.state_size
 
     @property
@@ -282,6 +288,7 @@ class ScanOp(FoldOp):
     over = prop_def(NamesAttr)
     reverse = opt_prop_def(UnitAttr)
     exclusive = opt_prop_def(UnitAttr)
+    by = opt_prop_def(StringAttr)
 
     @property
     def elements(self) -> Sequence[SSAValue]:
@@ -298,7 +305,14 @@ class ScanOp(FoldOp):
         require(len(self.operands) in (size, 2 * size), f"expected {size} or {2 * size} operands")
         require(len(self.results) == size, f"expected {size} results")
         require(len(self.over.data) == 1, "expected one axis")
-        self._verify_dtypes()
+        verify_custom(kind, self.by, self.state_dtypes)
+        if kind != CUSTOM:
+            return self._verify_dtypes()
+        require(
+            not self.exclusive, "a combiner has no identity for an exclusive scan to start from"
+        )
+        dtypes = [tensor(result).dtype for result in self.results]
+        require(dtypes == self.state_dtypes, "expected a result like each operand")
 
 
 @irdl_op_definition

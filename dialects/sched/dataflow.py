@@ -20,6 +20,7 @@ from fuser.dialects.sched.body import (
     StoreOp,
     SubscriptOp,
 )
+from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp, enclosing_range
 from fuser.dialects.sched.schedule import ScheduleOp
 
 Axes = frozenset[str]
@@ -40,6 +41,7 @@ class Dataflow:
         self.contractions = [op for op in self.ops if isinstance(op, ContractOp)]
         self.scans = [op for op in self.ops if isinstance(op, ScanOp)]
         self.sorts = [op for op in self.ops if isinstance(op, SortOp)]
+        self.range_reductions = [op for op in self.ops if isinstance(op, ReduceRangeOp)]
         self.sinks = [op for op in self.ops if isinstance(op, ReduceOp | SortOp | StoreOp)]
         plain = (op for op in self.reductions if not (op.carried or op.nested))
         self.reduced = _shared_axes([*plain, *self.scans, *self.sorts])
@@ -63,6 +65,10 @@ class Dataflow:
             not (self.contractions and (self.is_ordered or locates)),
             "a product cannot share a kernel with a scan, a sort or the place of an extreme",
         )
+        require(
+            not (self.range_reductions and (self.reduced or self.contractions)),
+            "a range cannot share a kernel with a product, or with an op along an axis",
+        )
         self.swept: Axes = self.reduced or self.space
         """The axes of a row."""
 
@@ -72,6 +78,8 @@ class Dataflow:
         self.stage: dict[Operation, int] = {}
         self.epilogue: dict[Operation, None] = {}
         """The ops that wait for a carried reduction."""
+        self.ranges: dict[Operation, RangeOp] = {}
+        """For each op that runs at each position of a range, that range."""
         subscripts: dict[str, Operation] = {}
         for op in self.ops:
             self._add(op, subscripts)
@@ -92,6 +100,9 @@ class Dataflow:
         self.stage[op] = max(map(self.ready, producers), default=0)
         if isinstance(op, SubscriptOp):
             subscripts[op.named.data] = op
+        if around := enclosing_range(op, producers, self.ranges):
+            require(op not in self.sinks, f"{op.name} cannot vary along a range")
+            self.ranges[op] = around
         if isinstance(op, ScanOp):
             starts = (value.op for value in op.start if isinstance(value, OpResult))
             require(

@@ -34,6 +34,11 @@ class DeviceSpec:
         return self.arch >= 90
 
     @property
+    def has_fast_doubles(self) -> bool:
+        """The others have only a few units for f64."""
+        return self.arch in (80, 90, 100)
+
+    @property
     def has_wgmma(self) -> bool:
         """Later architectures have other instructions in its place."""
         return self.arch == 90

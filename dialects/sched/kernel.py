@@ -55,6 +55,7 @@ from fuser.dialects.sched.mma import MmaOp, verify_mmas
 from fuser.dialects.sched.nest import LoopNest, count
 from fuser.dialects.sched.ordered import verify_order
 from fuser.dialects.sched.partners import PartnerOp
+from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp
 from fuser.dialects.sched.schedule import (
     Binding,
     BufferOp,
@@ -85,6 +86,8 @@ _BODY_OPS = (
     GroupOp,
     PartnerOp,
     RowOp,
+    RangeOp,
+    ReduceRangeOp,
     ScheduleOp,
 )
 _PLACEMENTS = (KeepOp, SharedCopyOp, ExchangeOp, PlaceOp)
@@ -205,6 +208,8 @@ class KernelOp(IRDLOperation):
             _verify_reductions(flow, nest)
         if self.is_scheduled and flow.is_ordered:
             verify_order(flow, nest)
+        if self.is_scheduled and flow.range_reductions:
+            _verify_ranges(self, flow, nest)
         if self.is_scheduled and self.index_bits.data == 32 and (wide := nest.wide_axes()):
             raise VerifyException(
                 f"the loops along {wide[0]} count past 32 bits; use index_bits 64"
@@ -291,6 +296,20 @@ def _verify_contractions(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> No
         others += MmaOp, SkipOp, PreloadOp
         found = [op.name for op in kernel.block.ops if isinstance(op, others)]
         require(not found, f"sched.tensorize excludes {', '.join(found)}")
+
+
+def _verify_ranges(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> None:
+    bounded = nest.closure(frozenset().union(*(flow.axes(k.range) for k in flow.range_reductions)))
+    for loop in nest.bound_to(Binding.UNROLL, Binding.VECTOR):
+        require(
+            not loop.axes & bounded,
+            f"a range varies along loop {loop.name}, so it cannot be bound to {loop.binding}",
+        )
+    is_moved = any(isinstance(op, (*_PLACEMENTS, BufferOp)) for op in kernel.block.ops)
+    require(
+        not (is_moved or nest.peeled_axes or nest.bound_to(Binding.SERIAL)),
+        "a kernel with a range has no serial or peeled loops, and uses no shared memory",
+    )
 
 
 def _verify_launch(nest: LoopNest, device: DeviceSpec, has_mma: bool) -> None:

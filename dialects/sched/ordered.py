@@ -48,6 +48,6 @@ def _verify_scans(flow: Dataflow, digits: list[Loop]) -> None:
         "a serial loop cannot serve scans in both directions",
     )
     require(
-        Binding.GRID not in bindings or len(flow.scans) == 1,
-        "only a kernel with one scan can spread it over the grid",
+        Binding.GRID not in bindings or (len(flow.scans) == 1 and not flow.scans[0].by),
+        "only a kernel with one scan, which has no combiner, can spread it over the grid",
     )

@@ -297,3 +297,15 @@ class OccupancyOp(ScheduleOp):
 
     def verify_(self) -> None:
         require(self.blocks.data > 0, "expected at least one block")
+
+
+@irdl_op_definition
+class UnrollRangesOp(ScheduleOp):
+    """A thread takes this many positions of a range at once, with their loads issued first."""
+
+    name = "sched.unroll_ranges"
+    LEADING: ClassVar = "positions"
+    positions = prop_def(CountAttr)
+
+    def verify_(self) -> None:
+        require(0 < self.positions.data <= 32, "expected from 1 to 32 positions")

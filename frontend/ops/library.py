@@ -107,21 +107,6 @@ class LibraryOps(FactoryOps):
         result = Tensor(target.dtype, target.shape)
         return self._call(op, [arg, index, values], [result], dim=dim)[0]
 
-    def index_put_accumulate(
-        self, acc: TensorView, index: TensorView, value: TensorView
-    ) -> TensorView:
-        """`acc`, with `value[i]` added to row `index[i]`."""
-        op = "index_put_accumulate"
-        (target, source), places = self._factors(op, acc, value), self._index(index, op)
-        if places.rank != 1 or source.rank != target.rank:
-            raise RuntimeError(
-                f"{op}: expected an index of rank 1 and a value of rank {target.rank}, "
-                f"got ranks {places.rank} and {source.rank}"
-            )
-        rows = (*places.shape, *target.shape[1:])
-        self._require_stretch(source.shape, rows, op, "the value and the rows it is added to")
-        return self._call(op, [acc, index, value], [Tensor(target.dtype, target.shape)])[0]
-
     def _index(self, index: TensorView, op: str) -> Tensor:
         type_ = self._graph.operand_type(index, op)
         if not type_.dtype.is_integer:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fuser.dialects.common.expr import at_most
 from fuser.dialects.common.tensor import Tensor
+from fuser.dialects.fusion.accumulation import COMBINERS
 from fuser.dialects.fusion.elementwise import Promotion
 from fuser.dialects.fusion.rows import LocateOp, RowOp, ScanOp, SortOp
 from fuser.frontend.graph.handles import Operand, Val, value_of, wrap_dim
 from fuser.frontend.ops.factories import FactoryOps
 from fuser.frontend.scheduling.handles import TensorView
-
-_STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 class RowOps(FactoryOps):
@@ -45,8 +46,22 @@ class RowOps(FactoryOps):
         result: Val = self._along_rows(ScanOp.get(kind, self._graph.cast(arg, dtype), dim), op)[0]
         if init is not None:
             first = self._cast(self._single(init, op), dtype)
-            result = self._apply(_STEPS[kind], first, result, promotion=Promotion.KEEP)
+            result = self._apply(COMBINERS[kind], first, result, promotion=Promotion.KEEP)
         return self._as_tensor(self._cast(result, source.dtype))
+
+    def associative_scan(
+        self, args: Sequence[TensorView], dim: int, combine: str, reverse: bool = False
+    ) -> list[TensorView]:
+        """`combine` has a formula for each of `args`, as in `"a0 * b0, a1 * b0 + b1"`."""
+        graph, op = self._graph, "associative_scan"
+        if not isinstance(combine, str):
+            raise TypeError(f"{op}: combine must be a string of formulas, got {combine!r}")
+        if not (types := [graph.operand_type(arg, op) for arg in args]):
+            raise RuntimeError(f"{op}: expected at least one tensor")
+        parts = [graph.cast(arg, type_.dtype.widened) for arg, type_ in zip(args, types)]
+        scan = ScanOp.get_custom(combine, parts, wrap_dim(dim, types[0].rank, op), bool(reverse))
+        results = zip(self._along_rows(scan, op), types)
+        return [self._as_tensor(self._cast(result, type_.dtype)) for result, type_ in results]
 
     def argmax(self, arg: TensorView, dim: int, keepdim: bool = False) -> TensorView:
         return self._locate("argmax", arg, dim, keepdim)

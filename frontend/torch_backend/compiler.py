@@ -34,6 +34,7 @@ _AOT_SETTINGS = {
     "recompute_views": True,  # a saved weight then keeps its version counter, and views fold
     # Our backward waits by itself, and an entry is stored only once it has both graphs.
     "force_non_lazy_backward_lowering": True,
+    "guess_tangent_strides_as_outputs": True,  # Else ATen copies the gradient of a transpose.
     "unlift_effect_tokens": True,  # A function that comes from the cache passes no tokens.
 }
 
@@ -120,6 +121,7 @@ class Compiler(AtenCompiler):
 
     def _prepare(self, module: fx.GraphModule) -> None:
         aten.share_random_keys(module.graph)
+        aten.spell_combiners(module)
         merge_equal_nodes(module.graph)
         aten.save_less_for_pooling(module.graph)
         fuse_attention(module, self._is_fusible, self.options.matmul)

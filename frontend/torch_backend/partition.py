@@ -17,7 +17,10 @@ from fuser.runtime.common import torch_private
 
 # Drawing a random number again costs about as much as storing a mask and reading it. A scatter
 # takes a kernel of its own, and may choose differently among repeated indices the second time.
-_SCATTERS = "_unsafe_index_put", "index_copy", "index_fill", "index_put", "scatter"
+_SCATTERS = (
+    *("_unsafe_index_put", "index_copy", "index_fill", "index_put", "scatter"),
+    *("histc", "index_add", "index_reduce", "scatter_add", "scatter_reduce"),
+)
 _SCANS = "cumprod", "cumsum", "logcumsumexp"  # One could seldom share a kernel with its gradient.
 _EXPENSIVE_OPS = frozenset({"fuser.uniform", *(f"aten.{name}" for name in _SCATTERS + _SCANS)})
 

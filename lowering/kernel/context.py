@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.sched.body import FoldOp, ReduceOp, RowOp
 from fuser.dialects.sched.dataflow import Axes, Dataflow
+from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.mma import MmaLayout
 from fuser.dialects.sched.nest import Loop, LoopNest, Piece
 from fuser.dialects.sched.schedule import Binding
@@ -33,6 +34,7 @@ class KernelContext:
     nest: LoopNest
     approximable: set[Operation]
     buffers: Buffers
+    device: DeviceSpec
     is_unswitched: bool = False
     is_in_lockstep: bool = False
     accumulators: dict[tuple[ReduceOp, Piece], list[Tile]] = field(default_factory=dict)

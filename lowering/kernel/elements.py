@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from xdsl.dialects import arith
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects import cuda
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
-from fuser.dialects.sched.body import HoldsOp, IndexOp, MaskedOp, SubscriptOp
+from fuser.dialects.sched.body import HoldsOp, IndexOp, MaskedOp
 from fuser.dialects.sched.nest import Piece
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.lowering.emit import arithmetic
 from fuser.lowering.emit.arithmetic import Arithmetic
-from fuser.lowering.emit.emitter import INDEX
 from fuser.lowering.kernel.context import KernelContext
 
 
@@ -31,7 +28,7 @@ def value_of(
         case IndexOp():
             return out.wide_integer(context.in_loops(piece, op.value.data))
         case HoldsOp():
-            return _test_mask(context, piece, op) or arithmetic.constant(out, True, DType.i1)
+            return mask_of(context, piece, op) or arithmetic.constant(out, True, DType.i1)
         case CastOp():
             return arithmetic.cast(out, args[0], tensor(op.input).dtype, op.type.dtype)
         case WhereOp():
@@ -53,15 +50,6 @@ def _adds_one(op: Operation) -> bool:
     )
 
 
-def bind_subscript(context: KernelContext, piece: Piece, op: SubscriptOp, value: SSAValue) -> None:
-    out, m = context.out, Arithmetic(context.out, DType.i64)
-    value = arithmetic.cast(out, value, tensor(op.value).dtype, DType.i64)
-    is_in_range = out.compare("ult", value, out.wide_integer(op.below.data))
-    with out.when(_test_mask(context, piece, op)):
-        out.op(cuda.CheckIndexOp, (is_in_range,))
-    out.bind(op.named.data, out.op(arith.IndexCastOp, (m.where(is_in_range, value, 0),), INDEX))
-
-
-def _test_mask(context: KernelContext, piece: Piece, op: MaskedOp) -> SSAValue | None:
+def mask_of(context: KernelContext, piece: Piece, op: MaskedOp) -> SSAValue | None:
     in_loops = partial(context.in_loops, piece)
     return context.out.test(condition.map(in_loops) for condition in op.conditions)

@@ -44,6 +44,7 @@ from fuser.dialects.sched.schedule import (
     PreloadOp,
     SharedCopyOp,
     SkipOp,
+    UnrollRangesOp,
     UnswitchOp,
 )
 from fuser.lowering.emit.emitter import INDEX, Emitter, X
@@ -56,6 +57,7 @@ from fuser.lowering.kernel.exchange import Exchange
 from fuser.lowering.kernel.mma import MmaSweep, loading_piece, piece_after
 from fuser.lowering.kernel.precision import approximable_ops
 from fuser.lowering.kernel.preloads import Preloads
+from fuser.lowering.kernel.ranges import RangeReduction
 from fuser.lowering.kernel.sort import Sort
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
@@ -88,6 +90,8 @@ class KernelLowering:
             )
         if self._flow.sorts and not kernel.is_scheduled:
             raise PassFailedException(f"@{self._name} has a sort, so it needs a schedule")
+        if self._flow.range_reductions and not kernel.is_scheduled:
+            raise PassFailedException(f"@{self._name} has a range, so it needs a schedule")
         is_spread = any(k.axes & self._flow.reduced for k in nest.bound_to(Binding.GRID))
         if is_spread and not all(op.start for op in self._flow.scans):
             raise PassFailedException(
@@ -120,6 +124,7 @@ class KernelLowering:
             nest=nest,
             approximable=approximable,
             buffers=buffers,
+            device=facts.device,
             is_unswitched=bool(kernel.ops_of(UnswitchOp)),
             is_in_lockstep=bool(kernel.ops_of(LockstepOp)),
             copied_to_shared={op.value for op in kernel.ops_of(SharedCopyOp)},
@@ -228,6 +233,10 @@ class KernelLowering:
     def _row(self, rows: Sequence[Loop], held_in: HeldByPiece) -> None:
         flow = self._flow
         self._load_kept(held_in)
+        batch = max((op.positions.data for op in self._kernel.ops_of(UnrollRangesOp)), default=1)
+        for each in flow.range_reductions:
+            with self._out.at(each):
+                RangeReduction(self._context, self._body, each, held_in[self._body]).run(batch)
         sinks = [op for op in flow.sinks if op not in flow.epilogue]
         for skip in self._kernel.ops_of(SkipOp):
             self._reduce_if(skip.value, rows, held_in)

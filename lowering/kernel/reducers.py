@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fuser.dialects.common.dtypes import DType
+from fuser.dialects.fusion.accumulation import COMBINERS
 from fuser.dialects.fusion.ops import reduction_identity
 from fuser.dialects.fusion.rows import LOCATING_KINDS
 from fuser.dialects.sched.body import FoldOp
@@ -46,8 +47,7 @@ class _Fold(Reducer):
         return self.merge(state, element)
 
     def merge(self, a: State, b: State) -> State:
-        name = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[self.kind]
-        return [self.m.apply(name, a[0], b[0])]
+        return [self.m.apply(COMBINERS[self.kind], a[0], b[0])]
 
 
 class _LogSumExp(_Fold):
@@ -161,4 +161,8 @@ def reducer_for(op: FoldOp, arithmetic: Arithmetic) -> Reducer:
     kind = op.kind.data
     if kind in LOCATING_KINDS:
         return _Locate(kind, arithmetic, op.state_dtypes[1])
+    return reducer_of_kind(kind, arithmetic)
+
+
+def reducer_of_kind(kind: str, arithmetic: Arithmetic) -> Reducer:
     return _SPECIAL.get(kind, _Fold)(kind, arithmetic)

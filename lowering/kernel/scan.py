@@ -12,20 +12,24 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from xdsl.dialects import arith, gpu
 from xdsl.ir import SSAValue
 
 from fuser.dialects import cuda
+from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, equal
+from fuser.dialects.fusion.combiners import combiner_of
 from fuser.dialects.sched.body import ScanOp
 from fuser.dialects.sched.dataflow import Axes
 from fuser.dialects.sched.nest import Loop, Piece, count, position
 from fuser.dialects.sched.schedule import Binding
-from fuser.lowering.emit.arithmetic import select
+from fuser.lowering.emit.arithmetic import Arithmetic, constant, select
 from fuser.lowering.emit.emitter import INDEX, Emitter
 from fuser.lowering.kernel.context import KernelContext, tile_loops
-from fuser.lowering.kernel.reducers import State
+from fuser.lowering.kernel.elements import value_of
+from fuser.lowering.kernel.reducers import Reducer, State
 from fuser.lowering.kernel.teams import Team, count_of, number_of
 from fuser.lowering.kernel.tiles import Tile
 
@@ -46,13 +50,37 @@ def walking_backwards(out: Emitter, loops: Sequence[Loop]) -> Iterator[None]:
         yield
 
 
+class CustomReducer(Reducer):
+    """A combiner has no identity, so the state has one more part, which is 0 while it is empty."""
+
+    def __init__(self, context: KernelContext, piece: Piece, op: ScanOp) -> None:
+        super().__init__(op.kind.data, Arithmetic(context.out, DType.i32))
+        assert op.by is not None
+        self._out, self._dtypes = context.out, op.state_dtypes
+        self._combiner = combiner_of(op.by.data, tuple(self._dtypes))
+        self._run = partial(value_of, context, piece)
+
+    def identity(self) -> State:
+        return [constant(self._out, 0, dtype) for dtype in (*self._dtypes, DType.i32)]
+
+    def update(self, state: State, element: State) -> State:
+        return self.merge(state, element)
+
+    def merge(self, a: State, b: State) -> State:
+        out, both = self._out, self._combiner([*a[:-1], *b[:-1]], self._run)
+        has_a, has_b = (self.m.apply("ne", state[-1], 0) for state in (a, b))
+        parts = (select(out, has_a, select(out, has_b, z, x), y) for x, y, z in zip(a, b, both))
+        return [*parts, self.m.apply("bitwise_or", a[-1], b[-1])]
+
+
 class Scan:
     """Is made before the serial loop along the row. Each iteration of that calls `clear`, hands in
     the elements that are in range, and calls `run`."""
 
     def __init__(self, context: KernelContext, piece: Piece, axes: Axes, op: ScanOp) -> None:
         self.op, self._out = op, context.out
-        self._reducer = context.reducer(op)
+        self._reducer = CustomReducer(context, piece, op) if op.by else context.reducer(op)
+        self._is_set = [self._reducer.m.value(1)] if op.by else []
         self._team = Team.of(piece, op.axes)
         self._is_repeated = bool(piece.bound_to(Binding.SERIAL))
         local, digits = tile_loops(piece, axes), piece.digits(*op.axes)
@@ -72,7 +100,7 @@ class Scan:
             self._start = self._identities(self._rows, "start")
 
     def _take(self, operands: Sequence[SSAValue]) -> None:
-        self._write([*self._elements, *self._start], operands)
+        self._write([*self._elements, *self._start], [*operands, *self._is_set])
 
     def run(self) -> Tiles:
         """Replaces each element by its prefix."""
@@ -108,8 +136,14 @@ class Scan:
                 is_later = out.compare("ne", out.op(arith.AndIOp, (lane, bit), INDEX), out.index(0))
                 lanes = out.op(arith.ShLIOp, (out.index(digit.stride), round_), INDEX)
                 mine, so_far = self._read(totals), self._read(before)
-                other = [out.op(cuda.ShuffleOp, (value, lanes), value.type) for value in mine]
+                other: State = [
+                    out.op(cuda.ShuffleOp, (value, lanes), value.type) for value in mine
+                ]
                 self._write(before, self._choose(is_later, merge(other, so_far), so_far))
+                if self.op.by:  # The other kinds give the same in either order.
+                    mine, other = (
+                        self._choose(is_later, *k) for k in ((other, mine), (mine, other))
+                    )
                 self._write(totals, merge(mine, other))
 
     def _share(self, totals: Tiles) -> list[SSAValue]:
@@ -157,7 +191,8 @@ class Scan:
         return replace(tile, element=tile.element.substitute(ranks))
 
     def _identities(self, loops: Sequence[Loop], name: str) -> Tiles:
-        tiles = [Tile.in_registers(self._out, each, loops, name) for each in self.op.state_dtypes]
+        dtypes = [*self.op.state_dtypes, *[DType.i32] * len(self._is_set)]
+        tiles = [Tile.in_registers(self._out, each, loops, name) for each in dtypes]
         with self._out.loops(loops):
             self._write(tiles, self._reducer.identity())
         return tiles

@@ -62,7 +62,7 @@ class Sort:
         self._live = count(self._slots)
         """How many of a row's slots still hold keys that matter."""
         self._place = context.in_loops(piece, symbol(axis))
-        self._keys = Keys(out, op.dtype, count(digits), bool(op.descending))
+        self._keys = Keys(out, op, count(digits), context.device)
         with out.at(op):
             self._arrays = self._new_arrays("keys")
             with out.loops([*self._rows, *self._slots]):

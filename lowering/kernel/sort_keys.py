@@ -3,6 +3,9 @@
 The *rank* of an element is a signed integer that is ordered as the elements are. The *tag* is its
 index and then its sign bit, which the rank of a zero or a NaN does not show. A key is the rank
 followed by the tag, in as few registers as they fit, so no two keys of a row are equal.
+
+A key of two registers is also a positive f64, and those are ordered as their bits are. Where the
+device compares them quickly, that takes one instruction on an idle unit for two on a busy one.
 """
 
 from __future__ import annotations
@@ -13,6 +16,8 @@ from xdsl.dialects import arith
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.dtypes import DType
+from fuser.dialects.sched.body import SortOp
+from fuser.dialects.sched.device import DeviceSpec
 from fuser.lowering.emit.arithmetic import Arithmetic, cast, select
 from fuser.lowering.emit.emitter import Emitter
 from fuser.lowering.emit.types import storage_type
@@ -20,11 +25,13 @@ from fuser.lowering.emit.types import storage_type
 Key = Sequence[SSAValue]
 # As an f32, a narrow float has zeros in all but this many of its leading bits.
 _LEADING_BITS = {DType.f8e4m3: 12, DType.f8e5m2: 11, DType.bf16: 16, DType.f16: 19}
+_BIAS = 2**60  # This lies above a rank's bits, and makes its key a normal f64.
 _NAN_BITS = {DType.i32: 0x7FC00000, DType.i64: 0x7FF8 << 48}
 
 
 class Keys:
-    def __init__(self, out: Emitter, dtype: DType, length: int, is_descending: bool) -> None:
+    def __init__(self, out: Emitter, op: SortOp, length: int, device: DeviceSpec) -> None:
+        dtype, is_descending = op.dtype, bool(op.descending)
         self._out, self._dtype, self._is_descending = out, dtype, is_descending
         self._ranks = Arithmetic(out, DType.i64 if dtype.itemsize == 8 else DType.i32)
         self._tags = Arithmetic(out, DType.i32)
@@ -35,13 +42,19 @@ class Keys:
         self.dtypes = [DType.i64, DType.i32] if width == 64 else [DType.i64]
         if self._tag_bits <= self._spare_bits:
             self.dtypes = [DType.i32]
+        self._compares_doubles = self.dtypes == [DType.i64] and device.has_fast_doubles
 
     def last(self) -> Key:
         """A key that follows those of all elements."""
+        if self.dtypes == [DType.i64]:
+            return [Arithmetic(self._out, DType.i64).value(2 * _BIAS)]
         return [Arithmetic(self._out, dtype).value(dtype.limits[1]) for dtype in self.dtypes]
 
     def precedes(self, a: Key, b: Key) -> SSAValue:
         out, logic = self._out, self._tags.logic
+        if self._compares_doubles:
+            doubles = (out.op(arith.BitcastOp, key, storage_type(DType.f64)) for key in (a, b))
+            return Arithmetic(out, DType.f64).apply("lt", *doubles)
         is_less = out.compare("lt", a[0], b[0])
         if len(a) == 1:
             return is_less
@@ -66,7 +79,7 @@ class Keys:
         words = Arithmetic(out, self.dtypes[0])
         rank, tag = (cast(out, part, DType.i32, words.dtype) for part in (rank, tag))
         if words.dtype is DType.i64:
-            rank = self._shift(arith.ShLIOp, words, rank, 32)
+            rank = words.apply("add", self._shift(arith.ShLIOp, words, rank, self._tag_bits), _BIAS)
         return [words.apply("bitwise_or", rank, tag)]
 
     def unpack(self, key: Key) -> tuple[SSAValue, SSAValue]:
@@ -75,8 +88,9 @@ class Keys:
         if len(self.dtypes) == 2:
             rank, tag = key
         elif self.dtypes == [DType.i64]:
-            high = self._shift(arith.ShRSIOp, Arithmetic(out, DType.i64), key[0], 32)
-            rank, tag = (cast(out, part, DType.i64, DType.i32) for part in (high, key[0]))
+            high = self._shift(arith.ShRSIOp, Arithmetic(out, DType.i64), key[0], self._tag_bits)
+            rank, low = (cast(out, part, DType.i64, DType.i32) for part in (high, key[0]))
+            tag = tags.apply("bitwise_and", low, (1 << self._tag_bits) - 1)
         else:
             tag = tags.apply("bitwise_and", key[0], (1 << self._tag_bits) - 1)
             rank = tags.apply("bitwise_xor", key[0], tag)

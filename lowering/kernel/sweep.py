@@ -34,11 +34,12 @@ from fuser.lowering.emit.emitter import located
 from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.accesses import MemoryAccess, zero
 from fuser.lowering.kernel.context import Held, KernelContext, loops_along, producers_of, tile_loops
-from fuser.lowering.kernel.elements import bind_subscript, value_of
+from fuser.lowering.kernel.elements import value_of
 from fuser.lowering.kernel.interleave import Interleaving
 from fuser.lowering.kernel.masks import loops_in_range, unswitch
 from fuser.lowering.kernel.scan import Scan, walking_backwards
 from fuser.lowering.kernel.straddle import Straddle
+from fuser.lowering.kernel.subscripts import Subscripts
 from fuser.lowering.kernel.tiles import Tile
 
 VectorAt = Callable[[Mapping[str, Expr]], SSAValue]
@@ -46,9 +47,17 @@ VectorAt = Callable[[Mapping[str, Expr]], SSAValue]
 
 
 class Sweep:
-    """Reads earlier results from `held`, and adds to it only the values that it is told to fill."""
+    """Reads earlier results from `held`, and adds to it only the values that it is told to fill.
+    A caller that gives `subscripts` checks them too, and so cannot have it store."""
 
-    def __init__(self, context: KernelContext, piece: Piece, axes: Axes, held: Held) -> None:
+    def __init__(
+        self,
+        context: KernelContext,
+        piece: Piece,
+        axes: Axes,
+        held: Held,
+        subscripts: Subscripts | None = None,
+    ) -> None:
         self._context = context
         self._out = context.out
         self._flow = context.flow
@@ -61,6 +70,8 @@ class Sweep:
         self._mask = piece.mask(axes)
         self._owner: list[Condition] = []
         self._accesses: dict[Operation, MemoryAccess] = {}
+        self._checks_subscripts = subscripts is None
+        self._subscripts = subscripts or Subscripts(context, piece, ())
 
     def new_tile(self, value: SSAValue, memory: Memory = Memory.REGISTERS) -> Tile:
         """A tile that this sweep can fill with `value`."""
@@ -141,8 +152,8 @@ class Sweep:
         if self._vector_loop or self._unrolled or self._mask or self._context.copied_to_shared:
             self.run((), {value: self.new_tile(value) for value in values})
             return
-        for op in self._flow.needed_for(producers_of(values), known=producers_of(self._held)):
-            self._emit(op)
+        ops = self._flow.needed_for(producers_of(values), known=producers_of(self._held))
+        self._lower_vector(ops, {})
         self._held.update((value, self._values[value]) for value in values)
 
     def prefetch(self, loads: Iterable[LoadOp]) -> None:
@@ -256,6 +267,8 @@ class Sweep:
         """Lowers `ops` for one vector, in three parts: what its elements share and the vector
         loads at once, then a loop over `each_element`, and the vector stores `afterwards`."""
         out, vector_loop = self._out, self._vector_loop
+        if self._checks_subscripts:
+            self._subscripts = Subscripts(self._context, self._piece, ops)
         varying: dict[Operation, None] = {}
         pending = dict(fills)
         each_element: list[Callable[[], object]] = []
@@ -263,7 +276,7 @@ class Sweep:
         straddle = Straddle.of(out, self._piece, vector_loop) if vector_loop else None
         two_valued: list[Operation] = []
         for op in ops:
-            is_wide = isinstance(op, LoadOp | StoreOp) and self._access(op).width > 1
+            is_wide = isinstance(op, LoadOp | StoreOp) and self._is_wide(op, varying)
             if not self._varies(op, varying):
                 self._emit(op)
                 continue
@@ -271,7 +284,7 @@ class Sweep:
             varying[op] = None
             if straddle and self._is_two_valued(op, straddle, many_valued):
                 two_valued.append(op)
-            elif is_wide and isinstance(op, LoadOp) and not self._reads_varying(op, varying):
+            elif is_wide and isinstance(op, LoadOp):
                 tile = pending.get(op.result)
                 is_direct = tile and tile.width == self._access(op).width
                 self._load_vectors(op, pending.pop(op.result) if is_direct else None)
@@ -296,8 +309,15 @@ class Sweep:
         with out.loops([vector_loop] if vector_loop and each_element else []):
             for action in each_element:
                 action()
+        if self._checks_subscripts:
+            self._subscripts.check()
         for action in afterwards:
             action()
+
+    def _is_wide(self, op: LoadOp | StoreOp, varying: Container[Operation]) -> bool:
+        """Whether `op` moves vectors, which needs subscripts that are the same all along one."""
+        subscripts = (each for each in self._flow.producers[op] if isinstance(each, SubscriptOp))
+        return self._access(op).width > 1 and not any(each in varying for each in subscripts)
 
     def _is_two_valued(
         self, op: Operation, straddle: Straddle, others: Container[Operation]
@@ -426,10 +446,6 @@ class Sweep:
             access = MemoryAccess.of(
                 op, memory, self._piece.index, self._vector_loop, self._context
             )
-            subscripts = (p for p in self._flow.producers[op] if isinstance(p, SubscriptOp))
-            axes = frozenset[str]().union(*map(self._flow.axes, subscripts))
-            if self._vector_loop and axes & self._vector_loop.axes:
-                access = replace(access, width=1, is_shifted=False)
             if isinstance(op, StoreOp) and self._flow.may_collide(op):
                 access = replace(access, may_collide=True)
             self._accesses[op] = access
@@ -448,6 +464,7 @@ class Sweep:
         out = self._out
         match op:
             case StoreOp():
+                self._subscripts.check()
                 with out.when(out.test(self._ownership(op))):
                     self._access(op).store(out, self._read(op.value))
             case ReduceOp():
@@ -461,7 +478,7 @@ class Sweep:
             case ScanOp() | SortOp():
                 self._context.intakes[op]([self._read(operand) for operand in op.operands])
             case SubscriptOp():
-                bind_subscript(self._context, self._piece, op, self._read(op.value))
+                self._subscripts.bind(op, self._read(op.value))
             case LoadOp():
                 self._values[op.result] = self._access(op).load(out)
             case _:

@@ -21,6 +21,7 @@ from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CopyOp, ViewOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp, ReturnOp, functions_of
+from fuser.dialects.fusion.values import Body
 from fuser.passes.analysis.facts import Facts, state_requirements
 
 
@@ -77,6 +78,12 @@ def forward(op: Operation, value: SSAValue, rewriter: PatternRewriter) -> None:
         rewriter.replace(op, CopyOp.of([value], [tensor(result)]))
     else:
         rewriter.replace(op, (), (value,))
+
+
+def replace_by_body(
+    op: Operation, body: Body, results: Sequence[SSAValue], rewriter: PatternRewriter
+) -> None:
+    rewriter.replace(op, [body.block.detach_op(each) for each in list(body.block.ops)], results)
 
 
 def erase_dead_ops(func: FuncOp) -> None:

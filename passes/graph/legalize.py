@@ -16,6 +16,7 @@ from fuser.passes.graph.factors import lay_out_factors
 from fuser.passes.graph.graph_pass import apply_patterns, erase_dead_ops, forward
 from fuser.passes.graph.layouts import is_in_memory, lay_out_results
 from fuser.passes.graph.remove_empty import RemoveEmpty
+from fuser.passes.graph.sort_scatters import ExpandScatter
 from fuser.passes.graph.trivial_reductions import SqueezeUnitDims
 
 # A kernel tests each element against every part of a cat.
@@ -33,6 +34,7 @@ def legalize(ctx: Context, module: ModuleOp) -> Facts:
         entry,
         [
             ExpandContraction(),
+            ExpandScatter(facts),
             RemoveEmpty(),
             SqueezeUnitDims(),
             LimitCatParts(),

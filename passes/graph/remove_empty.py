@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from fuser.dialects.common.tensor import Tensor, tensor
+from fuser.dialects.fusion.accumulation import CombiningOp
 from fuser.dialects.fusion.ops import (
     BroadcastOp,
     CatOp,
@@ -55,6 +56,8 @@ class RemoveEmpty(RewritePattern):
             rewriter.replace(op, CatOp.of(parts, [op.type], dim=op.dim))
         elif isinstance(op, WriteOp):
             forward(op, op.destination, rewriter)
+        elif isinstance(op, CombiningOp):
+            forward(op, op.initial, rewriter)
         elif isinstance(op, PadOp):
             rewriter.replace(op, _filled(op.fill, op.type))
         elif isinstance(op, ReductionOp):

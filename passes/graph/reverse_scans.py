@@ -28,7 +28,7 @@ from fuser.dialects.fusion.ops import (
     SizeOp,
 )
 from fuser.dialects.fusion.program import FuncOp
-from fuser.dialects.fusion.rows import ScanOp
+from fuser.dialects.fusion.rows import LOCATING_KINDS, ScanOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.fold_casts import before_casts
 from fuser.passes.graph.graph_pass import GraphPass, apply_patterns
@@ -55,16 +55,21 @@ class ReverseScan(RewritePattern):
     def match_and_rewrite(self, op: GatherOp, rewriter: PatternRewriter, /) -> None:
         scanned, later_casts = before_casts(op.input)
         scan = scanned.owner
-        if not isinstance(scan, ScanOp) or len(scan.results) > 1:
+        if not isinstance(scan, ScanOp) or scan.kind.data in LOCATING_KINDS:
             return
-        flipped, earlier_casts = before_casts(scan.input)
-        first, dim = flipped.owner, scan.dim.data
-        if not (isinstance(first, GatherOp) and self._flips(first, dim) and self._flips(op, dim)):
+        dim, operands = scan.dim.data, [*map(before_casts, scan.operands)]
+        flips = [first for value, _ in operands if isinstance(first := value.owner, GatherOp)]
+        if len(flips) < len(operands) or not all(self._flips(each, dim) for each in (*flips, op)):
             return
-        value = first.input
-        for dtype in earlier_casts:
-            value = rewriter.insert(CastOp.get(value, dtype)).result
-        value = rewriter.insert(ScanOp.get(scan.kind.data, value, dim, not scan.reverse)).results[0]
+        parts = []
+        for flip, (_, earlier_casts) in zip(flips, operands):
+            parts.append(flip.input)
+            for dtype in earlier_casts:
+                parts[-1] = rewriter.insert(CastOp.get(parts[-1], dtype)).result
+        # Each result gets a scan of its own, and those are merged later.
+        clauses = {**scan.properties, "reverse": not scan.reverse}
+        turned = rewriter.insert(ScanOp.of(parts, [*map(tensor, scan.results)], **clauses))
+        value = turned.results[scan.results.index(scanned)]
         for dtype in later_casts:
             value = rewriter.insert(CastOp.get(value, dtype)).result
         rewriter.replace(op, (), [value])

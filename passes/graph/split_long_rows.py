@@ -5,8 +5,10 @@ The first `k` of a long row lie in the `k` chunks of it whose own first elements
     %v, %i = fusion.sort %x dim 1 descending : f32[m, k], ...
     ->  the maximum of each chunk; the k best chunks, in their old order; a sort of only those
 
-So the row is read once, by a plain reduction. Any other long sort becomes a library call. So does
-the scan of one very long row with nothing to fuse, which the library reads once and we twice.
+So the row is read once, by a plain reduction. To sort all of a few long rows, each chunk is sorted,
+and each element finds its place by a search in each chunk. Any other long sort becomes a library
+call. So does the scan of one very long row with nothing to fuse, which the library reads once and
+we twice.
 """
 
 from __future__ import annotations
@@ -24,19 +26,29 @@ from fuser.dialects.common.integers import next_power_of_two
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.ops import GraphOp, MaxOp, MinOp, ReshapeOp, SliceOp
-from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.fusion.program import AllocOp, FuncOp
 from fuser.dialects.fusion.rows import ScanOp, SortOp
-from fuser.dialects.fusion.values import Body, Value
+from fuser.dialects.fusion.searches import count_leading
+from fuser.dialects.fusion.values import Body, Value, where
+from fuser.dialects.fusion.writes import ScatterOp
+from fuser.dialects.sched.device import DeviceSpec
 from fuser.passes.analysis.facts import Facts
-from fuser.passes.graph.graph_pass import GraphPass, apply_patterns
+from fuser.passes.graph.graph_pass import GraphPass, apply_patterns, replace_by_body
 from fuser.passes.graph.layouts import is_in_memory
 from fuser.passes.heuristics.ordered import longest_sorted_row
 
-MAX_SORTED = 1024
+MAX_SORTED = 4096
 """A network's work for each element grows with the number that it keeps, and a radix sort's does
 not. Beyond this many, the library's is the safer choice."""
 _MIN_CHUNK = 16  # A chunk fills a sector or more, and there are few maxima to store.
+_MERGED_CHUNKS, _MIN_MERGED_CHUNK = 16, 1024
+_SEARCHES_PER_THREAD = 8  # With more, the library's radix sort is faster.
 _CACHED_BYTES = 2**24  # The second read of a shorter row finds it in the L2 cache.
+
+
+def most_merged(device: DeviceSpec) -> int:
+    """Rows are merged from chunks while their length times the number of elements is below this."""
+    return device.sms * device.sm_threads * _SEARCHES_PER_THREAD * longest_sorted_row(device)
 
 
 @dataclass(frozen=True)
@@ -56,8 +68,8 @@ class SplitLongSort(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: SortOp, rewriter: PatternRewriter, /) -> None:
         facts, longest = self.facts, longest_sorted_row(self.facts.device)
-        if not facts.holds(at_most(op.count, MAX_SORTED)):
-            return _call_library(op, rewriter)
+        if not facts.holds(at_most(op.count, min(MAX_SORTED, longest))):
+            return self._merge_or_call(op, rewriter)
         if facts.holds(at_most(op.length, longest)):
             return
         count = facts.bound(op.count)
@@ -70,9 +82,46 @@ class SplitLongSort(RewritePattern):
         )
         body = Body()
         results = self._by_chunks(op, Value(body, op.input, op.source.dtype), as_expr(chunk))
-        rewriter.replace(op, [body.block.detach_op(each) for each in list(body.block.ops)], results)
+        replace_by_body(op, body, results, rewriter)
 
-    def _by_chunks(self, op: SortOp, x: Value, chunk: Expr) -> list[SSAValue]:
+    def _merge_or_call(self, op: SortOp, rewriter: PatternRewriter) -> None:
+        device = self.facts.device
+        chunk = next_power_of_two(self.facts.estimate(op.length) // _MERGED_CHUNKS)
+        chunk = min(max(chunk, _MIN_MERGED_CHUNK), longest_sorted_row(device))
+        is_long = self.facts.reaches(op.source.numel * op.length, most_merged(device))
+        if is_long or op.count != op.length or op.source.dtype is DType.i1:
+            return _call_library(op, rewriter)
+        body = Body()
+        results = self._by_merging(op, Value(body, op.input, op.source.dtype), chunk)
+        replace_by_body(op, body, results, rewriter)
+
+    def _by_merging(self, op: SortOp, x: Value, chunk: int) -> list[SSAValue]:
+        dim, is_descending = op.dim.data, bool(op.descending)
+        x = self._in_chunks(op, x, as_expr(chunk))
+        values, places = x.along_rows(SortOp.get(x.ssa, dim + 1, is_descending))
+        values, places = (each.stored() for each in (values, places.to(DType.i32)))
+        # The dimensions from `dim` on are the searched chunk, the element's own, and its place.
+        own = values.unsqueeze(dim).expand(values.unsqueeze(dim).with_size(dim, x.shape[dim]))
+        wins_ties = own.positions(dim) < own.positions(dim + 1)
+
+        def precedes(other: Value) -> Value:
+            a, b = (own, other) if is_descending else (other, own)
+            return where(wins_ties, ~_is_below(b, a), _is_below(a, b))
+
+        searched = values.unsqueeze(dim + 1).expand(own.shape)
+        counts = count_leading(searched, dim + 2, own.shape, precedes, chunk)
+        counts = where(own.positions(dim).eq(own.positions(dim + 1)), 0, counts)
+        ranks = counts.sum([dim], keepdim=False) + x.positions(dim + 1)
+        shape = *x.shape[:dim], x.shape[dim] * chunk, *x.shape[dim + 2 :]
+        results = []
+        for each in (values, places.to(DType.i64) + x.positions(dim) * chunk):
+            x.body.block.add_op(memory := AllocOp.of((), [Tensor(each.dtype, shape)]))
+            update, index = each.reshape(shape).ssa, ranks.reshape(shape).ssa
+            merged = x.body.add(ScatterOp.get(memory.result, update, [index], [dim]))
+            results.append(merged.narrow(dim, ZERO, op.length).ssa)
+        return results
+
+    def _in_chunks(self, op: SortOp, x: Value, chunk: Expr) -> Value:
         dim, is_descending = op.dim.data, bool(op.descending)
         chunks = op.length.ceil_div(chunk)
         if self.facts.keeps_dividing(chunk.constant or 1, op.length):
@@ -81,7 +130,11 @@ class SplitLongSort(RewritePattern):
             lowest, highest = x.dtype.limits
             last = lowest if is_descending else float("nan") if x.dtype.is_float else highest
             x = x.pad([ZERO] * x.rank, x.with_size(dim, chunks * chunk), last)
-        x = x.reshape([*x.shape[:dim], chunks, chunk, *x.shape[dim + 1 :]])
+        return x.reshape([*x.shape[:dim], chunks, chunk, *x.shape[dim + 1 :]])
+
+    def _by_chunks(self, op: SortOp, x: Value, chunk: Expr) -> list[SSAValue]:
+        dim, is_descending = op.dim.data, bool(op.descending)
+        x = self._in_chunks(op, x, chunk)
         if is_descending or not x.dtype.is_float:
             firsts = x.reduce(MaxOp if is_descending else MinOp, [dim + 1], keepdim=False)
         else:  # A minimum would give NaN, which is to come last.
@@ -94,6 +147,11 @@ class SplitLongSort(RewritePattern):
         values, places = left.along_rows(SortOp.get(left.ssa, dim, is_descending, op.count))
         starts = best.gather(dim, places / chunk).to(DType.i64) * chunk
         return [values.ssa, (starts + places.fmod(chunk)).ssa]
+
+
+def _is_below(a: Value, b: Value) -> Value:
+    """In the order of a sort, where NaN is the greatest."""
+    return (a < b) | (b.isnan() & ~a.isnan()) if a.dtype.is_float else a < b
 
 
 def _call_library(op: SortOp, rewriter: PatternRewriter) -> None:

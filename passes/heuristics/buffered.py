@@ -30,6 +30,11 @@ _RESERVED_SHARED = 1024  # The driver takes this much shared memory for each blo
 _MAX_ROW_VECTORS = 24
 _MIN_PEELED_VECTORS = 15  # From this length on, peeling is as good as a buffer.
 
+# Where the rows are scanned:
+_SCANNED_RUN, _MAX_SCANNED_RUN = 9, 17
+_SCAN_BLOCK_THREADS = 256
+_MAX_SCAN_THREADS = 512
+
 # Where the columns are reduced:
 _MAX_COLUMNS = 512
 _COLUMN_BLOCKS_PER_SM = 6
@@ -82,6 +87,32 @@ def _block_of_rows(problem: Problem, vectorization: Vectorization) -> tuple[Dime
     rows_per_thread = previous_power_of_two(_MIN_OPERAND_BYTES // row_bytes)
     outer = Dimension(problem.kept, threads=block_threads // threads, unroll=rows_per_thread)
     return outer, inner
+
+
+def scanned_rows(problem: Problem) -> Tiling | None:
+    """Threads trade totals once for each run of neighbours that they hold, and without vectors
+    a run would be one element. From a buffer, each takes one long run. An odd length keeps the
+    threads on different banks."""
+    if not problem.kept or problem.has_few_rows() or not _can_buffer(problem, problem.kept):
+        return None
+    vectorization, device = problem.vectorization(problem.reduced), problem.device
+    if vectorization.width > 1:
+        return None
+    length = problem.extent(problem.reduced)
+    count = length.constant or problem.bound(length)
+    most = min(_MAX_SCAN_THREADS, device.block_threads)
+    threads = min(next_power_of_two(ceil_div(count, _SCANNED_RUN)), previous_power_of_two(most))
+    if not 4 * _SCANNED_RUN < count <= threads * _MAX_SCANNED_RUN:
+        return None
+    unroll, height = ceil_div(count, threads) | 1, min(_SCAN_BLOCK_THREADS, device.block_threads)
+    inner = Dimension(
+        problem.reduced, vectorization, threads=threads, unroll=unroll, rest=None, is_blocked=True
+    )
+    outer = Dimension(problem.kept, threads=max(height // threads, 1))
+    if _blocks_in_shared(problem, outer, inner) < _MIN_BLOCKS_PER_SM:
+        return None
+    keep = Memory.REGISTERS if problem.walks_rows_again else None
+    return Tiling(Scheduler.INNER_SCAN, outer, inner, keep=keep, is_buffered=True)
 
 
 def short_columns(problem: Problem) -> Tiling | None:

@@ -9,6 +9,7 @@ from fuser.passes.heuristics.inner_outer import inner_outer
 from fuser.passes.heuristics.nested import nested
 from fuser.passes.heuristics.pointwise import pointwise
 from fuser.passes.heuristics.problem import Problem, state_bytes_of
+from fuser.passes.heuristics.ranges import ranges
 from fuser.passes.heuristics.tiling import Tiling
 from fuser.passes.heuristics.transpose import Transpose, transpose
 
@@ -20,6 +21,8 @@ _MAX_COLUMN_STATE_BYTES = 32
 
 
 def choose(problem: Problem) -> Choice:
+    if problem.flow.range_reductions:
+        return ranges(problem)
     if not problem.reduced:
         return transpose(problem) or pointwise(problem)
     if problem.flow.is_ordered:

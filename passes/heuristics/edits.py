@@ -47,7 +47,7 @@ class Decision:
             found["tile_lanes"] = choice.edge_threads
         else:
             found = _settings_of(choice, problem)
-        if not problem.reduced:
+        if problem.is_pointwise:
             found["transpose"] = int(choice.scheduler is Scheduler.TRANSPOSE)
         if problem.device.has_dependent_launch:
             found["start_early"] = int(self.is_dependent_launch)
@@ -56,7 +56,7 @@ class Decision:
 
 def decide(problem: Problem, edits: Settings) -> Decision:
     """Raises `PassFailedException` for edits that do not fit the kernel."""
-    is_pointwise = edits.get("transpose") == 0 and not problem.reduced
+    is_pointwise = edits.get("transpose") == 0 and problem.is_pointwise
     choice = pointwise(problem) if is_pointwise else choose(problem)
     if "start_early" in edits:
         is_dependent_launch = bool(edits["start_early"])

@@ -19,7 +19,8 @@ from fuser.dialects.sched.nest import LoopNest
 from fuser.dialects.sched.ordered import verify_order
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.passes.heuristics import rows
-from fuser.passes.heuristics.problem import SCALAR, Problem
+from fuser.passes.heuristics.buffered import scanned_rows
+from fuser.passes.heuristics.problem import REGISTER_BYTES, SCALAR, Problem
 from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, powers_of_two
 
 _THREADS = 256
@@ -35,6 +36,7 @@ _MIN_GRID_TILES = 16
 _SORT_BLOCK_THREADS = 128
 # Steps within a thread are the cheapest, but each key takes two or three registers.
 _KEYS_PER_THREAD = 16
+_KEYS_OF_FIRST_FEW = 32  # Half of them are dropped at each merge.
 _KEYS_IN_FEW_ROWS = 4
 
 
@@ -59,7 +61,8 @@ def objection(problem: Problem) -> str | None:
     tiling = _scan(problem)
     if problem.flow.scans_both_ways and Binding.SERIAL in (tiling.inner.rest, tiling.outer.rest):
         return "one walk along a long row cannot scan in both directions"
-    if _leaves_device_idle(problem, tiling) and not _may_use_grid(problem):
+    could_spread = not any(scan.by for scan in problem.flow.scans)  # each in a kernel of its own
+    if could_spread and _leaves_device_idle(problem, tiling) and not _may_use_grid(problem):
         return "the rows are too few or too long for a block"
     if problem.walks_rows_again and problem.innermost not in problem.reduced:
         return "the columns would be read and scanned again"
@@ -76,8 +79,8 @@ def check(problem: Problem, tiling: Tiling) -> None:
 
 
 def _may_use_grid(problem: Problem) -> bool:
-    flow = problem.flow
-    return problem.may_use_grid and len(flow.scans) == 1 and not flow.scans[0].exclusive
+    scan, *others = problem.flow.scans
+    return problem.may_use_grid and not (others or scan.exclusive or scan.by)
 
 
 def _leaves_device_idle(problem: Problem, tiling: Tiling) -> bool:
@@ -95,7 +98,7 @@ def _leaves_device_idle(problem: Problem, tiling: Tiling) -> bool:
 def _scan(problem: Problem) -> Tiling:
     if problem.innermost not in problem.reduced:
         return _scan_down_columns(problem)
-    if tiling := rows.in_block(problem):
+    if tiling := scanned_rows(problem) or rows.in_block(problem):
         return replace(tiling, scheduler=Scheduler.INNER_SCAN)
     vectorization = problem.vectorization(problem.reduced)
     threads = min(_THREADS, problem.device.block_threads)
@@ -142,8 +145,9 @@ def _sort(problem: Problem) -> Tiling:
     places = problem.bucket(length, powers_of_two(longest)) or longest
     is_inner = problem.innermost in problem.reduced
     vectorization = problem.vectorization(problem.reduced) if is_inner else SCALAR
-    keys = _KEYS_IN_FEW_ROWS if problem.has_few_rows() else _KEYS_PER_THREAD
-    keys = min(max(keys, vectorization.width, places * _KEYS_PER_THREAD // longest), places)
+    keys = _keys_per_thread(problem, places, vectorization.width)
+    most_threads = previous_power_of_two(device.block_threads)
+    keys = min(max(keys, vectorization.width, places // most_threads), places)
     row = Dimension(
         problem.reduced,
         vectorization,
@@ -156,3 +160,13 @@ def _sort(problem: Problem) -> Tiling:
     others = Dimension(problem.kept, threads=max(block_threads // row.threads, 1))
     outer, inner = (others, row) if is_inner else (row, others)
     return Tiling(Scheduler.SORT, outer, inner, keep=Memory.REGISTERS)
+
+
+def _keys_per_thread(problem: Problem, places: int, width: int) -> int:
+    if problem.has_few_rows():
+        return _KEYS_IN_FEW_ROWS
+    are_few = all(op.first and op.first.data <= _KEYS_PER_THREAD for op in problem.flow.sorts)
+    is_narrow = all(op.dtype.itemsize <= REGISTER_BYTES for op in problem.flow.sorts)
+    # Without vectors, the more keys a thread takes, the more cache lines each load touches.
+    is_long = places > 2 * _KEYS_OF_FIRST_FEW and width > 1
+    return _KEYS_OF_FIRST_FEW if are_few and is_narrow and is_long else _KEYS_PER_THREAD

@@ -12,6 +12,7 @@ _THREADS = 256
 # With every thread resident, this much in flight for each covers the latency of memory.
 _BYTES_IN_FLIGHT = 32
 _MAX_UNROLL = 8
+_LONG_CHAIN = 8
 _LONG_ROW_VECTORS = 4 * WARP
 # The last tile of a peeled row is partly idle, which costs little if the row has this many.
 _TILES_PER_ROW = 8
@@ -22,6 +23,8 @@ _ROWS_PER_THREAD = 4
 def pointwise(problem: Problem) -> Tiling:
     axes = list(problem.axes)
     threads = min(_THREADS, problem.device.block_threads)
+    if _chases_pointers(problem) and problem.is_launch_bound():
+        return Tiling(Scheduler.POINTWISE, Dimension(), Dimension(axes, threads=threads))
     if len(axes) > 1:
         # A long odd row is peeled by itself, so that operands which repeat along it stay vectors.
         along_rows = problem.vectorization(axes[-1:], peel_from=_LONG_ROW_VECTORS)
@@ -35,6 +38,12 @@ def pointwise(problem: Problem) -> Tiling:
     vectorization = problem.vectorization(axes, peel_from=2)
     inner = Dimension(axes, vectorization, threads=threads, unroll=_unroll(problem, vectorization))
     return Tiling(Scheduler.POINTWISE, Dimension(), inner)
+
+
+def _chases_pointers(problem: Problem) -> bool:
+    """Whether each element waits for a long chain of loads, as in a binary search."""
+    gathers = sum(not problem.flow.is_plain_load(each.op) for each in problem.bulk_loads)
+    return gathers >= _LONG_CHAIN
 
 
 def _row_by_row(problem: Problem, vectorization: Vectorization, threads: int) -> Tiling:

@@ -105,6 +105,10 @@ class Problem:
         return rest
 
     @property
+    def is_pointwise(self) -> bool:
+        return not (self.reduced or self.flow.range_reductions)
+
+    @property
     def innermost(self) -> str:
         return next(reversed(self.axes))
 
@@ -142,7 +146,8 @@ class Problem:
         """The bulk accesses that could be buffered by blocks which share out the axes `rows`."""
         if not rows or list(rows) != list(self.axes)[: len(rows)]:
             return []
-        if self.flow.sorts or (self.flow.scans and self.flow.reduced.intersection(rows)):
+        flow = self.flow
+        if flow.sorts or flow.range_reductions or (flow.scans and flow.reduced.intersection(rows)):
             return []
         view = Rows(self._kernel, rows, self.facts.known)
         arguments = dict.fromkeys(access.op.buffer for access in self.bulk_accesses)

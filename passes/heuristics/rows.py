@@ -19,7 +19,7 @@ from fuser.dialects.common.integers import (
 )
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.passes.heuristics.buffered import short_rows
+from fuser.passes.heuristics.buffered import scanned_rows, short_rows
 from fuser.passes.heuristics.problem import (
     REGISTER_BYTES,
     SCALAR,
@@ -104,7 +104,7 @@ def holds_rows(problem: Problem) -> bool:
         if problem.flow.sorts or _in_registers(problem, vectorization):
             return True
         if problem.flow.scans:  # A scan cannot span a cluster.
-            return False
+            return scanned_rows(problem) is not None
         return problem.walks_rows_again and _in_shared(problem, vectorization) is not None
 
 

@@ -27,6 +27,7 @@ from fuser.dialects.sched.schedule import (
     PrefetchOp,
     SkipOp,
     SplitOp,
+    UnrollRangesOp,
     UnswitchOp,
 )
 from fuser.passes.heuristics.problem import SCALAR, Problem, Vectorization
@@ -47,6 +48,7 @@ class Scheduler(StrEnum):
     INNER_SCAN = "inner_scan"
     OUTER_SCAN = "outer_scan"
     SORT = "sort"
+    RANGES = "ranges"
 
     def keeping_rows(self, keeps_rows: bool) -> Scheduler:
         """The label of the same kernel when it holds its rows, or else reads them again."""
@@ -133,6 +135,8 @@ class Tiling:
     is_in_lockstep: bool = False
     mmas: Sequence[Mma] = ()
     skips_unless: SSAValue | None = None
+    positions: int = 1
+    """How many positions of a range a thread takes at once."""
 
     @property
     def row_axes(self) -> Sequence[str]:
@@ -171,6 +175,8 @@ class Tiling:
             steps.append(UnswitchOp.of())
         if self.is_in_lockstep:
             steps.append(LockstepOp.of())
+        if self.positions > 1:
+            steps.append(UnrollRangesOp.of(positions=self.positions))
         return steps
 
 

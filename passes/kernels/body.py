@@ -19,6 +19,7 @@ from fuser.dialects.common.integers import next_power_of_two
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
+from fuser.dialects.fusion.accumulation import ReduceRangesOp
 from fuser.dialects.fusion.ops import (
     ELEMENTWISE_OPS,
     CastOp,
@@ -44,6 +45,7 @@ from fuser.dialects.sched import body
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.groups import GroupOp
 from fuser.dialects.sched.partners import PartnerOp
+from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp
 from fuser.passes.analysis.index_maps import Index, normal_index, operand_index
 from fuser.passes.graph.cse import op_key
 from fuser.passes.graph.move_pad import is_zero
@@ -164,6 +166,8 @@ class BodyBuilder:
                 )
             case ContractOp():
                 return (yield from self._contract(op, index, mask))
+            case ReduceRangesOp():
+                return (yield from self._reduce_ranges(op, index, mask))
             case ReductionOp():
                 return (yield from self._reduce(op, op.results.index(value), index))
             case RowOp():
@@ -341,6 +345,19 @@ class BodyBuilder:
         op = GroupOp.of([buffer], at=at, named=name, count=count, along=along)
         return cast(GroupOp, self._emit_once(op))
 
+    def _reduce_ranges(self, op: ReduceRangesOp, index: Index, mask: Mask) -> Answer:
+        if mask or not self._homes.spans_space(index, op.type.shape) or self.answers_for(op.result):
+            raise Unfusable("a range would be reduced more than once")
+        initial = yield op.initial, index, ()
+        start = yield op.starts, index[:1], ()
+        end = yield op.ends, index[:1], ()
+        position = self._emit(RangeOp.of([start, end], [Tensor(tensor(start).dtype)]))
+        row = self._subscript(op, position, tensor(op.update).shape[0], ())
+        element = yield op.update, (row, *index[1:]), ()
+        element = element if self._is_used(row) else self._checking(row, element)
+        operands = [initial, element, position]
+        return self._emit(ReduceRangeOp.of(operands, [Tensor(op.type.dtype)], kind=op.kind))
+
     def _reduce(self, op: ReductionOp, result: int, index: Index) -> Answer:
         domain, axes = self._reductions[op]
         if index != normal_index((domain[dim] for dim in op.kept_dims), op.type, self._known):
@@ -367,6 +384,15 @@ class BodyBuilder:
         # What lies beyond the first elements of a row cannot reach their prefixes.
         if mask and not (isinstance(op, ScanOp) and not op.reverse and mask[0].expr.names & axes):
             raise Unfusable("only a forward scan can take the first of a sorted row")
+        if isinstance(op, ScanOp) and op.by:
+            parts = []
+            for operand in op.operands:
+                parts.append((yield operand, domain, mask))
+            types, over = [Tensor(tensor(part).dtype) for part in parts], sorted(axes)
+            scan = body.ScanOp.of(
+                parts, types, kind=op.kind, over=over, reverse=op.reverse, by=op.by
+            )
+            return self._emit(scan, result) if axes else parts[result]
         element = yield op.input, domain, mask
         if not axes:  # the row has one element
             return self._emit(ConstantOp.get(0, DType.i64)) if result else element

@@ -30,6 +30,7 @@ from fuser.dialects.common.expr import (
 )
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import Shape, Tensor, tensor
+from fuser.dialects.fusion.accumulation import ReduceRangesOp
 from fuser.dialects.fusion.ops import (
     GatherOp,
     GraphOp,
@@ -126,9 +127,11 @@ def _stored(segment: Segment, output: SSAValue, layout: Tensor) -> tuple[SSAValu
 
 
 def _operand_in_step(op: GraphOp) -> SSAValue | None:
-    """The operand of a gather or an insertion that is read at the index of the result."""
+    """Of an op that reads its other operands elsewhere, the one at the index of the result."""
     if isinstance(op, GatherOp):
         return op.index
+    if isinstance(op, ReduceRangesOp):
+        return op.initial
     return op.destination if isinstance(op, InsertSliceOp) else None
 
 
@@ -212,6 +215,12 @@ class Homes:
             raise Unfusable("a row whose order matters is not an axis of the iteration space")
         return index, axes
 
+    def spans_space(self, index: Index, shape: Shape) -> bool:
+        """Whether `index` names another element of `shape` at each point of the space."""
+        names = {name for coordinate in index for name in coordinate.names}
+        is_of_axes = names - self.facts.symbols == self._extents.keys()
+        return is_of_axes and self._is_one_to_one(index, shape)
+
     def mask(self, index: Index, shape: Shape) -> tuple[Condition, ...]:
         """Where a home names an element of `shape`."""
         prefix = self._prefix(index, shape)
@@ -248,7 +257,7 @@ class Homes:
 
     def _place(self, op: ReductionOp | RowOp, index: Index) -> None:
         self._domains[op] = index
-        self._certain.append((op.input, index))
+        self._certain.extend((operand, index) for operand in op.operands)
         if isinstance(op, ReductionOp):
             index = tuple(index[dim] for dim in op.kept_dims)
         elif op.count != 1 and not self._known.same(op.count, op.length):
@@ -280,12 +289,16 @@ class Homes:
             yield from ((operand, index) for operand in owner.operands if tensor(operand).rank)
         elif isinstance(owner, InsertSliceOp):
             yield owner.destination, index
+        elif isinstance(owner, ReduceRangesOp):
+            yield owner.initial, index
         elif isinstance(owner, ViewOp) and not isinstance(owner, SliceOp):
             yield owner.input, operand_index(owner, index, self._known)
         for user in self._users.get(value, ()):
             is_pointwise = isinstance(user, PointwiseOp) and user.type.rank == len(index)
             if is_pointwise or value is _operand_in_step(user):
                 yield user.results[0], index
+            elif isinstance(user, ScatterOp) and value in user.indices:
+                yield user.update, index
             elif isinstance(user, ViewOp):
                 if (image := result_index(user, index, self._known)) is not None:
                     yield user.result, image

@@ -22,6 +22,7 @@ from xdsl.utils.exceptions import PassFailedException, VerifyException
 from fuser.dialects.common.attributes import CountAttr, NameAttr
 from fuser.dialects.common.expr import ZERO, symbol
 from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.accumulation import CombiningOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.ops import BoundaryOp, GraphOp, ReductionOp
 from fuser.dialects.fusion.program import AllocOp, FuncOp, ReturnOp, entry_of
@@ -143,7 +144,7 @@ def _check_ops(entry: FuncOp, is_tiled: bool) -> None:
             _refuse("segment_set asks for a cut")
         if isinstance(op, ScatterOp):
             _refuse("a scatter needs its destination in memory first")
-        if isinstance(op, RowOp):
+        if isinstance(op, RowOp | CombiningOp):
             _refuse(f"the scheduling calls cannot describe a {op.name}")
         if isinstance(op, LibraryOp) and op.operands and not (is_tiled and as_any_product(op)):
             unless = " unless two axes are bound to mma" if as_any_product(op) else ""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from fuser.dialects.common.tensor import tensor
+from fuser.dialects.fusion.accumulation import ReduceRangesOp
 from fuser.dialects.fusion.ops import (
     BroadcastOp,
     CastOp,
@@ -41,7 +42,7 @@ _PLAIN_OPS = frozenset(
 
 def choose_roots(graph: RootedGraph) -> None:
     for op in graph.ops:
-        if isinstance(op, ReductionOp | RowOp | IdentityOp):
+        if isinstance(op, ReductionOp | RowOp | ReduceRangesOp | IdentityOp):
             graph.roots.add(op)
         elif isinstance(op, ScatterOp):
             graph.roots.add(op)
@@ -52,7 +53,7 @@ def choose_roots(graph: RootedGraph) -> None:
     in_chains = root_chains(graph)
     _root_before_fences(graph)
     graph.roots.update(graph.old_values.last_readers(graph.roots))
-    _root_shared_ops(graph, _cheap_ops(graph) | in_chains)
+    _root_shared_ops(graph, _cheap_ops(graph) | in_chains | _shared_out_by_ranges(graph))
 
 
 def make_legal(graph: RootedGraph, roots: Sequence[Operation]) -> list[Operation]:
@@ -144,6 +145,23 @@ def _cheap_ops(graph: RootedGraph) -> set[Operation]:
         if is_small(cone) and (is_free or is_light(cone, op)):
             cheap[op] = cone
     return inside.union(cheap)
+
+
+def _shared_out_by_ranges(graph: RootedGraph) -> set[Operation]:
+    """The ops that only compute an update, of which each `reduce_ranges` takes another part. The
+    tables that they gather from have fewer elements, and do not count."""
+    sizes: dict[Operation, int] = {}
+    for op in reversed(graph.ops):
+        if not isinstance(op, GraphOp) or op in graph.roots:
+            continue
+        size, wanted = graph.facts.estimate(op.type.numel), []
+        for use in op.results[0].uses:
+            user = use.operation
+            is_update = isinstance(user, ReduceRangesOp) and user.update is op.results[0]
+            wanted.append(size if is_update else sizes.get(user))
+        if wanted and all(each is not None and each <= size for each in wanted):
+            sizes[op] = size
+    return set(sizes)
 
 
 def _dear_and_stretched(graph: RootedGraph) -> set[Operation]:

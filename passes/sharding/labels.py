@@ -14,6 +14,7 @@ from xdsl.ir import Operation
 from fuser.dialects.common.expr import Expr, equal
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.accumulation import ScatterReduceOp
 from fuser.dialects.fusion.library import KEYWORDS, LibraryOp
 from fuser.dialects.fusion.rows import RowOp
 from fuser.passes.analysis.facts import Facts
@@ -59,7 +60,7 @@ def labels_of(op: Operation, facts: Facts) -> Labels | None:
             return Labels([_dims(op.source)], [tuple(op.kept_dims)] * op.RESULTS, op.KIND)
         case RowOp():
             row = _with(result, op.dim.data, None)
-            return Labels([row], [row] * len(op.results))
+            return Labels([row] * len(sources), [row] * len(op.results))
         case ops.PadOp():
             row = _alike([sources[0], op.type], same)
             row = tuple(label if low == 0 else None for label, low in zip(row, op.low.data))
@@ -68,6 +69,10 @@ def labels_of(op: Operation, facts: Facts) -> Labels | None:
             places = op.kept_dims
             row = tuple(places.get(dim) for dim in range(op.source.rank))
             return Labels([row], [tuple(None if dim in op.new_dims else dim for dim in result)])
+        case ScatterReduceOp():
+            row = _with(result, op.dim.data, None)
+            added = _with(result, op.dim.data, _INNER if op.kind.data == "sum" else None)
+            return Labels([row, added, added], [row], "sum", addends=[0])
         case ops.GatherOp():
             dim, row = op.dim.data, _alike(sources, same, but=op.dim.data)
             picks = _with(row, dim, dim)

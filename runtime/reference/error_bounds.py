@@ -20,6 +20,7 @@ from xdsl.ir import Operation
 from fuser.dialects.common.dtypes import Category
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.accumulation import CombiningOp
 from fuser.dialects.fusion.attention import AttendOp, ChainOp, ScoresOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.products import ContractOp
@@ -28,9 +29,10 @@ from fuser.dialects.fusion.rows import RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.runtime.common.torch_types import Input, is_narrow
 from fuser.runtime.library.torch_elementwise import convert
+from fuser.runtime.reference.accumulation import combine
 from fuser.runtime.reference.batches import without_batches
 from fuser.runtime.reference.reference import MOVING_OPS, Evaluator, evaluation, rows_of, walk
-from fuser.runtime.reference.rows import scan
+from fuser.runtime.reference.rows import scan, scan_by
 
 # The rounding error of an op, in units of its type's epsilon. CUDA documents up to 4 ulp for most
 # functions, and the reference errs too. Those in the last row may be approximated in hardware, or
@@ -124,6 +126,8 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
         radii = _of_reduction(op, args[0], values)
     elif isinstance(op, ScanOp) and op.kind.data in ("sum", "prod", "logsumexp"):
         radii = [_of_scan(op, args[0], values[0])]
+    elif isinstance(op, ScanOp) and op.by:
+        radii = _of_custom_scan(evaluator, op.by.data, op, args)
     elif isinstance(op, RowOp):
         may_swap_ties = isinstance(op, SortOp) and bool(op.unstable)
         if may_swap_ties or not is_exact:
@@ -137,6 +141,8 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
     elif isinstance(op, ChainOp):
         rounded = _rounded_weights(args[0].value, radius_of(args[0]), args[1])
         radii = [_of_growing(partial(_call_on, evaluator, op, rounded, None), rounded, values[0])]
+    elif isinstance(op, CombiningOp):
+        radii = [_of_combining(op, args, values[0])]
     elif isinstance(op, ContractOp | ScoresOp):
         ends = 2 if isinstance(op, ContractOp) and op.ends else None
         radii = [_of_growing(partial(_call_on, evaluator, op, args, ends), args, values[0])]
@@ -235,6 +241,25 @@ def _of_scatter(
     return evaluator.compute(op, [radius_of(destination), worst[places], *positions])[0]
 
 
+def _of_combining(op: CombiningOp, args: list[Estimate], value: Tensor) -> Tensor | None:
+    kind, unit = op.kind.data, _epsilon(value.dtype)
+    if any(radius_of(places).any() for places in args[2:]):
+        return torch.full_like(value, math.inf, dtype=torch.float64)
+    if all(arg.radius is None for arg in args) and (not unit or kind in ("max", "min")):
+        return None
+
+    def combined(image: Image, kind: str) -> Tensor:
+        return combine(op, [*map(image, args[:2]), *(arg.value for arg in args[2:])], kind)
+
+    if kind in ("max", "min"):
+        return combined(radius_of, "max")
+    count = combined(lambda x: torch.ones_like(radius_of(x)), "sum")
+    size = combined(lambda x: _magnitude(x.value), kind)
+    passed_on = combined(lambda x: _magnitude(x.value) + radius_of(x), kind) - size
+    steps = _SUM_ERROR + count.sqrt() if kind == "sum" else 2 * count
+    return passed_on.abs() + unit * steps * size + _rounding(value, 1)
+
+
 def _of_reduction(
     op: ops.ReductionOp, x: Estimate, values: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
@@ -275,6 +300,22 @@ def _of_scan(op: ScanOp, x: Estimate, value: Tensor) -> Tensor | None:
         return scan(op, sizes + radii)[0] - scan(op, sizes)[0] + _rounding(value, 2 * count)
     own = unit * (_FUNCTION_ERROR + math.sqrt(count)) * (1 + _magnitude(value))
     return scan(op, radii, "max")[0] + own + _rounding(value, 0)
+
+
+def _of_custom_scan(
+    evaluator: Evaluator, combiner: str, op: ScanOp, args: list[Estimate]
+) -> list[Tensor]:
+    """An estimate and no strict bound, since a kernel combines in another order."""
+
+    def with_radius(x: Estimate) -> Estimate:
+        return Estimate(x.value, radius_of(x))
+
+    def run(step: Operation, operands: list[Estimate]) -> Estimate:
+        return with_radius(propagate(evaluator, step, operands)[0])
+
+    dim, parts = op.dim.data, [*map(with_radius, args)]
+    results = scan_by(combiner, parts, dim, run, bool(op.reverse))
+    return [radius_of(x) * _SUM_ERROR * math.sqrt(x.value.shape[dim]) for x in results]
 
 
 def _of_library(

@@ -18,12 +18,14 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Atom, Expr, as_expr
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion import ops, rows
+from fuser.dialects.fusion.accumulation import ReduceRangesOp
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, callee_of, entry_of, with_named_sizes
 from fuser.dialects.sched import body
 from fuser.dialects.sched.groups import GroupOp
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.sched.partners import PartnerOp
+from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp
 from fuser.dialects.text import IRError
 from fuser.runtime.common.signature import Binding
 from fuser.runtime.common.torch_types import BITS, DTYPES, Input
@@ -32,6 +34,7 @@ from fuser.runtime.reference.error_bounds import Estimate, propagate, radius_of
 from fuser.runtime.reference.reference import Evaluator, evaluation, walk
 
 _REDUCTIONS = {op.KIND: op for op in (ops.SumOp, ops.ProdOp, ops.MaxOp, ops.MinOp, ops.WelfordOp)}
+_POSITIONS = "positions."  # The last dimension, in a kernel with ranges.
 _OPERATORS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "div": torch.floor_divide,
     "mod": torch.remainder,
@@ -83,12 +86,15 @@ class _Launch:
         self._op, self._kernel, self._evaluator = op, kernel, evaluator
         self._symbols, self._device = symbols, device
         self._extents = {axis: size.evaluate(symbols) for axis, size in kernel.extents.items()}
+        if kernel.ops_of(RangeOp):
+            self._extents[_POSITIONS] = 1
         self._one = torch.ones([1] * len(self._extents), dtype=torch.long, device=device)
         # Only the partial results of a grid reduction are addressed by loop. Block 0 gets them all.
         self._names = dict.fromkeys(kernel.nest().names, 0 * self._one)
         for dim, (axis, extent) in enumerate(self._extents.items()):
             shape = [extent if other == dim else 1 for other in range(len(self._extents))]
             self._names[axis] = torch.arange(extent, device=device).view(shape)
+        self._lengths: dict[RangeOp, torch.Tensor] = {}
         self._doubts: dict[str, torch.Tensor] = {}
         """For each subscript, the points at which rounding could give it another value."""
 
@@ -132,6 +138,10 @@ class _Launch:
                 dim = list(self._extents).index(op.axis)
                 places = self._index(op.of_place(op.along.data)).flatten()
                 return [_map(lambda x: x.index_select(dim, places), args[0])]
+            case RangeOp():
+                return [self._positions(op, args[0].value, args[1].value)]
+            case ReduceRangeOp():
+                return [self._reduce_range(op, args[0], args[1])]
             case body.ScanOp() | body.SortOp():
                 return self._along_row(op, args)
             case body.ReduceOp():
@@ -188,6 +198,27 @@ class _Launch:
             add = ops.ELEMENTWISE_OPS["add"].get(source, source)
             (result,) = propagate(self._evaluator, add, [result, start])
         return result
+
+    def _positions(self, op: RangeOp, start: torch.Tensor, end: torch.Tensor) -> Estimate:
+        """As many as the longest range has. Those that a range lacks are 0."""
+        self._lengths[op] = lengths = (end - start).clamp(min=0)
+        steps = torch.arange(max(int(lengths.max()), 1), dtype=start.dtype, device=self._device)
+        return Estimate((start + steps).where(steps < lengths, 0), None)
+
+    def _reduce_range(self, op: ReduceRangeOp, initial: Estimate, element: Estimate) -> Estimate:
+        """As one list of all the points, each with its own stretch of one list of elements."""
+        lengths = self._lengths[op.range]
+        *points, longest = _common_shape(initial.value, element.value, lengths)
+        longest = max(longest, int(lengths.max()))
+        initial = _map(lambda x: x.expand(*points, 1).flatten(), initial)
+        element = _map(lambda x: x.expand(*points, longest).flatten(), element)
+        starts = longest * torch.arange(math.prod(points), device=self._device)
+        ends = starts + lengths.expand(*points, 1).flatten()
+        source = AllocOp.of((), [Tensor(op.dtype)]).result
+        step = ReduceRangesOp.get(op.kind.data, *[source] * 4)
+        bounds = [Estimate(starts, None), Estimate(ends, None)]
+        (total,) = propagate(self._evaluator, step, [initial, element, *bounds])
+        return _map(lambda x: x.view(*points, 1), total)
 
     def _reduce(self, op: body.ReduceOp, args: list[Estimate]) -> list[Estimate]:
         dims = [dim for dim, axis in enumerate(self._extents) if axis in op.axes]
@@ -246,6 +277,13 @@ class _Launch:
         dim = list(self._extents).index(axis)
         shape = _common_shape(self._names[axis], *(arg.value for arg in args))
         x, *others = (_map(lambda part: part.expand(shape), arg) for arg in args)
+        if isinstance(op, body.ScanOp) and op.by:
+            parts = [
+                AllocOp.of((), [Tensor(each, tuple(map(as_expr, shape)))]).result
+                for each in op.state_dtypes
+            ]
+            scan = rows.ScanOp.get_custom(op.by.data, parts, dim, bool(op.reverse))
+            return propagate(self._evaluator, scan, [x, *others])
         if isinstance(op, body.SortOp):
             value, (place, doubt) = self._on_rows(
                 partial(rows.SortOp.get, descending=bool(op.descending)), x, dim

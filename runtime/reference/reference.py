@@ -15,6 +15,7 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion import ops
+from fuser.dialects.fusion.accumulation import CombiningOp
 from fuser.dialects.fusion.attention import AttendOp, BlockMaskOp, ChainOp, TensorCoreOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
@@ -28,7 +29,7 @@ from fuser.dialects.fusion.program import (
     entry_of,
     with_named_sizes,
 )
-from fuser.dialects.fusion.rows import RowOp
+from fuser.dialects.fusion.rows import RowOp, ScanOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp, WriteOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.dialects.text import IRError
@@ -43,8 +44,9 @@ from fuser.runtime.library.torch_elementwise import (
     from_order,
     in_order,
 )
+from fuser.runtime.reference.accumulation import check_range, combine
 from fuser.runtime.reference.batches import without_batches
-from fuser.runtime.reference.rows import along_rows
+from fuser.runtime.reference.rows import along_rows, scan_by
 
 T = TypeVar("T")
 Tensors = Sequence[torch.Tensor]
@@ -119,6 +121,9 @@ class Evaluator:
         dtypes = (TORCH_DTYPES[tensor(result).dtype] for result in op.results)
         return list(map(convert, self.compute(op, args), dtypes))
 
+    def one(self, op: Operation, args: Tensors) -> torch.Tensor:
+        return self.run(op, args)[0]
+
     def compute(self, op: Operation, args: Tensors) -> Tensors:
         """The results before they are rounded to their types. `args` may have other dtypes."""
         if isinstance(op, LibraryOp):
@@ -131,6 +136,8 @@ class Evaluator:
             return [args[1].clone()]
         if isinstance(op, ops.ReductionOp):
             return _reduce(op, args[0])
+        if isinstance(op, CombiningOp):
+            return [combine(op, args)]
         if isinstance(op, ContractOp):
             lhs, rhs = (factor.double() for factor in args[:2])
             if op.ends:
@@ -141,6 +148,8 @@ class Evaluator:
         if not op.results:
             raise IRError.at(op, "the reference evaluates only the fusion dialect")
         shape = self._numbers(tensor(op.results[0]).shape)
+        if isinstance(op, ScanOp) and op.by:
+            return scan_by(op.by.data, args, op.dim.data, self.one, bool(op.reverse))
         if isinstance(op, RowOp):
             return along_rows(op, args[0], shape[op.dim.data])
         if not isinstance(op, MOVING_OPS):
@@ -232,7 +241,7 @@ class Evaluator:
         sizes, strides = self._numbers(window.shape), self._numbers(window.layout)
         for dim, (count, size, stride) in enumerate(zip(update.shape, sizes, strides)):
             if dim in given:
-                _check_range(given[dim], size)
+                check_range(given[dim], size)
                 places += stride * given[dim]
             else:
                 steps = torch.arange(count, device=self._device)
@@ -268,13 +277,8 @@ def _pad(
     return result
 
 
-def _check_range(index: torch.Tensor, size: int) -> None:
-    if bool(((index < 0) | (index >= size)).any()):
-        raise IndexError(f"an index is out of range for a dimension of size {size}")
-
-
 def _gather(source: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    _check_range(index, source.shape[dim])
+    check_range(index, source.shape[dim])
     return torch.gather(source, dim, index)
 
 

@@ -166,8 +166,18 @@ class BlockGroup:
     # Control flow
 
     def _for(self, op: scf.ForOp, args: list[Array]) -> None:
+        if args[1].ndim and not op.results:
+            return self._divergent_for(op, *args)
         for _ in self._iterations(op, args):
             self._block(op.body.block)
+
+    def _divergent_for(self, op: scf.ForOp, start: Array, end: Array, step: Array) -> None:
+        """Each thread leaves the loop at its own end."""
+        outer = self._active
+        for _ in self._iterations(op, [start, np.asarray(self._of_active(end).max()), step]):
+            self._active = outer & (self._values[op.body.block.args[0]] < end)
+            self._block(op.body.block)
+        self._active = outer
 
     def _iterations(self, op: scf.ForOp, args: list[Array]) -> Iterator[None]:
         if op.results:

@@ -62,6 +62,7 @@ NO_OPINFO = {
         "remainder.Scalar_Tensor special_xlog1py.self_scalar xlogy.Scalar_Self": (
             lambda: (2.5, randn(9))
         ),
+        "scatter.value_reduce": lambda: (randn(4), 0, ints(3, 0, 3), 1.5, {"reduce": "multiply"}),
         "clamp.default": lambda: (randn(9), -0.3, 0.5),
         "div.Scalar_mode": lambda: (randn(9), 0.3, {"rounding_mode": "floor"}),
     },
@@ -105,6 +106,7 @@ NO_OPINFO = {
                 "requires_grad": False,
             },
         ),
+        "fuser::associative_scan": lambda: ([randn(9, 2), randn(9, 2)], "a0 * b0, a1 * b0 + b1"),
         "fuser::max_pool": lambda: (randn(2, 7, 6), 2, *POOLING),
         "fuser::max_pool_backward": lambda: (
             randn(2, 4, 3),

@@ -230,7 +230,7 @@ def test_a_kernel_gets_a_size_that_its_operand_has_only_in_a_product():
     ("function", "reason"),
     [
         (lambda x: x.median(), "no translation for this op"),
-        (lambda x: x.new_ones(2000).sort()[0], "it keeps more than 1024 of a row"),
+        (lambda x: x.new_ones(100_000).sort()[0], "it keeps more than 4096 of a row"),
         (lambda x: x.to(torch.uint16), "torch.uint16 is not supported"),
         (lambda x: x.to(torch.complex64).var(), "no translation for complex numbers"),
         (lambda x: x.to("meta"), "it copies between devices"),

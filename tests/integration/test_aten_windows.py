@@ -47,7 +47,12 @@ def pyramid(x):
 def test_a_pyramid_at_odd_sizes(is_dynamic):
     run = compiled(pyramid, dynamic=is_dynamic)
     x = randn(2, 16, 7, 10)
-    assert_like_eager(pyramid, [x if is_dynamic else channels_last(x)], run)
+
+    def on_a_cpu(x):
+        """On a GPU, torch 2.11 has a wrong gradient for a padded average of NHWC images."""
+        return [y.to(x.device) for y in pyramid(x.cpu())]
+
+    assert_like_eager(on_a_cpu, [x if is_dynamic else channels_last(x)], run)
 
 
 def test_max_pooling_has_torchs_ties_and_nan():

@@ -18,14 +18,13 @@ from support.backend import (
 )
 
 # All that may run in ATen during a step. No pointwise op and no reduction is among it.
-LIBRARY = {"mm", "bmm", "addmm", "convolution", "embedding_dense"}
-SCATTERS = {"index_put_"}
+LIBRARY = {"mm", "bmm", "addmm", "convolution"}
 NO_ARITHMETIC = {"empty", "empty_strided", "detach", "as_strided", "view", "ones_like", "alias"}
 NO_ARITHMETIC |= {"new_empty", "_has_compatible_shallow_copy_type"}  # from the version checks
 
 
 def unexpected(calls):
-    names = {name.removesuffix("_backward") for name in calls} - LIBRARY - SCATTERS - NO_ARITHMETIC
+    names = {name.removesuffix("_backward") for name in calls} - LIBRARY - NO_ARITHMETIC
     return {name for name in names if not name.startswith("_scaled_dot_product")}
 
 

@@ -36,6 +36,11 @@ def run(function, *inputs, device_spec=TOY_DEVICE):
     return fd.execute(list(inputs)), schedulers(fd, list(inputs))
 
 
+def stable_sort(x, dim, descending):
+    """On a GPU, torch would put a NaN before all numbers if its sign is negative."""
+    return [each.to(x.device) for each in x.cpu().sort(dim=dim, descending=descending, stable=True)]
+
+
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -46,6 +51,7 @@ SCANS = {
     "several warps": ((3, 1000), 1, ["inner_scan"]),
     "a loop along odd rows": ((3, 1501), 1, ["inner_scan"]),
     "the grid": ((1, 20000), 1, ["inner_scan"] * 3),
+    "odd rows through a buffer": ((11, 131), 1, ["inner_scan"]),
     "columns": ((2, 70, 64), 1, ["outer_scan"]),
     "columns on the grid": ((5000, 4), 0, ["outer_scan"] * 3),
     "one element": ((5, 1), 1, ["pointwise"]),
@@ -99,7 +105,7 @@ def test_a_sort_is_stable_and_keeps_each_element(dtype, descending):
     x = awkward(3, 150, dtype=dtype)
     (values, indices), kernels = run(lambda ops, x: ops.sort(x, 1, descending), x)
     wide = x.double() if dtype.is_floating_point else x.long()
-    expected = wide.sort(dim=1, descending=descending, stable=True)
+    expected = stable_sort(wide, 1, descending)
     assert_same((values.to(wide.dtype), indices), tuple(expected))
     assert_same(
         values.double()[expected[0] == 0].signbit(), expected[0][expected[0] == 0].signbit()
@@ -127,9 +133,40 @@ def test_the_first_few_are_those_of_a_stable_sort(shape, k, dim, largest, kernel
     x = awkward(*shape)
     x[-1] = -math.inf if largest else math.nan  # These tie with the padding.
     results, found = run(lambda ops, x: ops.topk(x, k, dim, largest), x)
-    expected = x.sort(dim=dim, descending=largest, stable=True)
+    expected = stable_sort(x, dim, largest)
     assert_same(list(results), [each.narrow(dim, 0, k) for each in expected])
     assert found == kernels
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_few_long_rows_are_merged_from_chunks(descending):
+    x = awkward(1, 2010)
+    results, kernels = run(lambda ops, x: ops.sort(x, 1, descending), x)
+    assert_same(list(results), stable_sort(x, 1, descending))
+    assert kernels[0] == "sort"
+
+
+@pytest.mark.parametrize(
+    "shape, dim, reverse",
+    [((9, 37), 1, False), ((2, 3000), 1, True), ((2, 70, 64), 1, False), ((900, 2), 0, True)],
+)
+@pytest.mark.sweep
+def test_a_combiner_gets_its_operands_in_order(shape, dim, reverse):
+    """The factors are 1 and -1, so all orders of evaluation give equal bits."""
+    a, b = (randn(*shape) > -1) * 2.0 - 1, (randn(*shape) * 3).round()
+    combine = "a0 * b0, a1 * b0 + b1"
+    fd = define(lambda ops, *x: ops.associative_scan(x, dim, combine, reverse), [a, b], TOY_DEVICE)
+    _, states = fd.validate([a, b])
+    a, b, states = (x.flip(dim) if reverse else x for x in (a, b, states))
+    assert_same(states, a.cumprod(dim) * (b * a.cumprod(dim)).cumsum(dim))
+
+
+@pytest.mark.parametrize(
+    "combine", ["a0 +", "a0, b0", "a0 + c0", "open(a0)", "a0 + i32(b0)", "1 + 2"]
+)
+def test_a_bad_combiner_is_refused(combine):
+    with pytest.raises(RuntimeError, match="associative_scan: "):
+        define(lambda ops, x: ops.associative_scan([x], 0, combine), [randn(4)])
 
 
 def test_other_long_sorts_are_left_to_the_library():
@@ -194,7 +231,8 @@ def test_validate_allows_for_rounding_and_for_ties():
         scans = (getattr(ops, name)(y, 1) for name in ("cumsum", "cumprod", "logcumsumexp"))
         return *scans, ops.argmax(y, 1), *ops.topk(long, 500)
 
-    inputs = [randn(5, 40), awkward(2, 3000)]
+    # On a GPU, the library puts a NaN in another place if its sign is negative.
+    inputs = [randn(5, 40), awkward(2, 3000).nan_to_num(math.nan, math.inf, -math.inf)]
     define(function, inputs, TOY_DEVICE).validate(inputs)
 
 

@@ -166,7 +166,7 @@ def through_a_library_call(ops, x):
         (lambda ops, x: ops.div(x, ops.sum(x)), "segment1, .* its result: the rows are too few"),
         (lambda ops, x: ops.sum(x), "spans the grid, so segment0_finish combines"),
         (lambda ops, x: ops.neg(ops.segment_set(ops.exp(x))), "a boundary was asked for"),
-        (lambda ops, x: ops.sort(ops.exp(x))[0], "sort0 is a library call"),
+        (lambda ops, x: ops.sort(ops.reshape(ops.exp(x), [-1]))[0], "sort0 is a library call"),
         (lambda ops, x: ops.cumsum(ops.reshape(ops.exp(x), [-1]), 0), "segment0 needs a start"),
         (through_a_library_call, r"segment\d, .*: scatter0 must run between them"),
         (

@@ -113,6 +113,7 @@ class _Generator:
         self.is_static = self.chance(0.2)
         # The other seeds keep the graphs with which some of them found faults.
         self.window_weight = 3 * (seed % 5 in (1, 2))
+        self.scatter_weight = 3 * (seed % 5 == 4)
         self.sizes = [self.new_size() for _ in range(4)]
 
     def chance(self, probability):
@@ -334,6 +335,18 @@ class _Generator:
             index = self.input(shape, self.pick([torch.int64, torch.int32]), below)
             self.step("gather", x, index, dim=dim)
 
+    def draw_scatter(self, x):
+        dim = self.dim(x)
+        update = self.partner(x, dim)
+        shape, dtype = self.shape(update), common_dtype(self.dtype(x), self.dtype(update))
+        if self.chance(0.3):
+            index = self.partner(update)
+        else:
+            below = self.pick([self.shape(x)[dim], (2, 2)])
+            index = self.input(self.pick([shape, shape[dim : dim + 1]]), torch.int64, below)
+        name = self.pick(["sum", "sum", "max", "min"])
+        self.step("scatter_wrapped", x, index, update, dim=dim, name=name, dtype=dtype)
+
     def draw_reduction(self, x):
         name, dims = self.pick(["sum", "sum", "max", "min"]), self.dims(x)
         dtype, way = common_dtype(self.dtype(x)), self.random.random()
@@ -388,6 +401,7 @@ class _Generator:
             self.draw_window: self.window_weight,
             self.draw_cat: 2,
             self.draw_gather: 1,
+            self.draw_scatter: self.scatter_weight,
             self.draw_reduction: 3,
             self.draw_scan: 1,
             self.draw_selection: 1,

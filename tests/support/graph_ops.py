@@ -106,6 +106,10 @@ class Steps:
         wrapped = self.call("remainder", self.cast(index, torch.int64), self.shape(x)[dim])
         return self.gather(x, wrapped, dim)
 
+    def scatter_wrapped(self, x, index, update, dim, name, dtype):
+        wrapped = self.call("remainder", self.cast(index, torch.int64), self.shape(x)[dim])
+        return self.scatter(self.cast(x, dtype), wrapped, self.cast(update, dtype), dim, name)
+
     def center(self, x, name, dims, dtype):
         x = self.cast(x, dtype)
         return self.call("sub", x, self.reduce(x, name, dims, True, dtype))
@@ -171,6 +175,16 @@ class OnTorch(Steps):
         if any(a > b for d, (a, b) in enumerate(zip(index.shape, x.shape)) if d != dim):
             raise RuntimeError("torch skips this check for an empty index")
         return x.gather(dim, index.long())
+
+    def scatter(self, x, index, update, dim, name):
+        """An index of rank 1 names slices."""
+        if index.ndim < x.ndim:
+            return x.index_add(dim, index, update)
+        if index.shape != update.shape or [*update.shape] != _replaced(
+            x.shape, dim, index.shape[dim]
+        ):
+            raise RuntimeError("fuser wants equal sizes")
+        return x.scatter_reduce(dim, index, update, name if name == "sum" else f"a{name}")
 
     def reduce(self, x, name, dims, keepdim, dtype):
         function = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[name]
@@ -240,6 +254,11 @@ class OnFuser(Steps):
 
     def gather(self, x, index, dim):
         return self.ops.gather(x, index, dim)
+
+    def scatter(self, x, index, update, dim, name):
+        if index.ndim < x.ndim:
+            return self.ops.index_add(x, index, update, dim)
+        return self.ops.scatter_reduce(x, index, update, dim, name)
 
     def reduce(self, x, name, dims, keepdim, dtype):
         return getattr(self.ops, name)(self.cast(x, dtype), dims, keepdim)

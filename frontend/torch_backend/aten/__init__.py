@@ -1,6 +1,7 @@
 """Rules that write ATen's ops in the `fusion` dialect, with torch's semantics."""
 
 from fuser.frontend.torch_backend.aten import (  # noqa: F401  (they register their rules)
+    accumulation,
     depthwise,
     factories,
     indexing,
@@ -16,6 +17,7 @@ from fuser.frontend.torch_backend.aten import (  # noqa: F401  (they register th
     views,
     writes,
 )
+from fuser.frontend.torch_backend.aten.associative_scan import spell_combiners
 from fuser.frontend.torch_backend.aten.decompose import decompositions
 from fuser.frontend.torch_backend.aten.kept_whole import keeping_ops_whole
 from fuser.frontend.torch_backend.aten.nodes import (
@@ -40,4 +42,5 @@ __all__ = [
     "producer_of",
     "save_less_for_pooling",
     "share_random_keys",
+    "spell_combiners",
 ]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Expr
-from fuser.dialects.fusion.values import Value, where
+from fuser.dialects.common.expr import Expr, as_expr, product
+from fuser.dialects.fusion.searches import count_leading
+from fuser.dialects.fusion.values import Value, common_shape, where
 from fuser.frontend.torch_backend.aten.rules import Result, Untranslatable, refuse_if, rule
+
+MASKED = "the size of a masked selection depends on the data"
 
 
 def with_dimensions(x: Value) -> Value:
@@ -52,26 +55,64 @@ def _flip(out: Result, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
+def is_mask(index: Value) -> bool:
+    return index.dtype in (DType.i1, DType.u8)
+
+
+class Picks:
+    """The elements or slices of `x` that tensors of indices name, one tensor for each of some of
+    its dimensions."""
+
+    def __init__(self, x: Value, given: Mapping[int, Value]) -> None:
+        refuse_if(any(map(is_mask, given.values())), MASKED)
+        self._x, self._dims = x, [*given]
+        self.indices = {
+            dim: counted_from_start(index, x.shape[dim]) for dim, index in given.items()
+        }
+        self._shape = common_shape([index.shape for index in given.values()])
+        self.place = self._dims[0] if self._dims[-1] - self._dims[0] < len(given) else 0
+        """Where the indices' dimensions go: first, unless the indexed dimensions are adjacent."""
+        others = [dim for dim in range(x.rank) if dim not in given]
+        self._before, self._after = others[: self.place], others[self.place :]
+        self._order = [*self._before, *self._dims, *self._after]
+
+    def position(self) -> Value:
+        """Along the dimension that `merged` makes."""
+        shape, (position, *others) = self._x.shape, self.indices.values()
+        for dim, index in zip(self._dims[1:], others):
+            position = position * shape[dim] + index
+        # A bad index could land in another row, or overflow into the tensor.
+        for dim, index in self.indices.items() if others else ():
+            position = where((index >= 0) & (index < shape[dim]), position, -1)
+        return position
+
+    def flat(self, index: Value) -> Value:
+        return index.expand(self._shape).reshape([product(self._shape)])
+
+    def merged(self) -> Value:
+        """`x`, with the indexed dimensions as one."""
+        return self._x.permute(self._order).reshape(self._around(self._x.count(self._dims)))
+
+    def unmerged(self, value: Value, sizes: Sequence[Expr] | None = None) -> Value:
+        """Undoes `merged`. The indexed dimensions get `sizes`, or else those that they had."""
+        value = value.reshape(self._around(*(sizes or (self._x.shape[dim] for dim in self._dims))))
+        return value.permute([self._order.index(dim) for dim in range(self._x.rank)])
+
+    def one_for_each(self, values: Value) -> Value:
+        """`values` as an assignment broadcasts them, with the picks along one dimension."""
+        shape = self._around(*self._shape)
+        values = values.reshape(values.shape[max(values.rank - len(shape), 0) :])
+        return values.expand(shape).reshape(self._around(product(self._shape)))
+
+    def _around(self, *sizes: Expr) -> list[Expr]:
+        shape = self._x.shape
+        return [*(shape[d] for d in self._before), *sizes, *(shape[d] for d in self._after)]
+
+
 @rule("index.Tensor _unsafe_index.Tensor", takes_complex=True)
 def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    is_mask = any(index.dtype in (DType.i1, DType.u8) for index in given.values())
-    refuse_if(is_mask, "the size of a masked selection depends on the data")
-    wrapped = {dim: counted_from_start(index, x.shape[dim]) for dim, index in given.items()}
-    dims = list(wrapped)
-    position = wrapped[dims[0]]
-    for dim in dims[1:]:
-        position = position * x.shape[dim] + wrapped[dim]
-    if len(dims) > 1:  # a bad index could land in another row, or overflow into the tensor
-        for dim in dims:
-            position = where((wrapped[dim] >= 0) & (wrapped[dim] < x.shape[dim]), position, -1)
-    # If the indexed dimensions are not adjacent, the indices' dimensions come first.
-    place = dims[0] if dims[-1] - dims[0] < len(dims) else 0
-    others = [dim for dim in range(x.rank) if dim not in dims]
-    sizes = [x.shape[dim] for dim in others]
-    merged = x.permute([*others[:place], *dims, *others[place:]])
-    merged = merged.reshape([*sizes[:place], x.count(dims), *sizes[place:]])
-    return _take(merged, place, position).reshape(out.shape)
+    picks = Picks(x, {dim: index for dim, index in enumerate(indices) if index is not None})
+    return _take(picks.merged(), picks.place, picks.position()).reshape(out.shape)
 
 
 @rule("take", takes_complex=True)
@@ -81,16 +122,18 @@ def _take_flat(out: Result, x: Value, index: Value) -> Value:
 
 @rule("bucketize.Tensor")
 def _bucketize(out: Result, x: Value, boundaries: Value, _: bool, is_right: bool) -> Value:
-    """A binary search whose steps are the same for each element, and so can be unrolled."""
     refuse_if(boundaries.rank != 1, "torch refuses its boundaries")
     refuse_if(boundaries.dtype is not x.dtype, "its boundaries have another dtype")
     if (length := boundaries.shape[0].constant) is None:
         raise Untranslatable("the number of boundaries is symbolic")
-    x, boundaries = with_dimensions(x.rounded()), boundaries.rounded()
-    passed = out.body.value(0, DType.i32).expand(x.shape)
-    while length:
-        half = max(length // 2, 1)
-        boundary = _take(boundaries, 0, passed + (half - 1))
-        stops = boundary > x if is_right else boundary >= x  # NaN passes them all
-        passed, length = where(stops, passed, passed + half), length - half
-    return passed.reshape(out.shape)
+    if not length:
+        return out.of(0)
+    x, rank = with_dimensions(x.rounded()), max(x.rank, 1)
+    rows = (
+        boundaries.rounded().placed([rank - 1], rank).expand(x.with_size(rank - 1, as_expr(length)))
+    )
+
+    def passes(boundary: Value) -> Value:  # NaN passes them all
+        return ~(boundary > x if is_right else boundary >= x)
+
+    return count_leading(rows, rank - 1, x.shape, passes, length).reshape(out.shape)

@@ -20,16 +20,13 @@ import torch
 from torch import Tensor
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Expr, ExprLike
-from fuser.dialects.common.tensor import Shape
+from fuser.dialects.common.expr import ExprLike
 from fuser.dialects.fusion.values import Value, where
+from fuser.frontend.torch_backend.aten.pooled_axes import Axis, adaptive_axes, fixed_axes
 from fuser.frontend.torch_backend.aten.random import define_op
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.taps import (
     Tap,
-    Walk,
-    Windows,
-    constants,
     read,
     rounded_to,
     sum_of,
@@ -42,19 +39,11 @@ NOWHERE = 255
 """The place of a window whose gradient goes to no element."""
 
 
-class _Axis(NamedTuple):
-    dim: int
-    size: Expr
-    pooled_size: Expr
-    windows: Windows
-    dilation: int = 1
-
-
 class _Labels:
     """Numbers the elements of windows, by a term for each axis: as torch's indices in the whole
     input, or else as places within their window."""
 
-    def __init__(self, axes: Sequence[_Axis], are_places: bool) -> None:
+    def __init__(self, axes: Sequence[Axis], are_places: bool) -> None:
         self._are_places = are_places
         self._dtype = DType.i32 if are_places else DType.i64
         self._weights: dict[int, ExprLike] = {}
@@ -65,7 +54,7 @@ class _Labels:
         is_too_large = isinstance(total, int) and total > NOWHERE
         refuse_if(is_too_large, "a place would not fit a byte")
 
-    def term(self, axis: _Axis, positions: Value, firsts: Value) -> Value:
+    def term(self, axis: Axis, positions: Value, firsts: Value) -> Value:
         """For the elements at `positions`, in windows that begin at `firsts`."""
         offsets = positions - firsts if self._are_places else positions
         return offsets.to(self._dtype) * self._weights[axis.dim]
@@ -92,14 +81,14 @@ def _each_tap(by_axis: Iterable[Iterable[_Choice]]) -> list[tuple[_Choice, ...]]
     return list(product(*choices))
 
 
-def _pool(x: Value, axes: Sequence[_Axis], are_places: bool = False) -> list[Value]:
+def _pool(x: Value, axes: Sequence[Axis], are_places: bool = False) -> list[Value]:
     """The maximum of each window, and its label. As in torch, that is the first of equal elements,
     or the last NaN. A tap past an edge reads the element at the edge again, and changes nothing."""
     refuse_if(not x.dtype.is_float, "no translation for integers")
     labels, x = _Labels(axes, are_places), x.rounded()
 
-    def choices(axis: _Axis) -> Iterator[_Choice]:
-        dim, size, count, windows, dilation = axis
+    def choices(axis: Axis) -> Iterator[_Choice]:
+        dim, size, count, windows, dilation, _ = axis
         for walk in windows.taps()[::dilation]:
             positions = walk.positions(x, dim, count)
             if not walk.stays_within(size, count):
@@ -120,12 +109,12 @@ def _pool(x: Value, axes: Sequence[_Axis], are_places: bool = False) -> list[Val
     return found
 
 
-def _unpool(grad: Value, saved: Value, axes: Sequence[_Axis], are_places: bool = False) -> Value:
+def _unpool(grad: Value, saved: Value, axes: Sequence[Axis], are_places: bool = False) -> Value:
     """Each element sums the gradients of the windows that saved its label."""
     refuse_if(saved.shape != grad.shape, "its indices have another shape than its gradient")
     labels, grad = _Labels(axes, are_places), grad.rounded()
 
-    def choices(axis: _Axis) -> Iterator[_Choice]:
+    def choices(axis: Axis) -> Iterator[_Choice]:
         dim, size, covering = axis.dim, axis.size, axis.windows.transposed()
         positions = grad.body.iota(size, dim, grad.rank)
         for walk in covering.taps():
@@ -142,32 +131,15 @@ def _unpool(grad: Value, saved: Value, axes: Sequence[_Axis], are_places: bool =
     return rounded_to(grad.dtype, sum_where(map(contribution, _each_tap(map(choices, axes)))))
 
 
-def _fixed_axes(rank: int, shape: Shape, pooled: Shape, *settings: Any) -> list[_Axis]:
-    kernel, stride, padding, dilation, _ = settings
-    lengths, steps = constants(kernel, rank, 1), constants(stride or kernel, rank, 1)
-    each = zip(lengths, steps, constants(padding, rank, 0), constants(dilation, rank, 1))
-    return [
-        _Axis(dim, shape[dim], pooled[dim], Windows.of(Walk.of(-pad, step), (n - 1) * gap + 1), gap)
-        for dim, (n, step, pad, gap) in enumerate(each, len(shape) - rank)
-    ]
-
-
-def _adaptive_axes(rank: int, shape: Shape, pooled: Shape) -> list[_Axis]:
-    return [
-        _Axis(dim, shape[dim], pooled[dim], Windows.adaptive(shape[dim], pooled[dim]))
-        for dim in range(len(shape) - rank, len(shape))
-    ]
-
-
 def _max_pool(are_places: bool, out: Result, x: Value, rank: int, *settings: Any) -> list[Value]:
-    return _pool(x, _fixed_axes(rank, x.shape, out.shape, *settings), are_places)
+    return _pool(x, fixed_axes(rank, x.shape, out.shape, *settings[:4]), are_places)
 
 
 def _max_pool_backward(
     are_places: bool, out: Result, grad: Value, _: object, rank: int, *args: Any
 ) -> Value:
     *settings, saved = args
-    return _unpool(grad, saved, _fixed_axes(rank, out.shape, grad.shape, *settings), are_places)
+    return _unpool(grad, saved, fixed_axes(rank, out.shape, grad.shape, *settings[:4]), are_places)
 
 
 def _rules(rank: int) -> None:
@@ -181,11 +153,11 @@ def _rules(rank: int) -> None:
 
     @rule(f"adaptive_max_pool{rank}d")
     def adaptive(out: Result, x: Value, _: object) -> list[Value]:
-        return _pool(x, _adaptive_axes(rank, x.shape, out.shape))
+        return _pool(x, adaptive_axes(rank, x.shape, out.shape))
 
     @rule(f"adaptive_max_pool{rank}d_backward")
     def adaptive_backward(out: Result, grad: Value, _: object, indices: Value) -> Value:
-        return _unpool(grad, indices, _adaptive_axes(rank, out.shape, grad.shape))
+        return _unpool(grad, indices, adaptive_axes(rank, out.shape, grad.shape))
 
 
 # torch pools one dimension as two.
@@ -200,7 +172,7 @@ def _geometry(
     x: Tensor, pooled: Tensor, rank: int, *settings: Any
 ) -> Iterator[tuple[int, int, Tensor]]:
     """From the last axis on: its size, the length of its windows, and where they begin."""
-    for axis in reversed(_fixed_axes(rank, x.shape, pooled.shape, *settings)):  # type: ignore[arg-type]
+    for axis in reversed(fixed_axes(rank, x.shape, pooled.shape, *settings[:4])):  # type: ignore[arg-type]
         first, count = axis.windows.first, pooled.shape[axis.dim]
         firsts = torch.arange(count, device=x.device) * first.step.evaluate({})
         firsts += first.start.evaluate({})

@@ -124,12 +124,14 @@ def _between(fractions: Tensor, dtype: torch.dtype, low: float = 0, high: float 
     return values.masked_fill(values == high, low)
 
 
-def _gaussian(u: Tensor, v: Tensor) -> Tensor:
-    """The Box-Muller transform."""
-    return (torch.log(1 - u) * -2).sqrt() * (v * math.tau).cos()
+def _gaussian(fractions: Tensor) -> Tensor:
+    """Inverts the distribution function, at the middle of each fraction's step. That needs half as
+    many random bits as the Box-Muller transform, of which an element could use only one result."""
+    half_step = torch.finfo(fractions.dtype).eps / 2
+    return (fractions * 2 - (1 - half_step)).erfinv() * math.sqrt(2)
 
 
-def _factory(make: Callable[[Callable[[], Tensor], torch.dtype], Tensor]) -> Callable[..., Any]:
+def _factory(make: Callable[[Tensor, torch.dtype], Tensor]) -> Callable[..., Any]:
     """The decomposition of `rand` and `rand_like`, or of `randn` and `randn_like`."""
 
     def decompose(
@@ -148,7 +150,7 @@ def _factory(make: Callable[[Callable[[], Tensor], torch.dtype], Tensor]) -> Cal
             like = torch.empty(model, dtype=dtype, device=device)
         if not like.is_floating_point():
             return NotImplemented
-        return make(lambda: _fractions_like(like, like.dtype), like.dtype)
+        return make(_fractions_like(like, like.dtype), like.dtype)
 
     return decompose
 
@@ -184,7 +186,7 @@ def _uniform_like(x: Tensor, low: float = 0, high: float = 1, *, generator: obje
 def _normal_like(x: Tensor, mean: float = 0, std: float = 1, *, generator: object = None) -> Any:
     if generator is not None or not x.is_floating_point() or _is_descending(0, std):
         return NotImplemented
-    standard = _gaussian(_fractions_like(x, x.dtype), _fractions_like(x, x.dtype))
+    standard = _gaussian(_fractions_like(x, x.dtype))
     return (standard * std + mean).to(x.dtype)
 
 
@@ -209,9 +211,9 @@ def unless_eager(name: str, decomposition: Decomposition) -> Decomposition:
 
 
 _DRAWS: dict[str, Decomposition] = {
-    "rand.default rand_like.default": _factory(lambda draw, dtype: _between(draw(), dtype)),
+    "rand.default rand_like.default": _factory(_between),
     "randn.default randn_like.default": _factory(
-        lambda draw, dtype: _gaussian(draw(), draw()).to(dtype)
+        lambda fractions, dtype: _gaussian(fractions).to(dtype)
     ),
     "native_dropout.default": _dropout,
     "bernoulli.default bernoulli.p bernoulli.Tensor": _bernoulli,

@@ -10,9 +10,10 @@ from xdsl.ir import SSAValue
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.fusion.rows import LocateOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.values import Value
+from fuser.dialects.sched.device import DeviceSpec
 from fuser.frontend.torch_backend.aten.indexing import with_dimensions
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
-from fuser.passes.graph.split_long_rows import MAX_SORTED
+from fuser.passes.graph.split_long_rows import MAX_SORTED, most_merged
 
 
 def _along(make: Callable[[SSAValue, int], RowOp], out: Result, x: Value, dim: int) -> list[Value]:
@@ -48,7 +49,10 @@ rule("argmin")(lambda *args: _locate("argmin", *args)[1])
 @rule("sort.default")
 def _sort(out: Result, x: Value, dim: int, descending: bool, k: Expr | None = None) -> list[Value]:
     kept = with_dimensions(x).shape[x.dim(dim)] if k is None else k
-    refuse_if((kept.constant or 0) > MAX_SORTED, f"it keeps more than {MAX_SORTED} of a row")
+    if (kept.constant or 0) > MAX_SORTED:
+        work = (x.count(range(x.rank)) * kept).constant or 0
+        is_merged = k is None and work < most_merged(DeviceSpec())
+        refuse_if(not is_merged, f"it keeps more than {MAX_SORTED} of a row")
     make = partial(SortOp.get, descending=bool(descending), count=k, unstable=k is not None)
     return _along(make, out, x.rounded(), dim)
 

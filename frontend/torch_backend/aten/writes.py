@@ -11,21 +11,38 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import ONE, ZERO, Expr, minimum, product
-from fuser.dialects.fusion.values import Operand, Value, common_shape, where
+from fuser.dialects.common.expr import ONE, ZERO, Expr, minimum
+from fuser.dialects.fusion.values import Operand, Value, where
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
-from fuser.frontend.torch_backend.aten.indexing import counted_from_start, with_dimensions
+from fuser.frontend.torch_backend.aten.indexing import (
+    MASKED,
+    Picks,
+    counted_from_start,
+    is_mask,
+    with_dimensions,
+)
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.scalars import refuse_overflow
 from fuser.frontend.torch_backend.aten.views import slice_start, slice_step
 
 
-def _insert(x: Value, update: Value, dim: int, start: Expr, step: int) -> Value:
+def insert(x: Value, update: Value, starts: Sequence[Expr], steps: Sequence[int]) -> Value:
     if update.shape == x.shape:
         return update
+    return x.body.add(InsertSliceOp.get(x.rounded().ssa, update.rounded().ssa, starts, steps))
+
+
+def _insert(x: Value, update: Value, dim: int, start: Expr, step: int) -> Value:
     starts, steps = [ZERO] * x.rank, [1] * x.rank
     starts[dim], steps[dim] = start, step
-    return x.body.add(InsertSliceOp.get(x.rounded().ssa, update.rounded().ssa, starts, steps))
+    return insert(x, update, starts, steps)
+
+
+def without_excess(x: Value, shape: Sequence[Expr]) -> Value:
+    """The operands of a scatter may be larger than its index."""
+    for dim in range(x.rank):
+        x = x.narrow(dim, ZERO, shape[dim])
+    return x
 
 
 @rule("slice_scatter", takes_complex=True)
@@ -56,9 +73,8 @@ def _scatter_along(out: Result, x: Value, dim: int, index: Value, source: Operan
     if ZERO in index.shape:  # then its rank may be any
         return x
     refuse_overflow(out.dtype, source)
-    index, update = with_dimensions(index), out.of(source)
-    for each in range(update.rank):  # the source may be larger than the index
-        update = update.narrow(each, ZERO, index.shape[each])
+    index = with_dimensions(index)
+    update = without_excess(out.of(source), index.shape)
     scattered = _scatter(with_dimensions(x), update.expand(index.shape), {x.dim(dim): index})
     return scattered.reshape(out.shape)
 
@@ -81,40 +97,22 @@ def _index_fill(out: Result, x: Value, dim: int, index: Value, fill: Operand) ->
     return _write_slices(x, x.dim(dim), counted_from_start(index, size), out.of(fill))
 
 
-@rule("index_put.default _unsafe_index_put", takes_complex=True)
-def _index_put(
-    out: Result, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
-) -> Value:
-    refuse_if(accumulate, "it accumulates")
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    refuse_if(not given, "it has no index")
-    if any(index.dtype in (DType.i1, DType.u8) for index in given.values()):
-        return _fill_masked(x, given, out.of(values))
-    dims, picked = [*given], common_shape([index.shape for index in given.values()])
-    others = [dim for dim in range(x.rank) if dim not in given]
-    # In `values`, the indices' dimensions come first unless the indexed dimensions are adjacent.
-    place = dims[0] if dims[-1] - dims[0] < len(dims) else 0
-    sizes, count = [x.shape[dim] for dim in others], product(picked)
-    shape = *sizes[:place], *picked, *sizes[place:]
-    update = out.of(values).reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
+def put(x: Value, given: Mapping[int, Value], values: Value) -> Value:
+    """`x[indices] = values`"""
+    if any(map(is_mask, given.values())):
+        return _fill_masked(x, given, values)
+    picks, first = Picks(x, given), min(given)
+    update = picks.one_for_each(values)
     # A scatter's update has the destination's rank, so all picks go along the first indexed one.
-    update = update.reshape([*sizes[:place], count, *[ONE] * (len(dims) - 1), *sizes[place:]])
-    order = [*others[:place], *dims, *others[place:]]
-    update = update.permute([order.index(dim) for dim in range(x.rank)])
-    positions = {
-        dim: counted_from_start(index, x.shape[dim])
-        .expand(picked)
-        .reshape([count])
-        .placed(dims[:1], x.rank)
-        for dim, index in given.items()
-    }
+    update = picks.unmerged(update, [update.shape[picks.place], *[ONE] * (len(given) - 1)])
+    positions = {dim: picks.flat(k).placed([first], x.rank) for dim, k in picks.indices.items()}
     return _scatter(x, update, positions)
 
 
 def _fill_masked(x: Value, masks: Mapping[int, Value], fill: Value) -> Value:
     """`x[mask] = number`"""
     is_one_number = len(masks) == 1 and all(size == 1 for size in fill.shape)
-    refuse_if(not is_one_number, "the size of a masked selection depends on the data")
+    refuse_if(not is_one_number, MASKED)
     ((first, mask),) = masks.items()
     is_chosen = mask.to(DType.i1).placed(range(first, first + mask.rank), x.rank)
     return where(is_chosen, fill.reshape(()), x)

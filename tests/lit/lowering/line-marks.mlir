@@ -12,9 +12,9 @@ fusion.func @main(%x: f32[n], %i: i64[n]) -> (f32[n]) {
 
 // CHECK:      #line 3 "model.py"
 // CHECK-NEXT: extern "C" __global__
-// CHECK:      check_index({{.*}}, "model.py", 3);
 // CHECK:      #line 7 "layers _new_.py"
 // CHECK-NEXT: expf(
+// CHECK:      check_index({{.*}}, "model.py", 3);
 // CHECK-NOT:  line-marks.mlir
 
 // OWN:      #line 9 "{{.*}}line-marks.mlir"

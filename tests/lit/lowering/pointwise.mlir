@@ -43,8 +43,10 @@ sched.kernel @merged(%x: f32[n], %y: f32[n, n]) over [i = n, j = n] {
   sched.loops [blocks: grid, t: thread]
 }
 
-// CHECK:      cuda.check_index
+// CHECK:      arith.select
 // CHECK:      memref.load %x[
+// CHECK:      cuda.check_index
+// CHECK:      memref.store
 // CHECK:      sym_name = "gather"
 sched.kernel @gather(%x: f32[n], %picks: i64[32], %y: f32[32]) over [i = 32] {
   %pick = sched.load %picks at i : i64
