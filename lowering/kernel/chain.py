@@ -25,7 +25,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import PassFailedException
 
-from fuser.dialects import cuda, ptx, tile
+from fuser.dialects import cuda, tile
 from fuser.dialects.common.attributes import NamesAttr
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import (
@@ -46,7 +46,6 @@ from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.chain_ops import ListedOp, WalkOp
 from fuser.dialects.sched.chains import Chain
 from fuser.dialects.sched.dataflow import Axes, producer
-from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Loop, Piece
 from fuser.dialects.sched.schedule import Binding, Memory
@@ -81,16 +80,6 @@ class NestedLowering(ProductLowering):
     def __init__(self, kernel: KernelOp, facts: Facts, is_exact: bool) -> None:
         super().__init__(kernel, facts, is_exact)
         self._is_exact = is_exact
-
-    def _begin(self) -> None:
-        out = self._out
-        self._declare_maps_and_rings()
-        threads = self._body.bound_to(Binding.THREAD)
-        lanes = [loop for loop in threads if loop in self._tile.layout[1:]]
-        warps = [loop for loop in threads if loop not in lanes]
-        self._bind_digits(self._named(out.op(ptx.WarpIdOp, (), INDEX), self._warps), warps)
-        self._bind_digits(self._named(out.op(gpu.ThreadIdOp, (), INDEX, dimension=X)) % WARP, lanes)
-        self._overlap_with_neighbours()
 
     @contextmanager
     def _serial_loop(self, extent: Expr, name: str) -> Iterator[SSAValue]:

@@ -143,13 +143,7 @@ class ProductLowering(KernelLowering):
 
     def run(self) -> LoweredKernel:
         out, flow = self._out, self._flow
-        self._declare_maps_and_rings()
-        threads = self._body.bound_to(Binding.THREAD)
-        lanes = [loop for loop in threads if loop in self._tile.layout[1:]]
-        warps = [loop for loop in threads if loop not in lanes]
-        self._bind_digits(self._named(out.op(ptx.WarpIdOp, (), INDEX), self._warps), warps)
-        self._bind_digits(self._named(out.op(gpu.ThreadIdOp, (), INDEX, dimension=X)) % WARP, lanes)
-        self._overlap_with_neighbours()
+        self._begin()
         grid, tiles = self._grid()
         resident = self._persist.blocks.data // count(self._cluster)
         with self._each_tile(grid, resident) as turn:
@@ -167,6 +161,16 @@ class ProductLowering(KernelLowering):
                 self._finish_reductions(held, turn)
         out.op(gpu.ReturnOp)
         return self._finish(minimum(tiles, resident) * count(self._cluster))
+
+    def _begin(self) -> None:
+        out = self._out
+        self._declare_maps_and_rings()
+        threads = self._body.bound_to(Binding.THREAD)
+        lanes = [loop for loop in threads if loop in self._tile.layout[1:]]
+        warps = [loop for loop in threads if loop not in lanes]
+        self._bind_digits(self._named(out.op(ptx.WarpIdOp, (), INDEX), self._warps), warps)
+        self._bind_digits(self._named(out.op(gpu.ThreadIdOp, (), INDEX, dimension=X)) % WARP, lanes)
+        self._overlap_with_neighbours()
 
     def _grid(self) -> tuple[list[Loop], Expr]:
         """The loops over the tiles, and the most tiles that there can be."""
