@@ -22,6 +22,7 @@ from fuser.dialects.fusion.accumulation import ReduceRangesOp
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import AliasOp, AllocOp, callee_of, entry_of, with_named_sizes
 from fuser.dialects.sched import body
+from fuser.dialects.sched.chain_ops import ListedOp, OwnAxisOp, SoftmaxOp
 from fuser.dialects.sched.groups import GroupOp
 from fuser.dialects.sched.kernel import KernelOp, LaunchOp
 from fuser.dialects.sched.partners import PartnerOp
@@ -142,6 +143,10 @@ class _Launch:
                 return [self._positions(op, args[0].value, args[1].value)]
             case ReduceRangeOp():
                 return [self._reduce_range(op, args[0], args[1])]
+            case ListedOp():
+                return self._listed(op, *(arg.value for arg in args))
+            case OwnAxisOp():
+                return self._along_own_axis(op, args[0])
             case body.ScanOp() | body.SortOp():
                 return self._along_row(op, args)
             case body.ReduceOp():
@@ -219,6 +224,33 @@ class _Launch:
         bounds = [Estimate(starts, None), Estimate(ends, None)]
         (total,) = propagate(self._evaluator, step, [initial, element, *bounds])
         return _map(lambda x: x.view(*points, 1), total)
+
+    def _listed(self, op: ListedOp, *lists: torch.Tensor) -> list[Estimate]:
+        dim, block = list(self._extents).index(op.axis), self._index(op.block.data)
+        is_partial, is_full = (
+            ((index == block) & (self._names[op.axis] < count)).any(dim, keepdim=True)
+            for count, index in (lists[:2], lists[2:])
+        )
+        return [Estimate(is_partial | is_full, None), Estimate(is_full, None)]
+
+    def _along_own_axis(self, op: OwnAxisOp, x: Estimate) -> list[Estimate]:
+        """A total or a softmax, as ordinary reductions."""
+        source = AllocOp.of((), [Tensor(DType.f32)]).result
+
+        def reduce(kind: str, terms: Estimate) -> Estimate:
+            step = body.ReduceOp.of([source], [tensor(source)], kind=kind, over=[op.axis])
+            return self._reduce(step, [terms])[0]
+
+        def apply(name: str, *operands: Estimate) -> Estimate:
+            step = ops.ELEMENTWISE_OPS[name].get(*[source] * len(operands))
+            return propagate(self._evaluator, step, list(operands))[0]
+
+        if not isinstance(op, SoftmaxOp):
+            return [reduce("sum", x)]
+        x = apply("mul", x, Estimate(x.value.new_tensor(op.factor), None))
+        top = reduce("max", x)
+        top = _map(partial(torch.masked_fill, mask=top.value == -math.inf, value=0), top)
+        return [top, reduce("sum", apply("exp", apply("sub", x, top)))]
 
     def _reduce(self, op: body.ReduceOp, args: list[Estimate]) -> list[Estimate]:
         dims = [dim for dim, axis in enumerate(self._extents) if axis in op.axes]

@@ -7,17 +7,19 @@ import pytest
 import torch
 from support import DEVICE, define, schedulers, slow_except
 from support.attention import randn
-from support.products import SMALL_HOPPER, needs_wgmma, steps_of
+from support.products import SMALL_HOPPER, integers, needs_wgmma, steps_of
 
 from fuser import DataType
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.text import parse_module
 from fuser.passes.chains import schedule
 from fuser.passes.chains.tiling import Shape, Tiling
+from fuser.passes.pipeline import graph_passes, kernel_passes
 from fuser.runtime.cache import plan_cache
 from fuser.runtime.compile import segments
-from fuser.runtime.compile.compiler import Options
+from fuser.runtime.compile.compiler import Options, run_passes
 from fuser.runtime.program import Program
+from fuser.runtime.reference import kernel_reference
 
 pytestmark = needs_wgmma
 
@@ -129,3 +131,30 @@ def test_scores_are_added_up_over_a_batch_without_being_stored():
     expected = (q.float() @ k.float().mT + bias).tanh().sum(0)
     torch.testing.assert_close(*program(inputs), expected, atol=1e-4, rtol=1e-4)
     assert steps_of(program.last_plan) == ["attention"]
+
+
+LISTED = """
+fusion.func @listed(%x: bf16[128, 16], %mask: i1[128, 128], %count: i32[2], %partial: i32[2, 2], %full: i32[2, 2]) -> (bf16[128, 16]) {
+  %scores = fusion.scores %x, %x : f32[128, 128]
+  %is_seen = fusion.block_mask %mask, %count, %partial, %count, %full block [64, 64] : i1[128, 128]
+  %zero = fusion.constant 0.0 : f32
+  %weights = fusion.where %is_seen, %scores, %zero : f32[128, 128]
+  %sum = fusion.chain %weights, %x : bf16[128, 16]
+  fusion.return %sum
+}
+"""  # noqa: E501
+
+
+def test_a_kernel_and_its_reference_take_only_the_listed_blocks():
+    x, mask = integers(128, 16), torch.rand(128, 128, device=DEVICE) < 0.5
+    lists = [0, 1], [[0, 1], [1, 0]], [[1, 0], [0, 1]]
+    inputs = x, mask, *(torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in lists)
+    is_seen = mask.clone()
+    is_seen[:64], is_seen[64:, :64] = False, True
+    expected = ((x.float() @ x.float().T * is_seen) @ x.float()).bfloat16()
+    program = Program(parse_module(LISTED), Options(device_spec=SMALL_HOPPER))
+    module = program.specialize_call(inputs, x.device)
+    module = run_passes(module, [*graph_passes(), *kernel_passes()], program.options)
+    (estimate,) = kernel_reference.estimate(module, inputs, x.device)
+    assert torch.equal(*program(inputs), expected)
+    assert torch.equal(estimate.value.bfloat16(), expected)
