@@ -54,6 +54,8 @@ SWIZZLE_BYTES = 1024
 """The swizzle repeats after this many bytes, so a matrix starts at a multiple of it."""
 MAX_MAP_RANK = 5
 MAX_BOX = 256
+FAR = 2**30
+"""The only coordinate that a dimension of a tensor map may have if its stride is negative."""
 NAMED_BARRIERS = 16
 
 

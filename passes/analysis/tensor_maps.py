@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fuser.dialects.common.expr import ZERO, Atom, Expr, at_most, symbol
+from fuser.dialects.common.expr import ZERO, Atom, Expr, as_expr, at_most, less, symbol
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
-from fuser.dialects.ptx import MAX_MAP_RANK, ROW_BYTES
+from fuser.dialects.ptx import FAR, MAX_MAP_RANK, ROW_BYTES
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.groups import GroupOp, group_of
 from fuser.passes.analysis.facts import Facts
@@ -82,13 +82,13 @@ def strided_view(
     view = StridedView(axes, tuple(sizes[a] for a in axes), pitches, offset, vector, coordinates)
     if group and group.axis == inner:
         raise NotStrided("a group may start anywhere in its rows")
-    if group and group.axis in axes and (is_by_group or isinstance(op, StoreOp)):
-        view = _clipped(view, group.axis, group.end)
-    if len(view.axes) > MAX_MAP_RANK:
-        raise NotStrided(f"it has more than {MAX_MAP_RANK} dimensions")
     limits = *(at_most(1, s) for s in view.strides), *(at_most(s, _MAX_SIZE) for s in view.sizes)
     if not all(map(facts.holds, limits)):
         raise NotStrided("a stride is not positive, or a size is too large")
+    if group and group.axis in axes and (is_by_group or isinstance(op, StoreOp)):
+        view = _clipped(view, group.axis, group.end, facts)
+    if len(view.axes) > MAX_MAP_RANK:
+        raise NotStrided(f"it has more than {MAX_MAP_RANK} dimensions")
     return view
 
 
@@ -96,19 +96,24 @@ def _is_masked_by(op: LoadOp, group: GroupOp) -> bool:
     return op.conditions == (group.exists,) or group.selected_by(op) is not None
 
 
-def _clipped(view: StridedView, axis: str, end: Expr) -> StridedView:
+def _clipped(view: StridedView, axis: str, end: Expr, facts: Facts) -> StridedView:
     """TMA checks only constant bounds. So the coordinate along `axis` is shifted until `end` falls
-    on its bound, and one more dimension with the same stride shifts the address back."""
+    on such a bound, and two more dimensions shift the address back.
+
+    A lower start of the map would save one of them, but a load of what lies out of bounds may still
+    touch the start.
+    """
     dim = view.axes.index(axis)
-    size, stride, coordinates = view.sizes[dim], view.strides[dim - 1], list(view.coordinates)
-    coordinates[dim] += size - end
-    return StridedView(
-        axes=(*view.axes, str(end)),
-        sizes=(*view.sizes, size + 1),
-        strides=(*view.strides, stride),
-        offset=view.offset - size * stride,
-        vector=view.vector,
-        coordinates=(*coordinates, end),
+    sizes, stride, coordinates = list(view.sizes), view.strides[dim - 1], list(view.coordinates)
+    if not facts.holds(less(length := sizes[dim], FAR)):
+        raise NotStrided("its groups are too long")
+    sizes[dim], coordinates[dim] = as_expr(FAR), coordinates[dim] + FAR - end
+    return replace(
+        view,
+        axes=(*view.axes, str(end), f"{end}.back"),
+        sizes=(*sizes, length + 1, as_expr(FAR + 1)),
+        strides=(*view.strides, stride, -stride),
+        coordinates=(*coordinates, end, as_expr(FAR)),
     )
 
 

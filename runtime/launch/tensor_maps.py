@@ -7,6 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from fuser.dialects.ptx import FAR
+
 MAP_BYTES = 128
 # torch's allocator hands out the same few addresses step after step.
 _MAX_ADDRESSES = 64
@@ -28,6 +30,11 @@ class TensorMaps(dict[int, bytes]):
         return encoded
 
 
+def _unsigned(stride: int) -> int:
+    """Addresses wrap around at 64 bits, which gives a negative stride at the coordinate `FAR`."""
+    return stride if stride >= 0 else stride + 2**64 // FAR
+
+
 def encode_tiled(
     itemsize: int, is_loaded: bool, box: Sequence[int], address: int, layout: Sequence[int]
 ) -> Any:
@@ -40,7 +47,7 @@ def encode_tiled(
         rank,
         address,
         [driver.cuuint64_t(size) for size in layout[:rank]],
-        [driver.cuuint64_t(stride * itemsize) for stride in layout[rank:]],
+        [driver.cuuint64_t(_unsigned(stride * itemsize)) for stride in layout[rank:]],
         [driver.cuuint32_t(length) for length in box],
         [driver.cuuint32_t(1)] * rank,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

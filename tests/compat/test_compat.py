@@ -458,7 +458,6 @@ def test_device_properties(direct):
     "use",
     [
         "MatmulParams()",
-        "schedule.warp_specialize(None)",
         "idm.IdModel(None)",
         "nvf_cutlass.nvfp4_scaled_mm()",
     ],

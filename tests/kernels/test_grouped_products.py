@@ -69,6 +69,14 @@ def test_gated_experts_with_a_scale_and_a_sum_for_each_row():
     assert steps_of(program.last_plan).count("matmul") == 1
 
 
+@pytest.mark.slow
+def test_no_tensor_map_starts_outside_its_tensor():
+    inputs = [integers(8, 40, transposed=True), integers(40, 8), ends_of([7, 40])]
+    program = program_with(generated(grouped, inputs))
+    program(inputs)
+    assert {each.layout[0].constant for each in program.last_plan.kernels[0].tensor_maps} == {0}
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="the error would end the process's use of the GPU")
 @pytest.mark.parametrize("ends", slow_except([[30, 20], [20, 41], [-1, 20]], [[30, 20]]))
 def test_ends_that_do_not_ascend_within_the_rows_are_an_error(ends):
