@@ -96,6 +96,26 @@ GRADIENT = Workload(
     scaled_gradient,
     lambda dy, w, y: (dy @ w * y, (dy @ w * y).sum(0)),
 )
+PROLOGUE = Workload(
+    (),
+    lambda random, m, n: (random(m, 328), random(n, 328)),
+    lambda b, x, w: b.linear(b.narrow(b.relu(x)), b.narrow(w)),
+    lambda x, w: x.relu() @ w.T,
+)
+LONG_SUM = Workload(
+    (),
+    lambda random, m, n: (random(n, m), random(n, 64)),
+    lambda b, dy, x: b.matmul(b.permute(b.narrow(dy), [1, 0]), b.narrow(x)),
+    lambda dy, x: dy.T @ x,
+)
+GROUPED_GRADIENT = Workload(
+    (),
+    lambda random, m, n: (random(m, 136), random(m, n), random(3).new_tensor([7, 7, m]).int()),
+    lambda b, dy, x, ends: b.grouped_mm(b.permute(b.narrow(dy), [1, 0]), b.narrow(x), ends),
+    lambda dy, x, ends: torch.stack(
+        [a.T @ b for a, b in zip(*(each.tensor_split(ends[:-1].tolist()) for each in (dy, x)))]
+    ),
+)
 
 
 def normed_product(b, x, w):
@@ -179,6 +199,9 @@ KINDS = {
     "product, odd rows": Kind(GATED, (300, 75), "matmul", ("wgmma",)),
     "product, odd pitch": Kind(ODD_PITCH, (300, 75), "matmul", ("mma_sync",)),
     "product, column sums": Kind(GRADIENT, (300, 200), "matmul", ("wgmma",), launches=2),
+    "product, prologue": Kind(PROLOGUE, (300, 56), "matmul", ("wgmma",)),
+    "product, split sum": Kind(LONG_SUM, (128, 4104), "matmul", ("wgmma",), launches=2),
+    "grouped gradient": Kind(GROUPED_GRADIENT, (200, 72), "matmul", ("wgmma",)),
 }
 
 
