@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fuser.dialects.common.expr import (
@@ -131,3 +131,15 @@ def may_overlap_itself(layout: Tensor, facts: Facts) -> bool:
             return True
         span += (size - 1) * stride
     return False
+
+
+def distance_along(address: Expr, axis: str, points: int, facts: Facts) -> int:
+    """An estimate of how many elements an address moves over the first `points` along `axis`."""
+    origin = {name: facts.hints.get(name, 0) for name in address.names}
+    return abs(address.evaluate(origin | {axis: points}) - address.evaluate(origin))
+
+
+def with_other_dims(order: Sequence[int], rank: int) -> list[int]:
+    """An order of all the dimensions, in which those that `order` lacks keep their places."""
+    rest = iter(order)
+    return [next(rest) if dim in order else dim for dim in range(rank)]

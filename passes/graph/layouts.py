@@ -34,7 +34,7 @@ from fuser.dialects.fusion.program import FuncOp, TensorsAttr
 from fuser.dialects.fusion.rows import ScanOp, SortOp
 from fuser.dialects.fusion.writes import ScatterOp, WriteOp
 from fuser.passes.analysis.facts import Facts
-from fuser.passes.analysis.index_maps import reshape_groups
+from fuser.passes.analysis.index_maps import reshape_groups, with_other_dims
 from fuser.passes.graph.graph_pass import GraphPass, is_seen
 from fuser.passes.graph.written_memory import first_version, separate_written_memory
 
@@ -89,8 +89,7 @@ class Layouts:
 
     def dims_in_memory(self, value: SSAValue) -> list[int]:
         """All the dimensions of `value`, from the outermost to the innermost."""
-        order = iter(preferred := self._order(value))
-        return [next(order) if dim in preferred else dim for dim in range(tensor(value).rank)]
+        return with_other_dims(self._order(value), tensor(value).rank)
 
     def _lay_out_tables(self, func: FuncOp) -> None:
         """A value that is broadcast into larger work takes the order of that work, so that only the

@@ -33,6 +33,7 @@ from fuser.dialects.fusion.values import Body, Value, apply, where
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.graph.cse import CsePass
 from fuser.passes.graph.graph_pass import GraphPass, apply_patterns, replace_by_body
+from fuser.passes.heuristics.tiling import powers_of_two
 
 MAX_UNROLLED = 8
 """With this few indices for each row of the result, the comparisons are pointwise work."""
@@ -44,6 +45,7 @@ _COMPARISONS_PER_INDEX = 64
 # delays a kernel by a fraction of its time.
 _BYTES_PER_POSITION = 16384
 _MIN_CHUNK, _MAX_CHUNK = 32, 256
+_LONGEST = 2**62
 _REDUCTIONS = {op.KIND: op for op in (ops.SumOp, ops.ProdOp, ops.MaxOp, ops.MinOp)}
 
 
@@ -160,7 +162,7 @@ class _Scatter:
         keys = rows.to(next(each for each in dtypes if holds(less(size, int(each.limits[1].real)))))
         keys, order = keys.along_rows(SortOp.get(keys.ssa, 0, descending=False))
         wanted = self.body.iota(size + 1).to(keys.dtype)
-        longest = next_power_of_two(self._facts.bound(length))
+        longest = self._facts.bucket(length, powers_of_two(_LONGEST)) or _LONGEST
         edges = count_leading(keys, 0, wanted.shape, lambda key: key < wanted, longest)
         return _Runs(keys, edges.stored()), order
 

@@ -20,6 +20,7 @@ from fuser.dialects.fusion.ops import CopyOp
 from fuser.dialects.fusion.program import base_of
 from fuser.dialects.fusion.values import Body, Value
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.index_maps import with_other_dims
 
 
 def unpinned(operand: SSAValue, body: Body, facts: Facts) -> Value:
@@ -59,7 +60,5 @@ def _without_repeats(type_: Tensor) -> Tensor:
 
 def _dense_order(type_: Tensor) -> list[int] | None:
     """All the dimensions in the order of memory, if that has neither gaps nor overlaps."""
-    if (order := memory_order(type_)) is None:
-        return None
-    rest = iter(order)
-    return [next(rest) if dim in order else dim for dim in range(type_.rank)]
+    order = memory_order(type_)
+    return None if order is None else with_other_dims(order, type_.rank)

@@ -11,6 +11,7 @@ from fuser.dialects.common.integers import previous_power_of_two
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.body import LoadOp
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.index_maps import distance_along
 
 # Fewer loads of one tensor are no window, but the halves of pairs, as in a rotary embedding.
 _MIN_TAPS = 3
@@ -47,7 +48,5 @@ def _mean_step(loads: Iterable[LoadOp], axis: str, distance: int, facts: Facts) 
 
 
 def _bytes_per_step(load: LoadOp, axis: str, distance: int, facts: Facts) -> float:
-    address = load.at.data
-    origin = {name: facts.hints.get(name, 0) for name in address.names}
-    moved = abs(address.evaluate(origin | {axis: distance}) - address.evaluate(origin))
+    moved = distance_along(load.at.data, axis, distance, facts)
     return moved * tensor(load.buffer).dtype.itemsize / distance

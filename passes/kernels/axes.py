@@ -17,6 +17,7 @@ from fuser.dialects.common.tensor import tensor
 from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, RowOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.chain_ops import OwnAxisOp
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.index_maps import distance_along
 
 
 def coalesce(axes: dict[str, Expr], body: Block, known: Simplifier) -> dict[str, Expr]:
@@ -58,10 +59,8 @@ def order_by_stride(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[st
 def step_along(address: Expr, axis: str, facts: Facts) -> int:
     """An estimate of how many elements apart the first two points along `axis` lie. If they share
     an element, as packed values and enlarged images do, it is the step to a later one."""
-    origin = {name: facts.hints.get(name, 0) for name in address.names}
-    points = 1, 2, 4, 8, 32, 256
-    steps = (address.evaluate(origin | {axis: n}) - address.evaluate(origin) for n in points)
-    return abs(next(filter(None, steps), 0))
+    steps = (distance_along(address, axis, points, facts) for points in (1, 2, 4, 8, 32, 256))
+    return next(filter(None, steps), 0)
 
 
 def rename(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
