@@ -133,9 +133,9 @@ def decode_llama(compiler, layers, length):
     )
 
 
-@program(full=(28, 2048))
+@program(full=(14, 2048))
 def decode_qwen3(compiler, layers, length):
-    """transformers' own model, with the sizes of Qwen3 1.7B."""
+    """transformers' own model, with the sizes of Qwen3 1.7B and half of its layers."""
     return transformers_step(
         compiler,
         "Qwen3",

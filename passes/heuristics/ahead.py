@@ -7,6 +7,7 @@ from xdsl.ir import Operation
 
 from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.sched.body import LoadOp
+from fuser.dialects.sched.mma import PAIR
 from fuser.dialects.sched.schedule import Binding, EarlyFetchOp, Memory, PreloadOp
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.heuristics.streamed import StreamedProduct
@@ -42,14 +43,27 @@ def loads_ahead(problem: Problem, tiling: Tiling, is_dependent_launch: bool) -> 
 
 
 def _fits_registers(product: StreamedProduct, tiling: Tiling) -> bool:
-    """A loop takes two sets of them, which those that decode weights cannot spare."""
+    """A loop takes two sets of them."""
     problem, dimensions = product.problem, (tiling.outer, tiling.inner, *tiling.sharing)
     is_staged = tiling.is_buffered or tiling.shares_weights or tiling.keep is Memory.SHARED
     if is_staged or tiling.inner.vectorization.is_peeled:
         return False
     looped = [each for each in dimensions if each.rest is Binding.SERIAL or each.batch > 1]
-    is_one_walk = not problem.walks_rows_again and all(k.axes == problem.reduced for k in looped)
-    return not looped or (is_one_walk and product.has_plain_weights)
+    is_one_walk = not problem.walks_rows_again and all(
+        set(k.axes) <= set(problem.reduced) for k in looped
+    )
+    return not looped or (is_one_walk and (product.has_plain_weights or _is_light(product, tiling)))
+
+
+def _is_light(product: StreamedProduct, tiling: Tiling) -> bool:
+    """Decoding has few registers to spare, and gains only if no second wave keeps memory busy."""
+    problem = product.problem
+    if not (tiling.mmas and product.is_inner and len(product.sums) == 1):
+        return False
+    if tiling.outer.unroll > PAIR or any(k.unroll > 1 for k in tiling.sharing if k.fragment):
+        return False
+    blocks = problem.extent(sorted(product.matrix_axes)).ceil_div(tiling.outer.span)
+    return not problem.at_least(blocks, problem.device.sms * tiling.occupancy + 1)
 
 
 def _settled_loads(product: StreamedProduct, tiling: Tiling) -> list[LoadOp]:

@@ -87,7 +87,7 @@ def _along(
     weights = Dimension(across, fragment=[BY_QUAD], unroll=own)
     summed = Dimension(matrix.reduced, vectorization, fragment=[depth], is_blocked=True)
     summed = _shared_out(matrix, weights, replace(summed, unroll=max(steps, least_steps)))
-    threads = _sm_threads(2 * tiles if product.is_packed else tiles)
+    threads = _sm_threads(2 * tiles * len(product.sums) if product.is_packed else tiles)
     # A second wave that is mostly empty costs more than half the loads in flight do.
     if product.has_plain_weights and steps // 2 >= max(least_steps, 2):
         waves = [device.sms * threads, device.sms * _MOST_SM_THREADS]
@@ -106,7 +106,7 @@ def _loads(matrix: Problem, product: StreamedProduct, tiles: int) -> tuple[int, 
         is_long = matrix.at_least(matrix.extent(matrix.kept), matrix.device.sms * _LONG_ROWS_PER_SM)
         rows *= 2 if is_long else 1
     if is_crowded:
-        return rows, 1 if tiles > 4 or (product.is_packed and sums > 1) else 2
+        return rows, 1 if tiles > 4 else 2
     return rows, max(_VECTORS_IN_FLIGHT // (rows * sums), 2)
 
 
@@ -128,8 +128,8 @@ def _blocks(matrix: Problem, weights: Dimension) -> Expr:
 
 
 def _sm_threads(tiles: int) -> int:
-    """Many tiles of the other factor take twice the registers."""
-    return _SM_THREADS // 2 if tiles > 4 else _SM_THREADS
+    """With many tiles of the other factor, fewer threads leave each more registers."""
+    return _SM_THREADS * (4 if tiles < 4 else 3 if tiles == 4 else 2) // 4
 
 
 def _occupancy(matrix: Problem, summed: Dimension, sm_threads: int) -> int:

@@ -92,8 +92,13 @@ def _most_rows(call: LibraryProduct, facts: Facts) -> int:
         )
     if is_computed:
         return mma.MAX_ROWS  # The library would need the weights stored first.
-    steps = tensor(call.lhs).layout[-1], tensor(call.rhs).layout[-1 if call.is_linear else -2]
-    return _MAX_PLAIN_ROWS if all(step == 1 for step in steps) else 1
+    *_, pitch, step = tensor(call.rhs).layout
+    pitch, step = (pitch, step) if call.is_linear else (step, pitch)
+    if step != 1 or tensor(call.lhs).layout[-1] != 1:
+        return 1
+    # Rows that start in the middle of a 32-byte sector slow us down, but not cuBLAS.
+    is_straddling = facts.keeps_dividing(8, pitch) and not facts.keeps_dividing(16, pitch)
+    return 1 if is_straddling else _MAX_PLAIN_ROWS
 
 
 def _rows_for_each_weight(call: LibraryProduct) -> Expr:

@@ -65,17 +65,18 @@ def gated_block(ops, x, gain, gate, up, down):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize(
-    "m, n, k", [(1, 64, 256), (2, 37, 520), (3, 50, 131), (4, 2, 9000), (5, 1001, 6), (6, 24, 64)]
+    "m, n, k", [(1, 64, 256), (2, 37, 528), (3, 50, 131), (4, 2, 9008), (5, 1001, 6), (6, 24, 64)]
 )
 @pytest.mark.sweep
 def test_sizes_and_layouts(m, n, k, is_transposed, dtype):
     w = integers(k, n, dtype=dtype).T if is_transposed else integers(n, k, dtype=dtype)
     inputs = [integers(m, k, dtype=dtype), w, integers(n, dtype=dtype)]
     fd = define(lambda ops, x, w, bias: ops.linear(x, w, bias), inputs, TOY_DEVICE)
-    expected = F.linear(*(each.double() for each in inputs)).to(dtype)
-    torch.testing.assert_close(fd.execute(inputs)[0], expected, rtol=0, atol=0)
     is_streamed = dtype is torch.float32 or m == 1 or (k >= 256 and not is_transposed)
     assert kinds(fd, inputs) == {"kernel" if is_streamed else "library"}
+    if is_streamed:  # cuBLAS may round its partial sums
+        expected = F.linear(*(each.double() for each in inputs)).to(dtype)
+        torch.testing.assert_close(fd.execute(inputs)[0], expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,7 @@ def test_sizes_and_layouts(m, n, k, is_transposed, dtype):
         (20, 35, 257, torch.int8, True),
     ],
 )
+@pytest.mark.sweep
 def test_on_tensor_cores(m, n, k, dtype, is_transposed):
     w = integers(k, n, dtype=dtype).T if is_transposed else integers(n, k, dtype=dtype)
     inputs = x, _ = [integers(m, k), w]
@@ -101,7 +103,7 @@ def test_on_tensor_cores(m, n, k, dtype, is_transposed):
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("is_written", [False, True])
 def test_only_weights_that_nothing_writes_are_loaded_before_the_wait(rows, is_written):
-    inputs = x, first, second = [integers(*shape) for shape in [(rows, 264), (520, 264), (24, 520)]]
+    inputs = x, first, second = [integers(*shape) for shape in [(rows, 272), (528, 272), (24, 528)]]
     hidden = F.linear(x.double(), first.double()).sign()
     expected = F.linear(hidden, second.double()).bfloat16()
     with fuser.FusionDefinition() as fd:
@@ -164,11 +166,12 @@ def test_one_plan_serves_no_more_rows_than_it_streams():
     [
         (linear, [meta(17, 4096), meta(4096, 4096)], {}),
         (lambda ops, x, w: ops.matmul(x, w), [meta(64, 1, 512), meta(1, 512, 512)], {}),
+        (linear, [meta(4, 3000), meta(4096, 3000)], {}),
         (linear, [meta(1, 64), meta(64, 64)], {}),
         (linear, [meta(1, 4096), meta(4096, 4096)], {"matmul": "library"}),
         (linear, [meta(1, 512, dtype=torch.float64), meta(512, 512, dtype=torch.float64)], {}),
     ],
-    ids=["many rows", "many batches", "small", "the option", "float64"],
+    ids=["many rows", "many batches", "half sectors", "small", "the option", "float64"],
 )
 def test_what_stays_with_the_library(function, inputs, options):
     assert kinds(define(function, inputs, **options), inputs) == {"library"}
