@@ -197,3 +197,7 @@ def verify_chain(axes: Mapping[str, Expr], body: Block, nest: LoopNest) -> None:
     own = (each for each in values if not chain.twin_of(each, block.column_axis))
     factors = {*own, *(side for op in chain.inner for side in chain.sides_of(op))}
     require(factors <= in_rings, "the factors must be placed in shared")
+    walked = {op.result for op in factors if chain.is_walked(op)}
+    stages = [op.depth for op in places if isinstance(op, PlaceOp) and op.value in walked]
+    if walks[0].overlap or walks[0].turns:  # with one stage, either would wait for ever
+        require(all(n and n.data > 1 for n in stages), "overlap and turns need two stages")

@@ -181,6 +181,7 @@ class Tiling:
 
     def steps(self) -> list[Operation]:
         problem, shape = self.problem, self.shape
+        assert self.depths is not None
         problem.guard_sizes()
         align_pairs(problem.loads, problem.chain.axis, problem.chain.extents, problem.facts)
         sides = problem.row_axis, problem.column_axis
@@ -198,7 +199,7 @@ class Tiling:
                 axis=problem.chain.axis,
                 by=shape.step,
                 overlap=shape.overlap,
-                turns=shape.overlap and shape.warpgroups > 1,
+                turns=problem.device.has_wgmma and shape.warpgroups > 1 and self.depths.walked > 1,
                 folded=self._is_folded,
             ),
             *self._places(),

@@ -1,5 +1,8 @@
 // RUN: fuser-opt %S/../../../examples/attention.mlir -p fusion-to-gpu --stop-after pipeline-chains | filecheck %s
 // RUN: sed 's/h = 64, n = 4096/h = 2, n = 40/' %S/../../../examples/attention.mlir | fuser-opt -p fusion-to-gpu --stop-after schedule-chains | fuser-run - --check
+// RUN: fuser-opt %S/../../../examples/attention.mlir -p fusion-to-gpu --stop-after schedule-chains | sed 's/ring 1 depth 2/ring 1 depth 1/' | not fuser-opt 2>&1 | filecheck %s --check-prefix SHALLOW
+
+// SHALLOW: overlap and turns need two stages
 
 // Nothing waits between the outer product of one step and the inner product of the next.
 // CHECK:      scf.for %step
