@@ -554,6 +554,7 @@ def caching_aot_autograd(module: fx.GraphModule, key: str | None) -> Iterator[No
     """In it, tracing `module` uses the cache with `key` added to torch's own, or else no cache.
     An entry holds what the compilers return, which must be of `output_code_class`."""
     from torch._functorch import config
+    from torch._functorch._aot_autograd import autograd_cache
 
     is_on, tag = key is not None, f"{torch.compiler.config.cache_key_tag}{key}"
     # With an id, Dynamo's `caching_precompile` would run the entry without our wrappers.
@@ -561,6 +562,29 @@ def caching_aot_autograd(module: fx.GraphModule, key: str | None) -> Iterator[No
     with (
         config.patch(force_autograd_cache=is_on, bundled_autograd_cache=is_on),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        patch.object(
+            autograd_cache,
+            "autograd_cache_key",
+            _without_inductors_details()(autograd_cache.autograd_cache_key),
+        ),
+    ):
+        yield
+
+
+@contextmanager
+def _without_inductors_details() -> Iterator[None]:
+    """For its key, torch would hash Triton's binaries and import Inductor's code generators. That
+    takes over a second in each process, and our entries depend on neither."""
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
+    from torch._inductor import codecache
+
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    with (
+        patch.object(codecache.CacheBase, "get_system", lambda: (card, torch.version.cuda)),
+        patch.object(codecache, "init_backend_registration", lambda: None),
+        patch.object(codecache, "custom_backend_passes", {}),
+        patch.object(codecache, "custom_backend_codegen_configs", {}),
+        patch.object(AOTAutogradCacheDetails, "get_triton_source_codes_from_gm", lambda *_: []),
     ):
         yield
 

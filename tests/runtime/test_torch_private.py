@@ -519,7 +519,8 @@ LOADS = []
 
 
 @needs_dynamo
-def test_caching_aot_autograd(torchs_cache):
+def test_caching_aot_autograd(torchs_cache, monkeypatch):
+    monkeypatch.setattr("torch._inductor.codecache.CacheBase.get_system", pytest.fail)
     functions = []
 
     def is_hit(key, error=None):
