@@ -9,6 +9,7 @@ from support import DEVICE, randn
 from support.backend import OPTIONS, assert_like_eager, compiled, fresh_dynamo  # noqa: F401
 from support.programs import run_python
 from torch._dynamo.utils import counters
+from torch.compiler._cache import CacheArtifactManager
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +28,7 @@ def disk(tmp_path, monkeypatch):
     for module in (bundles, plan_cache):
         monkeypatch.setattr(module, "sources_are_unchanged", lambda: True)
     with (
-        torch.compiler._cache.CacheArtifactManager.with_fresh_cache(),
+        CacheArtifactManager.with_fresh_cache(),
         torch._dynamo.config.patch(enable_aot_compile=True),  # It is off in torch 2.11.
     ):
         restart()

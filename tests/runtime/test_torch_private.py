@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from support import DEVICE, needs_gpu, randn
 from support.programs import run_python
 from torch import fx
+from torch.compiler._cache import CacheArtifactManager
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -489,7 +490,7 @@ def test_pickled_graphs_keep_their_example_values():
 @pytest.fixture
 def torchs_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+    with CacheArtifactManager.with_fresh_cache():
         yield
 
 
