@@ -14,7 +14,9 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from fuser.dialects.common.attributes import BindingsAttr
 from fuser.dialects.common.base import require
+from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, symbol
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.attention import CHAIN_DTYPES
@@ -34,13 +36,28 @@ from fuser.dialects.sched.tensor_cores import (
 
 
 def is_chain(body: Block) -> bool:
-    """Whether a kernel has a softmax of its own, or a product along the axis of another."""
+    """Whether a kernel has a softmax of its own, or a product along the axis of another, or
+    reads the weights of a chain from memory."""
     products = [op for op in body.ops if isinstance(op, ContractOp)]
     summed = {op.axis for op in products}
     loads = ((op, each.owner) for op in products for each in op.factors)
-    return any(isinstance(op, SoftmaxOp | ListedOp) for op in body.ops) or any(
+    is_nested = any(
         isinstance(load, LoadOp) and (summed - {op.axis}) & load.at.data.names for op, load in loads
     )
+    has_own_ops = any(isinstance(op, SoftmaxOp | ListedOp) for op in body.ops)
+    return is_nested or has_own_ops or _rounds_stored_weights(body)
+
+
+def _rounds_stored_weights(body: Block) -> bool:
+    """The prologue of an ordinary product takes no matrix of f32."""
+    kernel = body.parent_op()
+    over = kernel.properties["over"] if kernel else None
+    assert isinstance(over, BindingsAttr)
+    outer = (op for op in body.ops if isinstance(op, ContractOp) and _is_outer(op))
+    summed = {op.axis for op in outer if tensor(op.factors[0]).dtype.itemsize == 2}
+    loads = (op for op in body.ops if isinstance(op, LoadOp))
+    places = (op.at.data.names for op in loads if tensor(op.result).dtype is DType.f32)
+    return any(names & summed and names & dict(over.data).keys() for names in places)
 
 
 def _is_outer(op: Operation) -> bool:

@@ -57,6 +57,17 @@ def test_a_learned_bias_gets_its_gradient():
     assert_fused_and_precise(with_bias, [*qkv(2, 1, 64, 32), randn(1, 64, 64)])
 
 
+def test_a_table_of_relative_positions_gets_its_gradient():
+    """That of the scores is stored for the scatter, so chains may read their weights."""
+
+    def attend(q, k, v, table):
+        query, key = places(q, k)
+        scores = q @ k.mT / 4 + table[query - key + 40]
+        return weighted(torch.where(key <= query, scores, -math.inf), v)
+
+    assert_fused_and_precise(attend, [*qkv(1, 1, 40, 16), randn(80)])
+
+
 @needs_gpu
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_sdpa_is_fused_where_torch_takes_its_memory_efficient_kernel(is_causal):
