@@ -31,7 +31,7 @@ def outcome(problem: Problem | ProductProblem, edits: Settings) -> Settings | No
         return None
     if edits and isinstance(tiling := decision.choice, Tiling):
         inner, outer = tiling.inner, tiling.outer
-        if not WARP <= inner.threads * outer.threads <= problem.device.block_threads:
+        if not WARP <= tiling.threads <= problem.device.block_threads:
             return None
         if inner.cluster * outer.cluster > problem.device.cluster_blocks:
             return None
@@ -80,10 +80,8 @@ def _moves(problem: Problem, choice: Choice, now: Settings) -> Iterator[Settings
         yield from scaled(name)
     if occupancy := int(now.get("occupancy", 0)):
         yield from ({"occupancy": blocks} for blocks in (occupancy + 1, occupancy - 1, 0))
-    elif dimensions:
-        full = problem.device.sm_threads // (
-            dimensions["inner"].threads * dimensions["outer"].threads
-        )
+    elif isinstance(choice, Tiling):
+        full = problem.device.sm_threads // choice.threads
         yield from ({"occupancy": blocks} for blocks in (full, full * 3 // 4))
     # A buffer adds nothing to a kernel whose accesses are wide vectors without it.
     is_vectorized = int(now.get("pack", 1)) > 2 and not now.get("buffer")
