@@ -415,6 +415,8 @@ def _verify_skip(skip: SkipOp, flow: Dataflow, nest: LoopNest) -> None:
         not (flow.ready(op) or flow.carried or flow.is_ordered or nest.bound_to(Binding.CLUSTER)),
         "sched.skip_unless excludes clusters, carried reductions, scans, sorts and late values",
     )
+    is_spread = any(loop.axes & flow.reduced for loop in nest.bound_to(Binding.GRID))
+    require(not is_spread, "a reduction across the grid needs the result of every block")
     require(flow.reduces_only_where(skip.value), "a store needs a reduction that would be skipped")
 
 

@@ -25,6 +25,7 @@ from fuser.dialects.common.tensor import Tensor, TensorType, tensor
 from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.kernel import KernelOp, kernels_of
+from fuser.dialects.sched.mma import MmaOp
 from fuser.dialects.sched.nest import Loop, position
 from fuser.dialects.sched.schedule import Binding
 from fuser.passes.analysis.facts import Facts
@@ -124,6 +125,8 @@ class _FinishingKernel:
 
         partial = ReduceOp.of(op.operands, elements, partial=True, **op.properties)
         kernel.block.insert_op_before(inherit(partial, op), op)
+        for mma in (each for each in kernel.ops_of(MmaOp) if each.value.owner is op):
+            mma.operands = partial.results
         loads = []
         for state, element in zip(partial.results, elements):
             workspace = Tensor(element.dtype, shape)

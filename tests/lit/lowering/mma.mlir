@@ -19,6 +19,7 @@ fusion.func @main(%x: bf16[m, k], %w: bf16[n, k], %q: bf16[3, 64], %keys: bf16[2
 // CHECK:         load_vector<8>(w_0 + {{.*}}(lane_0 * 8)
 // CHECK:         mma_sync(
 // CHECK-NOT:     __shfl
+// CHECK-LABEL: product_finish(
 sched.kernel @product(%x: bf16[m, k], %w: bf16[n, k], %y: f32[m, n]) over [i = m, j = n, r = k] {
   %a = sched.load %x at i*k + r : bf16
   %b = sched.load %w at j*k + r : bf16
@@ -33,8 +34,9 @@ sched.kernel @product(%x: bf16[m, k], %w: bf16[n, k], %y: f32[m, n]) over [i = m
   sched.split eights by 2 into [j_tiles, half]
   sched.split r by 8 into [vectors, element]
   sched.split vectors by 4 into [steps, depth]
-  sched.split steps by 2 into [turn, warp]
-  sched.loops [i_tiles: grid, j_tiles: grid, warp: thread, quad: thread, lane: thread, turn: serial, half: unroll, pair: unroll, depth: unroll, element: vector]
+  sched.split steps by 2 into [rounds, warp]
+  sched.split rounds by 2 into [turn, part]
+  sched.loops [part: grid, i_tiles: grid, j_tiles: grid, warp: thread, quad: thread, lane: thread, turn: serial, half: unroll, pair: unroll, depth: unroll, element: vector]
   sched.mma %sum depth depth columns [lane, pair]
 }
 
