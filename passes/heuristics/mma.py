@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.dialects.common.expr import Expr
+from fuser.dialects.common.expr import Expr, as_expr
 from fuser.dialects.common.integers import ceil_div, previous_power_of_two
 from fuser.dialects.sched.dataflow import producer
 from fuser.dialects.sched.device import WARP
@@ -138,21 +138,19 @@ def _occupancy(matrix: Problem, summed: Dimension, sm_threads: int) -> int:
 
 
 def _shared_out(matrix: Problem, weights: Dimension, summed: Dimension) -> Dimension:
-    """A cluster costs about a microsecond, so only blocks that would leave SMs idle form one."""
-    device = matrix.device
-    blocks = _blocks(matrix, weights)
+    """A cluster costs about a microsecond, so only blocks that would leave SMs idle form one. If
+    even that is too few, the sum spans the grid."""
+    device, blocks = matrix.device, _blocks(matrix, weights)
     steps = matrix.extent(matrix.reduced).ceil_div(summed.span)
-    warps = cluster = 1
-    while 2 * warps <= min(_MAX_WARPS, device.block_threads // WARP) and matrix.at_least(
-        steps, 2 * warps
-    ):
+    most_warps, warps, parts = min(_MAX_WARPS, device.block_threads // WARP), 1, 1
+    while 2 * warps <= most_warps and matrix.at_least(steps, 2 * warps):
         if warps >= _MIN_WARPS and matrix.at_least(blocks * warps, device.sms * _WARPS_PER_SM):
             break
         warps *= 2
-    while 2 * cluster <= min(_MAX_CLUSTER, device.cluster_blocks) and matrix.at_least(
-        steps, 2 * cluster * warps
-    ):
-        if matrix.at_least(blocks * cluster, device.sms * 3 // 4):
-            break
-        cluster *= 2
-    return replace(summed, threads=warps, cluster=cluster, rest=Binding.SERIAL)
+    busy = max(device.sms * 3 // 4, 1)
+    while matrix.at_least(steps, 2 * parts * warps) and not matrix.at_least(blocks * parts, busy):
+        parts *= 2
+    summed = replace(summed, threads=warps, rest=Binding.SERIAL)
+    if parts <= min(_MAX_CLUSTER, device.cluster_blocks):
+        return replace(summed, cluster=parts)
+    return replace(summed, blocks=as_expr(parts))
