@@ -94,7 +94,7 @@ def _is_torchs(function: object) -> bool:
 
 
 def _settings_of_torch() -> list[Any]:
-    """These choose the ops that attention, norms and autocast are traced as."""
+    """These choose the ops that attention, norms, sums and autocast are traced as."""
     cuda: Any = torch.backends.cuda
     return [
         torch.get_default_dtype(),
@@ -104,6 +104,7 @@ def _settings_of_torch() -> list[Any]:
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
         (cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
         torch_private.attention_priorities(),
+        cuda.matmul.fp32_precision,
     ]
 
 

@@ -12,9 +12,14 @@ import torch
 from torch import fx
 
 from fuser.frontend.torch_backend import aten, cache_keys, tracing_faults
+from fuser.frontend.torch_backend.aten.convolution_biases import split_convolution_biases
+from fuser.frontend.torch_backend.aten.norm_saves import save_less_for_norms
 from fuser.frontend.torch_backend.aten.random import drawing_as_eager
+from fuser.frontend.torch_backend.aten.stacked_gradients import stack_gradients
+from fuser.frontend.torch_backend.aten.summed_products import find_matrix_products
 from fuser.frontend.torch_backend.aten_compiler import AtenCompiler
 from fuser.frontend.torch_backend.attention import fuse_attention
+from fuser.frontend.torch_backend.graphs.attention_calls import simplify_attention
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
 from fuser.frontend.torch_backend.input_views import InputViews
 from fuser.frontend.torch_backend.options import Options
@@ -45,6 +50,7 @@ def compile_for_dynamo(
     compiler, is_saved = Compiler(module, options), torch_private.is_precompiling()
     if compiler.runs_as_captured:
         return torch_private.serializable_module(module) if is_saved else module.forward
+    simplify_attention(module)
     views = InputViews.taken_from(module)
     key = _cache_key(module, inputs, options)
     if not is_saved:
@@ -123,7 +129,11 @@ class Compiler(AtenCompiler):
         aten.share_random_keys(module.graph)
         aten.spell_combiners(module)
         merge_equal_nodes(module.graph)
+        split_convolution_biases(module.graph)
+        stack_gradients(module.graph)
+        find_matrix_products(module.graph)
         aten.save_less_for_pooling(module.graph)
+        save_less_for_norms(module.graph)
         fuse_attention(module, self._is_fusible, self.options.matmul)
 
     def _partition(

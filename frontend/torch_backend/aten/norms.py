@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuser.dialects.common.expr import ONE, Expr, as_expr
+from fuser.dialects.common.expr import ONE, Expr, ExprLike, as_expr
 from fuser.dialects.fusion.ops import MaxOp
 from fuser.dialects.fusion.values import Operand, Value, where
 from fuser.frontend.torch_backend.aten.reductions import reduced_dims
@@ -73,13 +73,20 @@ def _refuse_empty(x: Value) -> None:
     refuse_if(x.count(range(x.rank)) == 0, "the input is empty")
 
 
+def normalize_rows(
+    out: Result, x: Value, mean: Value, rstd: Value, weight: Value | None, bias: Value | None
+) -> Value:
+    """With statistics that have a size of 1 along the normalized dimensions."""
+    return _affine(_Statistics(mean, rstd).normalize(x.wide()), weight, bias)
+
+
 @rule("native_layer_norm")
 def _layer_norm(
     out: Result, x: Value, shape: Sequence[Expr], weight: Value, bias: Value, eps: Operand
 ) -> Values:
     _refuse_empty(x)
     statistics = _measure(x := x.wide(), range(x.rank - len(shape), x.rank), eps)
-    return [_affine(statistics.normalize(x), weight, bias), *statistics]
+    return [normalize_rows(out, x, *statistics, weight, bias), *statistics]
 
 
 @rule("native_layer_norm_backward")
@@ -121,13 +128,25 @@ def _rms_norm_backward(
     return [dx, (grad * normal).sum(range(split), keepdim=False)]
 
 
-def _grouped(x: Value, groups: int) -> Value:
+def _grouped(x: Value, groups: ExprLike) -> Value:
     """Splits [batch, channels, ...] into [batch, groups, channels of a group, ...]."""
     return x.wide().reshape([x.shape[0], as_expr(groups), x.shape[1] // groups, *x.shape[2:]])
 
 
 def _per_channel(values: Value | None, like: Value) -> Value | None:
     return None if values is None else values.placed([1], like.rank)
+
+
+def normalize_channels(
+    out: Result, x: Value, mean: Value, rstd: Value, weight: Value | None, bias: Value | None
+) -> Value:
+    """With the statistics of each channel, or of each group of each sample."""
+    if mean.rank == 1:
+        normal = _Statistics(*(each.placed([1], x.rank) for each in (mean, rstd))).normalize(x)
+    else:
+        statistics = _Statistics(*(each.placed([0, 1], x.rank + 1) for each in (mean, rstd)))
+        normal = statistics.normalize(_grouped(x, mean.shape[1])).reshape(x.shape)
+    return _affine(normal, _per_channel(weight, x), _per_channel(bias, x))
 
 
 @rule("native_group_norm")
@@ -202,8 +221,7 @@ def _batch_norm(
             for old, new in zip(running, batch)
         ]
     rstd = (variance + eps).rsqrt()
-    normal = _Statistics(mean.placed([1], x.rank), rstd.placed([1], x.rank)).normalize(x)
-    return [_affine(normal, _per_channel(weight, x), _per_channel(bias, x)), mean, rstd, *running]
+    return [normalize_channels(out, x, mean, rstd, weight, bias), mean, rstd, *running]
 
 
 @rule("_native_batch_norm_legit.no_stats")

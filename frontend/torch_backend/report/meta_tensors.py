@@ -15,18 +15,24 @@ import torch
 from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
 
+from fuser.frontend.torch_backend.graphs.attention_calls import simplify_attention
 from fuser.runtime.common.torch_private import cudnn_attention, fake_mode_of_tracing
 
 
 def without_meta(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
-    """For a graph from Dynamo, which stays as it is."""
+    """For a graph from Dynamo, which can still be run afterwards."""
     if not any(isinstance(each, Tensor) and each.is_meta for each in inputs):
+        simplify_attention(module)
         return module, list(inputs)
     module = copy.deepcopy(module)
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for node in part.graph.nodes:
                 _move_to_cpu(node)
+            if part is module:
+                simplify_attention(module)
+            for node in part.graph.nodes:
+                _run_as_on_a_gpu(node)
             part.recompile()
     return module, [_fake(each) if isinstance(each, Tensor) else each for each in inputs]
 
@@ -37,7 +43,12 @@ def _move_to_cpu(node: fx.Node) -> None:
         return torch.device("cpu") if is_meta else arg
 
     node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
-    if node.target is scaled_dot_product_attention:
+
+
+def _run_as_on_a_gpu(node: fx.Node) -> None:
+    if node.target is torch.histc:
+        node.target = _histogram
+    elif node.target is scaled_dot_product_attention:
         result = node.meta["example_value"]
         if result.ndim == 4 and result.dtype is not torch.float64:
             node.target = _attention
@@ -50,6 +61,11 @@ def _fake(x: Tensor) -> Tensor:
         fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
         fake.requires_grad_(x.requires_grad)
         return fake if x.is_leaf else fake.clone()
+
+
+def _histogram(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Only the GPU counts integers, as the routers of mixtures of experts do."""
+    return torch.histc(x if x.is_floating_point() else x.double(), *args, **kwargs).to(x.dtype)
 
 
 def _attention(
