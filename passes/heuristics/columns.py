@@ -84,7 +84,9 @@ def _vectorization(problem: Problem) -> Vectorization:
     """Where each column holds much, as in a batch norm, registers are better spent on more rows."""
     widest = problem.column_vectorization(problem.kept, problem.reduced)
     is_heavy = problem.sharing_rows == 1 and problem.column_bytes >= _HEAVY_COLUMN_BYTES
-    if is_heavy and widest.width > _HEAVY_WIDTH and not widest.is_peeled:
+    # Four bytes at a time would be too few, as for the places that a pooling has saved.
+    has_bytes = any(a.itemsize == 1 for a in problem.accesses if a.axes & problem.flow.reduced)
+    if is_heavy and widest.width > _HEAVY_WIDTH and not (widest.is_peeled or has_bytes):
         return Vectorization(_HEAVY_WIDTH)
     return widest
 

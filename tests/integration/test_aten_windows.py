@@ -176,7 +176,12 @@ def test_a_causal_convolution_moves_whole_vectors_in_three_passes():
     graphs = fuser.report(causal, x, meta(2048, 1, 4)).graphs
     large = [k for graph in graphs for k in kernels_of(graph) if k.bytes_moved > x.nbytes]
     assert len(large) == 3
-    assert {access.widths for kernel in large for access in kernel.accesses} == {(16,)}
+    # The last also sums the filter's gradient, for which narrower vectors are quicker.
+    widths = [
+        {access.widths for access in kernel.accesses if access.bytes_moved >= x.nbytes}
+        for kernel in large
+    ]
+    assert widths == [{(16,)}, {(16,)}, {(8,)}]
 
 
 @pytest.mark.parametrize(

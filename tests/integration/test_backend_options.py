@@ -35,9 +35,9 @@ from fuser.runtime.program import Program, clear_caches
         ({"cuda_graphs": False, "triton.cudagraphs": True}, None, Options()),
     ],
 )
-@pytest.mark.filterwarnings("error")
 def test_modes_and_inductors_options_are_mapped(options, mode, expected):
-    assert Options.parse(options, mode) == expected
+    with warnings.catch_warnings(action="error"):
+        assert Options.parse(options, mode) == expected
 
 
 def test_every_mode_is_taken():
