@@ -62,7 +62,8 @@ FUNCTIONAL_TWINS = {
 @cache
 def translated_ops():
     """Those that are translated even without a neighbour. The others have tests of their own."""
-    in_context = {*overloads("convolution.default convolution_backward.default")}
+    attention = "fuser::attend fuser::block_mask fuser::chain fuser::scores"
+    in_context = {*overloads(f"convolution.default convolution_backward.default {attention}")}
     return {*RULES, *translator.decompositions()} - in_context
 
 

@@ -25,6 +25,7 @@ from aten_opinfo import (
 from support import DEVICE, randn
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
+import fuser.frontend.torch_backend.compiler  # noqa: F401  (some ops are defined with their rewrites)
 from fuser.frontend.torch_backend.aten import decompositions
 from fuser.frontend.torch_backend.aten.rules import RULES, overloads
 
@@ -115,6 +116,14 @@ NO_OPINFO = {
             *POOLING,
             torch.ops.fuser.max_pool(randn(2, 7, 6), 2, *POOLING)[1],
         ),
+        "fuser::normalize_channels": lambda: (
+            randn(2, 4, 5),
+            randn(2, 2),
+            randn(2, 2),
+            randn(4),
+            None,
+        ),
+        "fuser::normalize_rows": lambda: (randn(3, 5), randn(3, 1), randn(3, 1), None, randn(5)),
         "fuser::uniform": lambda: (ints(-5, 2**40), [3, 7], torch.float64),
     },
 }
@@ -180,6 +189,7 @@ def test_one_call_of_each_op(dtype):
     assert not [detail for verdict, detail in results if verdict == "failed"]
     left = [detail for verdict, detail in results if verdict == "left"]
     assert len(results) - len(left) > 100
+    left = [detail for detail in left if "only allocates" not in detail]  # nothing fills these here
     assert dtype.is_complex or len(left) <= 5, left  # many rules take no complex numbers
 
 
