@@ -148,9 +148,8 @@ def _block(problem: Problem, vectorization: Vectorization) -> tuple[Dimension, D
         narrower = powers_of_two(span, start=_MIN_SPAN_THREADS)
         span = problem.bucket(vectors // device.sms, narrower) or span
         span = problem.bucket(vectors, powers_of_two(span)) or span
-    elif row := problem.bucket(vectors, [1, 2, *fine_ladder(_FEW_SPANS * span)]):
-        # A few blocks share the row evenly.
-        span = ceil_div(row, ceil_div(row, span))
+    else:
+        span = even_span(problem, vectors, span)
 
     phases = vectorization.phase_period(problem.reduced)
     iterations = problem.extent(problem.reduced).ceil_div(unroll * phases)
@@ -161,6 +160,12 @@ def _block(problem: Problem, vectorization: Vectorization) -> tuple[Dimension, D
         problem.reduced, threads=depth, unroll=unroll, rest=Binding.SERIAL, phases=phases
     )
     return outer, Dimension(problem.kept, vectorization, threads=span)
+
+
+def even_span(problem: Problem, vectors: Expr, widest: int) -> int:
+    """The threads of a block along a row. If a few blocks cover the row, they share it evenly."""
+    row = problem.bucket(vectors, [1, 2, *fine_ladder(_FEW_SPANS * widest)]) or widest
+    return ceil_div(row, ceil_div(row, widest))
 
 
 def _spans(problem: Problem, inner: Dimension) -> Expr:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from fuser.dialects.common.integers import ceil_div, previous_power_of_two
+from fuser.dialects.common.integers import previous_power_of_two
 from fuser.dialects.common.tensor import ALIGNMENT
 from fuser.dialects.sched.device import WARP
+from fuser.passes.heuristics.columns import even_span
 from fuser.passes.heuristics.problem import REGISTER_BYTES, MemoryAccess, Problem, Vectorization
-from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, fine_ladder, powers_of_two
+from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, powers_of_two
 
 _THREADS = 256
 # With every thread resident, this much in flight for each covers the latency of memory.
@@ -80,9 +81,7 @@ def _by_columns(problem: Problem, widest: Vectorization) -> Tiling:
     itemsize = max(access.itemsize for access in _column_loads(problem))
     vectorization = Vectorization(min(widest.width, ALIGNMENT // itemsize))
     threads = min(_COLUMN_BLOCK_THREADS, problem.device.block_threads)
-    vectors = problem.vectors([columns], vectorization)
-    row = problem.bucket(vectors, [1, 2, *fine_ladder(4 * threads)]) or threads
-    span = ceil_div(row, ceil_div(row, threads))  # A few blocks share the row evenly.
+    span = even_span(problem, problem.vectors([columns], vectorization), threads)
     outer = Dimension(rows, threads=threads // span, unroll=_ROWS_PER_THREAD)
     return Tiling(Scheduler.POINTWISE, outer, Dimension([columns], vectorization, threads=span))
 

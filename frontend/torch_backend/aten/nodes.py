@@ -12,6 +12,7 @@ from fuser.frontend.torch_backend.aten.rules import overloads
 from fuser.frontend.torch_backend.graphs.nodes import is_item, tensors_of
 from fuser.runtime.common.torch_private import OpOverload
 
+_ALIASES = overloads("alias detach")
 UNDECLARED_VIEWS = overloads("_unsafe_view unsafe_split unsafe_split_with_sizes")
 
 
@@ -44,6 +45,13 @@ def source_of(node: Node) -> Node:
     """The node that computes what `node` is a view or an item of."""
     while is_view(node := producer_of(node)):
         node = node.all_input_nodes[0]
+    return node
+
+
+def before_aliases(node: Any) -> Any:
+    """Autograd saves a tensor through these."""
+    while isinstance(node, Node) and node.target in _ALIASES:
+        node = node.args[0]
     return node
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fuser.frontend.torch_backend.aten.nodes import readers_of
+from fuser.frontend.torch_backend.aten.nodes import before_aliases, readers_of
 from fuser.frontend.torch_backend.aten.norms import normalize_channels, normalize_rows
 from fuser.frontend.torch_backend.aten.objections import objection
 from fuser.frontend.torch_backend.aten.random import define_op
@@ -27,7 +27,6 @@ from fuser.runtime.common.torch_private import backward_nodes
 
 _aten, _ours = torch.ops.aten, torch.ops.fuser
 _BATCH_NORMS = overloads("_native_batch_norm_legit_functional _native_batch_norm_legit.no_stats")
-_ALIASES = overloads("alias detach")
 
 
 def save_less_for_norms(graph: Graph) -> None:
@@ -70,9 +69,7 @@ def _separate_result(norm: Node, op: Any, x: Any, weight: Any, bias: Any) -> Non
 
 def _look_before_relu(gradient: Node) -> None:
     """Autograd tests the result of a ReLU. Its operand has the same sign."""
-    result: Any = gradient.args[1]
-    while result.target in _ALIASES:
-        result = result.args[0]
+    result = before_aliases(gradient.args[1])
     is_relu = result.target is _aten.relu.default and gradient.args[2] == 0
     if is_relu and result.args[0].target is _ours.normalize_channels.default:
         gradient.update_arg(1, result.args[0])

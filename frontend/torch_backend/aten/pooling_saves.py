@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fuser.frontend.torch_backend.aten.max_pooling import NOWHERE
+from fuser.frontend.torch_backend.aten.nodes import before_aliases
 from fuser.frontend.torch_backend.aten.objections import objection
 from fuser.frontend.torch_backend.aten.rules import overloads
 from fuser.frontend.torch_backend.graphs.nodes import is_item, value_of
@@ -28,7 +29,6 @@ _READING_ONLY_A_SHAPE = overloads("""
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
 """)
 """These take the input of forward as their second operand."""
-_ALIASES = overloads("alias detach")
 
 
 def save_less_for_pooling(graph: Graph) -> None:
@@ -101,8 +101,7 @@ def _absorb_threshold(pool: Node, gradient: Node) -> None:
     if others or not user or user.target is not _aten.threshold_backward.default:
         return
     grad, x, threshold = user.args
-    while isinstance(x, Node) and x.target in _ALIASES:
-        x = x.args[0]
+    x = before_aliases(x)
     is_alike = repr(value_of(user).stride()) == repr(value_of(gradient).stride())
     if grad is gradient and x is pool.args[0] and threshold == 0 and is_alike:
         assert isinstance(places, Node)
