@@ -17,5 +17,5 @@ sched.kernel @normalize(%x: f32[m, n], %y: f32[m, n]) over [i = m, r = n] {
   sched.split vectors by 64 into [iteration, thread]
   sched.bound iteration to 2
   sched.loops [i: grid, thread: thread, iteration: unroll, element: vector]
-  sched.keep %v in registers
+  sched.place %v in registers for row
 }

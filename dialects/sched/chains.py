@@ -25,11 +25,11 @@ from fuser.dialects.sched.body import ContractOp, LoadOp, RowOp, StoreOp
 from fuser.dialects.sched.chain_ops import ListedOp, OwnAxisOp, SoftmaxOp, WalkOp
 from fuser.dialects.sched.dataflow import Axes, Dataflow, producer
 from fuser.dialects.sched.nest import LoopNest, count
+from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.schedule import Binding
 from fuser.dialects.sched.tensor_cores import (
     BlockTile,
     PersistOp,
-    PlaceOp,
     TensorizeOp,
     register_budgets,
 )

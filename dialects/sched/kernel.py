@@ -55,23 +55,20 @@ from fuser.dialects.sched.mma import MmaOp, verify_mmas
 from fuser.dialects.sched.nest import LoopNest, count
 from fuser.dialects.sched.ordered import verify_order
 from fuser.dialects.sched.partners import PartnerOp
+from fuser.dialects.sched.placement import PlaceOp, Places
 from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp
 from fuser.dialects.sched.schedule import (
     Binding,
-    BufferOp,
     EarlyFetchOp,
-    ExchangeOp,
-    KeepOp,
     LoopsOp,
     Memory,
     OccupancyOp,
     PrefetchOp,
     PreloadOp,
     ScheduleOp,
-    SharedCopyOp,
     SkipOp,
 )
-from fuser.dialects.sched.tensor_cores import PlaceOp, TensorizeOp, verify_tensor_cores
+from fuser.dialects.sched.tensor_cores import TensorizeOp, verify_tensor_cores
 
 OpT = TypeVar("OpT", bound=Operation)
 _BODY_OPS = (
@@ -90,9 +87,8 @@ _BODY_OPS = (
     ReduceRangeOp,
     ScheduleOp,
 )
-_PLACEMENTS = (KeepOp, SharedCopyOp, ExchangeOp, PlaceOp)
 # The last operand of these may be a buffer.
-_ON_BUFFERS = (LoadOp, StoreOp, GroupOp, BufferOp, ExchangeOp, PlaceOp)
+_ON_BUFFERS = (LoadOp, StoreOp, GroupOp, PlaceOp)
 
 MAX_UNROLLED = 1024
 """The most unrolled iterations of a thread. Registers spill long before, and NVRTC slows down."""
@@ -160,11 +156,15 @@ class KernelOp(IRDLOperation):
     def dataflow(self) -> Dataflow:
         return Dataflow(self.axes, self.block)
 
-    def nest(self, exchange: ExchangeOp | None = None) -> LoopNest:
+    def places(self) -> Places:
+        return Places(self.block.ops)
+
+    def nest(self, place: PlaceOp | None = None) -> LoopNest:
+        """With a `place`, the loops are bound as they are while that is filled."""
         nest = LoopNest(self.axes, self.block.ops)
-        if exchange:
+        if place and place.by:
             outside = nest.bound_to(Binding.GRID, Binding.CLUSTER, Binding.SERIAL)
-            nest.bind([*((loop.name, loop.binding) for loop in outside), *exchange.loops.data])
+            nest.bind([*((loop.name, loop.binding) for loop in outside), *place.by.data])
         return nest
 
     @classmethod
@@ -217,14 +217,8 @@ class KernelOp(IRDLOperation):
         _verify_contractions(self, flow, nest)
         verify_tensor_cores(list(self.block.ops), flow, nest)
         _verify_occupancy(self.ops_of(OccupancyOp), nest, device_spec_of(module))
-        placed = [op.operands[0] for op in self.block.ops if isinstance(op, _PLACEMENTS)]
-        require(len(set(placed)) == len(placed), "a value is kept, copied or exchanged twice")
-        for keep in self.ops_of(KeepOp):
-            _verify_keep(keep, flow, nest)
-        for copy in self.ops_of(SharedCopyOp):
-            _verify_shared_copy(copy, flow, nest)
-        if self.ops_of(BufferOp):
-            _verify_buffers(self, nest)
+        places = self.places()
+        _verify_places(self, places, flow, nest)
         if self.ops_of(PrefetchOp):
             serial = nest.bound_to(Binding.SERIAL)
             is_over_rows = len(serial) == 1 and not serial[0].axes & flow.swept
@@ -238,22 +232,11 @@ class KernelOp(IRDLOperation):
             _verify_preloads(self, flow, nest)
         if mmas := self.ops_of(MmaOp):
             verify_mmas(mmas, flow, nest)
-            staged = any(isinstance(op, BufferOp | SharedCopyOp) for op in self.block.ops)
-            require(not staged, "sched.mma excludes sched.buffer and sched.stage")
+            is_staged = places.buffers or places.copies
+            require(not is_staged, "with sched.mma, a value can be placed only for a row")
         require(len(self.ops_of(SkipOp)) <= 1, "sched.skip_unless is given twice")
         for skip in self.ops_of(SkipOp):
             _verify_skip(skip, flow, nest)
-        exchanges = self.ops_of(ExchangeOp)
-        require(len({op.loops for op in exchanges}) <= 1, "all exchanges must bind the loops alike")
-        for exchange in exchanges:
-            _verify_exchange(self.nest(exchange), flow, nest)
-            stores = [op for op in self.ops_of(StoreOp) if op.buffer is exchange.value]
-            require(
-                all(flow.domain[op] == flow.space for op in stores),
-                "only an output that spans the whole space can be exchanged",
-            )
-            if not stores:
-                producer(exchange.value)  # refuses an input argument
 
     def _verify_body(self) -> None:
         later = {op.named.data for op in self.ops_of(SubscriptOp)}
@@ -291,11 +274,11 @@ def _verify_contractions(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> No
         elif op in flow.sinks:
             require(not open_axes[op], f"{op.name} cannot vary along the axis of a product")
     if kernel.ops_of(TensorizeOp):
-        others: tuple[type[Operation], ...]
-        others = KeepOp, SharedCopyOp, ExchangeOp, BufferOp, PrefetchOp, OccupancyOp, EarlyFetchOp
-        others += MmaOp, SkipOp, PreloadOp
+        others = PrefetchOp, OccupancyOp, EarlyFetchOp, MmaOp, SkipOp, PreloadOp
         found = [op.name for op in kernel.block.ops if isinstance(op, others)]
         require(not found, f"sched.tensorize excludes {', '.join(found)}")
+        places = kernel.places()
+        require(places.all == places.tiles, "sched.tensorize takes only places for its tiles")
 
 
 def _verify_ranges(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> None:
@@ -305,9 +288,8 @@ def _verify_ranges(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> None:
             not loop.axes & bounded,
             f"a range varies along loop {loop.name}, so it cannot be bound to {loop.binding}",
         )
-    is_moved = any(isinstance(op, (*_PLACEMENTS, BufferOp)) for op in kernel.block.ops)
     require(
-        not (is_moved or nest.peeled_axes or nest.bound_to(Binding.SERIAL)),
+        not (kernel.ops_of(PlaceOp) or nest.peeled_axes or nest.bound_to(Binding.SERIAL)),
         "a kernel with a range has no serial or peeled loops, and uses no shared memory",
     )
 
@@ -388,8 +370,7 @@ def _verify_preloads(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> None:
             not preload.early or op.operands[0] in kernel.settled_arguments,
             "only a settled argument can be loaded before the previous kernel has ended",
         )
-    is_staged = any(isinstance(op, BufferOp | SharedCopyOp) for op in kernel.block.ops)
-    is_staged |= any(op.memory is Memory.SHARED for op in kernel.ops_of(KeepOp))
+    is_staged = any(op.memory is Memory.SHARED for op in kernel.ops_of(PlaceOp))
     require(
         not (is_staged or nest.peeled_axes or flow.carried or flow.nested or flow.is_ordered),
         "sched.preload is for plain reductions, without peels or copies in shared memory",
@@ -420,7 +401,28 @@ def _verify_skip(skip: SkipOp, flow: Dataflow, nest: LoopNest) -> None:
     require(flow.reduces_only_where(skip.value), "a store needs a reduction that would be skipped")
 
 
-def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
+def _verify_places(kernel: KernelOp, places: Places, flow: Dataflow, nest: LoopNest) -> None:
+    placed = [op.value for op in places.all if not op.is_buffer]
+    require(len(set(placed)) == len(placed), "a value is placed twice")
+    for keep in places.rows:
+        _verify_keep(keep, flow, nest)
+    for copy in places.copies:
+        _verify_shared_copy(copy, flow, nest)
+    if places.buffers:
+        _verify_buffers(kernel, nest)
+    require(len({op.by for op in places.exchanges}) <= 1, "all exchanges must bind the loops alike")
+    for exchange in places.exchanges:
+        _verify_exchange(kernel.nest(exchange), flow, nest)
+        stores = [op for op in kernel.ops_of(StoreOp) if op.buffer is exchange.value]
+        require(
+            all(flow.domain[op] == flow.space for op in stores),
+            "only an output that spans the whole space can be exchanged",
+        )
+        if not stores:
+            producer(exchange.value)  # refuses an input argument
+
+
+def _verify_keep(keep: PlaceOp, flow: Dataflow, nest: LoopNest) -> None:
     op = producer(keep.value)
     require(not isinstance(op, ReduceOp), "the result of a reduction is held anyway")
     require(not isinstance(op, SortOp), "the result of a sort is held anyway")
@@ -434,9 +436,9 @@ def _verify_keep(keep: KeepOp, flow: Dataflow, nest: LoopNest) -> None:
         )
 
 
-def _verify_shared_copy(copy: SharedCopyOp, flow: Dataflow, nest: LoopNest) -> None:
+def _verify_shared_copy(copy: PlaceOp, flow: Dataflow, nest: LoopNest) -> None:
     op = producer(copy.value)
-    require(not flow.is_ordered, "a kernel that scans or sorts cannot use sched.stage")
+    require(not flow.is_ordered, "a kernel that scans or sorts places no value for an iteration")
     require(
         not isinstance(op, ReduceOp), "the result of a reduction cannot be copied to shared memory"
     )
@@ -456,12 +458,12 @@ def _verify_buffers(kernel: KernelOp, nest: LoopNest) -> None:
         not nest.bound_to(Binding.CLUSTER) and not nest.peeled_axes,
         "a kernel with cluster or peeled loops cannot buffer",
     )
-    buffered = {op.argument for op in kernel.ops_of(BufferOp)}
+    buffered = {op.value for op in kernel.places().buffers}
     require(
         not any(op.conditions and op.buffer in buffered for op in kernel.ops_of(StoreOp)),
         "a store with a mask cannot be buffered",
     )
-    require(not kernel.ops_of(ExchangeOp), "a kernel that exchanges values cannot buffer")
+    require(not kernel.places().exchanges, "a kernel that exchanges values cannot buffer")
     rows, flow = frozenset(kernel.row_axes()), kernel.dataflow()
     require(
         not flow.sorts and not (flow.scans and rows & flow.reduced),

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
@@ -170,56 +170,6 @@ class LoopsOp(ScheduleOp):
     name = "sched.loops"
     LEADING: ClassVar = "order"
     order = prop_def(LoopsAttr)
-
-
-@irdl_op_definition
-class KeepOp(ScheduleOp):
-    """Holds a value for a whole row, where each stage would otherwise load or compute it again."""
-
-    name = "sched.keep"
-    value = operand_def(TensorType)
-    place = prop_def(NameAttr, prop_name="in")
-
-    @classmethod
-    def get(cls, value: SSAValue, memory: Memory) -> Self:
-        return cls.create(operands=[value], properties={"in": NameAttr(memory.value)})
-
-    @property
-    def memory(self) -> Memory:
-        return Memory(self.place.data)
-
-    def verify_(self) -> None:
-        require(self.place.data in list(Memory), f"expected one of {', '.join(Memory)}")
-
-
-@irdl_op_definition
-class SharedCopyOp(ScheduleOp):
-    """Copies a value to shared memory on the way to its uses. Unlike `keep`, it holds only
-    what the unrolled loops cover, so serial loops may run around it."""
-
-    name = "sched.stage"
-    value = operand_def(TensorType)
-
-
-@irdl_op_definition
-class ExchangeOp(ScheduleOp):
-    """Computes a value with the block's loops bound another way, and passes it on through shared
-    memory. This is how a transposed operand is read along its own rows. Given an output argument,
-    it stores that the other way."""
-
-    name = "sched.exchange"
-    value = operand_def(TensorType)
-    loops = prop_def(LoopsAttr)
-
-
-@irdl_op_definition
-class BufferOp(ScheduleOp):
-    """Passes an argument whose rows lie one after another through shared memory. A block moves its
-    tile of rows as one run of whole vectors, however short the rows are. It does so in each
-    iteration of the first serial loop; further serial loops run within the tile."""
-
-    name = "sched.buffer"
-    argument = operand_def(TensorType)
 
 
 @irdl_op_definition

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
-    operand_def,
     opt_prop_def,
     prop_def,
     traits_def,
@@ -28,8 +27,9 @@ from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.groups import GroupOp, group_objection
 from fuser.dialects.sched.nest import Loop, LoopNest, count, position
 from fuser.dialects.sched.partners import PartnerOp, stays_in_its_thread
+from fuser.dialects.sched.placement import PlaceOp, Places
 from fuser.dialects.sched.prologues import prologue_objection, tiles_of
-from fuser.dialects.sched.schedule import Binding, Memory, ScheduleOp
+from fuser.dialects.sched.schedule import Binding, ScheduleOp
 
 FACTOR_DTYPES = DType.bf16, DType.f16, DType.f8e4m3, DType.f32
 ROW_BYTES = 128
@@ -106,44 +106,6 @@ class TensorizeOp(ScheduleOp):
     rows = prop_def(NameAttr)
     columns = prop_def(NameAttr)
     mma_sync = opt_prop_def(UnitAttr)
-
-
-@irdl_op_definition
-class PlaceOp(ScheduleOp):
-    """Says where the block's tile of a load or of an output waits.
-
-    In `registers`, a load is done before the products, which hide its latency. In `shared` memory,
-    TMA brings it through the `ring` of that number, up to `depth` stages ahead of its use. An
-    output in `shared` memory leaves by TMA, and each warp has room for `depth` fragments of it.
-    """
-
-    name = "sched.place"
-    value = operand_def(TensorType)
-    place = prop_def(NameAttr, prop_name="in")
-    ring = opt_prop_def(CountAttr)
-    depth = opt_prop_def(CountAttr)
-
-    @classmethod
-    def get(
-        cls, value: SSAValue, memory: Memory, ring: int | None = None, depth: int | None = None
-    ) -> Self:
-        return cls.of([value], ring=ring, depth=depth, **{"in": memory.value})  # type: ignore[arg-type]
-
-    @property
-    def memory(self) -> Memory:
-        return Memory(self.place.data)
-
-    def verify_(self) -> None:
-        require(self.place.data in list(Memory), f"expected one of {', '.join(Memory)}")
-        is_load, is_shared = isinstance(self.value.owner, LoadOp), self.memory is Memory.SHARED
-        is_output = isinstance(self.value, BlockArgument) and any(
-            isinstance(use.operation, StoreOp) for use in self.value.uses
-        )
-        require(is_load or (is_output and is_shared), "expected a load, or an output in shared")
-        require((self.depth is not None) == is_shared, "only a place in shared has a depth")
-        require(not self.depth or self.depth.data > 0, "the depth must be positive")
-        has_ring = self.ring is not None
-        require(has_ring == (is_load and is_shared), "only a load in shared has a ring")
 
 
 @irdl_op_definition
@@ -268,7 +230,7 @@ def _complaint(digit: Digit) -> str:
 def verify_tensor_cores(ops: Sequence[Operation], flow: Dataflow, nest: LoopNest) -> None:
     """`ops` are those of a kernel."""
     tensorize, persist = ([op for op in ops if isinstance(op, c)] for c in (TensorizeOp, PersistOp))
-    places = [op for op in ops if isinstance(op, PlaceOp)]
+    places = Places(ops).tiles
     if not tensorize:
         require(not persist and not places, "sched.place and sched.persist need sched.tensorize")
         return

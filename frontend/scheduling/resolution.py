@@ -16,11 +16,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from fuser.dialects.common.expr import maximum
 from fuser.dialects.fusion.ops import ReductionOp
 from fuser.dialects.fusion.program import entry_of
+from fuser.dialects.sched.placement import PlaceOp, Scope
 from fuser.dialects.sched.schedule import (
     Binding,
     BoundOp,
-    ExchangeOp,
-    KeepOp,
     LoopsOp,
     Memory,
     MergeOp,
@@ -153,9 +152,9 @@ class _Resolution:
             if before_exchange is not None and memory is Memory.SHARED:
                 loops = self._bindings(order, before_exchange)
                 inside = [(name, binding) for name, binding in loops if binding is not Binding.GRID]
-                ops.append(ExchangeOp.of([values[value]], loops=inside))
+                ops.append(PlaceOp.exchange(values[value], inside))
             else:
-                ops.append(KeepOp.get(values[value], memory))
+                ops.append(PlaceOp.get(values[value], memory, scope=Scope.ROW))
         return ops
 
     def _order(self) -> list[Term]:

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects.sched.schedule import KeepOp, Memory, SpaceOp
+from fuser.dialects.sched.placement import PlaceOp, Scope
+from fuser.dialects.sched.schedule import Memory, SpaceOp
 from fuser.dialects.sched.tensor_cores import TilesOp
 from fuser.frontend.graph.handles import value_of
 from fuser.frontend.scheduling.dim_maps import DimMaps
@@ -60,7 +61,8 @@ def tile_schedule(
         cluster=[name for dim, name in names.items() if dim in paired],
         depth=next(iter(depths), None),
     )
-    keeps = (KeepOp.get(values[v], memory) for v, memory in memories.items() if v not in moved)
+    kept = ((values[value], memory) for value, memory in memories.items() if value not in moved)
+    keeps = (PlaceOp.get(value, memory, scope=Scope.ROW) for value, memory in kept)
     return [SpaceOp.of([values[maps.start]], over=[*names.values()]), tiles, *keeps]
 
 

@@ -21,7 +21,7 @@ from fuser.dialects.sched.body import StoreOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Loop, Piece, count
 from fuser.dialects.sched.runs import Rows, Run
-from fuser.dialects.sched.schedule import Binding, BufferOp
+from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.emit.emitter import INDEX, Emitter, X
 from fuser.lowering.emit.types import storage_type
 from fuser.passes.analysis.facts import Facts
@@ -109,7 +109,7 @@ class Buffer:
 
 
 class Buffers:
-    """The buffers of a kernel: one for each `sched.buffer`."""
+    """The buffers of a kernel: one for each argument that is placed in shared memory."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class Buffers:
         self._by_access: dict[Operation, Buffer] = {}
         self.places: dict[Operation, tuple[SSAValue, Expr]] = {}
         """The array and the address, over the loops, of each access that a buffer serves."""
-        arguments = dict.fromkeys(op.argument for op in kernel.ops_of(BufferOp))
+        arguments = dict.fromkeys(op.value for op in kernel.places().buffers)
         if not arguments:
             return
         rows = Rows(kernel, kernel.row_axes(), facts.known)

@@ -31,18 +31,16 @@ from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.mma import MmaLayout, MmaOp
 from fuser.dialects.sched.nest import Limit, Loop, Piece, count, position
+from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.schedule import (
     Binding,
     DependentLaunchOp,
     EarlyFetchOp,
-    ExchangeOp,
-    KeepOp,
     LockstepOp,
     Memory,
     OccupancyOp,
     PrefetchOp,
     PreloadOp,
-    SharedCopyOp,
     SkipOp,
     UnrollRangesOp,
     UnswitchOp,
@@ -127,11 +125,11 @@ class KernelLowering:
             device=facts.device,
             is_unswitched=bool(kernel.ops_of(UnswitchOp)),
             is_in_lockstep=bool(kernel.ops_of(LockstepOp)),
-            copied_to_shared={op.value for op in kernel.ops_of(SharedCopyOp)},
+            copied_to_shared={op.value for op in kernel.places().copies},
             mmas={layout.sum: layout for layout in layouts},
             cats=cats_of_weights(self._flow),
         )
-        self._keeps = {keep.value: keep.memory for keep in kernel.ops_of(KeepOp)}
+        self._keeps = {keep.value: keep.memory for keep in kernel.places().rows}
         for cat, parts in self._context.cats.items():
             if all(self._keeps.get(load.result) is Memory.REGISTERS for load in parts):
                 self._keeps = {v: place for v, place in self._keeps.items() if v.owner not in parts}
@@ -159,7 +157,7 @@ class KernelLowering:
         rows = [loop for loop in body.bound_to(Binding.SERIAL) if not loop.axes & flow.swept]
         if rows and self._mbarriers:
             self._mbarriers.wait_for_cluster()
-        if exchanges := self._kernel.ops_of(ExchangeOp):
+        if exchanges := self._kernel.places().exchanges:
             self._transpose(exchanges)
         else:
             held_in = {k: {**self._arguments, **self._context.preloaded} for k in self._pieces}
@@ -369,7 +367,7 @@ class KernelLowering:
             for held in held_in.values():
                 held.update((v, held_in[self._body][v]) for v in group if v not in held)
 
-    def _transpose(self, exchanges: Sequence[ExchangeOp]) -> None:
+    def _transpose(self, exchanges: Sequence[PlaceOp]) -> None:
         """Lowers a kernel that exchanges values. It has one stage and one piece."""
         context, body = self._context, self._body
         other = self._simplified(self._kernel.nest(exchanges[0]).pieces()[0])

@@ -42,12 +42,12 @@ from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.nest import Loop, Piece, count, position
 from fuser.dialects.sched.partners import LANE_COLUMNS, PartnerOp
+from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.prologues import tiles_of
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.dialects.sched.tensor_cores import (
     BlockTile,
     PersistOp,
-    PlaceOp,
     TensorizeOp,
     moves_as_fragments,
     step_of,

@@ -17,13 +17,13 @@ from fuser.dialects.ptx import ROW_BYTES, SWIZZLE_BYTES, WARPGROUP
 from fuser.dialects.sched.body import LoadOp
 from fuser.dialects.sched.chain_ops import WalkOp
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, LoopsOp, Memory, SplitOp
 from fuser.dialects.sched.tensor_cores import (
     ACCUMULATOR_LAYOUT,
     PANEL,
     SLAB,
     PersistOp,
-    PlaceOp,
     TensorizeOp,
     register_budgets,
 )

@@ -17,12 +17,12 @@ from fuser.dialects.sched.body import LoadOp
 from fuser.dialects.sched.chain_ops import TotalOp
 from fuser.dialects.sched.dataflow import producer
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.schedule import DependentLaunchOp, Memory
 from fuser.dialects.sched.tensor_cores import (
     PANEL,
     SLAB,
     PersistOp,
-    PlaceOp,
     TensorizeOp,
     epilogue_objection,
 )

@@ -13,11 +13,10 @@ from xdsl.ir import Operation, SSAValue
 from fuser.dialects.common.expr import Expr, ExprLike, as_expr
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.mma import MmaOp
+from fuser.dialects.sched.placement import PlaceOp, Scope
 from fuser.dialects.sched.schedule import (
     Binding,
     BoundOp,
-    BufferOp,
-    KeepOp,
     LockstepOp,
     LoopsOp,
     Memory,
@@ -166,11 +165,15 @@ class Tiling:
             held = [*held, *problem.late_loads] if self.keeps_weights else held
             places = dict.fromkeys(held, self.keep)
             places |= dict.fromkeys(problem.weights if self.shares_weights else (), Memory.SHARED)
-            steps += [KeepOp.get(op.results[0], place) for op, place in places.items()]
+            steps += [
+                PlaceOp.get(op.results[0], place, scope=Scope.ROW) for op, place in places.items()
+            ]
         if self.prefetches:
             steps.append(PrefetchOp.of())
         if self.is_buffered:
-            steps += [BufferOp.of([run.argument]) for run in problem.runs(self.row_axes)]
+            steps += [
+                PlaceOp.get(run.argument, Memory.SHARED) for run in problem.runs(self.row_axes)
+            ]
         if self.is_unswitched:
             steps.append(UnswitchOp.of())
         if self.is_in_lockstep:

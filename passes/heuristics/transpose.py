@@ -13,7 +13,8 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
-from fuser.dialects.sched.schedule import Binding, ExchangeOp, LoopsOp, UnswitchOp
+from fuser.dialects.sched.placement import PlaceOp
+from fuser.dialects.sched.schedule import Binding, LoopsOp, UnswitchOp
 from fuser.passes.heuristics.problem import REGISTER_BYTES, Problem, Vectorization
 from fuser.passes.heuristics.tiling import Dimension, Scheduler, ScheduleWriter, Tiling, ladder
 
@@ -76,7 +77,7 @@ class Transpose:
         return [
             *writer.steps,
             LoopsOp.of(order=grid + along(inner, self.across)),
-            *(ExchangeOp.of([value], loops=along(self.across, inner)) for value in crossing),
+            *(PlaceOp.exchange(value, along(self.across, inner)) for value in crossing),
             *([UnswitchOp.of()] if self.is_unswitched else []),
         ]
 

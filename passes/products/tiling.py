@@ -13,6 +13,7 @@ from fuser.dialects.common.expr import as_expr
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.ptx import ROW_BYTES, SWIZZLE_BYTES
 from fuser.dialects.sched.body import LoadOp, StoreOp
+from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, LoopsOp, Memory, SplitOp
 from fuser.dialects.sched.tensor_cores import (
     ACCUMULATOR_LAYOUT,
@@ -20,7 +21,6 @@ from fuser.dialects.sched.tensor_cores import (
     PANEL,
     SLAB,
     PersistOp,
-    PlaceOp,
     TensorizeOp,
     partner_objection,
     register_budgets,

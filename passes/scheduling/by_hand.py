@@ -19,18 +19,16 @@ from fuser.dialects.sched.body import LoadOp, ReduceOp
 from fuser.dialects.sched.dataflow import Dataflow, producer
 from fuser.dialects.sched.kernel import MAX_UNROLLED, KernelOp
 from fuser.dialects.sched.nest import Loop, LoopNest
+from fuser.dialects.sched.placement import PlaceOp, Places, Scope
 from fuser.dialects.sched.schedule import (
     Binding,
     BoundOp,
     DependentLaunchOp,
-    ExchangeOp,
-    KeepOp,
     LoopsOp,
     Memory,
     MergeOp,
     OccupancyOp,
     ScheduleOp,
-    SharedCopyOp,
     SplitOp,
 )
 from fuser.passes.analysis.facts import Facts
@@ -38,7 +36,7 @@ from fuser.passes.heuristics.problem import Problem
 from fuser.passes.scheduling.welford_to_two_passes import two_passes
 
 Order = dict[str, Binding]
-_DECISIONS = LoopsOp, KeepOp, ExchangeOp, OccupancyOp, DependentLaunchOp
+_DECISIONS = LoopsOp, PlaceOp, OccupancyOp, DependentLaunchOp
 
 
 class HandSchedule:
@@ -67,12 +65,13 @@ class HandSchedule:
         for step in steps:
             self._transform(step)
         order = self._order(orders[0].order.data)
-        places = self._places([step for step in steps if isinstance(step, KeepOp)])
-        exchanges = [step for step in steps if isinstance(step, ExchangeOp)]
-        others = [self._order(step.loops.data) for step in exchanges]
+        asked = Places(steps)
+        exchanges, is_plain = asked.exchanges, len(asked.all) == len(asked.rows + asked.exchanges)
+        require(is_plain, "a graph places a tensor for a row, or by other loops")
+        places = self._places(asked.rows)
+        others = [self._order(step.by.data) for step in exchanges if step.by]
 
-        kept = [step for step in places if isinstance(step, KeepOp)]
-        self._adapt(order, keeps_rows=bool(kept), exchanges=bool(exchanges))
+        self._adapt(order, keeps_rows=bool(Places(places).rows), exchanges=bool(exchanges))
         for other in others:
             other.update({k: Binding.UNROLL for k in other if other[k] is Binding.SERIAL})
         problem = Problem(self._kernel, self._facts)
@@ -80,7 +79,7 @@ class HandSchedule:
             self._fit_extents(each)
             self._learn_widths(each, problem)
         places += [
-            ExchangeOp.of([value], loops=list(other.items()))
+            PlaceOp.exchange(value, list(other.items()))
             for step, other in zip(exchanges, others)
             for value in self._computed(step.value)
         ]
@@ -138,7 +137,7 @@ class HandSchedule:
     def _loops(self, order: Order, binding: Binding) -> list[Loop]:
         return [loop for loop in self._nest.loops if order.get(loop.name) is binding]
 
-    def _places(self, keeps: Sequence[KeepOp]) -> list[Operation]:
+    def _places(self, keeps: Sequence[PlaceOp]) -> list[Operation]:
         """The ops that put values where `keeps` want them. A value that only one stage needs is in
         registers anyway, and needs no op to be there."""
         memories: dict[SSAValue, Memory] = {}
@@ -150,9 +149,9 @@ class HandSchedule:
         places: list[Operation] = []
         for value, memory in memories.items():
             if _is_needed_again(value, flow):
-                places.append(KeepOp.get(value, memory))
+                places.append(PlaceOp.get(value, memory, scope=Scope.ROW))
             elif memory is Memory.SHARED:
-                places.append(SharedCopyOp.of([value]))
+                places.append(PlaceOp.get(value, memory, scope=Scope.ITERATION))
         return places
 
     def _computed(self, source: SSAValue) -> list[SSAValue]:

@@ -21,7 +21,8 @@ from fuser.dialects.fusion.ops import CastOp, CopyOp
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.body import LoadOp, StoreOp
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.sched.schedule import KeepOp, Memory, ScheduleOp
+from fuser.dialects.sched.placement import Places
+from fuser.dialects.sched.schedule import Memory, ScheduleOp
 from fuser.dialects.sched.tensor_cores import TilesOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.kernels.softmax import merge_softmax
@@ -54,9 +55,9 @@ def apply_tiles(
 ) -> None:
     """`axes` and `buffers` give the kernel's names for the graph's axes, and its arguments for the
     graph's tensors. Raises `VerifyException` for a schedule that cannot run."""
-    tiles, keeps = steps[0], [step for step in steps[1:] if isinstance(step, KeepOp)]
+    tiles, keeps = steps[0], Places(steps).rows
     is_alone = isinstance(tiles, TilesOp) and len(keeps) == len(steps) - 1
-    require(is_alone, "only sched.keep may follow sched.tiles")
+    require(is_alone, "only places for a row may follow sched.tiles")
     assert isinstance(tiles, TilesOp)
     sides = {axes.get(name): length.constant or 0 for name, length in tiles.sides.data}
     require(None not in sides, "each side of a tile needs an axis that is longer than 1")

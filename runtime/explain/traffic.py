@@ -20,7 +20,6 @@ from fuser.dialects.sched.body import LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.dataflow import producer
 from fuser.dialects.sched.groups import group_of
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.sched.schedule import KeepOp
 
 
 class KernelTraffic:
@@ -33,7 +32,7 @@ class KernelTraffic:
         self.needed = self._touched(self._flow.ops)
         self.moved: Counter[tuple[int, bool]] = Counter()
         flow, held = self._flow, set[Operation]()
-        kept = {producer(op.value) for op in kernel.ops_of(KeepOp)}
+        kept = {producer(op.value) for op in kernel.places().rows}
         for stage in sorted({flow.stage[op] for op in flow.sinks}):
             walk = flow.needed_for((op for op in flow.sinks if flow.stage[op] == stage), held)
             self.moved += self._touched(walk)

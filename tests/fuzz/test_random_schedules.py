@@ -229,7 +229,7 @@ def draw_buffered(rng, kernel, n):
     order += rng.choice([["jo: unroll", "ji: thread"], ["jo: thread", "ji: vector"]])
     arguments = ["%X", "%COLUMN", *(["%FULL"] if "%full" in kernel.body else [])]
     buffers = rng.sample(arguments, rng.randint(1, len(arguments)))
-    return steps, order, [f"sched.buffer {name}" for name in buffers]
+    return steps, order, [f"sched.place {name} in shared" for name in buffers]
 
 
 def module_text(kernel, outputs, dtype, sizes, schedule):
@@ -283,10 +283,10 @@ def draw(name, seed, is_buffered=False):
         if has_exchange:
             in_block = [loop for loop in order if loop.endswith(("thread", "unroll", "vector"))]
             rng.shuffle(in_block)
-            steps.append(f"sched.exchange %x0 loops [{', '.join(in_block)}]")
+            steps.append(f"sched.place %x0 in shared for iteration by [{', '.join(in_block)}]")
         for value in kernel.keepable:
             if place := rng.choice([None, "registers", "shared"]):
-                steps.append(f"sched.keep {value} in {place}")
+                steps.append(f"sched.place {value} in {place} for row")
         text = module_text(kernel, expected, dtype, sizes, steps)
         try:
             parse_module(text)

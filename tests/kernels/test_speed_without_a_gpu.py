@@ -151,7 +151,7 @@ def test_rows_that_several_fixed_axes_number_are_buffered():
             y = fd.ops.add(y, fd.ops.broadcast_in_dim(fd.from_pytorch(shift), t.shape(), [dim]))
         fd.add_output(fd.ops.sum(y, [3]))
     (total,) = checked(fd, DeviceSpec(sms=1, block_threads=64)).execute([x, *shifts])
-    assert "sched.buffer" in fd.explain([x, *shifts]).kernels[0].schedule
+    assert "sched.place %in0 in shared" in fd.explain([x, *shifts]).kernels[0].schedule
     shift = shifts[0][:, None, None] + shifts[1][:, None] + shifts[2]
     torch.testing.assert_close(total, (x + shift[..., None]).sum(3), rtol=1e-5, atol=1e-4)
 

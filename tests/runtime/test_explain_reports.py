@@ -65,7 +65,7 @@ def test_kernel_facts():
     for loop in kernel.loops:
         extents[loop.binding] = extents.get(loop.binding, 1) * loop.extent
     assert (extents["grid"], extents["thread"]) == (kernel.blocks, kernel.threads)
-    assert "sched.keep" in kernel.schedule and "sched.load" not in kernel.schedule
+    assert "for row" in kernel.schedule and "sched.load" not in kernel.schedule
     assert kernel.registers == compile_source(kernel.plain_source, 90).registers
     assert kernel.shared_bytes > 0 and kernel.local_bytes == 0
     assert kernel.bytes_moved == kernel.floor_bytes == 2 * BIG_BYTES

@@ -144,14 +144,14 @@ sched.kernel @k(%x: f32[m, n]) over [i = m, r = n] {
   %d = fusion.sub %v, %s : f32
   sched.store %d, %x at i*n + r
   sched.loops [i: grid, r: serial]
-  sched.keep %v in registers
+  sched.place %v in registers for row
 }
 
 // -----
-// CHECK: error: sched.keep: expected one of registers, shared
+// CHECK: error: sched.place: expected one of registers, shared
 sched.kernel @k(%x: f32[m, n]) over [i = m, r = n] {
   %v = sched.load %x at i*n + r : f32
-  sched.keep %v in cache
+  sched.place %v in cache for row
 }
 
 // -----
@@ -161,7 +161,7 @@ sched.kernel @k(%x: f32[m, n]) over [i = m, r = n] {
   sched.bound i to 4
   sched.bound r to 8
   sched.loops [i: unroll, r: thread]
-  sched.exchange %v loops [r: unroll, i: thread]
+  sched.place %v in shared for iteration by [r: unroll, i: thread]
 }
 
 // -----
@@ -204,13 +204,13 @@ sched.kernel @k() over [i = 1024] {
 }
 
 // -----
-// CHECK: error: sched.kernel: a value is kept, copied or exchanged twice
+// CHECK: error: sched.kernel: a value is placed twice
 sched.kernel @k(%x: f32[32]) over [r = 32] {
   %v = sched.load %x at r : f32
   %s = sched.reduce sum %v over [r] : f32
   sched.loops [r: thread]
-  sched.keep %v in registers
-  sched.stage %v
+  sched.place %v in registers for row
+  sched.place %v in shared for iteration
 }
 
 // -----
@@ -220,7 +220,7 @@ sched.kernel @k(%x: f32[32]) over [r = 32] {
   %s = sched.reduce sum %v over [r] : f32
   %t = fusion.neg %s : f32
   sched.loops [r: grid]
-  sched.stage %t
+  sched.place %t in shared for iteration
 }
 
 // -----

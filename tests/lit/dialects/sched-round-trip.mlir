@@ -29,7 +29,7 @@ builtin.module {
     sched.split packs by 32 into [turns, t]
     sched.bound turns to 2
     sched.loops [i: grid, t: thread, turns: unroll, lane: vector]
-    sched.keep %v in shared
+    sched.place %v in shared for row
     sched.start_early
     sched.occupancy 4
   }
@@ -38,6 +38,6 @@ builtin.module {
     sched.store %v, %y at 32*a + 8*b + j
     sched.merge [a, b] into i
     sched.loops [i: thread, j: thread]
-    sched.exchange %v loops [j: thread, i: thread]
+    sched.place %v in shared for iteration by [j: thread, i: thread]
   }
 }

@@ -10,7 +10,7 @@ sched.kernel @k(%x: f32[64, 8], %y: f32[64, 8]) over [i = 64, j = 8] {
   %v = sched.load %x at i + 64*j : f32
   sched.store %v, %y at 8*i + j
   sched.loops [i: grid, j: thread]
-  sched.buffer %x
+  sched.place %x in shared
 }
 
 // -----
@@ -26,7 +26,7 @@ sched.kernel @k(%x: f32[64, 8], %y: f32[64, 8]) over [i = 64, j = 8] {
   sched.store %v, %y at 8*i + j
   sched.split i by 4 into [high, low]
   sched.loops [low: grid, high: thread, j: thread]
-  sched.buffer %x
+  sched.place %x in shared
 }
 
 // -----
@@ -41,5 +41,5 @@ sched.kernel @k(%x: f32[64, 8], %y: f32[64, 8]) over [i = 64, j = 8] {
   %v = sched.load %x at 8*i + j : f32
   sched.store %v, %y at 8*i + j
   sched.loops [j: grid, i: thread]
-  sched.buffer %x
+  sched.place %x in shared
 }

@@ -15,5 +15,5 @@ sched.kernel @transpose(%x: f32[16, 16], %y: f32[16, 16]) over [i = 16, j = 16] 
   sched.split i by 4 into [i_packs, i_lane]
   sched.split j by 4 into [j_packs, j_lane]
   sched.loops [i_packs: thread, i_lane: thread, j_packs: thread, j_lane: vector]
-  sched.exchange %v loops [j_packs: thread, j_lane: thread, i_packs: thread, i_lane: vector]
+  sched.place %v in shared for iteration by [j_packs: thread, j_lane: thread, i_packs: thread, i_lane: vector]
 }

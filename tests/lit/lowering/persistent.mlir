@@ -17,7 +17,7 @@ sched.kernel @registers(%x: bf16[512], %y: f32[512]) over [r = 512] {
   sched.split r by 8 into [packs, lane]
   sched.split packs by 32 into [turns, t]
   sched.loops [t: thread, turns: unroll, lane: vector]
-  sched.keep %v in registers
+  sched.place %v in registers for row
 }
 
 // CHECK:      %[[HELD:.*]] = cuda.shared 0 : memref<64xvector<8xbf16>
@@ -34,7 +34,7 @@ sched.kernel @shared(%x: bf16[512], %y: f32[512]) over [r = 512] {
   sched.split r by 8 into [packs, lane]
   sched.split packs by 32 into [turns, t]
   sched.loops [t: thread, turns: unroll, lane: vector]
-  sched.keep %v in shared
+  sched.place %v in shared for row
 }
 
 // CHECK:      vector.load %x[

@@ -28,5 +28,5 @@ sched.kernel @greedy(%x: f32[32], %y: f32[32]) over [r = 32] {
   %p = fusion.div %v, %sum : f32
   sched.store %p, %y at r
   sched.loops [r: thread]
-  sched.keep %v in shared
+  sched.place %v in shared for row
 }

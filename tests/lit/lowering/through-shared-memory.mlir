@@ -20,8 +20,8 @@ sched.kernel @buffered(%x: bf16[m, 7], %y: bf16[m, 7]) over [i = m, j = 7] {
   sched.store %v, %y at 7*i + j
   sched.split i by 32 into [blocks, rows]
   sched.loops [blocks: grid, rows: thread, j: unroll]
-  sched.buffer %x
-  sched.buffer %y
+  sched.place %x in shared
+  sched.place %y in shared
 }
 
 // -----
@@ -54,8 +54,8 @@ sched.kernel @parts(%x: bf16[m, 3], %y: bf16[m, 5], %z: f32[8]) over [i = m, j =
   sched.split i by 8 into [turns, rows]
   sched.split turns by 4 into [rounds, batch]
   sched.loops [rows: thread, j: thread, rounds: serial, batch: serial]
-  sched.buffer %x
-  sched.buffer %y
+  sched.place %x in shared
+  sched.place %y in shared
 }
 
 // -----

@@ -9,7 +9,7 @@
 // CHECK:        [[X:%\w+]] = sched.load %x
 // CHECK:        sched.bound r to 100
 // CHECK-NEXT:   sched.loops [i: grid, r: thread]
-// CHECK-NEXT:   sched.keep [[X]] in shared
+// CHECK-NEXT:   sched.place [[X]] in shared for row
 fusion.hint [m = 8, n = 100]
 fusion.func @centered(%x: f32[m, n]) -> (f32[m, n]) {
   %s = fusion.sum %x dims [1] : f32[m]
@@ -17,7 +17,7 @@ fusion.func @centered(%x: f32[m, n]) -> (f32[m, n]) {
   %y = fusion.sub %x, %b : f32[m, n]
   sched.space %x over [row, column]
   sched.loops [row: grid, column: thread]
-  sched.keep %x in shared
+  sched.place %x in shared for row
   fusion.return %y
 }
 
@@ -28,7 +28,7 @@ fusion.func @centered(%x: f32[m, n]) -> (f32[m, n]) {
 // CHECK-NOT:    sched.merge
 // CHECK:        sched.split i by 32 into [turn, lane]
 // CHECK-NEXT:   sched.loops [lane: thread, turn: serial]
-// CHECK-NEXT:   sched.stage [[X]]
+// CHECK-NEXT:   sched.place [[X]] in shared for iteration
 fusion.hint [m = 100, n = 1]
 fusion.func @negated(%x: f32[m, n]) -> (f32[m, n]) {
   %y = fusion.neg %x : f32[m, n]
@@ -36,7 +36,7 @@ fusion.func @negated(%x: f32[m, n]) -> (f32[m, n]) {
   sched.merge [a, b] into ab
   sched.split ab by 32 into [turn, lane]
   sched.loops [lane: thread, turn: serial]
-  sched.keep %x in shared
+  sched.place %x in shared for row
   fusion.return %y
 }
 

@@ -34,12 +34,12 @@ fusion.func @main(%x: f32[4, 4]) -> (f32[4, 4]) {
 }
 
 // -----
-// CHECK: error: {{.*}}only a kernel can have a sched.buffer
+// CHECK: error: {{.*}}a graph places a tensor for a row, or by other loops
 fusion.func @main(%x: f32[4]) -> (f32[4]) {
   %y = fusion.neg %x : f32[4]
   sched.space %y over [i]
   sched.loops [i: grid]
-  sched.buffer %x
+  sched.place %x in shared
   fusion.return %y
 }
 

@@ -9,7 +9,7 @@ sched.kernel @elementwise(%x: f32[4194304], %y: f32[4194304]) over [i = 4194304]
 }
 
 // CHECK: @crossing({{.*}} scheduler transpose {
-// CHECK:   sched.exchange %v
+// CHECK:   sched.place %v in shared for iteration by
 sched.kernel @crossing(%x: f32[2048, 2048], %y: f32[2048, 2048]) over [i = 2048, j = 2048] {
   %v = sched.load %x at i + 2048*j : f32
   sched.store %v, %y at 2048*i + j
@@ -17,7 +17,7 @@ sched.kernel @crossing(%x: f32[2048, 2048], %y: f32[2048, 2048]) over [i = 2048,
 
 // CHECK: @row_sums({{.*}} scheduler inner_reduction {
 // CHECK:   sched.loops [i{{\w*}}: grid, {{.*}}r{{\w*}}: thread, {{.*}}r{{\w*}}: vector]
-// CHECK-NOT: sched.keep
+// CHECK-NOT: sched.place
 sched.kernel @row_sums(%x: f32[8192, 1024], %y: f32[8192]) over [i = 8192, r = 1024] {
   %v = sched.load %x at 1024*i + r : f32
   %sum = sched.reduce sum %v over [r] : f32
@@ -42,7 +42,7 @@ sched.kernel @column_sums(%x: f32[65536, 1024], %y: f32[1024]) over [r = 65536, 
 }
 
 // CHECK: @normalize({{.*}} scheduler inner_persistent {
-// CHECK:   sched.keep %v in
+// CHECK:   sched.place %v in {{[a-z]+}} for row
 sched.kernel @normalize(%x: f32[8192, 1024], %y: f32[8192, 1024]) over [i = 8192, r = 1024] {
   %v = sched.load %x at 1024*i + r : f32
   %sum = sched.reduce sum %v over [r] : f32
@@ -61,7 +61,7 @@ sched.kernel @normalize_wide(%x: f32[512, 131072], %y: f32[512, 131072]) over [i
 
 // CHECK: @normalize_huge({{.*}} scheduler inner_reread {
 // CHECK:   sched.loops [{{.*}}r{{\w*}}: serial
-// CHECK-NOT: sched.keep
+// CHECK-NOT: sched.place
 sched.kernel @normalize_huge(%x: f32[64, 8000000], %y: f32[64, 8000000]) over [i = 64, r = 8000000] {
   %v = sched.load %x at 8000000*i + r : f32
   %sum = sched.reduce sum %v over [r] : f32
