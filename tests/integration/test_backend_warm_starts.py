@@ -97,6 +97,20 @@ def attend(x):
     return F.scaled_dot_product_attention(x, x, x)
 
 
+def attend_causally(q, kv):
+    mask = torch.ones(4, 4, dtype=torch.bool, device=DEVICE).tril()
+    kv = kv[:, :, None].expand(1, 1, 2, 4, 8).reshape(q.shape)
+    return F.scaled_dot_product_attention(q, kv, kv, mask)
+
+
+def test_a_graph_whose_attention_was_simplified_starts_warm():
+    inputs = [randn(1, 2, 4, 8).bfloat16(), randn(1, 1, 4, 8).bfloat16()]
+    for expected_hits in (0, 1):
+        restart()
+        assert_close(compiled(attend_causally)(*inputs), attend_causally(*inputs))
+        assert hits() == expected_hits
+
+
 def test_what_tracing_depends_on_is_in_the_key(monkeypatch):
     memory = randn(65)
 

@@ -135,9 +135,11 @@ def _keep_layout(node: fx.Node) -> None:
     """Each kernel lays its result out in its own way, and the program may go on to `view` it."""
     graph, strides, users = node.graph, example_of(node).stride(), list(node.users)
     order = sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
+    # A method of a node without an example would keep the graph out of AOTAutograd's cache.
     with graph.inserting_before(node.next):
-        dense = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))
-        result = graph.call_method("permute", (dense, [*map(order.index, range(len(order)))]))
+        ordered = graph.call_function(torch.permute, (node, order))
+        dense = graph.call_function(torch.ops.aten.contiguous.default, (ordered,))
+        result = graph.call_function(torch.permute, (dense, [*map(order.index, range(len(order)))]))
     result.meta = dict(node.meta)
     for user in users:
         user.replace_input_with(node, result)
