@@ -29,6 +29,7 @@ from fuser.frontend.torch_backend.stored_graphs import CompiledGraph, StoredGrap
 from fuser.runtime.common import torch_private
 from fuser.runtime.common.diagnostics import trace, traced
 from fuser.runtime.common.ir_lock import garbage_collector_paused
+from fuser.runtime.common.stack import with_room_for_frames
 from fuser.runtime.compile import disk_cache, workers
 from fuser.runtime.launch.overlap import InputsOverlap
 
@@ -44,6 +45,7 @@ _AOT_SETTINGS = {
 }
 
 
+@with_room_for_frames
 def compile_for_dynamo(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -116,7 +115,7 @@ class Runner:
         plan = partial(self.program.plan, inputs, self.device, for_gpu=self.device.type == "cuda")
         if workers.are_ready():
             # The first call meets any error again, and reports it.
-            threading.Thread(target=_ignoring_errors(plan), name="fuser-planner").start()
+            workers.in_background(_ignoring_errors(plan))
         else:
             self._surviving(plan)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from math import gcd
 
 from xdsl.dialects.builtin import ModuleOp
@@ -17,10 +18,12 @@ from fuser.dialects.fusion.program import HintOp, entry_of
 from fuser.dialects.sched.device import DeviceSpec, DeviceSpecOp
 from fuser.dialects.text import IRError, make_context, verify
 from fuser.lowering.pipeline import FusionToGpuPass
+from fuser.passes.kernels.form_kernels import FormKernelsPass
 from fuser.passes.pipeline import graph_passes
 from fuser.passes.products.fuse import check_mode
 from fuser.runtime.common.diagnostics import Dump, leaving_repro, traced
 from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.common.stack import with_room_for_frames
 from fuser.runtime.compile.plan import Plan
 from fuser.runtime.compile.reading import abstract_plan_of, plan_of
 
@@ -75,6 +78,12 @@ def specialize(
         return module
 
 
+def early_passes(passes: Iterable[ModulePass]) -> list[ModulePass]:
+    """Up to those that see one kernel at a time."""
+    return list(takewhile(lambda each: not isinstance(each, FormKernelsPass), passes))
+
+
+@with_room_for_frames
 def run_passes(
     module: ModuleOp, passes: Sequence[ModulePass], options: Options, dump: Dump | None = None
 ) -> ModuleOp:

@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import takewhile
 
 from xdsl.dialects.builtin import ModuleOp
 
 from fuser.passes.analysis.facts import Facts
-from fuser.passes.kernels.form_kernels import FormKernelsPass
 from fuser.passes.segmentation.segment import SegmentPass
 from fuser.runtime.common.counters import COUNTERS
 from fuser.runtime.common.diagnostics import Dump, InternalError, dump_root, leaving_repro, traced
-from fuser.runtime.common.forking import free_after_fork
 from fuser.runtime.common.ir_lock import working_on_ir
+from fuser.runtime.common.stack import with_room_for_frames
 from fuser.runtime.compile import workers
-from fuser.runtime.compile.compiler import Options, run_passes
+from fuser.runtime.compile.compiler import Options, early_passes, run_passes
 from fuser.runtime.compile.identity import digest
 from fuser.runtime.compile.plan import Hint, Plan
 from fuser.runtime.compile.reading import plan_of
 from fuser.runtime.compile.segments import Build, Recover, can_link, compile_and_link
 
-_compiling_here = free_after_fork(threading.Lock())
 
-
+@with_room_for_frames
 def compile_plan(
     source: Callable[[], ModuleOp],
     options: Options,
@@ -36,20 +32,13 @@ def compile_plan(
 ) -> Plan:
     """`source` gives a fresh module each time, since a repro needs one that no pass saw."""
     start = time.perf_counter()
-    is_alone = _compiling_here.acquire(blocking=False)
     try:
-        compilation = _Compilation(source, options)
-        # Threads would take turns, so a model's backward graph is better off in another process.
-        plan = None if is_alone else compilation.run_in_a_worker(build)
-        plan = plan or compilation.run(build, recover)
+        plan = _Compilation(source, options).run(build, recover)
     except InternalError:
         if not recover:
             raise
         # The crash may have been a trial's. The segment that is to blame then fails by itself.
         plan = _Compilation(source, options, survives_trials=True).run(build, recover)
-    finally:
-        if is_alone:
-            _compiling_here.release()
     COUNTERS.compiles += 1
     COUNTERS.compile_seconds += time.perf_counter() - start
     return plan
@@ -74,13 +63,12 @@ class _Compilation:
                 self._dump = Dump(folder, text, self._spec)
         if survives_trials:
             passes = [SegmentPass(True) if isinstance(p, SegmentPass) else p for p in passes]
-        self._early = list(takewhile(lambda each: not isinstance(each, FormKernelsPass), passes))
+        self._early = early_passes(passes)
         self._late = passes[len(self._early) :]
 
     def run(self, build: Build | None, recover: Recover | None) -> Plan:
+        self._run_early_passes()
         module, options, dump = self._module, self._options, self._dump
-        with self._leaving_repro():
-            run_passes(module, self._early, options, dump)
         if can_link(module):
             plan = compile_and_link(module, options, build, recover)
             if dump and not plan.has_fallbacks:  # it shows the later levels of the whole module
@@ -92,14 +80,14 @@ class _Compilation:
                 dump.write(f"{kernel.name}.cu", kernel.source)
         return replace(plan, hints=self._hints)
 
-    def run_in_a_worker(self, build: Build | None) -> Plan | None:
-        """None if there is no worker, or on any failure, which `run` then traces to its segment."""
-        with working_on_ir():
-            job = None if self._dump else workers.submit(self._module, self._options)
-        if (plan := job.result() if job else None) is None:
-            return None
-        has_failed = build and any(binary.exception() for binary in build(plan.kernels))
-        return None if has_failed else replace(plan, hints=self._hints)
+    def _run_early_passes(self) -> None:
+        # A thread in the background would only take turns with the one that is tracing.
+        is_delegated = workers.is_in_background() and not self._dump
+        if is_delegated and (segmented := workers.segment(self._module, self._options)):
+            self._module = segmented
+            return
+        with self._leaving_repro():
+            run_passes(self._module, self._early, self._options, self._dump)
 
     def _lower_whole(self) -> Plan:
         with working_on_ir(), self._leaving_repro():

@@ -101,7 +101,7 @@ class _Part:
         with _lock:
             kept = list(_compiled.get(self._key, ()))
         self._known = next((plan for plan in kept if _holds(plan, facts)), None)
-        self._job = None if self._known else workers.submit(module, options)
+        self._job = None if self._known else workers.start_lowering(module, options)
         if self._job:
             self._job.add_done_callback(self._start_binaries)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -12,7 +11,6 @@ from fuser.dialects.fusion.program import entry_of, functions_of
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.passes.analysis.facts import Facts, state_requirements
 from fuser.passes.extensions.registry import apply_extensions
-from fuser.passes.kernels.form_kernels import FormKernelsPass
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.common.limits import check_limits
 from fuser.runtime.common.signature import bind
@@ -75,9 +73,8 @@ class Definition:
 
     def segment(self, module: ModuleOp) -> ModuleOp:
         """Runs the passes up to those that see one kernel at a time."""
-        passes = self.options.pipeline.passes(module)
-        early = takewhile(lambda each: not isinstance(each, FormKernelsPass), passes)
-        return compiler.run_passes(module, list(early), self.options)
+        early = compiler.early_passes(self.options.pipeline.passes(module))
+        return compiler.run_passes(module, early, self.options)
 
     def lower(self, module: ModuleOp) -> ModuleOp:
         return compiler.run_passes(module, self.options.pipeline.passes(module), self.options)

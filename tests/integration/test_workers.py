@@ -7,12 +7,14 @@ import torch
 from support import DEVICE, randn
 from support.backend import (
     assert_like_eager,
+    compiled,
     fresh_dynamo,  # noqa: F401
 )
 
 import fuser
 from fuser.runtime.compile import driver, segments, workers
 from fuser.runtime.compile.compiler import run_passes
+from fuser.runtime.program import _programs
 
 
 @pytest.fixture
@@ -32,6 +34,7 @@ def worker(monkeypatch):
 def test_a_worker_runs_the_passes_and_its_death_loses_nothing(worker, monkeypatch):
     local, lower = [], segments.lower
     monkeypatch.setattr(segments, "lower", lambda *a: local.append(a) or lower(*a))
+    monkeypatch.setattr(driver, "run_passes", lambda *a: local.append(a) or run_passes(*a))
     rows, before = torch.tensor([3, 0, 1], device=DEVICE), fuser.stats().compiles
 
     def function(x):
@@ -40,11 +43,19 @@ def test_a_worker_runs_the_passes_and_its_death_loses_nothing(worker, monkeypatc
     assert_like_eager(function, [randn(7, 7)])
     assert fuser.stats().compiles > before and not local
 
-    with driver._compiling_here:  # as if by another thread
-        monkeypatch.setattr(driver, "run_passes", None)
-        assert_like_eager(function, [randn(8, 8)])
-        monkeypatch.setattr(driver, "run_passes", run_passes)
-
     worker.kill()
     assert_like_eager(function, [randn(9, 9)])
     assert local and not workers.are_ready()
+
+
+def test_kernels_from_a_worker_keep_their_lines(worker):
+    def model(x):
+        y = (x * 0.8125).exp()
+        return y.sum(1)
+
+    earlier = set(_programs)
+    compiled(model)(randn(8, 32))
+    (program,) = (each for each in set(_programs) - earlier if each.plans)
+    places = program.lines.places_in(program.plans[0].kernels[0]).values()
+    first = model.__code__.co_firstlineno
+    assert {where.line for where in places if where} == {first + 1, first + 2}
