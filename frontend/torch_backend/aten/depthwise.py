@@ -6,11 +6,11 @@ limit. Both gradients read the same taps of the result's gradient, so one kernel
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import product, starmap
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
@@ -23,13 +23,14 @@ from fuser.frontend.torch_backend.aten import results
 from fuser.frontend.torch_backend.aten.nodes import readers_of, source_of
 from fuser.frontend.torch_backend.aten.rules import RULES, Result, overloads, refuse_if, rule
 from fuser.frontend.torch_backend.aten.taps import (
+    Slide,
     Tap,
     Walk,
     all_of,
-    constants,
     is_at_most,
     read,
     rounded_to,
+    slides,
     sum_where,
     zero_unless,
 )
@@ -73,19 +74,12 @@ def _objection(node: Node) -> str | None:
     return None
 
 
-class _Axis(NamedTuple):
-    dim: int
-    length: int
-    stride: int
-    padding: int
-    dilation: int
-
-
-def _axes(weight: Value, *settings: Sequence[Any]) -> list[_Axis]:
-    rank = weight.rank - 2
-    given = zip((weight.shape[2:], *settings), (1, 1, 0, 1))
-    columns = (constants(numbers, rank, least) for numbers, least in given)
-    return [_Axis(dim, *row) for dim, row in enumerate(zip(*columns), 2)]
+def _each_tap(
+    taps: Callable[[int, Slide], Iterator[tuple[Tap, Value | None]]], weight: Value, *settings: Any
+) -> Iterator[Iterator[Any]]:
+    """For each element of the filter, its taps along all dimensions, and their conditions."""
+    each = enumerate(slides(weight.rank - 2, weight.shape[2:], *settings), 2)
+    return (zip(*chosen) for chosen in product(*starmap(taps, each)))
 
 
 def _stored_in(x: Value, order: Sequence[int]) -> Value:
@@ -112,13 +106,13 @@ def _convolution(out: Result, x: Value, weight: Value, bias: Value | None, *args
     refuse_if(bias is not None and bias.dtype is not x.dtype, "its bias has another dtype")
     x = x.rounded()
 
-    def taps(axis: _Axis) -> Iterator[tuple[Tap, Value | None]]:
-        for n in range(axis.length):
-            walk = Walk.of(n * axis.dilation - axis.padding, axis.stride)
-            count = out.shape[axis.dim]
-            yield Tap(walk, axis.dim, count), walk.is_inside(x, axis.dim, count)
+    def taps(dim: int, slide: Slide) -> Iterator[tuple[Tap, Value | None]]:
+        for n in range(slide.length):
+            walk = Walk.of(n * slide.dilation - slide.padding, slide.stride)
+            count = out.shape[dim]
+            yield Tap(walk, dim, count), walk.is_inside(x, dim, count)
 
-    each_tap = (zip(*each) for each in product(*map(taps, _axes(weight, *args[:3]))))
+    each_tap = _each_tap(taps, weight, *args[:3])
     weights = _weights(weight.rounded(), _memory_order(out.examples[0]))
     total = sum_where(
         (all_of(inside), read(x, where) * factor)
@@ -136,19 +130,19 @@ def _convolution_backward(
     # A kernel that reduces cannot also transpose.
     grad = grad.rounded() if grad_order[-1:] == order[-1:] else _stored_in(grad, order)
 
-    def taps(axis: _Axis) -> Iterator[tuple[Tap, Value | None]]:
+    def taps(dim: int, slide: Slide) -> Iterator[tuple[Tap, Value | None]]:
         """The window that reads an element with tap `n`, if there is one."""
-        dim, size = axis.dim, x.shape[axis.dim]
-        for n in range(axis.length):
-            shift = axis.padding - n * axis.dilation - skipped[dim] * axis.stride
-            walk = Walk.of(shift, 1, axis.stride)
+        size = x.shape[dim]
+        for n in range(slide.length):
+            shift = slide.padding - n * slide.dilation - skipped[dim] * slide.stride
+            walk = Walk.of(shift, 1, slide.stride)
             conditions = [walk.is_inside(grad, dim, size)]
-            if axis.stride > 1:
-                starts = walk.positions(x, dim, size) * axis.stride
+            if slide.stride > 1:
+                starts = walk.positions(x, dim, size) * slide.stride
                 conditions.append(starts.eq(x.positions(dim) + shift))
             yield Tap(walk, dim, size), all_of(conditions)
 
-    each_tap = (zip(*each) for each in product(*map(taps, _axes(weight, *args[:3]))))
+    each_tap = _each_tap(taps, weight, *args[:3])
     tapped = [(all_of(conditions), read(grad, where)) for where, conditions in each_tap]
     weights = _weights(weight.rounded(), order)
     of_input = sum_where((counts, each * w) for (counts, each), w in zip(tapped, weights))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fuser.dialects.common.expr import Expr
 from fuser.dialects.common.tensor import Shape
-from fuser.frontend.torch_backend.aten.taps import Walk, Windows, constants
+from fuser.frontend.torch_backend.aten.taps import Walk, Windows, slides
 
 
 class Axis(NamedTuple):
@@ -31,12 +31,12 @@ def fixed_axes(
     *,
     counts_padding: bool = False,
 ) -> list[Axis]:
-    lengths, steps = constants(kernel, rank, 1), constants(stride or kernel, rank, 1)
-    settings = zip(lengths, steps, constants(padding, rank, 0), constants(dilation, rank, 1))
     axes = []
-    for dim, (length, step, pad, gap) in enumerate(settings, len(shape) - rank):
-        windows = Windows.of(Walk.of(-pad, step), (length - 1) * gap + 1)
-        axes.append(Axis(dim, shape[dim], pooled[dim], windows, gap, pad if counts_padding else 0))
+    each = slides(rank, kernel, stride or kernel, padding, dilation)
+    for dim, slide in enumerate(each, len(shape) - rank):
+        windows = Windows.of(Walk.of(-slide.padding, slide.stride), slide.span)
+        margin = slide.padding if counts_padding else 0
+        axes.append(Axis(dim, shape[dim], pooled[dim], windows, slide.dilation, margin))
     return axes
 
 

@@ -127,6 +127,28 @@ class Windows:
         )
 
 
+class Slide(NamedTuple):
+    """How a window of a fixed length moves along one dimension, in torch's terms."""
+
+    length: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.length - 1) * self.dilation + 1
+
+    def windows(self, size: Expr) -> Expr:
+        return (size + 2 * self.padding - self.span) // self.stride + 1
+
+
+def slides(rank: int, *settings: Sequence[Expr | int]) -> list[Slide]:
+    """From an op's kernel, stride, padding and dilation."""
+    columns = (constants(numbers, rank, least) for numbers, least in zip(settings, (1, 1, 0, 1)))
+    return [Slide(*row) for row in zip(*columns)]
+
+
 class Tap(NamedTuple):
     """Along one dimension."""
 
