@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -23,17 +24,15 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion import ops
-from fuser.dialects.fusion.elementwise import Promotion
 from fuser.dialects.fusion.program import FuncOp
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.instructions import instructions_of
 from fuser.passes.graph.graph_pass import GraphPass
 
 # A data-centre GPU issues about this many instructions in the time that it moves a byte.
 _INSTRUCTIONS_PER_BYTE = 10
 # This bounds the length of a kernel, even if no element is computed twice.
 _MAX_UNROLLED_INSTRUCTIONS = 512
-_FUNCTION_INSTRUCTIONS = 12
-_INSTRUCTIONS = {"div": 8, "fmod": 20, "philox": 60, "pow": 40, "remainder": 20, "silu": 12}
 
 
 @dataclass(frozen=True)
@@ -112,8 +111,7 @@ def _cost(value: SSAValue, tapped: dict[SSAValue, int]) -> int:
 
 def _instructions(op: Operation) -> int:
     if isinstance(op, ops.ElementwiseOp):
-        usual = _FUNCTION_INSTRUCTIONS if op.ROW.promotion is Promotion.FLOAT else 1
-        return _INSTRUCTIONS.get(op.ROW.name, usual)
+        return ceil(instructions_of(op))
     return not isinstance(op, ops.ViewOp | ops.CopyOp)
 
 

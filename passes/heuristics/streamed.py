@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from math import ceil
 
 from xdsl.ir import Operation
 
@@ -11,11 +12,11 @@ from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CastOp, ElementwiseOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp
 from fuser.dialects.sched.dataflow import Axes, producer
+from fuser.passes.analysis.instructions import instructions_of
 from fuser.passes.heuristics.problem import Problem
 from fuser.passes.heuristics.tiling import Dimension
 
 _MAX_PACKED = 16
-_DEAR_INSTRUCTIONS = 12
 
 
 class StreamedProduct:
@@ -114,8 +115,8 @@ class StreamedProduct:
 
 
 def _instructions(op: Operation) -> int:
-    if isinstance(op, ElementwiseOp) and op.ROW.name not in ("add", "sub", "mul", "neg"):
-        return _DEAR_INSTRUCTIONS
+    if isinstance(op, ElementwiseOp):
+        return ceil(instructions_of(op))
     if isinstance(op, CastOp):
         return int(not isinstance(op.input.owner, LoadOp))  # any factor is widened
-    return int(isinstance(op, ElementwiseOp | ReduceOp))
+    return int(isinstance(op, ReduceOp))

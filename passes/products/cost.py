@@ -18,6 +18,7 @@ from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.prologues import prologue_of
 from fuser.dialects.sched.tensor_cores import SLAB, step_of
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.analysis.instructions import instructions_of
 from fuser.passes.products.calls import LibraryProduct
 from fuser.passes.products.outline import Candidate
 from fuser.passes.products.problem import ProductProblem
@@ -72,22 +73,6 @@ class Rates:
 
 H100 = Rates()
 
-# The instructions of an op for each element, where that is not about 20.
-_INSTRUCTIONS = {
-    name: count
-    for count, names in {
-        0.0: "abs neg",
-        0.75: "add sub mul",  # some pairs become one fused multiply-add
-        1.0: "relu minimum maximum eq ne lt le gt ge bitwise_and bitwise_or",
-        2.0: "bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift",
-        6.0: "exp exp2 rsqrt reciprocal div",
-        11.0: "sigmoid silu tanh",
-        13.0: "erf",
-        100.0: "philox",
-    }.items()
-    for name in names.split()
-}
-_DEAR_INSTRUCTIONS = 20.0
 # Without TMA, a warp touches 16 bytes in each of 8 rows. Unless it is an aligned load, that
 # takes as long as many instructions.
 _PAIRED_ACCESS, _SINGLE_ACCESS = 85.0, 210.0
@@ -229,8 +214,7 @@ class Estimate:
     def _instructions_of(self, op: Operation) -> float:
         match op:
             case ElementwiseOp():
-                is_wide = op.type.dtype.itemsize > 4 and op.type.dtype.is_float
-                return _INSTRUCTIONS.get(op.ROW.name, _DEAR_INSTRUCTIONS) * (4 if is_wide else 1)
+                return instructions_of(op)
             case LoadOp() | StoreOp():
                 is_by_tma = op in self._problem.by_tma and isinstance(op, StoreOp)
                 if is_by_tma or op in self._tiling.tile_loads:
