@@ -10,6 +10,7 @@ the table here.
 
 import argparse
 import re
+import time
 import warnings
 from functools import partial
 
@@ -22,7 +23,7 @@ from fuser.frontend.torch_backend.aten import decompositions
 from fuser.frontend.torch_backend.aten.rules import RULES
 
 LIMIT = 1.1
-HOST_SECONDS = 2e-3
+FUSER = partial(torch.compile, backend="fuser", dynamic=False, options={"strict": True})
 
 
 class Inputs:
@@ -191,8 +192,8 @@ def first_result(function, *inputs):
     return result[0] if isinstance(result, tuple) else result
 
 
-def timer(compiler, function, inputs):
-    """Compiles, and gives a function that measures microseconds."""
+def step_of(compiler, function, inputs):
+    """Compiles, and gives a function that runs forward and, if there is a gradient, backward."""
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     function = partial(first_result, function)
     if function(*inputs).requires_grad:
@@ -200,7 +201,21 @@ def timer(compiler, function, inputs):
     else:
         step = inference(compiler, function, *(x.detach() for x in inputs)).step
     step()
-    return lambda: 1e6 * device_seconds(step, calls=1, host_seconds=HOST_SECONDS)
+    return step
+
+
+def microseconds(step):
+    start = time.perf_counter()
+    step()
+    return 1e6 * device_seconds(step, calls=1, host_seconds=time.perf_counter() - start)
+
+
+def compare(eager, fused):
+    """The times of two steps. A loss is timed again, since the GPU may have had other work."""
+    theirs, ours = microseconds(eager), microseconds(fused)
+    if ours > LIMIT * theirs:
+        ours = min(ours, microseconds(fused), microseconds(fused))
+    return theirs, ours
 
 
 def main():
@@ -216,19 +231,15 @@ def main():
     first, step = map(int, args.share.split("/"))
     chosen = [case for case in cases if re.search(args.only, " ".join(case))][first::step]
     make, losses = Inputs(getattr(torch, args.dtype), args.odd), 0
-    ours = partial(torch.compile, backend="fuser", dynamic=False, options={"strict": True})
     print(f"{'op':44}{'eager us':>10}{'fuser us':>10}{'ratio':>7}")
     for name, spelling in chosen:
         torch.compiler.reset()
         function, inputs = table[name][1], make(spelling)
         try:
-            eager = timer(uncompiled, function, inputs)()
+            reference = step_of(uncompiled, function, inputs)
         except RuntimeError:  # Some ops lack a dtype or a gradient.
             continue
-        measure = timer(ours, function, inputs)
-        fused = measure()
-        if fused > LIMIT * eager:  # Another process may have had the GPU meanwhile.
-            fused = min(fused, measure(), measure())
+        eager, fused = compare(reference, step_of(FUSER, function, inputs))
         losses += fused > LIMIT * eager
         print(f"{name:39}{spelling:5}{eager:10.1f}{fused:10.1f}{fused / eager:7.2f}", flush=True)
     print(f"{losses} of {len(chosen)} take over {LIMIT} times eager's time")
