@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from fuser.frontend.torch_backend.compiler import compile_for_dynamo
 from fuser.frontend.torch_backend.options import Options
 
 
@@ -17,7 +18,4 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    # Dynamo imports this package to look the name up, which should not load the compiler.
-    from fuser.frontend.torch_backend.compiler import compile_for_dynamo
-
     return compile_for_dynamo(module, example_inputs, Options.parse(options, mode))
