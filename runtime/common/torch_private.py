@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
@@ -100,7 +101,8 @@ def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, offsets)
 
 
-def cudnn_attention(
+def _attend(
+    kernel: Callable[..., Sequence[Tensor]],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -109,9 +111,12 @@ def cudnn_attention(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    """The kernel behind `scaled_dot_product_attention` on an H100."""
-    attend = torch._scaled_dot_product_cudnn_attention
-    return attend(query, key, value, bias, True, dropout, is_causal, scale=scale)[0]
+    return kernel(query, key, value, bias, True, dropout, is_causal, scale=scale)[0]
+
+
+# The kernels behind `scaled_dot_product_attention` on an H100.
+cudnn_attention = partial(_attend, torch._scaled_dot_product_cudnn_attention)
+efficient_attention = partial(_attend, torch._scaled_dot_product_efficient_attention)
 
 
 def waited_for(tensor: Tensor) -> Tensor:

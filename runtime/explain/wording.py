@@ -47,10 +47,9 @@ def printable(text: str) -> str:
 
 def size(count: int, unit: str = "B") -> str:
     for power, prefix in ((4, "T"), (3, "G"), (2, "M"), (1, "k")):
-        if count >= 0.9995 * 1000**power:
-            value = count / 1000**power
+        if (value := abs(count) / 1000**power) >= 0.9995:
             decimals = 2 if value < 9.995 else 1 if value < 99.95 else 0  # three digits in all
-            return f"{value:.{decimals}f} {prefix}{unit}"
+            return f"{count / 1000**power:.{decimals}f} {prefix}{unit}"
     return f"{count} {unit}"
 
 

@@ -84,6 +84,20 @@ def test_a_report_keeps_what_was_compiled():
         assert_close(run(x), function(x))
 
 
+@pytest.mark.parametrize("key_heads", [8, 2])
+def test_a_learned_bias_is_previewed_on_meta_tensors(key_heads):
+    with torch.device("meta"):
+        shapes = (8, 8, 512, 64), (8, key_heads, 512, 64), (8, 512, 512)
+        inputs = [torch.ones(shape).bfloat16().requires_grad_() for shape in shapes]
+
+    def attend(q, k, bias):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, k, bias, enable_gqa=True)
+
+    forward, backward = fuser.report(attend, *inputs).graphs
+    assert forward.regions and backward.regions
+    assert not [call for call in forward.left_to_aten if "attention" in call.op]
+
+
 def test_a_large_model_is_previewed_on_meta_tensors():
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
     with torch.device("meta"):

@@ -205,6 +205,12 @@ def test_cudnn_attention_on_meta_tensors():
     assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
 
 
+def test_efficient_attention_on_meta_tensors():
+    q, bias = (torch.ones(1, 4, 16, n, device="meta", requires_grad=True) for n in (64, 16))
+    private.efficient_attention(q, q, q, bias, 0.0, False, None).sum().backward()
+    assert (q.grad.shape, bias.grad.shape) == (q.shape, bias.shape)
+
+
 def test_the_timeout_of_a_group():
     timeout = timedelta(seconds=7)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)

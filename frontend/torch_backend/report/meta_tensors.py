@@ -13,10 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fuser.frontend.torch_backend.graphs.attention_calls import simplify_attention
-from fuser.runtime.common.torch_private import cudnn_attention, fake_mode_of_tracing
+from fuser.runtime.common.torch_private import (
+    cudnn_attention,
+    efficient_attention,
+    fake_mode_of_tracing,
+)
 
 
 def without_meta(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
@@ -78,8 +83,16 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """By the kernel that torch takes on an H100."""
     if attn_mask is not None:
         if attn_mask.dtype is torch.bool:
             attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
         attn_mask = attn_mask.expand(*query.shape[:-1], key.shape[-2])
-    return cudnn_attention(query, key, value, attn_mask, dropout_p, is_causal, scale)
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    learns_bias = attn_mask is not None and attn_mask.requires_grad
+    if query.dtype is not torch.float32 and not learns_bias:
+        return cudnn_attention(*arguments, scale)
+    if query.shape[1] == key.shape[1]:
+        return efficient_attention(*arguments, scale)
+    with sdpa_kernel(SDPBackend.MATH):
+        return scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
