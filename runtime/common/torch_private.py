@@ -102,7 +102,7 @@ def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _attend(
-    kernel: Callable[..., Sequence[Tensor]],
+    kernel: Callable[..., Any],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -111,7 +111,8 @@ def _attend(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    return kernel(query, key, value, bias, True, dropout, is_causal, scale=scale)[0]
+    result: Tensor = kernel(query, key, value, bias, True, dropout, is_causal, scale=scale)[0]
+    return result
 
 
 # The kernels behind `scaled_dot_product_attention` on an H100.
