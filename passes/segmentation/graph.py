@@ -19,9 +19,12 @@ from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.ops import BoundaryOp, CatOp, CopyOp, GraphOp
 from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.sched.dataflow import producer
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.chains import schedule as chains
+from fuser.passes.chains.lookups import shared_lookups
+from fuser.passes.chains.worth import MAX_SCORES
 from fuser.passes.graph.layouts import Layouts
 from fuser.passes.graph.written_memory import first_version
 from fuser.passes.heuristics.choose import objection, reads_rows_again
@@ -31,6 +34,9 @@ from fuser.passes.kernels.build import build_kernel
 from fuser.passes.kernels.chains import needs_chain_body
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.ties import Hazards
+from fuser.passes.products.choose import ranked
+from fuser.passes.products.merge import merge_products
+from fuser.passes.products.problem import ProductProblem, Unsuited
 from fuser.passes.segmentation.old_values import OldValues
 from fuser.passes.segmentation.structure import Structures
 
@@ -181,6 +187,8 @@ class RootedGraph:
         boundaries = {op for op in segment.ops if isinstance(op, BoundaryOp)}
         if any(operand.owner in boundaries for op in segment.ops for operand in op.operands):
             return "a boundary was asked for"
+        if any(shared_lookups(segment.ops, self.facts)):
+            return "each matrix of attention would repeat a lookup"
         layouts = {position: segment.inputs[old] for position, old in overwritten.items()}
         outputs = [(v, layouts.get(n, stored)) for n, (v, stored) in enumerate(segment.outputs)]
         try:
@@ -194,13 +202,32 @@ class RootedGraph:
         if _parameter_count(kernel, self.facts) > MAX_PARAMETERS:
             return "the kernel would have too many parameters"
         if needs_chain_body(segment):
-            return chains.objection(kernel, self.facts)
+            against = chains.objection if chains.is_nested(kernel) else _against_stored_scores
+            return against(kernel, self.facts)
         problem = Problem(kernel, self.facts)
         copies = {op for op in segment.ops if isinstance(op, CopyOp)}
         reads_a_copy = any(operand.owner in copies for op in segment.ops for operand in op.operands)
         if reads_a_copy and repeats_prologue(problem):
             return "one factor of a product would be computed again too often"
         return objection(problem) or problem
+
+
+def _against_stored_scores(kernel: KernelOp, facts: Facts) -> str | None:
+    """They are ordinary products, and all else is their epilogue."""
+    flow = kernel.dataflow()
+    if flow.reduced:
+        return "it would sum its scores in a workspace as large as they are"
+    if len(flow.contractions) > MAX_SCORES:
+        return "it needs too many registers"
+    factors = (producer(each) for op in flow.contractions for each in op.factors)
+    if not all(map(flow.is_plain_load, factors)):
+        return "a factor is computed, and not loaded"
+    merge_products(kernel)
+    try:
+        ranked(ProductProblem(kernel, facts))
+    except Unsuited as reason:
+        return str(reason)
+    return None
 
 
 def _parameter_count(kernel: KernelOp, facts: Facts) -> int:
