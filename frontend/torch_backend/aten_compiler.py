@@ -23,7 +23,7 @@ from fuser.frontend.torch_backend.translation import Translated, translate
 from fuser.frontend.torch_backend.version_checks import VersionCheck
 from fuser.runtime.cache import bundles
 from fuser.runtime.cache.plan_cache import PlanCache
-from fuser.runtime.common import torch_private
+from fuser.runtime.common import torch_caches, torch_private
 from fuser.runtime.common.diagnostics import traced
 from fuser.runtime.common.ir_lock import garbage_collector_paused
 from fuser.runtime.compile import disk_cache
@@ -161,10 +161,10 @@ class AtenCompiler:
         if bundle := self._packed.get(plans.name):
             bundles.unpack(bundle, plans)
         if disk_cache.capacity():
-            for bundle in torch_private.loaded_artifacts(plans.name):
+            for bundle in torch_caches.loaded_artifacts(plans.name):
                 bundles.unpack(bundle, plans)
             pack = partial(bundles.pack, with_binaries=self.home.type == "cuda")
-            torch_private.offer_artifact(plans.name, plans, pack)
+            torch_caches.offer_artifact(plans.name, plans, pack)
 
     def _as_function(self, body: fx.GraphModule) -> Callable[..., Any]:
         """Takes its arguments one by one, and gives its results as the graph's own code would."""

@@ -22,7 +22,7 @@ from fuser.frontend.graph.locations import from_stack_trace
 from fuser.frontend.torch_backend.aten.rules import REGISTERED
 from fuser.frontend.torch_backend.graphs.nodes import SYMBOLIC, attribute_of, hint, is_dense
 from fuser.frontend.torch_backend.options import Options
-from fuser.runtime.common import torch_private
+from fuser.runtime.common import torch_caches, torch_private
 from fuser.runtime.common.torch_private import (
     FakeTensor,
     HigherOrderOperator,
@@ -52,7 +52,7 @@ def objection(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
                 return f"it holds the constant {node.target}"
         elif node.op == "call_function" and not _is_torchs(node.target):
             return f"it calls {node.target}, whose code or gradient may have changed"
-    return next(filter(None, map(torch_private.uncacheable_call, _graphs(module))), None)
+    return next(filter(None, map(torch_caches.uncacheable_call, _graphs(module))), None)
 
 
 def key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
@@ -103,7 +103,7 @@ def _settings_of_torch() -> list[Any]:
         (torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
         (cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
-        torch_private.attention_priorities(),
+        torch_caches.attention_priorities(),
         cuda.matmul.fp32_precision,
     ]
 

@@ -26,7 +26,7 @@ from fuser.frontend.torch_backend.options import Options
 from fuser.frontend.torch_backend.partition import partition
 from fuser.frontend.torch_backend.precompiled import Precompiled
 from fuser.frontend.torch_backend.stored_graphs import CompiledGraph, StoredGraph, compiling_with
-from fuser.runtime.common import torch_private
+from fuser.runtime.common import torch_caches, torch_private
 from fuser.runtime.common.diagnostics import trace, traced
 from fuser.runtime.common.ir_lock import garbage_collector_paused
 from fuser.runtime.common.stack import with_room_for_frames
@@ -49,9 +49,9 @@ _AOT_SETTINGS = {
 def compile_for_dynamo(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
-    compiler, is_saved = Compiler(module, options), torch_private.is_precompiling()
+    compiler, is_saved = Compiler(module, options), torch_caches.is_precompiling()
     if compiler.runs_as_captured:
-        return torch_private.serializable_module(module) if is_saved else module.forward
+        return torch_caches.serializable_module(module) if is_saved else module.forward
     simplify_attention(module)
     views = InputViews.taken_from(module)
     key = _cache_key(module, inputs, options)
@@ -104,7 +104,7 @@ class Compiler(AtenCompiler):
             aten.keeping_ops_whole(),
             # We overwrite no saved tensor, so backward may always keep its graph.
             torch_private.donating_nothing(),
-            torch_private.caching_aot_autograd(module, key),
+            torch_caches.caching_aot_autograd(module, key),
             compiling_with(self.compile_whole),
         ):
             return torch_private.trace_with_aot_autograd(
@@ -153,7 +153,7 @@ class Compiler(AtenCompiler):
             self._prepare(module)
         checks = self._version_checks if kind == "backward" else ()
         stored = StoredGraph.of(module, kind, checks) if is_stored else None  # Compiling edits it.
-        if stored and torch_private.is_precompiling():
+        if stored and torch_caches.is_precompiling():
             stored.restore()  # A file has no way to trace again, so it must fail here if at all.
         return CompiledGraph(self.compile_whole(module, kind, checks), stored)
 

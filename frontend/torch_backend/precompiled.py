@@ -10,9 +10,9 @@ from fuser.frontend.torch_backend.aten_compiler import AtenCompiler, hidden_from
 from fuser.frontend.torch_backend.cache_keys import release
 from fuser.frontend.torch_backend.input_views import InputViews
 from fuser.frontend.torch_backend.stored_graphs import compiling_with
-from fuser.runtime.common import torch_private
+from fuser.runtime.common import torch_caches
 
-_Serializable: Any = torch_private.serializable_class()
+_Serializable: Any = torch_caches.serializable_class()
 
 
 class Precompiled(_Serializable):  # type: ignore[misc]
@@ -42,9 +42,9 @@ class Precompiled(_Serializable):  # type: ignore[misc]
         settings, traced, views = pickle.loads(content)
         compiler = AtenCompiler(*settings)
         with compiling_with(compiler.compile_whole):
-            return cls(torch_private.load_aot_function(traced), compiler, views)
+            return cls(torch_caches.load_aot_function(traced), compiler, views)
 
     def to_bytes(self) -> bytes:
-        compiler, traced = self._compiler, torch_private.save_aot_function(self._traced)
+        compiler, traced = self._compiler, torch_caches.save_aot_function(self._traced)
         settings = compiler.options, compiler.home, compiler.has_subclasses, compiler.packed_plans()
         return b"%s\n%s" % (release().encode(), pickle.dumps((settings, traced, self._views)))

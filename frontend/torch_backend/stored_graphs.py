@@ -18,7 +18,7 @@ from torch import fx
 from fuser.frontend.torch_backend.graphs.nodes import hint, is_dense, value_of
 from fuser.frontend.torch_backend.runner import Boxed
 from fuser.frontend.torch_backend.version_checks import VersionCheck
-from fuser.runtime.common import torch_private
+from fuser.runtime.common import torch_caches, torch_private
 from fuser.runtime.common.diagnostics import trace, traced
 from fuser.runtime.compile.identity import digest
 
@@ -27,7 +27,7 @@ Compile = Callable[[fx.GraphModule, str, Sequence[VersionCheck]], Boxed]
 
 _METADATA = "val", "stack_trace", "custom"  # all that is read after partitioning
 _compile: ContextVar[Compile] = ContextVar("compile")
-_OutputCode: Any = torch_private.output_code_class()
+_OutputCode: Any = torch_caches.output_code_class()
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class StoredGraph:
     def of(cls, module: fx.GraphModule, kind: str, checks: Sequence[VersionCheck]) -> Self | None:
         """None if the graph holds something that cannot be stored."""
         try:
-            pickled = torch_private.pickle_graph(module, _METADATA)
+            pickled = torch_caches.pickle_graph(module, _METADATA)
         except Exception as error:
             trace(f"the {kind} graph cannot be stored: {error!r}")
             return None
@@ -50,7 +50,7 @@ class StoredGraph:
 
     def restore(self) -> fx.GraphModule:
         with traced(f"reading the {self.kind} graph"):
-            module = torch_private.unpickle_graph(self.pickled)
+            module = torch_caches.unpickle_graph(self.pickled)
             if _digest_of_examples(module) != self.examples:
                 raise ValueError(f"torch did not restore the layouts of the {self.kind} graph")
         return module
@@ -73,7 +73,7 @@ class CompiledGraph(_OutputCode):  # type: ignore[misc]
 
     def prepare_for_serialization(self) -> None:
         if self.stored is None:
-            raise torch_private.cache_bypass("fuser cannot store a graph; FUSER_TRACE=1 says why")
+            raise torch_caches.cache_bypass("fuser cannot store a graph; FUSER_TRACE=1 says why")
 
     def post_compile(self, *_: object) -> None:
         assert self.stored is not None

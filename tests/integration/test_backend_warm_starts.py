@@ -93,6 +93,18 @@ def test_a_warm_start_keeps_the_effects_of_ops(capfd):
         assert capfd.readouterr().out == "an effect\n" and hits() == expected_hits
 
 
+def with_constants(x):
+    scales = torch.tensor([2.5, 1.5, 0.5], device=DEVICE)
+    return (x * scales).sin() * torch.tensor(3.0, device=DEVICE)
+
+
+def test_a_graph_whose_backward_has_constants_starts_warm():
+    for expected_hits in (0, 1):
+        restart()
+        assert_like_eager(with_constants, [randn(2, 3)], compiled(with_constants))
+        assert hits() == expected_hits
+
+
 def attend(x):
     return F.scaled_dot_product_attention(x, x, x)
 

@@ -17,19 +17,21 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+from fuser.runtime.common import torch_caches as caches
 from fuser.runtime.common import torch_private as private
 
 aten = torch.ops.aten
 needs_dynamo = pytest.mark.slow
 
 
-def test_each_name_has_a_test():
-    module = ast.parse(inspect.getsource(private))
+@pytest.mark.parametrize("alias", ["private", "caches"])
+def test_each_name_has_a_test(alias):
+    module = ast.parse(inspect.getsource(source := globals()[alias]))
     names = {node.name for node in module.body if isinstance(node, ast.FunctionDef)}
     names |= {node.target.id for node in module.body if isinstance(node, ast.AnnAssign)}
     text = Path(__file__).read_text()
-    public = (name for name in {*names, *private.__all__} if not name.startswith("_"))
-    assert [name for name in public if f"private.{name}" not in text] == []
+    names.update(getattr(source, "__all__", ()))
+    assert [name for name in names if name[0] != "_" and f"{alias}.{name}" not in text] == []
 
 
 def test_classes():
@@ -260,6 +262,7 @@ def test_record_stream_is_watched():
     """In a process of its own, since the op takes only one watcher."""
     script = """
 import torch
+from fuser.runtime.common import torch_caches as caches
 from fuser.runtime.common import torch_private as private
 watcher = private.watch_record_stream(lambda tensor, stream: print(len(tensor), stream.device))
 try:
@@ -485,7 +488,7 @@ def test_pickled_graphs_keep_their_example_values():
     traced = make_fx(function, tracing_mode="symbolic")(torch.ones(3, 4))
     x = traced.graph.find_nodes(op="placeholder")[0]
     x.meta["val"] = next(iter(x.users)).meta["val"]  # a part comes before its whole storage
-    module = private.unpickle_graph(private.pickle_graph(traced, ["val"]))
+    module = caches.unpickle_graph(caches.pickle_graph(traced, ["val"]))
     assert all(node.meta.keys() <= {"val"} for node in module.graph.nodes)
     part, first, sine, second = (node.meta["val"] for node in list(module.graph.nodes)[:-1])
     assert len({*map(private.storage_key, (part, first, second, sine))}) == 2
@@ -503,7 +506,7 @@ def torchs_cache(tmp_path, monkeypatch):
 def negating(error=None):
     """A compiled graph for an entry. It joins `LOADS` if it is loaded."""
 
-    class Negating(private.output_code_class()):
+    class Negating(caches.output_code_class()):
         _time_taken_ns = 0
 
         def __call__(self, args):
@@ -533,7 +536,7 @@ def test_caching_aot_autograd(torchs_cache, monkeypatch):
     def is_hit(key, error=None):
         def backend(module, inputs):
             hooks = {"fw_compiler": lambda *_: negating(error=error)}
-            with private.caching_aot_autograd(module, key):
+            with caches.caching_aot_autograd(module, key):
                 functions.append(private.trace_with_aot_autograd(module, inputs, {}, **hooks))
             return functions[-1]
 
@@ -542,11 +545,11 @@ def test_caching_aot_autograd(torchs_cache, monkeypatch):
         return bool(LOADS)
 
     assert [is_hit(key) for key in ("a", "a", "b", None, None)] == [False, True, *[False] * 3]
-    assert not is_hit("c", private.cache_bypass("no")) and not is_hit("c")
-    saved = private.save_aot_function(functions[0])
-    assert private.load_aot_function(saved)(torch.ones(())) == [-1] and LOADS
+    assert not is_hit("c", caches.cache_bypass("no")) and not is_hit("c")
+    saved = caches.save_aot_function(functions[0])
+    assert caches.load_aot_function(saved)(torch.ones(())) == [-1] and LOADS
     with pytest.raises(RuntimeError, match="cannot be saved"):
-        private.save_aot_function(functions[3])
+        caches.save_aot_function(functions[3])
 
 
 @needs_dynamo
@@ -581,27 +584,27 @@ def test_donating_nothing():
 @needs_dynamo
 def test_precompiling():
     def backend(module, inputs):
-        assert private.is_precompiling()
-        made = private.serializable_module(module)
-        assert isinstance(made, private.serializable_class())
+        assert caches.is_precompiling()
+        made = caches.serializable_module(module)
+        assert isinstance(made, caches.serializable_class())
         return made
 
     with torch._dynamo.config.patch(enable_aot_compile=True):  # It is off in torch 2.11.
         run = torch.compile(lambda x: -x, backend=backend, fullgraph=True)
         assert run.aot_compile(((torch.ones(()),), {}))(torch.ones(())) == -1
-    assert not private.is_precompiling()
+    assert not caches.is_precompiling()
 
 
 @needs_dynamo
 def test_artifacts(torchs_cache):
     alive = torch.ones(())
-    private.offer_artifact("one", alive, lambda x: b"replaced")
-    private.offer_artifact("one", alive, lambda x: b"%d" % x)
+    caches.offer_artifact("one", alive, lambda x: b"replaced")
+    caches.offer_artifact("one", alive, lambda x: b"%d" % x)
     alive += 1
     artifacts, _ = torch.compiler.save_cache_artifacts()
-    assert private.loaded_artifacts("one") == []
+    assert caches.loaded_artifacts("one") == []
     torch.compiler.load_cache_artifacts(artifacts)
-    assert private.loaded_artifacts("one") == [b"2"]
+    assert caches.loaded_artifacts("one") == [b"2"]
 
 
 @needs_dynamo
@@ -611,10 +614,10 @@ def test_uncacheable_call():
         graph.output(graph.call_function(function))
         return fx.GraphModule({}, graph)
 
-    assert private.uncacheable_call(calling(torch.rand)) is None
-    assert "checkpoint" in private.uncacheable_call(calling(torch.utils.checkpoint.checkpoint))
+    assert caches.uncacheable_call(calling(torch.rand)) is None
+    assert "checkpoint" in caches.uncacheable_call(calling(torch.utils.checkpoint.checkpoint))
 
 
 def test_attention_priorities():
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True):
-        assert private.attention_priorities()[0] == int(SDPBackend.CUDNN_ATTENTION)
+        assert caches.attention_priorities()[0] == int(SDPBackend.CUDNN_ATTENTION)
