@@ -9,11 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from fuser.frontend.torch_backend import aten
+from fuser.frontend.torch_backend.graphs.editing import add_node, describe
 from fuser.frontend.torch_backend.graphs.nodes import attribute_of, op_name, value_of
 from fuser.runtime.common import torch_private
-
-# Where a node comes from, on which stream it runs, and whether it is in a checkpoint.
-_INHERITED = "stack_trace", "custom", "recompute", "ac_graph_id"
 
 
 class Writer:
@@ -26,10 +24,7 @@ class Writer:
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         with self.origin.graph.inserting_before(self.origin):
-            node = self.origin.graph.call_function(op, args, kwargs)
-        values, named = fx.map_arg((args, kwargs), value_of)
-        with torch_private.tracing_with(fx.map_arg(self.origin.all_input_nodes, value_of)):
-            return self._mark(node, op(*values, **named))
+            return self._assign(add_node(self.origin, op, *args, **kwargs))
 
     def trace(self, function: Callable[..., Any], *args: fx.Node) -> Any:
         """Adds the ops that `function` runs, and gives nodes for the tensors that it returns."""
@@ -44,15 +39,10 @@ class Writer:
             elif node.op == "call_function":
                 with graph.inserting_before(self.origin):
                     copy = graph.node_copy(node, copies.__getitem__)
-                copy.meta = {}
-                copies[node] = self._mark(copy, value_of(node))
+                copies[node] = self._assign(describe(copy, self.origin, value_of(node)))
         return fx.map_arg(traced.graph.output_node().args[0], copies.__getitem__)
 
-    def _mark(self, node: fx.Node, example: Any) -> fx.Node:
-        node.meta.update(
-            (key, self.origin.meta[key]) for key in _INHERITED if key in self.origin.meta
-        )
-        node.meta["val"] = example
+    def _assign(self, node: fx.Node) -> fx.Node:
         torch_private.assign_to_pass(node, self.is_backward)
         self.written.append(node)
         return node

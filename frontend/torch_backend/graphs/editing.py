@@ -8,14 +8,24 @@ from typing import Any
 from torch.fx import Node, map_arg
 
 from fuser.frontend.torch_backend.graphs.nodes import value_of
+from fuser.runtime.common.torch_private import tracing_with
+
+# These describe the result of one node, and would be wrong on another.
+_OWN_METADATA = "tensor_meta", "unbacked_bindings"
 
 
 def add_node(origin: Node, op: Callable[..., Any], *args: Any, **options: Any) -> Node:
-    """At the graph's insertion point. It does a part of the work of `origin`, and so gets its line,
-    its stream and its marks for the partitioner."""
-    node = origin.graph.call_function(op, args, options)
-    node.meta = origin.meta | {"val": op(*map_arg(args, value_of), **options)}
-    node.meta.pop("tensor_meta", None)
+    """At the graph's insertion point. It does a part of the work of `origin`."""
+    values, named = map_arg((args, options), value_of)
+    with tracing_with([*map(value_of, (origin, *origin.all_input_nodes))]):
+        example = op(*values, **named)
+    return describe(origin.graph.call_function(op, args, options), origin, example)
+
+
+def describe(node: Node, origin: Node, example: Any) -> Node:
+    """Gives a new node the line, the stream and the partitioner's marks of `origin`."""
+    node.meta = {key: value for key, value in origin.meta.items() if key not in _OWN_METADATA}
+    node.meta["val"] = example
     return node
 
 
