@@ -12,11 +12,7 @@ import torch
 from torch import fx
 
 from fuser.frontend.torch_backend import aten, cache_keys, tracing_faults
-from fuser.frontend.torch_backend.aten.convolution_biases import split_convolution_biases
-from fuser.frontend.torch_backend.aten.norm_saves import save_less_for_norms
 from fuser.frontend.torch_backend.aten.random import drawing_as_eager
-from fuser.frontend.torch_backend.aten.stacked_gradients import stack_gradients
-from fuser.frontend.torch_backend.aten.summed_products import find_matrix_products
 from fuser.frontend.torch_backend.aten_compiler import AtenCompiler
 from fuser.frontend.torch_backend.attention import fuse_attention
 from fuser.frontend.torch_backend.graphs.attention_calls import simplify_attention
@@ -131,11 +127,13 @@ class Compiler(AtenCompiler):
         aten.share_random_keys(module.graph)
         aten.spell_combiners(module)
         merge_equal_nodes(module.graph)
-        split_convolution_biases(module.graph)
-        stack_gradients(module.graph)
-        find_matrix_products(module.graph)
+        aten.split_convolution_biases(module.graph)
+        aten.stack_gradients(module.graph)
+        aten.find_matrix_products(module.graph)
         aten.save_less_for_pooling(module.graph)
-        save_less_for_norms(module.graph)
+        aten.save_less_for_norms(module.graph)
+        aten.save_less_of_residuals(module.graph)
+        aten.compute_weight_gradients_first(module.graph)
         fuse_attention(module, self._is_fusible, self.options.matmul)
 
     def _partition(
