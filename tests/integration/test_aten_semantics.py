@@ -236,6 +236,7 @@ def test_a_kernel_gets_a_size_that_its_operand_has_only_in_a_product():
         (lambda x: x.to("meta"), "it copies between devices"),
         (lambda x: x.half().nextafter(x.half()), "narrower than 32 bits"),
         (lambda x: x[2:].slice_scatter(x[:3]).as_strided([2], [1], 0), "as_strided reads"),
+        (lambda x: x.as_strided_scatter(x[:2], [2], [2]), "these strides"),
         (lambda x: x[:: x.shape[0] - 2] * 2, "step is symbolic"),
     ],
 )

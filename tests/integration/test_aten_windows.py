@@ -55,6 +55,15 @@ def test_a_pyramid_at_odd_sizes(is_dynamic):
     assert_like_eager(on_a_cpu, [x if is_dynamic else channels_last(x)], run)
 
 
+def test_global_pooling_of_channels_last_images_leaves_nothing_to_aten():
+    def excite(x):
+        return x * F.adaptive_avg_pool2d(x, 1).sigmoid()
+
+    assert_like_eager(excite, [channels_last(randn(2, 8, 3, 5))])
+    report = fuser.report(excite, meta(8, 64, 28, 28, layout=torch.channels_last))
+    assert all(map(kernels_of, report.graphs))
+
+
 def test_max_pooling_has_torchs_ties_and_nan():
     x = torch.randint(-1, 2, (2, 3, 9, 8), device=DEVICE).float()
     x[0, 0], x[1, :, ::2, ::3] = -math.inf, math.nan

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import ONE, ZERO, Expr, minimum
+from fuser.dialects.common.expr import ONE, ZERO, Expr, minimum, product
+from fuser.dialects.common.tensor import Shape, Tensor
 from fuser.dialects.fusion.values import Operand, Value, where
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.frontend.torch_backend.aten.indexing import (
@@ -58,6 +60,20 @@ def _slice_scatter(
 def _select_scatter(out: Result, x: Value, source: Value, dim: int, index: Expr) -> Value:
     dim = x.dim(dim)
     return _insert(x, out.of(source).unsqueeze(dim), dim, slice_start(index, x.shape[dim]), 1)
+
+
+@rule("as_strided_scatter", takes_complex=True)
+def _as_strided_scatter(
+    out: Result, x: Value, source: Value, size: Shape, stride: Shape, offset: Expr | None
+) -> Value:
+    """The gradient of `as_strided`, which global average pooling uses to change its layout."""
+    steps = zip(size, stride, Tensor(x.dtype, tuple(size)).layout, strict=True)
+    is_in_order = all(length == 1 or step == dense for length, step, dense in steps)
+    is_whole = product(size) == product(x.shape) and offset in (None, 0)
+    is_plain = x.rank == 1 and statically_known_true(out.examples[0].stride(0) == 1)
+    is_plain = is_plain and statically_known_true(out.examples[0].storage_offset() == 0)
+    refuse_if(not (is_in_order and is_whole and is_plain), "no translation for these strides")
+    return out.of(source).reshape(x.shape)
 
 
 def _scatter(x: Value, update: Value, indices: Mapping[int, Value]) -> Value:
