@@ -164,6 +164,8 @@ def expression(op: Operation, args: Sequence[str]) -> str | None:
         )
     if name in ("arith.minsi", "arith.maxsi") and isinstance(type_, IndexType):
         return _TEMPLATES[name].format(*(f"(Index){arg}" for arg in args))
+    if name == "arith.extf" and isa(type_, VectorType):
+        return f"widen_pair<{type_name(type_)}>({listed})"
     if name == "arith.extf" and source in _NARROW:
         return f"widen({listed})"
     if name == "arith.truncf" and type_name(type_) not in ("float", "double"):

@@ -1,14 +1,15 @@
 """The ways in which two elements of a factor of `mma.sync` come to share a register.
 
 Most factors are loaded as 16 bits, or computed in f32 and rounded. That would take too long for
-quantised weights, which are small integers with a scale. Those are decoded two at a time, in 16
-bits. Only the last step rounds, so the result is the same.
+quantised weights, which are small integers or 8-bit floats with a scale. Those are decoded two at a
+time, in 16 bits. Only the last step rounds, so the result is the same.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects import arith, math, vector
@@ -85,6 +86,26 @@ class Rounded:
         return rounded
 
 
+@dataclass(frozen=True)
+class Widened:
+    """An 8-bit float, which may have a scale."""
+
+    dtype: DType
+    value: SSAValue
+    scale: SSAValue | None
+
+    @property
+    def sources(self) -> list[SSAValue]:
+        return [self.value, *filter(None, [self.scale])]
+
+    def pack(self, read: Reader) -> SSAValue:
+        out = read.out
+        wide: SSAValue = out.op(
+            arith.ExtFOp, (read.pair(self.value),), storage_type(self.dtype, PAIR)
+        )
+        return _scaled(read, wide, self.scale, None)
+
+
 class Halves(NamedTuple):
     """How to compute a word whose halves have the low bits of two integers."""
 
@@ -123,8 +144,7 @@ class Dequantized:
             )
             return pair
 
-        def both(number: float) -> SSAValue:
-            return _pair(out, [constant(out, number, self.dtype)] * PAIR, self.dtype)
+        both = partial(_both, out, self.dtype)
 
         def fma(a: SSAValue, b: SSAValue, c: SSAValue) -> SSAValue:
             return out.add(math.FmaOp(a, b, c))
@@ -134,14 +154,19 @@ class Dequantized:
             result, excess = fma(floats(base, pattern + base), both(-1), result), -base
         if rest := self.shift - sign - excess:
             result = fma(result, both(1), both(rest))
-        if not self.scale:
-            return result
-        return fma(
-            result, read.pair(self.scale), read.pair(self.offset) if self.offset else both(-0.0)
-        )
+        return _scaled(read, result, self.scale, self.offset)
 
 
-Factor = Rounded | Dequantized
+def _scaled(
+    read: Reader, pair: SSAValue, scale: SSAValue | None, offset: SSAValue | None
+) -> SSAValue:
+    if not scale:
+        return pair
+    addend = read.pair(offset) if offset else _both(read.out, tensor(scale).dtype, -0.0)
+    return read.out.add(math.FmaOp(pair, read.pair(scale), addend))
+
+
+Factor = Rounded | Widened | Dequantized
 
 
 def factor_of(value: SSAValue, dtype: DType, differs: Callable[[SSAValue], bool]) -> Factor:
@@ -154,7 +179,14 @@ def factor_of(value: SSAValue, dtype: DType, differs: Callable[[SSAValue], bool]
         source = narrow.owner.input
     if not _is_computed(source):
         source = value
-    return _dequantized(source, dtype, differs) or Rounded(source, dtype)
+    return _widened(source, dtype) or _dequantized(source, dtype, differs) or Rounded(source, dtype)
+
+
+def _widened(value: SSAValue, dtype: DType) -> Widened | None:
+    value, scale = _apart(value, "mul", dtype)
+    level = _before_floats(value, dtype)
+    is_float8 = tensor(level).dtype.is_float and tensor(level).dtype.itemsize == 1
+    return Widened(dtype, level, scale) if is_float8 and _is_computed(level) else None
 
 
 def _is_computed(value: SSAValue) -> bool:
@@ -250,7 +282,8 @@ def _apart(value: SSAValue, name: str, dtype: DType) -> tuple[SSAValue, SSAValue
     operands = _operands(value, name)
     for other, wide in zip(operands, reversed(operands)):
         narrow = wide.owner.input if isinstance(wide.owner, CastOp) else wide
-        is_level = tensor(_before_floats(narrow, dtype)).dtype.is_integer
+        stored = tensor(_before_floats(narrow, dtype)).dtype
+        is_level = stored.is_integer or stored.itemsize == 1
         if tensor(narrow).dtype is dtype and _is_computed(narrow) and not is_level:
             return other, narrow
     return value, None
@@ -279,6 +312,10 @@ def _range_of(value: SSAValue) -> tuple[int, int]:
             case "sub":
                 low, high = a - d, b - c
     return (low, high) if least <= low and high <= most else (least, most)
+
+
+def _both(out: Emitter, dtype: DType, number: float) -> SSAValue:
+    return _pair(out, [constant(out, number, dtype)] * PAIR, dtype)
 
 
 def _pair(out: Emitter, elements: Sequence[SSAValue], dtype: DType) -> SSAValue:

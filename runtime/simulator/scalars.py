@@ -173,6 +173,8 @@ def _function(op: Operation, dtype: np.dtype[Any]) -> Callable[..., Array]:
             return lambda x: _saturate(x, np.dtype(f"u{dtype.itemsize}"))
         case arith.ExtFOp() | arith.TruncFOp():
             source, target = (_NARROW.get(_scalar(v.type)) for v in (op.input, op.result))
+            if source and target:
+                return lambda x: as_array(convert(_tensor(widened(x, op.input.type)), target))
             if source:
                 return lambda x: widened(x, op.input.type)
             return (lambda x: as_array(convert(_tensor(x), target))) if target else np.asarray

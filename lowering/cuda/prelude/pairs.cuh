@@ -5,6 +5,13 @@
 DEVICE Vector<bf16, 2> fma(Vector<bf16, 2> a, Vector<bf16, 2> b, Vector<bf16, 2> c) { PAIR_FMA("bf16"); return c; }
 DEVICE Vector<f16, 2> fma(Vector<f16, 2> a, Vector<f16, 2> b, Vector<f16, 2> c) { PAIR_FMA("f16"); return c; }
 
+// Two 8-bit floats become 16-bit ones, which hold them exactly.
+template <class Pair, class T> DEVICE Pair widen_pair(Vector<T, 2> x) {
+  const Vector<f16, 2> halves = {as_halves(T(), x.words[0])};
+  const float wide[] = {widen(halves[0]), widen(halves[1])};
+  return Pair::narrow(Vector<float, 2>::of(wide));
+}
+
 // These are instructions of their own, since the CUDA compiler would take the words apart again.
 template <int N> DEVICE i32 byte_pair(Vector<i8, N> bytes, int first) {
   return __byte_perm(bytes.words[first / 4], 0, first % 4 ? 0x4342 : 0x4140);
