@@ -50,7 +50,9 @@ class Mbarriers:
         flow = context.flow
         cluster = pieces[0].bound_to(Binding.CLUSTER)
         spanning = [op for op in flow.reductions if any(k.axes <= op.axes for k in cluster)]
-        exchanges = {None if op.carried else flow.stage[op] for op in spanning}
+        exchanges = {
+            None if k.carried else (flow.stage[k], flow.axes(k) & flow.nested) for k in spanning
+        }
         return Mbarriers(context.out, len(exchanges) * len(pieces)) if exchanges else None
 
     def wait_for_cluster(self) -> None:
