@@ -5,6 +5,7 @@ from xdsl.ir import Dialect
 from fuser.dialects.sched import (
     body,
     chain_ops,
+    dealing,
     device,
     groups,
     kernel,
@@ -56,7 +57,9 @@ Sched = Dialect(
         schedule.EarlyFetchOp,
         schedule.OccupancyOp,
         schedule.PreloadOp,
+        schedule.ReadOnceOp,
         schedule.SkipOp,
+        dealing.DealOp,
         mma.MmaOp,
         tensor_cores.TensorizeOp,
         tensor_cores.TilesOp,

@@ -49,22 +49,25 @@ from fuser.dialects.sched.body import (
 from fuser.dialects.sched.chain_ops import OwnAxisOp
 from fuser.dialects.sched.chains import is_chain, verify_chain
 from fuser.dialects.sched.dataflow import Dataflow, producer
+from fuser.dialects.sched.dealing import Deal, DealOp
 from fuser.dialects.sched.device import DeviceSpec, device_spec_of
 from fuser.dialects.sched.groups import GroupOp
 from fuser.dialects.sched.mma import MmaOp, verify_mmas
 from fuser.dialects.sched.nest import LoopNest, count
 from fuser.dialects.sched.ordered import verify_order
-from fuser.dialects.sched.partners import PartnerOp
+from fuser.dialects.sched.partners import PartnerOp, verify_streamed
 from fuser.dialects.sched.placement import PlaceOp, Places
 from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp
 from fuser.dialects.sched.schedule import (
     Binding,
+    DependentLaunchOp,
     EarlyFetchOp,
     LoopsOp,
     Memory,
     OccupancyOp,
     PrefetchOp,
     PreloadOp,
+    ReadOnceOp,
     ScheduleOp,
     SkipOp,
 )
@@ -228,12 +231,24 @@ class KernelOp(IRDLOperation):
             require(is_plain, "only a load whose address depends on no data can be fetched early")
         written = {op.buffer for op in self.ops_of(StoreOp)}
         require(written.isdisjoint(self.settled_arguments), "a settled argument is written")
+        require(
+            self.settled or not any(op.releasing for op in self.ops_of(DependentLaunchOp)),
+            "a kernel that lists nothing as settled must wait before it releases the next",
+        )
+        for load in (value.owner for op in self.ops_of(ReadOnceOp) for value in op.values):
+            is_read_only = isinstance(load, LoadOp) and load.buffer not in written
+            require(is_read_only, "sched.read_once takes loads of arguments that are not written")
         if self.ops_of(PreloadOp):
             _verify_preloads(self, flow, nest)
         if mmas := self.ops_of(MmaOp):
             verify_mmas(mmas, flow, nest)
             is_staged = places.buffers or places.copies
             require(not is_staged, "with sched.mma, a value can be placed only for a row")
+        if self.ops_of(DealOp):
+            deal = Deal.of(flow, nest)
+            require(isinstance(deal, Deal), str(deal))
+            is_alone = not (mmas or places.buffers) and not self.ops_of(SkipOp)
+            require(is_alone, "sched.deal excludes sched.mma, sched.skip_unless and buffers")
         require(len(self.ops_of(SkipOp)) <= 1, "sched.skip_unless is given twice")
         for skip in self.ops_of(SkipOp):
             _verify_skip(skip, flow, nest)
@@ -262,6 +277,8 @@ def _verify_contractions(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> No
     for partner in kernel.ops_of(PartnerOp):
         is_whole = partner.axis in kernel.axes and extents[partner.axis] % partner.within.data == 0
         require(is_whole, "partners lie within groups that divide an axis")
+        if partner.is_streamed and kernel.is_scheduled:
+            verify_streamed(partner, nest)
     require(summed.isdisjoint(nest.names), "a product's axis must have a name of its own")
     for op in flow.ops if summed else ():
         named = {name for expr in exprs_of(op) for name in expr.names} & summed
@@ -372,14 +389,14 @@ def _verify_preloads(kernel: KernelOp, flow: Dataflow, nest: LoopNest) -> None:
         )
     is_staged = any(op.memory is Memory.SHARED for op in kernel.ops_of(PlaceOp))
     require(
-        not (is_staged or nest.peeled_axes or flow.carried or flow.nested or flow.is_ordered),
+        not (is_staged or nest.peeled_axes or flow.carried or flow.is_ordered),
         "sched.preload is for plain reductions, without peels or copies in shared memory",
     )
     serial, mmas = nest.bound_to(Binding.SERIAL), {op.value.owner for op in kernel.ops_of(MmaOp)}
     walks = {(flow.stage[op], flow.domain[op], op in mmas) for op in flow.row_sinks}
     is_along_row = len(serial) <= 1 and all(loop.axes <= flow.reduced for loop in serial)
     require(
-        is_along_row and (len(walks) == 1 or not (serial or mmas)),
+        is_along_row and (len(walks) == 1 or not (serial or (mmas and not flow.nested))),
         "with sched.preload, a serial loop or sched.mma must be the only walk along the row",
     )
 

@@ -19,7 +19,7 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.tensor import TensorType, tensor
 from fuser.dialects.fusion.ops import CastOp
 from fuser.dialects.sched.body import ReduceOp
-from fuser.dialects.sched.dataflow import Dataflow, producer
+from fuser.dialects.sched.dataflow import Axes, Dataflow, producer
 from fuser.dialects.sched.nest import Loop, LoopNest, count
 from fuser.dialects.sched.schedule import Binding, ScheduleOp
 
@@ -68,6 +68,8 @@ class MmaLayout:
     quad: Loop
     depth: Loop
     columns: Sequence[Loop]
+    row_axes: Axes
+    """Those that only the row factor varies along."""
 
     @staticmethod
     def of(op: MmaOp, flow: Dataflow, nest: LoopNest) -> MmaLayout:
@@ -96,19 +98,20 @@ class MmaLayout:
         axes = {factor: nest.closure(flow.axes(producer(factor))) for factor in factors}
         column, row = sorted(factors, key=lambda factor: bool(axes[factor] & quad.axes))
         across = frozenset[str]().union(*(loop.axes for loop in columns))
+        row_axes = axes[row] - axes[column] - total.axes
         require(
             depth.axes <= total.axes
-            and quad.axes <= axes[row] - axes[column] - total.axes
+            and quad.axes <= row_axes
             and across <= axes[column] - axes[row] - total.axes,
             "in sched.mma, the depth is summed, one factor varies along the quads, "
             "and the other along the columns",
         )
-        return MmaLayout(total, dtype, row, column, lane, quad, depth, columns)
+        return MmaLayout(total, dtype, row, column, lane, quad, depth, columns, row_axes)
 
     def own_loops(self, loops: Sequence[Loop]) -> tuple[list[Loop], list[Loop]]:
         """Of a thread's other unrolled `loops`, those along the rows and those along the depth."""
         others = [loop for loop in loops if loop != self.depth]
-        rows = [loop for loop in others if loop.axes <= self.quad.axes]
+        rows = [loop for loop in others if loop.axes <= self.row_axes]
         return rows, [loop for loop in others if loop.axes <= self.sum.axes]
 
 

@@ -199,9 +199,11 @@ class LockstepOp(ScheduleOp):
 @irdl_op_definition
 class DependentLaunchOp(ScheduleOp):
     """Programmatic dependent launch (PDL): the blocks are placed while the previous kernel still
-    runs, and wait for its end. That hides much of a short kernel's time. It needs sm_90."""
+    runs, and wait for its end. That hides much of a short kernel's time. It needs sm_90. With
+    `releasing`, the next kernel may start before that wait too."""
 
     name = "sched.start_early"
+    releasing = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition
@@ -226,6 +228,15 @@ class PreloadOp(ScheduleOp):
     name = "sched.preload"
     values = var_operand_def(TensorType)
     early = opt_prop_def(UnitAttr)
+
+
+@irdl_op_definition
+class ReadOnceOp(ScheduleOp):
+    """Nothing reads again what these loads bring, so the caches give it up first. They then keep
+    the small tensors that pass from kernel to kernel."""
+
+    name = "sched.read_once"
+    values = var_operand_def(TensorType)
 
 
 @irdl_op_definition

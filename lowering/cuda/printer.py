@@ -206,6 +206,8 @@ class _Printer:
         elif isinstance(op, vector.LoadOp) and isinstance(op.base.owner, memref.AllocaOp):
             at = " + ".join(map(self._operand, op.operands))
             self._define(op.result, f"{type_name(op.result.type)}::of({at})")
+        elif isinstance(op, vector.LoadOp) and op.nontemporal:
+            self._from_template(op, "load_once<{N}>({0} + {1})")
         elif op.dialect_name() == "ptx":
             text = instruction(op, [self._operand(operand) for operand in op.operands])
             self._define(op.results[0], text) if op.results else self._line(f"{text};")

@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from xdsl.dialects import memref, vector
-from xdsl.dialects.builtin import BFloat16Type, Float16Type, FloatAttr, UnitAttr, VectorType
+from xdsl.dialects.builtin import (
+    BFloat16Type,
+    BoolAttr,
+    Float16Type,
+    FloatAttr,
+    UnitAttr,
+    VectorType,
+)
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects import cuda
@@ -36,6 +43,7 @@ class MemoryAccess:
     width: int = 1
     is_shifted: bool = False
     may_collide: bool = False
+    is_read_once: bool = False
 
     @staticmethod
     def of(
@@ -61,10 +69,11 @@ class MemoryAccess:
         widest = min(full, largest_power_of_two_dividing(vector_loop.count))
         width = known.alignment(address - vector_loop.variable, widest)
         # Two wide loads and a shift beat four or more narrow ones.
-        can_shift = isinstance(op, LoadOp) and not cuda.is_shared(memory)
-        if can_shift and widest == full and width * 4 <= full:
+        is_global_load = isinstance(op, LoadOp) and not cuda.is_shared(memory)
+        if is_global_load and widest == full and width * 4 <= full:
             return replace(scalar, width=full, is_shifted=True)
-        return replace(scalar, width=width)
+        is_read_once = is_global_load and width == full and op.results[0] in context.read_once
+        return replace(scalar, width=width, is_read_once=is_read_once)
 
     @property
     def dtype(self) -> DType:
@@ -94,9 +103,9 @@ class MemoryAccess:
                 return out.load(self.memory, self.address)
             at = out.index(self.address.substitute(start))
             if not self.is_shifted:
-                return out.add(
-                    vector.LoadOp.create(operands=[self.memory, at], result_types=[type_])
-                )
+                load = vector.LoadOp.create(operands=[self.memory, at], result_types=[type_])
+                load.nontemporal = BoolAttr.from_bool(self.is_read_once)
+                return out.add(load)
             bounds = out.index(self.type_.offset), out.index(self.type_.end)
             return out.add(
                 cuda.ShiftedLoadOp.create(operands=[self.memory, at, *bounds], result_types=[type_])

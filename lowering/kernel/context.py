@@ -41,6 +41,7 @@ class KernelContext:
     intakes: dict[Operation, Callable[[Sequence[SSAValue]], None]] = field(default_factory=dict)
     """For each scan or sort that is under way, what takes its operands at one point."""
     copied_to_shared: set[SSAValue] = field(default_factory=set)
+    read_once: set[SSAValue] = field(default_factory=set)
     mmas: dict[Operation, MmaLayout] = field(default_factory=dict)
     """The sums that tensor cores compute."""
     preloaded: Mapping[SSAValue, Tile] = field(default_factory=dict)

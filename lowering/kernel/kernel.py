@@ -28,9 +28,11 @@ from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion.ops import ConstantOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
+from fuser.dialects.sched.dealing import Deal, DealOp
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.dialects.sched.mma import MmaLayout, MmaOp
 from fuser.dialects.sched.nest import Limit, Loop, Piece, count, position
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.schedule import (
     Binding,
@@ -41,6 +43,7 @@ from fuser.dialects.sched.schedule import (
     OccupancyOp,
     PrefetchOp,
     PreloadOp,
+    ReadOnceOp,
     SkipOp,
     UnrollRangesOp,
     UnswitchOp,
@@ -51,6 +54,7 @@ from fuser.lowering.kernel.buffers import Buffers
 from fuser.lowering.kernel.cats import cats_of_weights
 from fuser.lowering.kernel.combine import Combine, Mbarriers
 from fuser.lowering.kernel.context import Held, KernelContext, producers_of, tile_loops
+from fuser.lowering.kernel.dealing import Dealer
 from fuser.lowering.kernel.exchange import Exchange
 from fuser.lowering.kernel.mma import MmaSweep, loading_piece, piece_after
 from fuser.lowering.kernel.precision import approximable_ops
@@ -90,6 +94,8 @@ class KernelLowering:
             raise PassFailedException(f"@{self._name} has a sort, so it needs a schedule")
         if self._flow.range_reductions and not kernel.is_scheduled:
             raise PassFailedException(f"@{self._name} has a range, so it needs a schedule")
+        if kernel.ops_of(PartnerOp) and not kernel.is_scheduled:
+            raise PassFailedException(f"@{self._name} has a partner, so it needs a schedule")
         is_spread = any(k.axes & self._flow.reduced for k in nest.bound_to(Binding.GRID))
         if is_spread and not all(op.start for op in self._flow.scans):
             raise PassFailedException(
@@ -126,6 +132,7 @@ class KernelLowering:
             is_unswitched=bool(kernel.ops_of(UnswitchOp)),
             is_in_lockstep=bool(kernel.ops_of(LockstepOp)),
             copied_to_shared={op.value for op in kernel.places().copies},
+            read_once={value for op in kernel.ops_of(ReadOnceOp) for value in op.values},
             mmas={layout.sum: layout for layout in layouts},
             cats=cats_of_weights(self._flow),
         )
@@ -137,6 +144,9 @@ class KernelLowering:
         self._after_nested = [piece_after(k, self._body) for k in layouts if k.sum.nested][:1]
         """Where tensor cores leave the results of a nested sum, if they compute it."""
         self._mbarriers: Mbarriers | None = None
+        deal = Deal.of(self._flow, nest) if kernel.ops_of(DealOp) else None
+        assert not isinstance(deal, str)
+        self._deal = deal
         self._is_dependent_launch = (
             bool(kernel.ops_of(DependentLaunchOp)) and self._device_spec.has_dependent_launch
         )
@@ -150,7 +160,8 @@ class KernelLowering:
             self._fetch_early(op, position(blocks))
         self._preload(is_early=True)
         self._overlap_with_neighbours()
-        self._preload(is_early=False)
+        if not self._kernel.ops_of(SkipOp):
+            self._preload(is_early=False)
         self._mbarriers = Mbarriers.initialize(self._context, self._pieces)
         carried = [op for op in flow.reductions if op.carried]
         self._start(carried)
@@ -184,6 +195,10 @@ class KernelLowering:
     def _overlap_with_neighbours(self) -> None:
         """Writes the ops of programmatic dependent launch. A kernel with partial reductions always
         lets the one that finishes them onto the device."""
+        if self._is_dependent_launch and self._kernel.ops_of(DependentLaunchOp)[0].releasing:
+            self._out.op(cuda.LaunchDependentsOp)
+            self._out.op(cuda.GridDependencyWaitOp)
+            return
         if self._is_dependent_launch:
             self._out.op(cuda.GridDependencyWaitOp)
         has_finish = any(op.partial for op in self._flow.reductions)
@@ -236,6 +251,12 @@ class KernelLowering:
             with self._out.at(each):
                 RangeReduction(self._context, self._body, each, held_in[self._body]).run(batch)
         sinks = [op for op in flow.sinks if op not in flow.epilogue]
+        if self._deal:
+            dealer = Dealer(self._context, self._body, self._deal, self._arguments)
+            dealer.load_operands()
+            self._stages([op for op in sinks if op not in self._deal.stores], rows, held_in)
+            with self._out.at(self._deal.sums[0]):
+                return dealer.finish()
         for skip in self._kernel.ops_of(SkipOp):
             self._reduce_if(skip.value, rows, held_in)
             sinks = [op for op in sinks if op not in flow.reductions]
@@ -250,6 +271,7 @@ class KernelLowering:
         holds = held_in[body][condition]
         self._start(reductions)
         with self._out.when(holds.read(self._out) if isinstance(holds, Tile) else holds):
+            self._preload(is_early=False)
             self._stages(reductions, rows, {piece: dict(held) for piece, held in held_in.items()})
         self._hold(reductions, held_in)
 
@@ -277,7 +299,7 @@ class KernelLowering:
                     held_in[self._body].update(zip(sort.op.results, sort.run()))
             if rows and [stage] == flow.row_stages[:1] and self._kernel.ops_of(PrefetchOp):
                 self._prefetch(rows[0])
-            if reductions:
+            if reductions and not (self._deal and reductions == self._deal.sums):
                 self._keep_packed(held_in[self._body])
                 is_for_all = any(
                     flow.stage[op] > stage for op in (*flow.row_sinks, *flow.reductions)

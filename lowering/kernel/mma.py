@@ -30,7 +30,7 @@ from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.emit.arithmetic import Arithmetic
 from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.accesses import MemoryAccess, zero
-from fuser.lowering.kernel.context import Held, KernelContext, loops_along, tile_loops
+from fuser.lowering.kernel.context import Held, KernelContext, loops_along, producers_of, tile_loops
 from fuser.lowering.kernel.factors import Factor, Reader, factor_of
 from fuser.lowering.kernel.interleave import Interleaving
 from fuser.lowering.kernel.sweep import Sweep
@@ -127,6 +127,8 @@ class MmaSweep:
 
     def _differs(self, layout: MmaLayout, value: SSAValue) -> bool:
         """Whether it may vary along the innermost of a thread's loops along the depth."""
+        if any(use.operation in producers_of(self._context.cats) for use in value.uses):
+            return True  # The parts of a cat fill one tile, so they are not decoded apart.
         _, depths = layout.own_loops(tile_loops(self._piece, layout.sum.axes))
         axes = self._context.axes_of(producer(value))
         return depths[-1].count % PAIR > 0 or bool(axes & depths[-1].axes)

@@ -9,6 +9,7 @@ from fuser.dialects.fusion.ops import CastOp, ElementwiseOp, WhereOp
 from fuser.dialects.sched.body import FoldOp, StoreOp
 from fuser.dialects.sched.chain_ops import SoftmaxOp
 from fuser.dialects.sched.dataflow import Dataflow
+from fuser.dialects.sched.partners import PartnerOp
 
 # These turn a tiny error into a large one.
 _STEPS = {"ceil", "floor", "trunc", "round", "frac", "sign", "fmod", "remainder", "nextafter"}
@@ -33,5 +34,5 @@ def _passes_errors_on(op: Operation) -> bool:
         return tensor(op.value).dtype.is_narrow_float
     if isinstance(op, ElementwiseOp) and op.ROW.name in _STEPS:
         return False
-    is_smooth = isinstance(op, ElementwiseOp | CastOp | WhereOp | FoldOp)
+    is_smooth = isinstance(op, ElementwiseOp | CastOp | WhereOp | FoldOp | PartnerOp)
     return is_smooth and all(tensor(result).dtype.is_float for result in op.results)

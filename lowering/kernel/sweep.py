@@ -29,6 +29,7 @@ from fuser.dialects.fusion.ops import CastOp
 from fuser.dialects.sched.body import LoadOp, ReduceOp, RowOp, ScanOp, SortOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.nest import Loop, Piece
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.lowering.emit.emitter import located
 from fuser.lowering.emit.types import storage_type
@@ -481,6 +482,10 @@ class Sweep:
                 self._subscripts.bind(op, self._read(op.value))
             case LoadOp():
                 self._values[op.result] = self._access(op).load(out)
+            case PartnerOp():
+                sums = self._values[op.value]
+                assert isinstance(sums, Tile)
+                self._values[op.result] = sums.at({op.axis: op.at.data}).read(out)
             case _:
                 args = [self._read(operand) for operand in op.operands]
                 self._values[op.results[0]] = value_of(self._context, self._piece, op, args)

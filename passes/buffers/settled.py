@@ -5,7 +5,8 @@
 
 An input that the function never writes is *settled* once any of its kernels has started its work:
 that kernel has waited for everything before it. The first one cannot know what still runs, and
-neither can the first after a fence, which may change the stream.
+neither can the first after a fence, which may change the stream. Those get no list at all, and so
+wait before they let another kernel start.
 """
 
 from __future__ import annotations
@@ -20,8 +21,8 @@ from xdsl.passes import ModulePass
 from fuser.dialects.common.attributes import CountsAttr
 from fuser.dialects.fusion.library import UpdateOp
 from fuser.dialects.fusion.opaque import OpaqueOp
-from fuser.dialects.fusion.ops import ELEMENTWISE_OPS, BroadcastOp, SumOp
 from fuser.dialects.fusion.program import CallOp, FuncOp, base_of, entry_of, functions_of
+from fuser.passes.kernels.parts import is_streamed_product
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,21 @@ class MarkSettledPass(ModulePass):
         written = {base_of(value) for each in host.ops for value in _may_write(each)}
         constant = set(host.args) - written
         settled: dict[StringAttr, set[int]] = {}
+        first: set[StringAttr] = set()
         follows_a_kernel = False
         for each in host.ops:
             if isinstance(each, CallOp):
                 places = {n for n, value in enumerate(each.args) if base_of(value) in constant}
-                places = places if follows_a_kernel and not each.batch else set()
                 callee = each.callee.root_reference
+                if each.batch or not follows_a_kernel:
+                    first.add(callee)
                 settled[callee] = settled.get(callee, places) & places  # The calls share a kernel.
                 follows_a_kernel = True
             elif isinstance(each, OpaqueOp) and each.fence:
                 follows_a_kernel = False
         products = {func.sym_name for func in functions_of(op)[1:] if _has_product(func)}
         for call in (each for each in host.ops if isinstance(each, CallOp)):
-            if (callee := call.callee.root_reference) in products and settled[callee]:
+            if (callee := call.callee.root_reference) in products and callee not in first:
                 call.settled = CountsAttr(tuple(sorted(settled[callee])))
 
 
@@ -61,6 +64,4 @@ def _may_write(op: Operation) -> list[SSAValue]:
 
 def _has_product(func: FuncOp) -> bool:
     """Only these kernels load anything early."""
-    terms = (op.input.owner for op in func.block.ops if isinstance(op, SumOp))
-    factors = (k for op in terms if isinstance(op, ELEMENTWISE_OPS["mul"]) for k in op.operands)
-    return any(isinstance(factor.owner, BroadcastOp) for factor in factors)
+    return any(map(is_streamed_product, func.block.ops))

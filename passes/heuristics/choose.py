@@ -56,10 +56,12 @@ def objection(problem: Problem) -> str | None:
     flow = problem.flow
     if not problem.reduced:
         return None
-    if flow.nested:
-        return None if nested(problem) else "a block cannot hold all that the two reductions span"
     if matvec.matvec(problem):
         return None
+    if problem.paired:
+        return "a reduction's result is used outside its own row"
+    if flow.nested:
+        return None if nested(problem) else "a block cannot hold all that the two reductions span"
     for op in flow.reductions:
         if flow.domain[op] != flow.space and not op.carried:
             return "a smaller reduction would be repeated for each row"

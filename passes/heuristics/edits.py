@@ -34,9 +34,10 @@ class Decision:
     def steps(self, problem: Problem) -> list[Operation]:
         steps = self.choice.steps(problem)
         if self.is_dependent_launch:
-            steps.append(DependentLaunchOp.of())
+            steps.append(DependentLaunchOp.of(releasing=ahead.releases_at_once(problem)))
         if isinstance(self.choice, Tiling):
             steps += ahead.loads_ahead(problem, self.choice, self.is_dependent_launch)
+            steps += ahead.dealing(problem, self.choice, steps)
         return steps
 
     def settings(self, problem: Problem) -> dict[str, Value]:

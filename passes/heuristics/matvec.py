@@ -59,14 +59,17 @@ def repeats_prologue(problem: Problem) -> bool:
 
 
 def _tiling(product: StreamedProduct) -> Tiling | None:
+    problem = product.problem
+    if problem.paired and not (product.is_inner and len(problem.paired) == 1):
+        return None
     if tiling := on_tensor_cores(product):
         return tiling
-    problem = product.problem
     rows = problem.bucket(problem.extent(product.row_axes), range(1, MAX_ROWS + 1))
     if rows is None or (packing := product.packing()) is None:
         return None
     rows = ceil_div(rows, ceil_div(rows, _MAX_SHARING if product.is_inner else _MAX_COLUMN_SHARING))
-    sharing = [Dimension(product.row_axes, unroll=rows), *packing] if product.row_axes else packing
+    sharing = [Dimension(product.row_axes, unroll=rows)] if product.row_axes else []
+    sharing += *product.pairing, *packing
     matrix = problem.sharing_loads({axis for each in sharing for axis in each.axes}, rows)
     if problem.walks_rows_again:
         if not product.has_plain_weights:
@@ -87,7 +90,7 @@ def _is_too_dear(product: StreamedProduct, tiling: Tiling, most: int) -> bool:
     """Whether the prologue takes over `most` instructions for each element of the matrix, and in
     all takes longer than a launch."""
     problem = product.problem
-    served = (tiling.outer if product.is_inner else tiling.inner).span * len(product.sums)
+    served = (tiling.outer if product.is_inner else tiling.inner).span * product.matrices
     rows = prod(each.span for each in tiling.sharing if each.axes == product.row_axes)
     share = rows * product.prologue_instructions / served
     launch = problem.device.sms * _LAUNCH_INSTRUCTIONS_PER_SM
@@ -103,7 +106,8 @@ def _has_costly_row(product: StreamedProduct) -> bool:
 
 def _slots(matrix: Problem, vectorization: Vectorization) -> int:
     """How many vectors of each matrix a thread has in flight."""
-    return min(previous_power_of_two(_HELD_BYTES // matrix.loaded_bytes(vectorization)), _MAX_SLOTS)
+    size = matrix.loaded_bytes(vectorization) << len(matrix.paired)
+    return min(previous_power_of_two(_HELD_BYTES // size), _MAX_SLOTS)
 
 
 def _rows_per_thread(matrix: Problem, most: int, row_threads: int) -> int:
@@ -129,7 +133,7 @@ def _held(matrix: Problem, product: StreamedProduct) -> Tiling | None:
     """The threads of a block hold whole rows of the matrix, if at least two fit."""
     device = matrix.device
     vectorization = matrix.vectorization(matrix.reduced)
-    slots, matrices = _slots(matrix, vectorization), len(product.sums)
+    slots, matrices = _slots(matrix, vectorization), product.matrices
     least_rows = ceil_div(2, matrices)
     most_unroll = slots // least_rows
     length = matrix.vectors(matrix.reduced, vectorization)
@@ -168,7 +172,7 @@ def _looped(matrix: Problem, product: StreamedProduct) -> Tiling:
     slots, length = _slots(matrix, vectorization), matrix.vectors(matrix.reduced, vectorization)
     widths = powers_of_two(min(_ROW_THREADS, device.block_threads))
     widest = matrix.bucket(length, widths) or widths[-1]
-    accumulators = matrix.sharing_rows * len(product.sums)
+    accumulators = matrix.sharing_rows * product.matrices
     most_rows = min(slots, previous_power_of_two(_MAX_ACCUMULATORS // accumulators))
     rows = _rows_per_thread(matrix, most_rows, widest)
     unroll = matrix.bucket(length // widest, powers_of_two(slots // rows)) or slots // rows

@@ -54,7 +54,8 @@ def on_tensor_cores(product: StreamedProduct) -> Tiling | None:
     count = problem.bucket(problem.extent(rows), range(_COLUMNS, MAX_ROWS + 1, _COLUMNS))
     if count is None or (packing := product.packing()) is None:
         return None
-    matrix = problem.sharing_loads({*rows, *(each.axes[0] for each in packing)}, count)
+    unrolled = [*product.pairing, *packing]
+    matrix = problem.sharing_loads({*rows, *(each.axes[0] for each in unrolled)}, count)
     # With no rows to take, the lanes run along the sum themselves.
     depth, columns = (BY_DEPTH, (BY_LANE.name, BY_PAIR.name)) if rows else (BY_LANE, ())
     tiles = min(count // _COLUMNS, max(_MAX_TILES // len(sums), 1))
@@ -62,7 +63,7 @@ def on_tensor_cores(product: StreamedProduct) -> Tiling | None:
     tokens = Dimension(rows, fragment=[BY_PAIR, BY_LANE], unroll=tiles)
     batches = Dimension([axis for axis in matrix.kept if axis not in across])
     mmas = [Mma(op, depth.name, columns) for op in sums]
-    return replace(tiling, sharing=[tokens, batches, *packing], mmas=mmas)
+    return replace(tiling, sharing=[tokens, batches, *unrolled], mmas=mmas)
 
 
 def _axes_across(product: StreamedProduct) -> list[str]:
@@ -74,7 +75,10 @@ def _axes_across(product: StreamedProduct) -> list[str]:
     across = product.matrix_axes.difference(*others)
     is_apart = all(axes >= across and axes.isdisjoint(rows) for axes in weights)
     is_whole = len(weights) == len(others) and all(axes >= rows for axes in others)
-    return [axis for axis in product.problem.kept if axis in across and is_apart and is_whole]
+    paired = set(product.problem.paired)
+    if not (is_apart and is_whole and paired <= across):
+        return []
+    return [axis for axis in product.problem.kept if axis in across - paired]
 
 
 def _along(
@@ -84,7 +88,7 @@ def _along(
     vectorization, device = matrix.vectorization(matrix.reduced), matrix.device
     own, steps = _loads(matrix, product, tiles)
     least_steps = ceil_div(LANE_DEPTH, vectorization.width)
-    weights = Dimension(across, fragment=[BY_QUAD], unroll=own)
+    weights = Dimension(across, fragment=[BY_QUAD], unroll=own >> len(matrix.paired))
     summed = Dimension(matrix.reduced, vectorization, fragment=[depth], is_blocked=True)
     summed = _shared_out(matrix, weights, replace(summed, unroll=max(steps, least_steps)))
     threads = _sm_threads(2 * tiles * len(product.sums) if product.is_packed else tiles)
@@ -103,7 +107,10 @@ def _loads(matrix: Problem, product: StreamedProduct, tiles: int) -> tuple[int, 
     is_crowded = tiles > 2 or product.is_packed  # The other factor takes most of the registers.
     # That is read again for each tile of the weights, so it should have the fewer bytes.
     if sums == 1 and (is_crowded or tiles > matrix.itemsize):
-        is_long = matrix.at_least(matrix.extent(matrix.kept), matrix.device.sms * _LONG_ROWS_PER_SM)
+        is_long = matrix.at_least(
+            product.problem.extent(sorted(product.matrix_axes)),
+            matrix.device.sms * _LONG_ROWS_PER_SM,
+        )
         rows *= 2 if is_long else 1
     if is_crowded:
         return rows, 1 if tiles > 4 else 2
@@ -151,6 +158,7 @@ def _shared_out(matrix: Problem, weights: Dimension, summed: Dimension) -> Dimen
     while matrix.at_least(steps, 2 * parts * warps) and not matrix.at_least(blocks * parts, busy):
         parts *= 2
     summed = replace(summed, threads=warps, rest=Binding.SERIAL)
-    if parts <= min(_MAX_CLUSTER, device.cluster_blocks):
-        return replace(summed, cluster=parts)
+    largest = min(_MAX_CLUSTER, device.cluster_blocks)
+    if parts <= largest or matrix.paired:
+        return replace(summed, cluster=min(parts, largest))
     return replace(summed, blocks=as_expr(parts))

@@ -31,7 +31,8 @@ _THREADS = 256
 _HELD_BYTES = 128  # Each of those has this much of a matrix in its registers.
 _MAX_WARPS = 4  # On tensor cores, more would only have more sums to exchange.
 _WARP_KEYS = 16
-_SM_WARPS = 16  # Each of their threads has 128 registers.
+_SM_WARPS = 12  # Each of their threads has 168 registers, which hold both matrices.
+_SM_WARPS_OF_MANY_QUERIES = 8
 _MAX_PLAIN_QUERIES = 4  # Without tensor cores, each query takes registers for its own sums.
 
 
@@ -114,7 +115,8 @@ class _Tile:
         runs = ceil_div(self.length, vectorization.width * LANES * PAIR)
         runs = round_up(runs, PAIR) if vectorization.width == 1 else runs
         halves = 2 if self.count > QUADS else 1
-        resident = min(_SM_WARPS // halves, problem.device.sm_threads // WARP)
+        resident = _SM_WARPS if halves == 1 else _SM_WARPS_OF_MANY_QUERIES
+        resident = min(resident, problem.device.sm_threads // WARP)
         by_key = Digit("key", PAIR, Binding.UNROLL), Digit("keys", LANES, Binding.UNROLL)
         mmas = Mma(sums[0], "lane", ("keys", "key")), Mma(sums[-1], "keys", ("lane", "pair"))
         return Tiling(

@@ -16,6 +16,7 @@ from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.body import LoadOp, MaskedOp, ReduceOp, StoreOp
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.runs import Rows, Run
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.heuristics.taps import widest_under_taps
@@ -88,9 +89,12 @@ class Problem:
         self._kernel = kernel
         self.axes = kernel.axes
         self.settled = kernel.settled_arguments
+        self.follows_a_kernel = kernel.settled is not None
         self.flow = kernel.dataflow()
         self.reduced = [axis for axis in self.axes if axis in self.flow.reduced]
         self.kept = [axis for axis in self.axes if axis not in self.flow.reduced]
+        self.paired = list(dict.fromkeys(op.axis for op in kernel.ops_of(PartnerOp)))
+        """The axes along which a point needs the sum of another."""
         memory_ops = (op for op in self.flow.ops if isinstance(op, LoadOp | StoreOp))
         self.accesses = [MemoryAccess(op, self.flow.domain[op]) for op in memory_ops]
         self.sharing_rows = 1
@@ -165,7 +169,7 @@ class Problem:
     def may_use_grid(self) -> bool:
         """A reduction across the grid needs a finishing kernel, which must not need another."""
         flow = self.flow
-        return not self.walks_rows_again and not any(
+        return not (self.walks_rows_again or self.paired) and not any(
             op.resumes or flow.stage[op] for op in flow.reductions
         )
 

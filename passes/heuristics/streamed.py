@@ -32,7 +32,7 @@ class StreamedProduct:
         product, flow = StreamedProduct(problem), problem.flow
         if not product.sums or flow.carried or flow.nested or flow.is_ordered:
             return None
-        if problem.has_bulk_stores or not product.matrix_axes:
+        if problem.has_bulk_stores or not product.matrix_axes > set(problem.paired):
             return None
         last = flow.row_stages[-1]
         others = (op for op in flow.row_sinks if op not in product.sums)
@@ -102,6 +102,16 @@ class StreamedProduct:
     @property
     def is_packed(self) -> bool:
         return bool(self._packed_axes)
+
+    @property
+    def pairing(self) -> list[Dimension]:
+        """The axis between results that the epilogue needs together, unrolled, if there is one."""
+        return [Dimension([axis], unroll=2, rest=None) for axis in self.problem.paired]
+
+    @property
+    def matrices(self) -> int:
+        """How many a thread takes rows from. The two sides of a pair count as two."""
+        return len(self.sums) << len(self.problem.paired)
 
     def packing(self) -> list[Dimension] | None:
         """Those axes, unrolled. None if they are too long."""

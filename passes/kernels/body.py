@@ -49,7 +49,8 @@ from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp
 from fuser.passes.analysis.index_maps import Index, normal_index, operand_index
 from fuser.passes.graph.cse import op_key
 from fuser.passes.graph.move_pad import is_zero
-from fuser.passes.kernels.partners import group_size
+from fuser.passes.kernels.partners import group_size, pair_of
+from fuser.passes.kernels.parts import is_streamed_product
 from fuser.passes.kernels.segment import Segment, Unfusable
 from fuser.passes.kernels.space import MAX_INDEX_SIZE, Homes
 
@@ -90,8 +91,7 @@ class BodyBuilder:
             if scatter := segment.scatter_of(value):
                 result, address, mask = self._scatter(scatter, layout)
             else:
-                index = homes.of_output(value, layout)
-                mask = homes.mask(index, layout.stored_shape)
+                index, mask = homes.of_output(value, layout)
                 result = self._request((value, index, mask))
                 address = known.simplify(layout.address(index))
             store = StoreOp.of([result, buffer], at=address, mask=mask or None)
@@ -169,7 +169,7 @@ class BodyBuilder:
             case ReduceRangesOp():
                 return (yield from self._reduce_ranges(op, index, mask))
             case ReductionOp():
-                return (yield from self._reduce(op, op.results.index(value), index))
+                return (yield from self._reduce(op, op.results.index(value), index, mask))
             case RowOp():
                 return (yield from self._along_row(op, op.results.index(value), index))
         raise Unfusable(f"{op} has no kernel")
@@ -265,8 +265,8 @@ class BodyBuilder:
         """An element of the update, its address in a destination of that layout, and its mask."""
         if op.destination not in self._arguments:
             raise Unfusable("the destination of a scatter must be in memory first")
-        index, window = self._homes.of_scatter(op), op.window(layout)
-        place, mask = list(index), self._homes.mask(index, tensor(op.update).shape)
+        (index, mask), window = self._homes.of_scatter(op), op.window(layout)
+        place = list(index)
         for dim, positions in zip(op.dims.data, op.indices):
             position = self._request((positions, index, mask))
             place[dim] = self._subscript(op, position, window.shape[dim], mask)
@@ -358,10 +358,11 @@ class BodyBuilder:
         operands = [initial, element, position]
         return self._emit(ReduceRangeOp.of(operands, [Tensor(op.type.dtype)], kind=op.kind))
 
-    def _reduce(self, op: ReductionOp, result: int, index: Index) -> Answer:
+    def _reduce(self, op: ReductionOp, result: int, index: Index, wanted: Mask) -> Answer:
         domain, axes = self._reductions[op]
-        if index != normal_index((domain[dim] for dim in op.kept_dims), op.type, self._known):
-            raise Unfusable("a reduction's result is used outside its own row")
+        home = normal_index((domain[dim] for dim in op.kept_dims), op.type, self._known)
+        if index != home:
+            return (yield from self._of_a_pair(op, index, home, wanted))
         dtype, mask = op.type.dtype, self._homes.mask(domain, op.source.shape)
         element = self._cast((yield op.input, domain, mask), dtype.widened)
         if mask:
@@ -375,6 +376,14 @@ class BodyBuilder:
         results = [Tensor(dtype.widened)] * len(op.results)
         reduce = ReduceOp.of([element], results, kind=op.KIND, over=sorted(axes))
         return self._cast(self._emit(reduce, result), dtype)
+
+    def _of_a_pair(self, op: ReductionOp, index: Index, home: Index, mask: Mask) -> Answer:
+        pair = pair_of(index, home, mask, self._known) if is_streamed_product(op) else None
+        if pair is None:
+            raise Unfusable("a reduction's result is used outside its own row")
+        own = yield op.results[0], home, ()
+        partner = PartnerOp.of([own], [tensor(own)], along=pair.side, within=2, at=pair.at)
+        return self._emit(partner)
 
     def _along_row(self, op: RowOp, result: int, index: Index) -> Answer:
         domain, axes = self._rows[op]

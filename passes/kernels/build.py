@@ -11,6 +11,7 @@ from fuser.dialects.common.expr import Expr
 from fuser.dialects.sched.body import ReduceOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.kernels.axes import coalesce, order_by_stride, rename
 from fuser.passes.kernels.body import BodyBuilder
@@ -33,7 +34,10 @@ def _plain_body(segment: Segment, facts: Facts) -> tuple[dict[str, Expr], Block]
         known = facts.known.over(space.axes)
         body = BodyBuilder(segment, Homes(segment, space, known), known).block
         if not space.refine([expr for op in body.ops for expr in exprs_of(op)], known):
-            return space.axes, body
+            break
+    if not all(op.along.data.name for op in body.ops if isinstance(op, PartnerOp)):
+        raise Unfusable("a reduction's result is used outside its own row")
+    return space.axes, body
 
 
 def mark_carried(axes: dict[str, Expr], body: Block) -> None:

@@ -7,7 +7,7 @@ index that names each element once would be correct. Spreading finds the one at 
 neighbours are computed anyway, so that nothing is computed twice.
 
 The first `k` elements of a sorted row, and what follows from them, are at home in the first `k`
-points of its axis. A mask leaves out the others.
+points of its axis. A mask leaves out the others. So it does for a slice of a product (`parts.py`).
 """
 
 from __future__ import annotations
@@ -51,6 +51,7 @@ from fuser.passes.analysis.index_maps import (
     reshape_index,
     result_index,
 )
+from fuser.passes.kernels.parts import Part, is_streamed_product, parts_of
 from fuser.passes.kernels.segment import Segment, Unfusable
 
 # Reshapes between permutes nest divisions without bound. A cut is cheaper than such an index.
@@ -155,13 +156,18 @@ class Homes:
         else:
             self._certain.append((space.reference, space.index))
         self._spread()
+        sums = (op.results[0] for op in segment.ops if is_streamed_product(op))
+        results: dict[SSAValue, Index] = {v: self._homes[v] for v in sums if v in self._homes}
+        self._parts = parts_of(segment.ops, results, known) if results else {}
 
-    def of_output(self, value: SSAValue, type_: Tensor) -> Index:
-        """An index that names each element in the memory of `type_` once."""
+    def of_output(self, value: SSAValue, type_: Tensor) -> Part:
+        """An index that names each element in the memory of `type_` once, with its mask."""
+        if value in self._parts and not type_.expanded:
+            return self._parts[value]
         for index in self._candidates(value, type_.stored_shape):
             index = self._complete(normal_index(index, type_, self._known), type_.stored_shape)
             if self._is_one_to_one(index, type_.stored_shape):
-                return index
+                return Part(index, self.mask(index, type_.stored_shape))
         raise Unfusable("an output does not fit the iteration space")
 
     def of_product(self, op: ContractOp) -> Index | None:
@@ -189,11 +195,11 @@ class Homes:
         self._space.to_join = names
         return True
 
-    def of_scatter(self, op: ScatterOp) -> Index:
+    def of_scatter(self, op: ScatterOp) -> Part:
         """An index that names each element of the update once, even if it is expanded."""
         update = tensor(op.update)
         if op.update is self._space.reference and update.shape == self._space.shape:
-            return self._space.index
+            return Part(self._space.index)
         return self.of_output(op.update, Tensor(update.dtype, update.shape))
 
     def of_reduction(self, op: ReductionOp) -> tuple[Index, frozenset[str]]:

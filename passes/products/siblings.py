@@ -18,6 +18,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fuser.dialects.common.expr import ZERO
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.opaque import OpaqueOp
+from fuser.dialects.fusion.ops import CastOp, CopyOp, PermuteOp, ViewOp
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import base_of
 from fuser.dialects.fusion.values import Body, Value, cat
@@ -36,7 +37,10 @@ def siblings_among(calls: Sequence[LibraryProduct], block: Block) -> Iterator[li
     for op in block.ops:
         fences += isinstance(op, OpaqueOp) and op.fence is not None
         if (call := by_op.get(op)) and _has_stored_rows(call):
-            groups.setdefault((base_of(call.lhs), tensor(call.lhs), fences), []).append(call)
+            stored = tensor(_source(base_of(call.rhs))).dtype
+            groups.setdefault((base_of(call.lhs), tensor(call.lhs), stored, fences), []).append(
+                call
+            )
     for group in groups.values():
         for first in range(0, len(group), _MAX_SIBLINGS):
             some = group[first : first + _MAX_SIBLINGS]
@@ -45,10 +49,30 @@ def siblings_among(calls: Sequence[LibraryProduct], block: Block) -> Iterator[li
 
 
 def _has_stored_rows(call: LibraryProduct) -> bool:
-    """Whether the weights are an input, with the elements of each sum next to each other."""
+    """Whether the weights are an input or its cast, with each sum's terms next to each other."""
     weights = tensor(call.rhs)
-    is_input = not isinstance(base_of(call.rhs).owner, Operation)
+    is_input = not isinstance(_source(base_of(call.rhs)).owner, Operation)
     return is_input and weights.rank == 2 and weights.layout[int(call.is_linear)] == 1
+
+
+def _source(value: SSAValue, may_cast: bool = True) -> SSAValue:
+    """The value before any copies and permutes, and at most one cast."""
+    op = value.owner
+    if isinstance(op, CopyOp | PermuteOp):
+        return _source(op.input, may_cast)
+    return _source(op.input, False) if may_cast and isinstance(op, CastOp) else value
+
+
+def _uncast(value: SSAValue, body: Body) -> Value:
+    """The same views of what `value` is cast from."""
+    op = value.owner
+    if isinstance(op, CopyOp):
+        return _uncast(op.input, body)
+    if isinstance(op, ViewOp):
+        source = _uncast(op.input, body)
+        return body.add(op.of([source.ssa], [op.type.logical(source.dtype)], **op.properties))
+    value = op.input if isinstance(op, CastOp) else value
+    return Value(body, value, tensor(value).dtype)
 
 
 def join(calls: Sequence[LibraryProduct], facts: Facts) -> None:
@@ -56,7 +80,12 @@ def join(calls: Sequence[LibraryProduct], facts: Facts) -> None:
     body.location = first.op.location
     weights = [unpinned(call.rhs, body, facts) for call in calls]
     weights = [w if call.is_linear else w.permute([1, 0]) for call, w in zip(calls, weights)]
-    rows, columns = unpinned(first.lhs, body, facts), cat(weights, 0).permute([1, 0])
+    stored = [_uncast(w.ssa, body) for w in weights]  # Only a cat of loads costs nothing.
+    whole = cat(stored if len({w.dtype for w in stored}) == 1 else weights, 0).held_as(first.dtype)
+    rows, columns = (
+        unpinned(first.lhs, body, facts),
+        Value(body, whole, first.dtype).permute([1, 0]),
+    )
     columns = columns.expand([*rows.shape[:-2], *columns.shape])
     sums: SSAValue = body.add(ContractOp.get(rows.ssa, columns.ssa)).ssa
     if not any(call.addend for call in calls):

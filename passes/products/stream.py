@@ -21,6 +21,7 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, product
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CatOp, CopyOp, GraphOp, PointwiseOp, ViewOp
+from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import AliasOp, FuncOp
 from fuser.dialects.fusion.values import Body, Value
 from fuser.passes.analysis.facts import Facts
@@ -41,7 +42,7 @@ _INSTRUCTIONS_PER_ROW = 2
 # A smaller product takes no longer than its launch, so it would not repay compiling a kernel.
 _MIN_BYTES_PER_SM = 1024
 # With more rows, or with sums that do not run along memory, cuBLAS is faster on stored weights.
-_MAX_PLAIN_ROWS = 16
+_MAX_PLAIN_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ class StreamProductsPass(GraphPass):
     def rewrite(self, func: FuncOp, facts: Facts) -> None:
         if self.matmul == "library":
             return
-        calls = filter(None, map(as_product, func.block.ops))
-        streamed = {call.op: call for call in calls if _is_worth_streaming(call, facts)}
-        for siblings in list(siblings_among(list(streamed.values()), func.block)):
+        streamed = {call.op: call for call in _worth_streaming(func, facts)}
+        by_rows = [call for call in streamed.values() if not _takes_a_column(call)]
+        for siblings in list(siblings_among(by_rows, func.block)):
             # Joining earlier ones may have replaced their operands.
             join([call for each in siblings if (call := as_product(each.op))], facts)
         for op in list(func.block.ops):
@@ -73,14 +74,28 @@ class StreamProductsPass(GraphPass):
                     replace_call(op, few.write(body))
 
 
-def _is_worth_streaming(call: LibraryProduct, facts: Facts) -> bool:
-    if call.is_convolution or call.dtype.widened is not DType.f32:
-        return False
-    if call.depth == 1:  # it sums nothing, as in the table of a rotary embedding
-        return True
-    if not _is_large(call.rhs, facts):
-        return False
-    most_rows = _most_rows(call, facts)
+def _worth_streaming(func: FuncOp, facts: Facts) -> list[LibraryProduct]:
+    """A small product comes along with large ones, as the router of experts does. The library's
+    kernel for it would keep theirs from overlapping."""
+    calls = filter(None, map(as_product, func.block.ops))
+    suited = [call for call in calls if not call.is_convolution and call.dtype.widened is DType.f32]
+    deep = [call for call in suited if call.depth != 1]  # A rotary embedding's table sums nothing.
+    has_large = any(_is_large(_weights(k), facts) and _has_few_rows(k, facts) for k in deep)
+    return [k for k in suited if k.depth == 1 or (has_large and _has_few_rows(k, facts))]
+
+
+def _takes_a_column(call: LibraryProduct) -> bool:
+    """Whether it is a matrix times a column, which is streamed as a row times the transpose."""
+    *_, rows, columns = tensor(call.result).shape
+    return columns == 1 and rows != 1 and not call.is_linear
+
+
+def _weights(call: LibraryProduct) -> SSAValue:
+    return call.lhs if _takes_a_column(call) else call.rhs
+
+
+def _has_few_rows(call: LibraryProduct, facts: Facts) -> bool:
+    most_rows = 1 if _takes_a_column(call) else _most_rows(call, facts)
     return most_rows > 0 and facts.bucket(_rows_for_each_weight(call), [most_rows]) is not None
 
 
@@ -103,7 +118,8 @@ def _most_rows(call: LibraryProduct, facts: Facts) -> int:
 
 def _rows_for_each_weight(call: LibraryProduct) -> Expr:
     """Those of one batch, times the batches along which the weights are broadcast."""
-    (*batches, rows, _), weights = tensor(call.result).shape, tensor(call.rhs)
+    (*batches, rows, columns), weights = tensor(call.result).shape, tensor(_weights(call))
+    rows = columns if _takes_a_column(call) else rows
     own = [size != 1 and step != 0 for size, step in zip(weights.stored_shape, weights.layout)][:-2]
     is_own = [False] * (len(batches) - len(own)) + own
     return rows * product(size for size, differs in zip(batches, is_own) if not differs)
@@ -175,5 +191,15 @@ def _written_out(call: LibraryProduct, body: Body, facts: Facts) -> Value:
         assert isinstance(op, GraphOp)
         return body.add(op).ssa
 
-    inside = {operand: unpinned(operand, body, facts).ssa for operand in call.op.operands}
-    return Value(body, call.write(add, inside), tensor(call.result).dtype)
+    result = tensor(call.result)
+    inside = {operand: unpinned(operand, body, facts) for operand in call.op.operands}
+    if not _takes_a_column(call):
+        return Value(body, call.write(add, {k: v.ssa for k, v in inside.items()}), result.dtype)
+    *batches, _, _ = result.shape
+    swapped = [*range(len(batches)), len(batches) + 1, len(batches)]
+    row, matrix = (
+        x.expand([*batches, *x.shape[-2:]]).permute(swapped)
+        for x in (inside[call.rhs], inside[call.lhs])
+    )
+    sums = body.add(ContractOp.get(row.ssa, matrix.ssa)).permute(swapped)
+    return Value(body, (sums + inside[call.addend] if call.addend else sums).ssa, result.dtype)

@@ -79,10 +79,13 @@ def test_attention_reads_only_the_chunks_that_the_mask_allows(monkeypatch):
     assert torch.equal(compiled(attend)(q, k, v, mask), expected)
 
 
-@pytest.mark.parametrize("rows, has_bias", [(1, False), (5, True)])
-def test_products_that_share_their_rows_share_a_kernel(rows, has_bias):
+@pytest.mark.parametrize(
+    "rows, has_bias, stored",
+    [(1, False, torch.bfloat16), (5, True, torch.bfloat16), (1, True, torch.int8)],
+)
+def test_products_that_share_their_rows_share_a_kernel(rows, has_bias, stored):
     def project(x, weights, biases):
-        return [F.linear(x, w, bias) for w, bias in zip(weights, biases)]
+        return [F.linear(x, w.to(x.dtype), bias) for w, bias in zip(weights, biases)]
 
     def integers(*shape):
         return torch.randint(-2, 3, shape, device=DEVICE).bfloat16()
@@ -90,7 +93,7 @@ def test_products_that_share_their_rows_share_a_kernel(rows, has_bias):
     sizes = 300, 140, 137
     inputs = (
         integers(1, rows, 512),
-        [integers(n, 512) for n in sizes],
+        [integers(n, 512).to(stored) for n in sizes],
         [integers(n) if has_bias else None for n in sizes],
     )
     torch.testing.assert_close(compiled(project)(*inputs), project(*inputs), rtol=0, atol=0)
@@ -158,3 +161,69 @@ def test_one_kernel_writes_both_caches():
     position = torch.empty(1, dtype=torch.int64, device="meta")
     (graph,) = fuser.report(step, *caches, projected, position).graphs
     assert len(graph.explanation.kernels) == 1 and graph.copied_bytes == 0
+
+
+def signs(*shape):
+    """Sums of their products are exact in any order."""
+    return torch.randint(-1, 2, shape, device=DEVICE)
+
+
+def rotate_halves(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin
+
+
+def rotate_neighbours(x, cos, sin):
+    even, odd, cos, sin = x[..., ::2], x[..., 1::2], cos[..., ::2], sin[..., ::2]
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+
+
+@pytest.mark.parametrize(
+    "rotate, batch, heads, width, dtype",
+    [
+        (rotate_halves, 1, (10, 5, 5), 32, torch.bfloat16),
+        (rotate_halves, 5, (4, 2, 2), 144, torch.bfloat16),
+        (rotate_neighbours, 3, (6, 5, 5), 16, torch.float32),
+    ],
+)
+def test_the_product_rotates_its_results_and_writes_the_caches(rotate, batch, heads, width, dtype):
+    def step(x, weights, cos, sin, position, keys, values):
+        q, k, v = (F.linear(x, w).view(batch, 1, -1, width).transpose(1, 2) for w in weights)
+        keys.index_copy_(2, position, rotate(k, cos, sin))
+        values.index_copy_(2, position, v)
+        return rotate(q, cos, sin)
+
+    x, cos, sin = (signs(batch, 1, *shape).to(dtype) for shape in [[512], [1, width], [1, width]])
+    weights = [signs(count * width, 512).to(dtype) for count in heads]
+    inputs = x, weights, cos, sin, torch.tensor([3], device=DEVICE)
+    caches = [x.new_zeros(batch, heads[1], 6, width) for _ in range(4)]
+    assert torch.equal(compiled(step)(*inputs, *caches[:2]), step(*inputs, *caches[2:]))
+    assert all(map(torch.equal, caches[:2], caches[2:]))
+    (graph,) = fuser.report(step, *inputs, *caches[:2]).graphs
+    assert len(graph.explanation.kernels) == 1 and not graph.left_to_aten and not graph.copied_bytes
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_one_matrix_may_hold_a_gate_and_its_value(rows):
+    def gated(x, w):
+        gate, value = F.linear(x, w).chunk(2, -1)
+        return gate.relu() * value
+
+    inputs = signs(rows, 512).bfloat16(), signs(2 * 77, 512).bfloat16()
+    assert torch.equal(compiled(gated)(*inputs), gated(*inputs))
+    (graph,) = fuser.report(gated, *inputs).graphs
+    assert len(graph.explanation.kernels) == 1 and not graph.left_to_aten
+
+
+def test_the_weights_of_chosen_experts_are_never_copied():
+    def experts(x, router, weights):
+        chosen = F.linear(x, router).argmax(-1)
+        return torch.bmm(weights[chosen], x[..., None])
+
+    router = torch.eye(4, 256, device=DEVICE)
+    inputs = signs(3, 256).float(), router, signs(4, 50, 256).float()
+    assert torch.equal(compiled(experts)(*inputs), experts(*inputs))
+    (graph,) = fuser.report(experts, *inputs).graphs
+    accesses = (each for step in graph.explanation.steps for each in step.accesses)
+    assert max(each.bytes_moved for each in accesses if each.is_write) == 3 * 50 * 4
+    assert not graph.left_to_aten

@@ -83,6 +83,7 @@ def test_sizes_and_layouts(m, n, k, is_transposed, dtype):
     "m, n, k, dtype, is_transposed",
     [
         (16, 64, 512, torch.bfloat16, False),
+        (27, 24, 272, torch.bfloat16, False),
         (9, 21, 777, torch.bfloat16, False),
         (2, 9, 2052, torch.bfloat16, False),
         (1, 40, 272, torch.int8, False),
@@ -115,6 +116,7 @@ def test_only_weights_that_nothing_writes_are_loaded_before_the_wait(rows, is_wr
     kernels = checked(fd, TOY_DEVICE).explain(inputs).kernels
     is_early = [bool(re.search("sched.preload .* early", each.schedule)) for each in kernels]
     assert sum(is_early) == (0 if is_written else 1) and not is_early[0]
+    assert "releasing" not in kernels[0].schedule
     assert torch.equal(fd.execute(inputs)[0], expected)
 
 
@@ -152,6 +154,21 @@ def test_packed_int4_weights_with_group_scales(rows):
         assert schedulers(fd, inputs) == ["inner_reduction"]
 
 
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_float8_weight_is_decoded_exactly(stored, dtype):
+    def scaled_linear(ops, x, w, scales):
+        weights = ops.mul(ops.cast(w, F32), ops.broadcast(scales, [False, True]))
+        return ops.linear(x, ops.cast(weights, x.dtype()))
+
+    codes = torch.arange(256, device=DEVICE).to(torch.uint8).diag().view(stored)
+    inputs = x, _, scales = [integers(2, 256, dtype=dtype), codes, randn(256, dtype=dtype) / 8]
+    fd = define(scaled_linear, inputs, TOY_DEVICE)
+    expected = x * (codes.to(dtype).diagonal() * scales)
+    torch.testing.assert_close(fd.execute(inputs)[0], expected, rtol=0, atol=0, equal_nan=True)
+    assert "widen_pair<" in fd.explain(inputs).kernels[0].source
+
+
 def test_one_plan_serves_no_more_rows_than_it_streams():
     w = integers(40, 256)
     fd = define(linear, [integers(2, 256), w], TOY_DEVICE)
@@ -164,7 +181,7 @@ def test_one_plan_serves_no_more_rows_than_it_streams():
 @pytest.mark.parametrize(
     "function, inputs, options",
     [
-        (linear, [meta(17, 4096), meta(4096, 4096)], {}),
+        (linear, [meta(33, 4096), meta(4096, 4096)], {}),
         (lambda ops, x, w: ops.matmul(x, w), [meta(64, 1, 512), meta(1, 512, 512)], {}),
         (linear, [meta(4, 3000), meta(4096, 3000)], {}),
         (linear, [meta(1, 64), meta(64, 64)], {}),
@@ -189,7 +206,7 @@ def test_what_stays_with_the_library(function, inputs, options):
 def test_full_sizes_fetch_before_they_wait_and_do_not_spill(function, inputs, kernels):
     sources = [kernel.source for kernel in static(function, inputs).explain(inputs).kernels]
     assert len(sources) == kernels
-    for source, fetch in zip(sources, ["prefetch(", "load_vector<"]):
+    for source, fetch in zip(sources, ["prefetch(", "load_once<"]):
         body = source[source.index("__global__") :]
         assert 0 < body.index(fetch) < body.index("grid_dependency_wait(")
         assert compile_source(source, 90).local_bytes == 0

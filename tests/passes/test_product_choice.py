@@ -80,11 +80,11 @@ def test_generated_uses_mma_sync_where_wgmma_cannot_be_used(arch, depth, reason)
 def test_a_plan_with_a_generated_product_does_not_serve_far_smaller_sizes():
     fd = define(residual, inputs := layer(16384, 3072, 768))
     assert [step.kind for step in fd.explain(inputs).steps] == ["kernel"]
-    assert [step.kind for step in fd.explain(layer(32, 3072, 768)).steps] == ["library", "kernel"]
+    assert [step.kind for step in fd.explain(layer(40, 3072, 768)).steps] == ["library", "kernel"]
 
 
 def test_a_plan_with_the_library_does_not_serve_far_larger_sizes():
-    fd = define(residual, inputs := layer(32, 3072, 768))
+    fd = define(residual, inputs := layer(40, 3072, 768))
     assert fd.explain(inputs).steps[0].kind == "library"
     assert fd.explain(layer(16384, 3072, 768)).steps[0].kind == "kernel"
 

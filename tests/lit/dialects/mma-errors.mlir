@@ -125,3 +125,33 @@ sched.kernel @k(%x: f32[8, 64], %y: f32[8]) over [i = 8, r = 64] settled [] {
   sched.loops [i: grid, r: thread]
   sched.preload %v early
 }
+
+// -----
+// CHECK: error: sched.kernel: a kernel that lists nothing as settled must wait before it releases the next
+sched.kernel @k(%x: f32[8, 64], %y: f32[8]) over [i = 8, r = 64] {
+  %v = sched.load %x at 64*i + r : f32
+  %sum = sched.reduce sum %v over [r] : f32
+  sched.store %sum, %y at i
+  sched.loops [i: grid, r: thread]
+  sched.start_early releasing
+}
+
+// -----
+// CHECK: error: sched.kernel: sched.read_once takes loads of arguments that are not written
+sched.kernel @k(%x: f32[8, 64], %y: f32[8]) over [i = 8, r = 64] {
+  %v = sched.load %x at 64*i + r : f32
+  %sum = sched.reduce sum %v over [r] : f32
+  sched.store %sum, %y at i
+  sched.loops [i: grid, r: thread]
+  sched.read_once %sum
+}
+
+// -----
+// CHECK: error: sched.kernel: sched.deal needs the last thread loop to take a row
+sched.kernel @k(%x: f32[8, 64], %y: f32[8]) over [i = 8, r = 64] {
+  %v = sched.load %x at 64*i + r : f32
+  %sum = sched.reduce sum %v over [r] : f32
+  sched.store %sum, %y at i
+  sched.loops [i: thread, r: serial]
+  sched.deal
+}

@@ -12,6 +12,7 @@ fusion.func @second(%x: f32[1, 512], %first: f32[1024, 512], %second: f32[256, 1
 
 // -----
 // CHECK-LABEL: @written
+// CHECK:         fusion.call @segment1 %second, %h settled []
 // CHECK-NOT:     settled
 fusion.func @written(%x: f32[1, 512], %first: f32[1024, 512], %second: f32[256, 1024], %new: f32[256, 1024]) -> (f32[1, 256]) {
   %h = fusion.library linear %x, %first : f32[1, 1024]

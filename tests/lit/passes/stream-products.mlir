@@ -22,13 +22,13 @@ fusion.func @decoded(%x: bf16[16, 512], %packed: i8[4096, 512]) -> (bf16[16, 409
 // For weights that need no decoding, these rows are too many.
 // CHECK-LABEL: @plain
 // CHECK-NEXT:    fusion.library linear
-fusion.func @plain(%x: bf16[17, 512], %w: bf16[4096, 512]) -> (bf16[17, 4096]) {
-  %y = fusion.library linear %x, %w : bf16[17, 4096]
+fusion.func @plain(%x: bf16[33, 512], %w: bf16[4096, 512]) -> (bf16[33, 4096]) {
+  %y = fusion.library linear %x, %w : bf16[33, 4096]
   fusion.return %y
 }
 
 // -----
-// CHECK:       fusion.guard m <= 16
+// CHECK:       fusion.guard m <= 32
 // CHECK-LABEL: @guarded
 // CHECK:         fusion.contract
 fusion.hint [m = 2]
