@@ -11,6 +11,7 @@ from xdsl.ir import Operation
 
 from fuser.dialects.common.base import require
 from fuser.dialects.common.expr import (
+    ZERO,
     Condition,
     Expr,
     as_expr,
@@ -86,6 +87,15 @@ class Piece:
         merged = {axes: expr.substitute(values) for axes, expr in self.merged.items()}
         return Piece(self.loops, index, tuple(limits), merged)
 
+    def linear_index(self, extents: Mapping[str, Expr]) -> dict[str, Expr]:
+        """Equals `index`, but the last of some merged axes is what the others leave of their
+        linear index. The divisions then cancel in an address that is dense along those axes."""
+        index = dict(self.index)
+        for axes, linear in self.merged.items():
+            others = [*(self.index[axis] for axis in axes[:-1]), ZERO]
+            index[axes[-1]] = linear - linearize(others, (extents[axis] for axis in axes))
+        return index
+
     def bound_to(self, *bindings: Binding) -> list[Loop]:
         return [loop for loop in self.loops if loop.binding in bindings]
 
@@ -113,6 +123,7 @@ class LoopNest:
 
     def __init__(self, axes: Mapping[str, Expr], steps: Iterable[Operation] = ()) -> None:
         self._loops = {name: Loop(name, size, frozenset({name})) for name, size in axes.items()}
+        self.axes = axes
         self.names = set(axes)
         """The names of all axes and loops, including those that were split or merged."""
         self._body = Piece((), {name: symbol(name) for name in axes}, ())

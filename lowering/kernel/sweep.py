@@ -444,9 +444,12 @@ class Sweep:
         if op not in self._accesses:
             memory = self._held[op.buffer]
             assert isinstance(memory, SSAValue)
-            access = MemoryAccess.of(
-                op, memory, self._piece.index, self._vector_loop, self._context
-            )
+            piece, vector_loop, context = self._piece, self._vector_loop, self._context
+            access = MemoryAccess.of(op, memory, piece.index, vector_loop, context)
+            if vector_loop and piece.merged and access.address.slope(vector_loop.name) is None:
+                index = piece.linear_index(context.nest.axes)
+                linear = MemoryAccess.of(op, memory, index, vector_loop, context)
+                access = linear if linear.width > 1 else access
             if isinstance(op, StoreOp) and self._flow.may_collide(op):
                 access = replace(access, may_collide=True)
             self._accesses[op] = access
