@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from fuser.dialects.common.integers import previous_power_of_two
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.schedule import Binding, LoopsOp, UnswitchOp
@@ -27,6 +28,8 @@ _SMALL_EXTENT = _TILE // 2
 _SMALL_EXTENT_IF_NARROW = _TILE + _TILE // 2
 _LARGE_EXTENT = 16 * _TILE  # From here on, the partial tiles at the edges cost little.
 _INTERLEAVED_THREADS = 128
+_INTERLEAVED_BYTES = 32  # With less in flight for each thread, memory would idle.
+_MAX_UNROLL = 8
 
 
 class _AxisLoops(NamedTuple):
@@ -125,7 +128,10 @@ def _interleaved(problem: Problem, across: str, extent: int) -> Tiling:
     pairs = Vectorization(min(problem.vectorization(others).width, 2))
     threads = min(_INTERLEAVED_THREADS, problem.device.block_threads)
     outer = Dimension([across], unroll=extent, rest=None)
-    return Tiling(Scheduler.TRANSPOSE, outer, Dimension(others, pairs, threads=threads))
+    unroll = previous_power_of_two(_INTERLEAVED_BYTES // (extent * problem.loaded_bytes(pairs)))
+    unroll = 1 if unroll > 1 and problem.is_launch_bound() else min(unroll, _MAX_UNROLL)
+    inner = Dimension(others, pairs, threads=threads, unroll=unroll)
+    return Tiling(Scheduler.TRANSPOSE, outer, inner)
 
 
 def _crossing(problem: Problem, axis: str) -> list[SSAValue]:
