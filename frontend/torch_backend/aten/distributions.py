@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fuser.frontend.torch_backend.aten.random import unless_eager
-from fuser.frontend.torch_backend.graphs.nodes import hint
 
 # A fraction has 53 bits, so up to here no integer is a millionth likelier than another. The draws
 # of keys have a wider range, and so stay with ATen.
 _MAX_RANGE = 2**32
-# ATen draws half as many bits, which for more integers than this saves more than a launch.
-_MAX_INTEGERS = 2**20
 
 
 def _randint_between(low: int, high: int, size: Sequence[int], **settings: Any) -> Any:
     dtype = settings.pop("dtype", None) or torch.int64
     if dtype not in (torch.int32, torch.int64) or type(low) is not int or type(high) is not int:
-        return NotImplemented
-    if prod(hint(each) or 1 for each in size) > _MAX_INTEGERS:
         return NotImplemented
     limits = torch.iinfo(dtype)
     if not limits.min <= low < high <= min(limits.max, low + _MAX_RANGE):

@@ -74,10 +74,15 @@ def _uniform(out: Result, key: Value, _: object) -> Value:
     """Fractions in [0, 1), of float32 or float64."""
     seed, offset = (key.narrow(0, start, ONE).reshape(()) for start in (ZERO, ONE))
     words, bits = out.dtype.itemsize // 4, _PRECISION[out.dtype.itemsize]
-    first = out.body.iota(product(out.shape)).reshape(out.shape) * words
-    drawn = seed.philox(offset, first)
-    if words == 2:
-        drawn = drawn.bitwise_left_shift(_WORD_BITS) | seed.philox(offset, first + 1)
+    # As slices of an iota, the places are known to be neighbours, which share Philox's rounds.
+    count = product(out.shape)
+    places = out.body.iota(count * words)
+    drawn, *low = (
+        seed.philox(offset, places.narrow(0, start, count, words).reshape(out.shape))
+        for start in (ZERO, ONE)[:words]
+    )
+    if low:
+        drawn = drawn.bitwise_left_shift(_WORD_BITS) | low[0]
     top = drawn.logical_right_shift(_WORD_BITS * words - bits)
     return out.of(top.to(DType.i32) if words == 1 else top) * 2.0**-bits
 
