@@ -74,6 +74,18 @@ def test_max_pooling_has_torchs_ties_and_nan():
     assert_like_eager(pool, [x], equal_nan=True)
 
 
+def test_large_windows_that_do_not_overlap_are_reduced():
+    x = torch.randint(-9, 9, (2, 3, 23, 44), device=DEVICE).float()
+    x[0, 0], x[1, 0, ::5, ::3] = -math.inf, math.nan
+
+    def pool(x):
+        maxima = F.max_pool2d(x, (7, 5)), *F.adaptive_max_pool2d(x, (1, 2), return_indices=True)
+        return *maxima, F.max_pool1d(x[0], 44), F.avg_pool2d(x, (3, 22))
+
+    assert_like_eager(pool, [x], equal_nan=True)
+    assert not any(graph.left_to_aten for graph in fuser.report(pool, x.requires_grad_()).graphs)
+
+
 def test_an_infinite_gradient_reaches_only_its_own_elements():
     def enlarge(x):
         return F.interpolate(x, (9, 9), mode="bilinear")

@@ -21,8 +21,16 @@ from torch import Tensor
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ExprLike
+from fuser.dialects.fusion.ops import MaxOp
+from fuser.dialects.fusion.rows import LocateOp
 from fuser.dialects.fusion.values import Value, where
-from fuser.frontend.torch_backend.aten.pooled_axes import Axis, adaptive_axes, fixed_axes
+from fuser.frontend.torch_backend.aten.pooled_axes import (
+    Axis,
+    adaptive_axes,
+    as_tiles,
+    fixed_axes,
+    tile_lengths,
+)
 from fuser.frontend.torch_backend.aten.random import define_op
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.taps import (
@@ -86,6 +94,8 @@ def _pool(x: Value, axes: Sequence[Axis], are_places: bool = False) -> list[Valu
     or the last NaN. A tap past an edge reads the element at the edge again, and changes nothing."""
     refuse_if(not x.dtype.is_float, "no translation for integers")
     labels, x = _Labels(axes, are_places), x.rounded()
+    if prod(lengths := tile_lengths(axes)) > _MAX_TAPS:
+        return _pool_tiles(x, axes, lengths, labels)
 
     def choices(axis: Axis) -> Iterator[_Choice]:
         dim, size, count, windows, dilation, _ = axis
@@ -107,6 +117,23 @@ def _pool(x: Value, axes: Sequence[Axis], are_places: bool = False) -> list[Valu
             value, label = where(wins, value, found[0]), where(wins, label, found[1])
         found = [value, label]
     return found
+
+
+def _pool_tiles(
+    x: Value, axes: Sequence[Axis], lengths: Sequence[int], labels: _Labels
+) -> list[Value]:
+    """Windows that are too large to unroll, and do not overlap, are the rows of a reduction."""
+    tiles, last = as_tiles(x, axes, lengths), x.rank
+    found = tiles.along_rows(LocateOp.get("argmax", tiles.ssa, last))
+    value, first = (each.reshape(tiles.shape[:last]) for each in found)
+    nans = where(tiles.isnan(), tiles.positions(last).to(DType.i32), -1)
+    place = first.to(DType.i32).maximum(nans.reduce(MaxOp, [last], keepdim=False))
+    terms = []
+    for axis, length in reversed([*zip(axes, lengths)]):
+        firsts = value.positions(axis.dim) * length
+        terms.append(labels.term(axis, firsts + place.fmod(length), firsts))
+        place /= length
+    return [value, sum_of(terms)]
 
 
 def _unpool(grad: Value, saved: Value, axes: Sequence[Axis], are_places: bool = False) -> Value:

@@ -9,9 +9,15 @@ from typing import Any
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.fusion.values import Value, compute_type
-from fuser.frontend.torch_backend.aten.pooled_axes import Axis, adaptive_axes, fixed_axes
+from fuser.frontend.torch_backend.aten.pooled_axes import (
+    Axis,
+    adaptive_axes,
+    as_tiles,
+    fixed_axes,
+    tile_lengths,
+)
 from fuser.frontend.torch_backend.aten.rules import Result, refuse_if, rule
-from fuser.frontend.torch_backend.aten.taps import rounded_to
+from fuser.frontend.torch_backend.aten.taps import MAX_TAPS, rounded_to
 
 
 def _lengths(axis: Axis, x: Value) -> Value:
@@ -36,6 +42,8 @@ def _average(x: Value, axes: Sequence[Axis], divisor: int | None = None) -> Valu
     refuse_if(not x.dtype.is_float, "no translation for integers")
     if all(axis.pooled_size == 1 and _is_whole(axis) for axis in axes):
         total = x.sum([axis.dim for axis in axes])
+    elif max(lengths := tile_lengths(axes), default=0) > MAX_TAPS:
+        total = as_tiles(x.rounded(), axes, lengths).sum([x.rank], keepdim=False)
     else:
         total = x.rounded()
         for axis in axes:
