@@ -16,6 +16,8 @@ from xdsl.dialects.builtin import (
     StringAttr,
     SymbolRefAttr,
     VectorType,
+    f32,
+    f64,
     i32,
     i64,
 )
@@ -439,6 +441,28 @@ class KeepPackedOp(IRDLOperation):
 
 
 @irdl_op_definition
+class AtomicOp(IRDLOperation):
+    """Combines a value into an element of memory, as other threads may at the same time."""
+
+    name = "cuda.atomic"
+    KINDS: ClassVar = ("sum", "max", "min")
+    kind = prop_def(StringAttr)
+    value = operand_def()
+    memory = operand_def(MemRefType)
+    at = operand_def(IndexType)
+    assembly_format = (
+        "$kind $value `into` $memory `[` $at `]` attr-dict `:` type($value) `,` type($memory)"
+    )
+    traits = traits_def(Reads("memory"), Writes("memory"))
+
+    def verify_(self) -> None:
+        require(self.kind.data in self.KINDS, f"the kinds are {', '.join(self.KINDS)}")
+        types = (i32, i64) if self.kind.data == "sum" else (i32, i64, f32, f64)
+        require(self.value.type in types, f"there is no atomic {self.kind.data} of this type")
+        require(element_type(self.memory) == self.value.type, "the element types differ")
+
+
+@irdl_op_definition
 class CheckIndexOp(IRDLOperation):
     """Stops the kernel with an index error unless the operand is true."""
 
@@ -531,6 +555,7 @@ Cuda = Dialect(
         AsyncWaitOp,
         PrefetchOp,
         KeepPackedOp,
+        AtomicOp,
         CheckIndexOp,
         LaunchOp,
     ],

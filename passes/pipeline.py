@@ -21,6 +21,7 @@ from fuser.passes.graph.move_pad import MovePadPass
 from fuser.passes.graph.move_split_cat import MoveSplitCatPass
 from fuser.passes.graph.narrow_updates import NarrowUpdatesPass
 from fuser.passes.graph.one_hot_sums import OneHotSumsPass
+from fuser.passes.graph.order_scatters import OrderScattersPass
 from fuser.passes.graph.remove_broadcast_squeeze import RemoveBroadcastSqueezePass
 from fuser.passes.graph.remove_empty import RemoveEmptyPass
 from fuser.passes.graph.reverse_scans import ReverseScansPass
@@ -75,6 +76,7 @@ def graph_passes(matmul: str = "auto") -> list[ModulePass]:
         ConcretizePass(),  # shows which sizes are 0 or 1
         StreamProductsPass(matmul),  # leaves copies, casts and views to fold
         RemoveEmptyPass(),
+        OrderScattersPass(),  # leaves scatters that accumulate
         SortScattersPass(),  # leaves long sorts, and views to fold
         TrivialReductionsPass(),  # leaves reshapes to fold
         OneHotSumsPass(),  # leaves casts and views to fold

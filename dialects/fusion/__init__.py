@@ -48,6 +48,7 @@ Fusion = Dialect(
         rows.ScanOp,
         rows.LocateOp,
         rows.SortOp,
+        rows.ReduceBinsOp,
         products.ContractOp,
         attention.ScoresOp,
         attention.ChainOp,

@@ -199,3 +199,41 @@ class SortOp(RowOp):
         reason = f"a row of {self.length} has no first {self.count} elements"
         yield Requirement(at_most(self.count, self.length), reason)
         yield from self._rows_of(self.count)
+
+
+BIN_KINDS = ("sum", "max", "min")
+BIN_DTYPES = (DType.i32, DType.i64, DType.f32, DType.f64)
+
+
+def verify_binned(kind: str, element: DType, bin_number: DType) -> None:
+    require(kind in BIN_KINDS, f"unknown kind {kind}; the kinds are {', '.join(BIN_KINDS)}")
+    require(element in BIN_DTYPES, f"the elements must be {' or '.join(map(str, BIN_DTYPES))}")
+    require(bin_number is DType.i32, "the numbers of the bins must be i32")
+
+
+@irdl_op_definition
+class ReduceBinsOp(RowOp):
+    """Element `j` of a row reduces the elements for which `bins` holds `j`. An element whose bin
+    the result lacks is left out. The result does not depend on the order of the elements."""
+
+    name = "fusion.reduce_bins"
+    LEADING: ClassVar = "kind"
+    input = operand_def(TensorType)
+    bins = operand_def(TensorType)
+    kind = prop_def(NameAttr)
+
+    @classmethod
+    def get(cls, kind: str, value: SSAValue, bins: SSAValue, dim: int, count: Expr) -> Self:
+        return cls.of([value, bins], cls._results_for(value, dim, count)[:1], kind=kind, dim=dim)
+
+    def verify_types(self) -> None:
+        verify_binned(self.kind.data, self.source.dtype, tensor(self.bins).dtype)
+        require(tensor(self.bins).rank == self.source.rank, "expected operands of one rank")
+        self._verify_results(has_indices=False)
+
+    def requirements(self) -> Iterator[Requirement]:
+        yield from same_sizes(self.source.shape, tensor(self.bins).shape, "the operands")
+        reason = f"a row of {self.length} takes from 2 to {self.length} bins, not {self.count}"
+        yield Requirement(at_most(2, self.count), reason)
+        yield Requirement(at_most(self.count, self.length), reason)
+        yield from self._rows_of(self.count)

@@ -19,11 +19,25 @@ from xdsl.irdl import (
     var_operand_def,
 )
 
-from fuser.dialects.common.attributes import CountsAttr, ExprsAttr
+from fuser.dialects.common.attributes import CountsAttr, ExprsAttr, NameAttr
 from fuser.dialects.common.base import require
+from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, at_most, less, minimum
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import GraphOp, Requirement, same_sizes, verify_dims
+
+_INTEGERS, _FLOATS = (DType.i32, DType.i64), (DType.f32, DType.f64)
+ATOMIC_DTYPES = {"sum": _INTEGERS, "max": _INTEGERS + _FLOATS, "min": _INTEGERS + _FLOATS}
+"""For each kind of reduction, the dtypes in which the order of the elements does not matter."""
+
+
+def is_atomic(kind: str, dtype: DType) -> bool:
+    return dtype in ATOMIC_DTYPES.get(kind, ())
+
+
+def verify_atomic(kind: NameAttr | None, dtype: DType) -> None:
+    if kind:
+        require(is_atomic(kind.data, dtype), f"there is no atomic {kind.data} of {dtype}")
 
 
 class WriteOp(GraphOp):
@@ -89,6 +103,8 @@ class ScatterOp(WriteOp):
     An index out of range is an error. Of several elements with the same indices, any one is kept.
     With `view`, the elements go to that layout of the destination's memory, as if through a
     `fusion.alias`. A kernel visits only the update's elements, so it cannot read the result.
+
+    With `by`, each place gets that reduction of its old element and all those that go there.
     """
 
     name = "fusion.scatter"
@@ -98,6 +114,7 @@ class ScatterOp(WriteOp):
     indices = var_operand_def(TensorType)
     dims = prop_def(CountsAttr)
     view = opt_prop_def(TensorType)
+    by = opt_prop_def(NameAttr)
 
     @classmethod
     def get(
@@ -106,9 +123,11 @@ class ScatterOp(WriteOp):
         update: SSAValue,
         indices: Sequence[SSAValue],
         dims: Sequence[int],
+        by: str | None = None,
     ) -> Self:
         result = Tensor(tensor(destination).dtype, tensor(destination).shape)
-        return cls.of([destination, update, *indices], [result], dims=tuple(dims))
+        operands = [destination, update, *indices]
+        return cls.of(operands, [result], dims=tuple(dims), by=by)
 
     def window(self, destination: Tensor) -> Tensor:
         """What the indices refer to, for a destination of that layout."""
@@ -123,6 +142,7 @@ class ScatterOp(WriteOp):
         for index in map(tensor, self.indices):
             require(index.dtype.is_integer, f"an index must be an integer, got {index.dtype}")
             require(index.rank == window.rank, f"an index must have rank {window.rank}")
+        verify_atomic(self.by, window.dtype)
         if self.view:
             require(window.dtype is destination.dtype, f"the view must be {destination.dtype}")
             owner = self.destination.owner

@@ -39,6 +39,7 @@ Sched = Dialect(
         body.ReduceOp,
         body.ScanOp,
         body.SortOp,
+        body.ReduceBinsOp,
         ranges.RangeOp,
         ranges.ReduceRangeOp,
         schedule.SpaceOp,

@@ -39,9 +39,11 @@ from fuser.dialects.fusion.rows import (
     CUSTOM,
     LOCATING_KINDS,
     SCAN_KINDS,
+    verify_binned,
     verify_custom,
     verify_kind,
 )
+from fuser.dialects.fusion.writes import verify_atomic
 
 
 class MaskedOp(ClauseOp):
@@ -78,16 +80,24 @@ class LoadOp(MaskedOp):
 
 @irdl_op_definition
 class StoreOp(MaskedOp):
-    """Happens once for each point of the axes that the address names, where the mask holds."""
+    """Happens once for each point of the axes that the address names, where the mask holds.
+
+    With `by`, it combines the value with the element there, atomically. Equal values may go to one
+    address, so `term` numbers the values, and the store happens for each point of its axes too.
+    """
 
     name = "sched.store"
     value = operand_def(TensorType)
     buffer = operand_def(TensorType)
     at = prop_def(ExprAttr)
     mask = opt_prop_def(MaskAttr)
+    by = opt_prop_def(NameAttr)
+    term = opt_prop_def(ExprAttr)
 
     def verify_(self) -> None:
         _verify_access(self.buffer, self.value)
+        require((self.by is None) == (self.term is None), "`by` and `term` go together")
+        verify_atomic(self.by, tensor(self.value).dtype)
 
 
 @irdl_op_definition
@@ -336,3 +346,22 @@ class SortOp(RowOp):
         dtypes = [tensor(result).dtype for result in self.results]
         require(dtypes == [self.dtype, DType.i32], f"expected results of {self.dtype} and i32")
         require(self.first is None or self.first.data > 0, "first must be positive")
+
+
+@irdl_op_definition
+class ReduceBinsOp(RowOp):
+    """The reduction of the row's elements whose bin, the second operand, is this point's place in
+    the row. It is known one stage later, and means nothing beyond the first `bins` points."""
+
+    name = "sched.reduce_bins"
+    LEADING: ClassVar = "kind"
+    kind = prop_def(NameAttr)
+    over = prop_def(NamesAttr)
+    bins = prop_def(ExprAttr)
+
+    def verify_(self) -> None:
+        require(len(self.operands) == 2, "expected an element and its bin")
+        require(len(self.over.data) == 1, "expected one axis")
+        verify_binned(self.kind.data, self.dtype, tensor(self.operands[1]).dtype)
+        dtypes = [tensor(result).dtype for result in self.results]
+        require(dtypes == [self.dtype], f"expected a result of {self.dtype}")

@@ -13,6 +13,7 @@ from fuser.dialects.fusion.rows import LOCATING_KINDS
 from fuser.dialects.sched.body import (
     ContractOp,
     LoadOp,
+    ReduceBinsOp,
     ReduceOp,
     RowOp,
     ScanOp,
@@ -24,7 +25,7 @@ from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp, enclosing_range
 from fuser.dialects.sched.schedule import ScheduleOp
 
 Axes = frozenset[str]
-STAGE_ENDS = (ReduceOp, SortOp)
+STAGE_ENDS = (ReduceOp, SortOp, ReduceBinsOp)
 """These need a whole row before they give anything, and their results are held from then on."""
 
 
@@ -41,10 +42,11 @@ class Dataflow:
         self.contractions = [op for op in self.ops if isinstance(op, ContractOp)]
         self.scans = [op for op in self.ops if isinstance(op, ScanOp)]
         self.sorts = [op for op in self.ops if isinstance(op, SortOp)]
+        self.binnings = [op for op in self.ops if isinstance(op, ReduceBinsOp)]
         self.range_reductions = [op for op in self.ops if isinstance(op, ReduceRangeOp)]
-        self.sinks = [op for op in self.ops if isinstance(op, ReduceOp | SortOp | StoreOp)]
+        self.sinks = [op for op in self.ops if isinstance(op, (*STAGE_ENDS, StoreOp))]
         plain = (op for op in self.reductions if not (op.carried or op.nested))
-        self.reduced = _shared_axes([*plain, *self.scans, *self.sorts])
+        self.reduced = _shared_axes([*plain, *self.scans, *self.sorts, *self.binnings])
         """The axes that are reduced, scanned or sorted."""
         self.carried = _shared_axes([op for op in self.reductions if op.carried])
         self.nested = _shared_axes([op for op in self.reductions if op.nested])
@@ -108,6 +110,9 @@ class Dataflow:
             require(
                 not any(self.axes(k) & own for k in starts), "a start cannot vary along the row"
             )
+        if isinstance(op, StoreOp) and op.by:
+            is_scattered = self.may_collide(op) and not self.contractions
+            require(is_scattered, "only a scattered store outside a product can be atomic")
         if isinstance(op, StoreOp) and not self.may_collide(op):
             require(self.domain[op] == own, "a stored value varies along an axis its address lacks")
         if any(p in self.epilogue or (isinstance(p, ReduceOp) and p.carried) for p in producers):
@@ -154,7 +159,12 @@ class Dataflow:
     @property
     def is_ordered(self) -> bool:
         """Whether the order of the points along the row matters."""
-        return bool(self.scans or self.sorts)
+        return bool(self.scans) or self.needs_row_in_block
+
+    @property
+    def needs_row_in_block(self) -> bool:
+        """Whether elements move along the row, so that one block must hold all of it."""
+        return bool(self.sorts or self.binnings)
 
     @property
     def scans_both_ways(self) -> bool:

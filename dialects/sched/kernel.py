@@ -40,6 +40,7 @@ from fuser.dialects.sched.body import (
     IndexOp,
     LoadOp,
     MaskedOp,
+    ReduceBinsOp,
     ReduceOp,
     RowOp,
     SortOp,
@@ -443,6 +444,7 @@ def _verify_keep(keep: PlaceOp, flow: Dataflow, nest: LoopNest) -> None:
     op = producer(keep.value)
     require(not isinstance(op, ReduceOp), "the result of a reduction is held anyway")
     require(not isinstance(op, SortOp), "the result of a sort is held anyway")
+    require(not isinstance(op, ReduceBinsOp), "the contents of bins are held anyway")
     require(len(op.results) == 1, "a scan with indices cannot be kept; keep its operand")
     require(op not in flow.epilogue, "what follows a carried reduction is computed only once")
     require(flow.reduced and flow.axes(op) & flow.reduced, "only a value along a row can be kept")
@@ -483,7 +485,7 @@ def _verify_buffers(kernel: KernelOp, nest: LoopNest) -> None:
     require(not kernel.places().exchanges, "a kernel that exchanges values cannot buffer")
     rows, flow = frozenset(kernel.row_axes()), kernel.dataflow()
     require(
-        not flow.sorts and not (flow.scans and rows & flow.reduced),
+        not flow.needs_row_in_block and not (flow.scans and rows & flow.reduced),
         "a kernel that sorts, or scans across its rows, cannot buffer",
     )
     outside = nest.bound_to(Binding.GRID, Binding.SERIAL)

@@ -17,11 +17,13 @@ def verify_order(flow: Dataflow, nest: LoopNest) -> None:
     digits = piece.digits(axis)
     if flow.scans:
         _verify_scans(flow, digits)
-    if flow.sorts:
+    if flow.needs_row_in_block:
         require(
             all(k.binding in (Binding.THREAD, Binding.UNROLL, Binding.VECTOR) for k in digits),
-            "a sorted row must fit a block: bind its loops to thread, unroll or vector",
+            f"a {'sorted' if flow.sorts else 'binned'} row must fit a block: "
+            "bind its loops to thread, unroll or vector",
         )
+    if flow.sorts:
         for loop in (*digits, *nest.bound_to(Binding.THREAD)):
             require(
                 loop.count == next_power_of_two(loop.count),

@@ -1,13 +1,12 @@
-"""Ops that run as calls to torch: products of matrices and scattered writes."""
+"""Ops that run as calls to torch: products of matrices."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import Expr, at_most, equal
+from fuser.dialects.common.expr import Expr, equal
 from fuser.dialects.common.tensor import Tensor
-from fuser.frontend.graph.handles import Operand, type_of, wrap_dim
 from fuser.frontend.graph.unsupported import refusal, refused_function
 from fuser.frontend.ops.factories import FactoryOps
 from fuser.frontend.scheduling.handles import TensorView
@@ -86,29 +85,3 @@ class LibraryOps(FactoryOps):
         if 1 in (a, b) and not all(map(self._graph.may_stretch, (a, b))):
             raise RuntimeError(f"{message}; declare size 1 in both operands or in neither")
         self._graph.require(equal(a, b), message)
-
-    def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
-        graph, op = self._graph, "scatter"
-        target, places = graph.operand_type(arg, op), self._index(index, op)
-        dim, values = wrap_dim(dim, target.rank, op), graph.handle(src, op)
-        if not values.is_tensor():
-            fill = graph.cast(values, target.dtype)
-            values = graph.tensor(self._stretch_to(fill, places.shape, op))
-        source = type_of(values)
-        if not places.rank == source.rank == target.rank or source.dtype is not target.dtype:
-            raise RuntimeError(
-                f"{op}: index and src must have the rank of {arg}, and src its dtype; "
-                f"got {index} and {values}"
-            )
-        for d, count in enumerate(places.shape):
-            for size in [source.shape[d]] if d == dim else [source.shape[d], target.shape[d]]:
-                message = f"{op}: the index has size {count} in dimension {d}, more than {size}"
-                graph.require(at_most(count, size), message)
-        result = Tensor(target.dtype, target.shape)
-        return self._call(op, [arg, index, values], [result], dim=dim)[0]
-
-    def _index(self, index: TensorView, op: str) -> Tensor:
-        type_ = self._graph.operand_type(index, op)
-        if not type_.dtype.is_integer:
-            raise RuntimeError(f"{op}: the index must be an integer, got {index.dtype()!r}")
-        return type_

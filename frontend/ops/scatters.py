@@ -1,18 +1,44 @@
-"""Scatters that accumulate. They combine in a fixed order, so equal inputs give equal bits."""
+"""Scatters. Those that accumulate give equal bits for equal inputs."""
 
 from __future__ import annotations
 
 from xdsl.ir import SSAValue
 
 from fuser.dialects.common.dtypes import DType
+from fuser.dialects.common.expr import ZERO, at_most
+from fuser.dialects.common.tensor import Tensor
 from fuser.dialects.fusion.accumulation import COMBINERS, ScatterReduceOp
-from fuser.dialects.fusion.ops import BroadcastOp
-from fuser.frontend.graph.handles import type_of, value_of, wrap_dim
+from fuser.dialects.fusion.ops import BroadcastOp, SliceOp
+from fuser.dialects.fusion.writes import ScatterOp
+from fuser.frontend.graph.handles import Operand, type_of, value_of, wrap_dim
 from fuser.frontend.ops.library import LibraryOps
 from fuser.frontend.scheduling.handles import TensorView
 
 
 class ScatterOps(LibraryOps):
+    def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
+        graph, op = self._graph, "scatter"
+        target, places = graph.operand_type(arg, op), self._index(index, op)
+        dim, values = wrap_dim(dim, target.rank, op), graph.handle(src, op)
+        if not values.is_tensor():
+            fill = graph.cast(values, target.dtype)
+            values = graph.tensor(self._stretch_to(fill, places.shape, op))
+        source = type_of(values)
+        if not places.rank == source.rank == target.rank or source.dtype is not target.dtype:
+            raise RuntimeError(
+                f"{op}: index and src must have the rank of {arg}, and src its dtype; "
+                f"got {index} and {values}"
+            )
+        for d, count in enumerate(places.shape):
+            for size in [source.shape[d]] if d == dim else [source.shape[d], target.shape[d]]:
+                message = f"{op}: the index has size {count} in dimension {d}, more than {size}"
+                graph.require(at_most(count, size), message)
+        rank = target.rank
+        used = SliceOp.get(value_of(values), [ZERO] * rank, places.shape, [1] * rank)
+        update = graph.add(used, op) if source.shape != places.shape else value_of(values)
+        scatter = ScatterOp.get(value_of(arg), update, [value_of(index)], [dim])
+        return self._as_tensor(graph.tensor(graph.add(scatter, op)))
+
     def scatter_reduce(
         self, arg: TensorView, index: TensorView, src: TensorView, dim: int, reduce: str = "sum"
     ) -> TensorView:
@@ -67,3 +93,9 @@ class ScatterOps(LibraryOps):
         wide = (graph.cast(each, dtype.widened) for each in (arg, graph.tensor(update)))
         total = graph.add(ScatterReduceOp.get(kind, next(wide), next(wide), index, dim), op)
         return self._as_tensor(self._cast(graph.tensor(total), dtype))
+
+    def _index(self, index: TensorView, op: str) -> Tensor:
+        type_ = self._graph.operand_type(index, op)
+        if not type_.dtype.is_integer:
+            raise RuntimeError(f"{op}: the index must be an integer, got {index.dtype()!r}")
+        return type_

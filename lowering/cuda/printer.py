@@ -213,6 +213,8 @@ class _Printer:
             self._define(op.results[0], text) if op.results else self._line(f"{text};")
         elif isinstance(op, cuda.CheckIndexOp) and ptx.tensor_maps_of(self._func):
             self._from_template(op, "trap_unless({0});")
+        elif isinstance(op, cuda.AtomicOp):
+            self._from_template(op, f"atomic_{op.kind.data}({{1}}, {{2}}, {{0}});")
         elif template := _STATEMENTS.get(op.name) or _READS.get(op.name):
             self._from_template(op, template)
         else:

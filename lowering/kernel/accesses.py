@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import (
     BoolAttr,
     Float16Type,
     FloatAttr,
+    StringAttr,
     UnitAttr,
     VectorType,
 )
@@ -44,6 +45,7 @@ class MemoryAccess:
     is_shifted: bool = False
     may_collide: bool = False
     is_read_once: bool = False
+    atomic_kind: str | None = None
 
     @staticmethod
     def of(
@@ -61,6 +63,8 @@ class MemoryAccess:
         if mask is None:
             mask = (_NEVER,)
         scalar = MemoryAccess(memory, type_, address, mask, vector_loop)
+        if isinstance(op, StoreOp) and op.by:
+            return replace(scalar, atomic_kind=op.by.data)
         if not vector_loop or address.slope(vector_loop.name) != 1:
             return scalar
         if vector_loop.name in scalar.mask_names:
@@ -123,7 +127,10 @@ class MemoryAccess:
         marks = {cuda.MAY_COLLIDE: UnitAttr()} if self.may_collide else {}
         with out.when(out.test(self.mask)):
             operands = value, self.memory, out.index(address)
-            out.append(op.create(operands=operands, attributes=marks))
+            if self.atomic_kind:
+                out.op(cuda.AtomicOp, operands, kind=StringAttr(self.atomic_kind))
+            else:
+                out.append(op.create(operands=operands, attributes=marks))
 
 
 def zero(out: Emitter, dtype: DType, width: int) -> SSAValue:

@@ -6,7 +6,7 @@ for each row of this block:
     for each stage:
         compute what is constant along the row
         sweep along the row
-        combine the stage's reductions across threads, and sort
+        combine the stage's reductions across threads, sort, and fill bins
 combine the carried reductions, and store what follows from them
 """
 
@@ -50,6 +50,7 @@ from fuser.dialects.sched.schedule import (
 )
 from fuser.lowering.emit.emitter import INDEX, Emitter, X
 from fuser.lowering.emit.types import storage_type
+from fuser.lowering.kernel.bins import Bins
 from fuser.lowering.kernel.buffers import Buffers
 from fuser.lowering.kernel.cats import cats_of_weights
 from fuser.lowering.kernel.combine import Combine, Mbarriers
@@ -92,6 +93,8 @@ class KernelLowering:
             )
         if self._flow.sorts and not kernel.is_scheduled:
             raise PassFailedException(f"@{self._name} has a sort, so it needs a schedule")
+        if self._flow.binnings and not kernel.is_scheduled:
+            raise PassFailedException(f"@{self._name} has bins, so it needs a schedule")
         if self._flow.range_reductions and not kernel.is_scheduled:
             raise PassFailedException(f"@{self._name} has a range, so it needs a schedule")
         if kernel.ops_of(PartnerOp) and not kernel.is_scheduled:
@@ -290,13 +293,16 @@ class KernelLowering:
             self._start(
                 [op for op in reductions if (op, self._body) not in self._context.accumulators]
             )
-            sorts = [Sort(self._context, self._body, op) for op in flow.sorts if op in now]
+            movers: list[Sort | Bins] = [
+                *(Sort(self._context, self._body, op) for op in flow.sorts if op in now),
+                *(Bins(self._context, self._body, op) for op in flow.binnings if op in now),
+            ]
             if mmas:
                 MmaSweep(self._context, self._body, held_in[self._body]).run(mmas)
             self._sweep(along, held_in)
-            for sort in sorts:
-                with self._out.at(sort.op):
-                    held_in[self._body].update(zip(sort.op.results, sort.run()))
+            for mover in movers:
+                with self._out.at(mover.op):
+                    held_in[self._body].update(zip(mover.op.results, mover.run()))
             if rows and [stage] == flow.row_stages[:1] and self._kernel.ops_of(PrefetchOp):
                 self._prefetch(rows[0])
             if reductions and not (self._deal and reductions == self._deal.sums):

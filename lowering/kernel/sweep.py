@@ -26,7 +26,7 @@ from fuser.dialects.common.expr import ZERO, Condition, Expr, as_expr, equal, sy
 from fuser.dialects.common.integers import largest_power_of_two_dividing
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
 from fuser.dialects.fusion.ops import CastOp
-from fuser.dialects.sched.body import LoadOp, ReduceOp, RowOp, ScanOp, SortOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import LoadOp, ReduceOp, RowOp, ScanOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.nest import Loop, Piece
 from fuser.dialects.sched.partners import PartnerOp
@@ -479,7 +479,7 @@ class Sweep:
                 step = reducer.merge if op.resumes else reducer.update
                 for tile, value in zip(tiles, step(state, new)):
                     tile.write(out, value)
-            case ScanOp() | SortOp():
+            case RowOp():
                 self._context.intakes[op]([self._read(operand) for operand in op.operands])
             case SubscriptOp():
                 self._subscripts.bind(op, self._read(op.value))

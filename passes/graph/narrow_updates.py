@@ -152,7 +152,7 @@ class _Narrower:
                 self._replace(op, [], version, old)
             elif not may_overlap_itself(window, self._facts):
                 self._scatter(op, old, window, ())
-        elif isinstance(op, ScatterOp):
+        elif isinstance(op, ScatterOp) and not op.by:
             self._scatter(op, old, op.window(old.layouts[-1]), op.dims.data)
 
     def _scatter(self, op: WriteOp, old: _View, window: Tensor, dims: tuple[int, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Gives each element of an accumulating scatter's result one owner, so that it needs no atomics.
+"""Gives an accumulating scatter equal bits on every run, mostly by one owner for each result.
 
     %y = fusion.scatter_reduce sum %x, %u, %index dim 0
     ->  sort the indices, and search them for where each row's run starts
@@ -10,29 +10,46 @@ chunk in which its run starts. For each later chunk, an earlier kernel has reduc
 belongs to the run, and those partial results are a shorter problem of the same kind.
 
 Where that is less work than a sort, each element of the result compares itself with each index.
+Short slices go into bins or through atomics instead, in ways that no order can change.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
+from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import ONE, Expr, as_expr, less, product
+from fuser.dialects.common.expr import ONE, ZERO, Expr, as_expr, at_most, equal, less, product
 from fuser.dialects.common.integers import next_power_of_two
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.accumulation import COMBINERS, ReduceRangesOp, ScatterReduceOp
 from fuser.dialects.fusion.program import FuncOp
-from fuser.dialects.fusion.rows import SortOp
+from fuser.dialects.fusion.rows import BIN_DTYPES, BIN_KINDS, ReduceBinsOp, SortOp
 from fuser.dialects.fusion.searches import count_leading
 from fuser.dialects.fusion.values import Body, Value, apply, where
+from fuser.dialects.fusion.writes import is_atomic
 from fuser.passes.analysis.facts import Facts
+from fuser.passes.graph.atomic_scatters import (
+    MAX_TERMS,
+    fixed_point_sum,
+    last_with_same_index,
+    scatter,
+)
 from fuser.passes.graph.cse import CsePass
 from fuser.passes.graph.graph_pass import GraphPass, apply_patterns, replace_by_body
+from fuser.passes.graph.scatter_sizes import (
+    REDUCTIONS,
+    ScatterSizes,
+    checked_index,
+    identity,
+    reduce_where,
+)
+from fuser.passes.heuristics.bins import longest_binned_row
 from fuser.passes.heuristics.tiling import powers_of_two
 
 MAX_UNROLLED = 8
@@ -45,13 +62,17 @@ _COMPARISONS_PER_INDEX = 64
 # delays a kernel by a fraction of its time.
 _BYTES_PER_POSITION = 16384
 _MIN_CHUNK, _MAX_CHUNK = 32, 256
+_MIN_BINS = 8  # With fewer, the threads of a warp would wait for each other at the same bin.
+# Each chunk stores its bins, which is little if it has this many elements for each.
+_CHUNK_PER_BIN, _MIN_BINNED_CHUNK = 4, 2048
+# The tables of a fixed-point sum then stay in the L2 cache. Beyond that, a sort is quicker.
+_CACHED_PLACES_PER_SM = 20_000
 _LONGEST = 2**62
-_REDUCTIONS = {op.KIND: op for op in (ops.SumOp, ops.ProdOp, ops.MaxOp, ops.MinOp)}
 
 
 @dataclass(frozen=True)
 class SortScattersPass(GraphPass):
-    """Turn each accumulating scatter into reductions, by sorting or comparing its indices."""
+    """Turn each accumulating scatter into reductions or atomics that give equal bits."""
 
     name = "sort-scatters"
 
@@ -70,8 +91,8 @@ class ExpandScatter(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: ScatterReduceOp, rewriter: PatternRewriter, /) -> None:
         if not tensor(op.update).is_empty:
-            scatter = _Scatter(op, self.facts)
-            replace_by_body(op, scatter.body, [scatter.expanded().ssa], rewriter)
+            result = _Scatter(op, self.facts).expanded()
+            replace_by_body(op, result.body, [result.ssa], rewriter)
 
 
 class _Runs(NamedTuple):
@@ -89,34 +110,60 @@ class _Scatter:
         self._initial, self._update, index = (
             Value(self.body, value, tensor(value).dtype) for value in op.operands
         )
-        self._size, self._count = self._initial.shape[self._dim], index.shape[self._dim]
-        index = index.unexpanded(keep=self._dim)
-        self._columns = [d for d, size in enumerate(index.shape) if size == 1 and d != self._dim]
-        """The dimensions along which whole slices go to the same place."""
-        positions = self._initial.positions(self._dim).expand(
-            index.with_size(self._dim, self._size)
-        )
-        self._index = positions.gather(self._dim, index)  # the gather checks the range
+        self._size = self._initial.shape[self._dim]
+        self._index = checked_index(index, self._dim, self._size)
+        self._sizes = ScatterSizes(self._update, self._index, self._dim, self._size, facts)
+        self._count, self._columns = self._sizes.count, self._sizes.columns
 
     def expanded(self) -> Value:
-        facts, count = self._facts, self._count.constant
+        facts, sizes, count = self._facts, self._sizes, self._count.constant
+        dtype, threads = self._initial.dtype, facts.device.sms * facts.device.sm_threads
+        comparisons = self._update.count(range(self._update.rank)) * self._size
+        is_quick = not facts.reaches(comparisons, threads * _COMPARISONS_PER_THREAD)
+        if not is_quick and sizes.has_few_indices():
+            return self._among_few_indices()
         if count is not None and count <= MAX_UNROLLED:
             return self._by_unrolled_comparisons(count)
-        comparisons = self._update.count(range(self._update.rank)) * self._size
-        threads = facts.device.sms * facts.device.sm_threads
-        width = self._update.count(self._columns)
-        if facts.reaches(comparisons, threads * _COMPARISONS_PER_THREAD) and facts.reaches(
-            self._size * width, _COMPARISONS_PER_INDEX
+        if is_quick:
+            return self._by_comparisons()
+        can_bin = self._kind in BIN_KINDS and dtype in BIN_DTYPES and sizes.has_short_slices()
+        if can_bin and facts.holds(at_most(_MIN_BINS, self._size)) and sizes.fits_bins(dtype):
+            return self._by_bins()
+        if not facts.reaches(
+            self._size * self._update.count(self._columns), _COMPARISONS_PER_INDEX
         ):
+            return self._by_comparisons()
+        if not sizes.has_short_slices() or not facts.holds(at_most(self._count, MAX_TERMS)):
             return self._by_sorting()
-        return self._by_comparisons()
+        if is_atomic(self._kind, dtype):
+            return scatter(self._initial, self._update, self._index, self._dim, self._kind)
+        is_sparse = sizes.is_sparse()
+        places = product((self._update if is_sparse else self._initial).shape)
+        is_cached = not facts.reaches(places, facts.device.sms * _CACHED_PLACES_PER_SM)
+        if is_sparse and is_cached:
+            return self._among_indices()
+        if is_cached and (self._kind, dtype) == ("sum", DType.f32):
+            terms = facts.bucket(self._count, powers_of_two(MAX_TERMS + 1)) or MAX_TERMS
+            totals = fixed_point_sum(self._update, self._index, self._dim, self._size, terms)
+            return self._combined(self._initial, totals)
+        return self._by_sorting()
 
-    def _identity(self) -> Value:
-        """Adding 0.0 would turn -0.0 into 0.0."""
-        dtype = self._initial.dtype
-        is_signed_zero = self._kind == "sum" and dtype.is_float
-        number = -0.0 if is_signed_zero else ops.reduction_identity(self._kind, dtype)
-        return self.body.value(number, dtype)
+    def _among_few_indices(self) -> Value:
+        index = self._index
+        return self._stored(reduce_where(self._kind, self._update, index, index, self._dim))
+
+    def _among_indices(self) -> Value:
+        """A scatter that is no longer than the update: the last of equal indices collects all."""
+        dim, shape = self._dim, self._update.shape
+        last = last_with_same_index(self._index, dim, self._size).stored().expand(shape)
+        nothing = identity(self._kind, self._update).expand(shape)
+        dense = ScatterReduceOp.get(self._kind, nothing.ssa, self._update.ssa, last.ssa, dim)
+        return self._stored(self.body.add(dense).gather(dim, last))
+
+    def _stored(self, totals: Value) -> Value:
+        """Equal indices have equal totals, so it does not matter which of them is stored."""
+        old = self._initial.gather(self._dim, self._index.expand(totals.shape))
+        return scatter(self._initial, self._combined(old, totals), self._index, self._dim)
 
     def _by_unrolled_comparisons(self, count: int) -> Value:
         total, dim = self._initial, self._dim
@@ -128,9 +175,42 @@ class _Scatter:
 
     def _by_comparisons(self) -> Value:
         dim, initial = self._dim, self._initial
-        is_hit = self._index.unsqueeze(dim + 1).eq(initial.positions(dim).unsqueeze(dim))
-        hits = where(is_hit, self._update.unsqueeze(dim + 1), self._identity())
-        total = hits.reduce(_REDUCTIONS[self._kind], [dim], keepdim=False)
+        totals = reduce_where(self._kind, self._update, self._index, initial.positions(dim), dim)
+        return self._combined(initial, totals)
+
+    def _by_bins(self) -> Value:
+        """A long row is cut into chunks, each of which has bins of its own."""
+        facts, dim, size = self._facts, self._dim, self._size
+        longest = longest_binned_row(facts.device, self._initial.dtype)
+        if facts.holds(at_most(self._count, longest)):
+            length = self._count if facts.holds(at_most(size, self._count)) else size
+            return self._combined(self._initial, self._into_bins([length]))
+        chunk = next_power_of_two(facts.bound(size)) * _CHUNK_PER_BIN
+        chunk = min(max(chunk, _MIN_BINNED_CHUNK), longest)
+        parts = self._into_bins([self._count.ceil_div(chunk), as_expr(chunk)])
+        return self._combined(
+            self._initial, parts.reduce(REDUCTIONS[self._kind], [dim], keepdim=False)
+        )
+
+    def _into_bins(self, sizes: Sequence[Expr]) -> Value:
+        """Pads the rows to fill dimensions of `sizes`, and reduces along the last of those."""
+        dim, shape = self._dim, self._update.shape
+
+        def shaped(x: Value, fill: int) -> SSAValue:
+            if not self._facts.holds(equal(self._count, product(sizes))):
+                x = x.pad([ZERO] * x.rank, x.with_size(dim, product(sizes)), fill)
+            return x.reshape([*shape[:dim], *sizes, *shape[dim + 1 :]]).ssa
+
+        # The padding gets the bin -1, which is none.
+        elements, bins = (
+            shaped(self._update, 0),
+            shaped(self._index.to(DType.i32).expand(shape), -1),
+        )
+        last = dim + len(sizes) - 1
+        return self.body.add(ReduceBinsOp.get(self._kind, elements, bins, last, self._size))
+
+    def _combined(self, initial: Value, total: Value) -> Value:
+        """A total of nothing leaves even the sign of a zero alone."""
         combined = apply(COMBINERS[self._kind], initial, total)
         return where(total.eq(0), initial, combined) if self._kind == "sum" else combined
 
@@ -182,7 +262,7 @@ class _Scatter:
             chunks = update.shape[0].ceil_div(chunk)
             firsts = self.body.iota(chunks).to(edges.dtype) * chunk
             lasts = ends.gather(0, runs.rows.gather(0, firsts * span)).minimum(firsts + chunk)
-            nothing = self._identity().expand(update.with_size(0, chunks))
+            nothing = identity(self._kind, total).expand(update.with_size(0, chunks))
             update = self._reduce(nothing, update, firsts, lasts)
         return self._reduce(total, update, starts, ends)
 

@@ -18,7 +18,7 @@ from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.nest import LoopNest
 from fuser.dialects.sched.ordered import verify_order
 from fuser.dialects.sched.schedule import Binding, Memory
-from fuser.passes.heuristics import rows
+from fuser.passes.heuristics import bins, rows
 from fuser.passes.heuristics.buffered import scanned_rows
 from fuser.passes.heuristics.problem import REGISTER_BYTES, SCALAR, Problem
 from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, powers_of_two
@@ -45,6 +45,8 @@ def longest_sorted_row(device: DeviceSpec) -> int:
 
 
 def ordered(problem: Problem) -> Tiling:
+    if problem.flow.binnings:
+        return bins.bins(problem)
     if problem.flow.sorts:
         return _sort(problem)
     tiling = _scan(problem)
@@ -56,6 +58,8 @@ def ordered(problem: Problem) -> Tiling:
 
 
 def objection(problem: Problem) -> str | None:
+    if problem.flow.binnings:
+        return bins.objection(problem)
     if problem.flow.sorts:
         return None
     tiling = _scan(problem)

@@ -151,7 +151,8 @@ class Problem:
         if not rows or list(rows) != list(self.axes)[: len(rows)]:
             return []
         flow = self.flow
-        if flow.sorts or flow.range_reductions or (flow.scans and flow.reduced.intersection(rows)):
+        scans_across_rows = flow.scans and flow.reduced.intersection(rows)
+        if flow.needs_row_in_block or flow.range_reductions or scans_across_rows:
             return []
         view = Rows(self._kernel, rows, self.facts.known)
         arguments = dict.fromkeys(access.op.buffer for access in self.bulk_accesses)

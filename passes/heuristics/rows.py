@@ -101,7 +101,7 @@ def holds_rows(problem: Problem) -> bool:
     """
     with problem.facts.trial():
         vectorization = _vectorization(problem)
-        if problem.flow.sorts or _in_registers(problem, vectorization):
+        if problem.flow.needs_row_in_block or _in_registers(problem, vectorization):
             return True
         if problem.flow.scans:  # A scan cannot span a cluster.
             return scanned_rows(problem) is not None

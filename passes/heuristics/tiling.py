@@ -47,6 +47,7 @@ class Scheduler(StrEnum):
     INNER_SCAN = "inner_scan"
     OUTER_SCAN = "outer_scan"
     SORT = "sort"
+    BINS = "bins"
     RANGES = "ranges"
 
     def keeping_rows(self, keeps_rows: bool) -> Scheduler:

@@ -41,12 +41,23 @@ def coalesce(axes: dict[str, Expr], body: Block, known: Simplifier) -> dict[str,
 
 
 def order_by_stride(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[str, Expr]:
-    """The accesses that span the most points vote by their bytes, and stores break a tie."""
+    """The accesses that span the most points vote by their bytes, and stores break a tie. Where
+    slices are both gathered and scattered, no address names the axis that counts them. Then those
+    accesses vote, and not the loads of their indices."""
     spans = {
         op: prod(facts.estimate(size) for axis, size in axes.items() if axis in op.at.data.names)
         for op in body.ops
         if isinstance(op, LoadOp | StoreOp)
     }
+    subscripts = {op.named.data for op in body.ops if isinstance(op, SubscriptOp)}
+    slices = [
+        op
+        for op in spans
+        if op.at.data.names & subscripts and any(op.at.data.slope(axis) == 1 for axis in axes)
+    ]
+    is_scatter = any(isinstance(op, StoreOp) for op in slices)
+    if is_scatter and not any(axes.keys() <= op.at.data.names for op in spans):
+        spans = {op: spans[op] for op in slices}
     widest = max(spans.values())
     votes: Counter[tuple[str, ...]] = Counter()
     for op in (op for op, span in spans.items() if span == widest):

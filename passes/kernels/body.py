@@ -14,7 +14,16 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fuser.dialects.common.base import exprs_of
 from fuser.dialects.common.dtypes import DType
-from fuser.dialects.common.expr import ZERO, Condition, Expr, at_most, equal, less, symbol
+from fuser.dialects.common.expr import (
+    ZERO,
+    Condition,
+    Expr,
+    at_most,
+    equal,
+    less,
+    linearize,
+    symbol,
+)
 from fuser.dialects.common.integers import next_power_of_two
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.simplify import Simplifier
@@ -39,7 +48,7 @@ from fuser.dialects.fusion.ops import (
     reduction_identity,
 )
 from fuser.dialects.fusion.products import ContractOp
-from fuser.dialects.fusion.rows import LOCATING_KINDS, LocateOp, RowOp, ScanOp, SortOp
+from fuser.dialects.fusion.rows import LOCATING_KINDS, LocateOp, ReduceBinsOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.dialects.sched import body
 from fuser.dialects.sched.body import HoldsOp, IndexOp, LoadOp, ReduceOp, StoreOp, SubscriptOp
@@ -94,7 +103,8 @@ class BodyBuilder:
                 index, mask = homes.of_output(value, layout)
                 result = self._request((value, index, mask))
                 address = known.simplify(layout.address(index))
-            store = StoreOp.of([result, buffer], at=address, mask=mask or None)
+            by, term = (scatter.by, self._term(scatter)) if scatter and scatter.by else (None, None)
+            store = StoreOp.of([result, buffer], at=address, mask=mask or None, by=by, term=term)
             self.block.add_op(inherit(store, value.owner))
 
     def answers_for(self, value: SSAValue) -> list[SSAValue]:
@@ -278,6 +288,10 @@ class BodyBuilder:
                 address += place[dim] // window.shape[dim]
         return self._request((op.update, index, mask)), address, mask
 
+    def _term(self, op: ScatterOp) -> Expr:
+        place = self._homes.of_scatter(op).place
+        return self._known.simplify(linearize(place, tensor(op.update).shape))
+
     def _subscript(self, op: Operation, position: SSAValue, size: Expr, mask: Mask) -> Expr:
         """A name for `position` in addresses, which is checked to be below `size`."""
         size = self._known.simplify(size)
@@ -403,6 +417,12 @@ class BodyBuilder:
             )
             return self._emit(scan, result) if axes else parts[result]
         element = yield op.input, domain, mask
+        if isinstance(op, ReduceBinsOp):
+            operands = [element, (yield op.bins, domain, mask)]
+            results, over = [Tensor(op.type.dtype)], sorted(axes)
+            return self._emit(
+                body.ReduceBinsOp.of(operands, results, kind=op.kind, over=over, bins=op.count)
+            )
         if not axes:  # the row has one element
             return self._emit(ConstantOp.get(0, DType.i64)) if result else element
         if isinstance(op, SortOp):

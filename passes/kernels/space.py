@@ -41,7 +41,7 @@ from fuser.dialects.fusion.ops import (
     WindowOp,
 )
 from fuser.dialects.fusion.products import ContractOp
-from fuser.dialects.fusion.rows import LocateOp, RowOp, ScanOp, SortOp
+from fuser.dialects.fusion.rows import LocateOp, ReduceBinsOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import (
@@ -94,7 +94,7 @@ class Space:
         if self.to_join:
             self._join()
             return True
-        is_ordered = isinstance(self.reference, ScanOp | SortOp)
+        is_ordered = isinstance(self.reference, ScanOp | SortOp | ReduceBinsOp)
         row = self.index[cast(RowOp, self.reference).dim.data].name if is_ordered else None
         splits: dict[str, Expr] = {}
         axes = dict(self.axes)

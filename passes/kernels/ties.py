@@ -18,7 +18,7 @@ from xdsl.ir import Operation
 from fuser.dialects.common.expr import Expr, less, symbol
 from fuser.dialects.common.simplify import Simplifier
 from fuser.dialects.common.tensor import tensor
-from fuser.dialects.sched.body import LoadOp, ReduceOp, SortOp, StoreOp, SubscriptOp
+from fuser.dialects.sched.body import LoadOp, StoreOp, SubscriptOp
 from fuser.dialects.sched.dataflow import Dataflow
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
@@ -92,7 +92,7 @@ class Hazards:
         sinks: list[Operation] = []
         for op in self.flow.ops:
             if not reached.isdisjoint(self.flow.producers[op]):
-                if isinstance(op, StoreOp | ReduceOp | SortOp):
+                if op in self.flow.sinks:
                     sinks.append(op)
                 else:
                     reached.add(op)

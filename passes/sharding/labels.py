@@ -17,6 +17,7 @@ from fuser.dialects.fusion import ops
 from fuser.dialects.fusion.accumulation import ScatterReduceOp
 from fuser.dialects.fusion.library import KEYWORDS, LibraryOp
 from fuser.dialects.fusion.rows import RowOp
+from fuser.dialects.fusion.writes import ScatterOp
 from fuser.passes.analysis.facts import Facts
 
 Row = tuple[Hashable, ...]
@@ -73,6 +74,10 @@ def labels_of(op: Operation, facts: Facts) -> Labels | None:
             row = _with(result, op.dim.data, None)
             added = _with(result, op.dim.data, _INNER if op.kind.data == "sum" else None)
             return Labels([row, added, added], [row], "sum", addends=[0])
+        case ScatterOp() if not op.view:
+            alike = _alike(sources, same)
+            row = tuple(None if label in op.dims.data else label for label in alike)
+            return Labels([row] * len(sources), [row])
         case ops.GatherOp():
             dim, row = op.dim.data, _alike(sources, same, but=op.dim.data)
             picks = _with(row, dim, dim)

@@ -25,11 +25,11 @@ from fuser.dialects.fusion.attention import AttendOp, ChainOp, ScoresOp
 from fuser.dialects.fusion.library import LibraryOp, UpdateOp
 from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import entry_of
-from fuser.dialects.fusion.rows import RowOp, ScanOp, SortOp
+from fuser.dialects.fusion.rows import ReduceBinsOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import ScatterOp
 from fuser.runtime.common.torch_types import Input, is_narrow
 from fuser.runtime.library.torch_elementwise import convert
-from fuser.runtime.reference.accumulation import combine
+from fuser.runtime.reference.accumulation import combine, into_bins
 from fuser.runtime.reference.batches import without_batches
 from fuser.runtime.reference.reference import MOVING_OPS, Evaluator, evaluation, rows_of, walk
 from fuser.runtime.reference.rows import scan, scan_by
@@ -128,6 +128,8 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
         radii = [_of_scan(op, args[0], values[0])]
     elif isinstance(op, ScanOp) and op.by:
         radii = _of_custom_scan(evaluator, op.by.data, op, args)
+    elif isinstance(op, CombiningOp | ReduceBinsOp):
+        radii = [_of_combining(op, args, values[0])]
     elif isinstance(op, RowOp):
         may_swap_ties = isinstance(op, SortOp) and bool(op.unstable)
         if may_swap_ties or not is_exact:
@@ -141,8 +143,6 @@ def propagate(evaluator: Evaluator, op: Operation, args: list[Estimate]) -> list
     elif isinstance(op, ChainOp):
         rounded = _rounded_weights(args[0].value, radius_of(args[0]), args[1])
         radii = [_of_growing(partial(_call_on, evaluator, op, rounded, None), rounded, values[0])]
-    elif isinstance(op, CombiningOp):
-        radii = [_of_combining(op, args, values[0])]
     elif isinstance(op, ContractOp | ScoresOp):
         ends = 2 if isinstance(op, ContractOp) and op.ends else None
         radii = [_of_growing(partial(_call_on, evaluator, op, args, ends), args, values[0])]
@@ -230,6 +230,12 @@ def _of_scatter(
     if any(radius_of(index).any() for index in indices):
         return torch.full_like(value, math.inf, dtype=torch.float64)
     positions = [index.value for index in indices]
+    if op.by:
+        if destination.radius is None and update.radius is None:
+            return None
+        sign = -1 if op.by.data == "min" else 1
+        radii = [sign * radius_of(each) for each in (destination, update)]
+        return sign * evaluator.compute(op, [*radii, *positions])[0]
     values = [_wide(destination.value), _wide(update.value), *positions]
     memory, places = evaluator.scatter_places(op, values)
     memory[places] = values[1]
@@ -241,18 +247,22 @@ def _of_scatter(
     return evaluator.compute(op, [radius_of(destination), worst[places], *positions])[0]
 
 
-def _of_combining(op: CombiningOp, args: list[Estimate], value: Tensor) -> Tensor | None:
+def _of_combining(
+    op: CombiningOp | ReduceBinsOp, args: list[Estimate], value: Tensor
+) -> Tensor | None:
     kind, unit = op.kind.data, _epsilon(value.dtype)
-    if any(radius_of(places).any() for places in args[2:]):
+    if any(radius_of(places).any() for places in args[1 if isinstance(op, ReduceBinsOp) else 2 :]):
         return torch.full_like(value, math.inf, dtype=torch.float64)
     if all(arg.radius is None for arg in args) and (not unit or kind in ("max", "min")):
         return None
 
     def combined(image: Image, kind: str) -> Tensor:
+        if isinstance(op, ReduceBinsOp):
+            return into_bins(op, image(args[0]), args[1].value, value.shape[op.dim.data], kind)
         return combine(op, [*map(image, args[:2]), *(arg.value for arg in args[2:])], kind)
 
     if kind in ("max", "min"):
-        return combined(radius_of, "max")
+        return combined(radius_of, "max").clamp(min=0)
     count = combined(lambda x: torch.ones_like(radius_of(x)), "sum")
     size = combined(lambda x: _magnitude(x.value), kind)
     passed_on = combined(lambda x: _magnitude(x.value) + radius_of(x), kind) - size

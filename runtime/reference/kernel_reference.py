@@ -30,6 +30,7 @@ from fuser.dialects.sched.ranges import RangeOp, ReduceRangeOp
 from fuser.dialects.text import IRError
 from fuser.runtime.common.signature import Binding
 from fuser.runtime.common.torch_types import BITS, DTYPES, Input
+from fuser.runtime.reference.accumulation import scatter_reduce
 from fuser.runtime.reference.batches import without_batches
 from fuser.runtime.reference.error_bounds import Estimate, propagate, radius_of
 from fuser.runtime.reference.reference import Evaluator, evaluation, walk
@@ -147,7 +148,7 @@ class _Launch:
                 return self._listed(op, *(arg.value for arg in args))
             case OwnAxisOp():
                 return self._along_own_axis(op, args[0])
-            case body.ScanOp() | body.SortOp():
+            case body.ScanOp() | body.SortOp() | body.ReduceBinsOp():
                 return self._along_row(op, args)
             case body.ReduceOp():
                 return self._reduce(op, args)
@@ -172,7 +173,15 @@ class _Launch:
         address = self._index(op.at.data).clamp(0, len(memory.value) - 1)
         mask = self._mask(op)
         shape = _common_shape(address, mask)
+        if op.term:
+            shape = _common_shape(address, mask, self._index(op.term.data))
         address, mask = address.expand(shape), mask.expand(shape)
+        if op.by:
+            kinds = op.by.data, "sum" if op.by.data == "sum" else "max"
+            for kind, flat, part in zip(kinds, memory, _with_radius(value)):
+                assert flat is not None and part is not None
+                flat.copy_(scatter_reduce(kind, flat, 0, address[mask], part.expand(shape)[mask]))
+            return
         for flat, part in zip(memory, _with_radius(value)):
             _bits(flat)[address[mask]] = _bits(part).expand(address.shape)[mask]
 
@@ -303,7 +312,9 @@ class _Launch:
         results = value, Estimate(indices.gather(0, place), doubt)
         return [_map(lambda part: part.reshape(kept), result) for result in results]
 
-    def _along_row(self, op: body.ScanOp | body.SortOp, args: list[Estimate]) -> list[Estimate]:
+    def _along_row(
+        self, op: body.ScanOp | body.SortOp | body.ReduceBinsOp, args: list[Estimate]
+    ) -> list[Estimate]:
         """Here a scan covers every block, so it needs no start."""
         (axis,) = op.axes
         dim = list(self._extents).index(axis)
@@ -316,6 +327,10 @@ class _Launch:
             ]
             scan = rows.ScanOp.get_custom(op.by.data, parts, dim, bool(op.reverse))
             return propagate(self._evaluator, scan, [x, *others])
+        if isinstance(op, body.ReduceBinsOp):
+            source = AllocOp.of((), [Tensor(op.dtype, tuple(map(as_expr, shape)))]).result
+            bins = rows.ReduceBinsOp.get(op.kind.data, source, source, dim, as_expr(shape[dim]))
+            return propagate(self._evaluator, bins, [x, *others])
         if isinstance(op, body.SortOp):
             value, (place, doubt) = self._on_rows(
                 partial(rows.SortOp.get, descending=bool(op.descending)), x, dim

@@ -29,7 +29,7 @@ from fuser.dialects.fusion.program import (
     entry_of,
     with_named_sizes,
 )
-from fuser.dialects.fusion.rows import RowOp, ScanOp
+from fuser.dialects.fusion.rows import ReduceBinsOp, RowOp, ScanOp
 from fuser.dialects.fusion.writes import InsertSliceOp, ScatterOp, WriteOp
 from fuser.dialects.sched.schedule import ScheduleOp
 from fuser.dialects.text import IRError
@@ -44,7 +44,7 @@ from fuser.runtime.library.torch_elementwise import (
     from_order,
     in_order,
 )
-from fuser.runtime.reference.accumulation import check_range, combine
+from fuser.runtime.reference.accumulation import check_range, combine, into_bins, scatter_reduce
 from fuser.runtime.reference.batches import without_batches
 from fuser.runtime.reference.rows import along_rows, scan_by
 
@@ -150,6 +150,8 @@ class Evaluator:
         shape = self._numbers(tensor(op.results[0]).shape)
         if isinstance(op, ScanOp) and op.by:
             return scan_by(op.by.data, args, op.dim.data, self.one, bool(op.reverse))
+        if isinstance(op, ReduceBinsOp):
+            return [into_bins(op, args[0], args[1], shape[op.dim.data])]
         if isinstance(op, RowOp):
             return along_rows(op, args[0], shape[op.dim.data])
         if not isinstance(op, MOVING_OPS):
@@ -208,7 +210,11 @@ class Evaluator:
                 return result
             case ScatterOp():
                 memory, places = self.scatter_places(op, args)
-                memory[places] = args[1]
+                if op.by:
+                    flat = places.flatten(), args[1].flatten()
+                    memory = scatter_reduce(op.by.data, memory, 0, *flat)
+                else:
+                    memory[places] = args[1]
                 return memory[self._places(_laid_out(op))]
             case ops.PadOp():
                 return _pad(args[0], args[1], self._numbers(op.low.data), shape)

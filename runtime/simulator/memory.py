@@ -14,6 +14,7 @@ from fuser.runtime.simulator.scalars import Array
 
 COLLIDING_THREAD = 1 << 60
 """Stands for all threads whose stores may collide."""
+_COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 class SimulationError(RuntimeError):
@@ -129,6 +130,14 @@ class CheckedMemory:
         if self.written is not None:
             self.written[places] = True
         self.data[places] = values
+
+    def combine(self, kind: str, at: Array, values: Array, copies: Array) -> None:
+        """An atomic update, which races with any other access but not with another such update."""
+        threads = np.full(len(at), COLLIDING_THREAD)
+        places = self._places(at, 1, copies, threads, aligned=True, is_write=True)[:, 0]
+        if self.written is not None and not self.written[places].all():
+            raise SimulationError(f"atomic update of unwritten memory in {self.name}")
+        _COMBINERS[kind].at(self.data, places, values)
 
     def start_write(
         self, at: Array, values: Array, copies: Array, threads: Array

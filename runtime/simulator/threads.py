@@ -135,6 +135,9 @@ class BlockGroup:
                 return self._start_copy(op, args)
             case cuda.AsyncWaitOp():
                 return self._finish_copies()
+            case cuda.AtomicOp():
+                values, at = self._of_active(args[0]), self._of_active(args[2])
+                return args[1].combine(op.kind.data, at, values, self._copy_of(op.memory))
             case cuda.CheckIndexOp():
                 if not self._of_active(args[0]).all():
                     raise BadIndex(op)

@@ -70,10 +70,10 @@ def test_messages_are_never_stored():
     assert all(kernel.local_bytes == 0 for kernel in kernels)
 
 
-def test_single_elements_stay_with_aten_unless_determinism_is_asked_for():
+def test_a_small_update_in_place_stays_with_aten_unless_determinism_is_asked_for():
     def left_to_aten():
-        inputs = meta(100_000), meta(2_000_000, dtype=torch.int64), meta(2_000_000)
-        report = fuser.report(lambda x, index, source: x.scatter_add(0, index, source), *inputs)
+        inputs = meta(2_000_000), meta(100_000, dtype=torch.int64), meta(100_000)
+        report = fuser.report(lambda x, index, source: x.scatter_add_(0, index, source), *inputs)
         return [each.op for each in report.graphs[0].left_to_aten]
 
     assert "aten.scatter_add" in left_to_aten()
@@ -84,9 +84,36 @@ def test_single_elements_stay_with_aten_unless_determinism_is_asked_for():
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("size", [1000, 100_000, 50_000_000], ids=["bins", "long", "sparse"])
+def test_single_elements_are_added_without_a_sort(size):
+    inputs = meta(size), meta(2_000_000, dtype=torch.int64), meta(2_000_000)
+    (graph,) = fuser.report(lambda x, index, u: x.scatter_add(0, index, u), *inputs).graphs
+    assert not graph.left_to_aten
+    assert "ranges" not in [kernel.scheduler for kernel in graph.explanation.kernels]
+
+
+def test_a_mask_is_scattered_back_after_a_sort():
+    def nucleus(logits):
+        values, order = logits.sort(descending=True)
+        is_dropped = values.softmax(-1).cumsum(-1) > 0.9
+        return logits.masked_fill(is_dropped.scatter(1, order, is_dropped), -1e9)
+
+    logits = randn(3, 200)
+    torch.testing.assert_close(compiled(nucleus)(logits), nucleus(logits))
+
+
+def test_many_elements_are_put_into_a_long_tensor():
+    def put(x, index, source):
+        return x.put(index, source) * 2, x.take(index // 2)
+
+    index = torch.randperm(90 * 100, device=DEVICE)[:400] - 4500
+    assert_like_eager(put, [randn(90, 100), index, randn(400)])
+
+
 @needs_gpu
-def test_equal_inputs_give_equal_bits():
-    inputs = randn(5000, 64), skewed(5000, 400_000), skewed(5000, 400_000), randn(400_000)
+@pytest.mark.parametrize("size, width", [(5000, 64), (5000, 3), (50_000, 3), (5_000_000, 1)])
+def test_equal_inputs_give_equal_bits(size, width):
+    inputs = randn(size, width), skewed(size, 400_000), skewed(size, 400_000), randn(400_000)
     run = compiled(propagate)
     first = run(*inputs)
     assert all(torch.equal(run(*inputs), first) for _ in range(10))

@@ -156,8 +156,8 @@ def test_floor_leaves_out_what_lies_between_steps():
 
 
 def through_a_library_call(ops, x):
-    y = ops.scatter(total := ops.sum(x, [1]), ops.iota(2), 0.0, 0)
-    return ops.add(total, y)
+    total = ops.sum(x, [1])
+    return ops.add(total, ops.matmul(total, total))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def through_a_library_call(ops, x):
         (lambda ops, x: ops.neg(ops.segment_set(ops.exp(x))), "a boundary was asked for"),
         (lambda ops, x: ops.sort(ops.reshape(ops.exp(x), [-1]))[0], "sort0 is a library call"),
         (lambda ops, x: ops.cumsum(ops.reshape(ops.exp(x), [-1]), 0), "segment0 needs a start"),
-        (through_a_library_call, r"segment\d, .*: scatter0 must run between them"),
+        (through_a_library_call, r"segment\d, .*: matmul0 must run between them"),
         (
             lambda ops, x: ops.add(x, ops.sum(x, [1])),
             "segment1, which reads its result: a reduction's result is used outside its own row",

@@ -1,17 +1,16 @@
 """Scatters that accumulate: `index_add`, `scatter_reduce`, the embedding's gradient, histograms.
 
-Ours add in a fixed order. Where ATen's atomics are much faster, the op stays with ATen, unless
-torch was asked for deterministic algorithms.
+Ours give equal bits on every run. One that updates a small part of a tensor in place stays with
+ATen, unless torch was asked for deterministic algorithms.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import isfinite, prod
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from fuser.dialects.common.dtypes import DType
@@ -24,18 +23,10 @@ from fuser.frontend.torch_backend.aten.nodes import source_of
 from fuser.frontend.torch_backend.aten.rules import RULES, Objection, Result, refuse_if, rule
 from fuser.frontend.torch_backend.aten.writes import insert, put, without_excess
 from fuser.frontend.torch_backend.graphs.nodes import hint, value_of
-from fuser.passes.graph.sort_scatters import MAX_UNROLLED
+from fuser.passes.graph.scatter_sizes import SPARSE
 
 _KINDS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod"}
 _KINDS |= {"amax": "max", "amin": "min"}
-# Sorting an index takes about as long as the atomics for a slice of this many elements.
-_MIN_SORTED_SLICE = 16
-# Atomics on this few elements wait for each other, and take longer than a sort.
-_CONTENDED_ELEMENTS = 2048
-# These take a few microseconds.
-_FEW_COMPARISONS = 2**24
-# An update in place leaves most of its destination alone if that is this many times larger.
-_SPARSE = 4
 _IN_PLACE = "it updates a small part of a tensor in place"
 _LAUNCH_BOUND_ELEMENTS = 2**20
 _COPY = torch.ops.aten.copy_.default
@@ -45,23 +36,13 @@ def _count(shape: Sequence[int | torch.SymInt]) -> int:
     return prod(hint(size) or 1 for size in shape)
 
 
-def _unless_atomics_win(sizes: Callable[..., tuple[int, int, int]]) -> Objection:
-    """`sizes` takes the op's traced arguments. It gives the elements of the update, how many of
-    those share an index, and how many indices there are along the scattered dimension."""
+def _unless_in_place(position: int) -> Objection:
+    """The op's argument at `position` has as many elements as its update."""
 
     def objection(node: Node) -> str | None:
-        if torch.are_deterministic_algorithms_enabled():
-            return None
-        args = [value_of(arg) if isinstance(arg, Node) else arg for arg in node.args]
-        elements, slice_size, count = sizes(*args)
-        if _is_sparse_in_place(node, elements):
-            return _IN_PLACE
-        size = _count(value_of(node).shape)
-        if size <= _CONTENDED_ELEMENTS or size * count <= _FEW_COMPARISONS:
-            return None
-        if count > MAX_UNROLLED and slice_size < _MIN_SORTED_SLICE:
-            return "its slices are too short to pay for sorting the indices"
-        return None
+        elements = _count(value_of(node.args[position]).shape)  # type: ignore[arg-type]
+        may_vary = not torch.are_deterministic_algorithms_enabled()
+        return _IN_PLACE if may_vary and _is_sparse_in_place(node, elements) else None
 
     return objection
 
@@ -76,20 +57,7 @@ def _is_sparse_in_place(node: Node, elements: int) -> bool:
     else:
         is_stored = source.target not in RULES or source.target is node.target
         is_overwritten = is_stored and size > _LAUNCH_BOUND_ELEMENTS
-    return is_overwritten and size > _SPARSE * elements
-
-
-def _of_slices(
-    x: Tensor, dim: int, index: Tensor, source: Tensor, *_: object
-) -> tuple[int, int, int]:
-    elements = _count(source.shape)
-    return elements, _count(x.shape[dim:][1:]), _count(index.shape)
-
-
-def _of_elements(x: Tensor, dim: int, index: Tensor, *_: object) -> tuple[int, int, int]:
-    inner = list(zip(index.shape, index.stride()))[dim:]
-    shared = _count([size for size, stride in inner[1:] if hint(stride) == 0])
-    return _count(index.shape), shared, _count(index.shape[dim:][:1])
+    return is_overwritten and size > SPARSE * elements
 
 
 def scatter_reduce(kind: str, x: Value, dim: int, index: Value, update: Value) -> Value:
@@ -123,13 +91,13 @@ def _reduce(
 def _counts(index: Value, dim: int, size: Expr) -> Value:
     """How often each position along `dim` is named. Where `index` is expanded, the size is 1."""
     index = index.unexpanded(keep=dim)
-    zeros = index.body.value(0, DType.i64).expand(index.with_size(dim, size))
-    return scatter_reduce(
-        "sum", zeros, dim, index, index.body.value(1, DType.i64).expand(index.shape)
-    )
+    is_short = (index.shape[dim].constant or 2**31) < 2**31 - 1  # Narrow counts are quicker.
+    zero, one = (index.body.value(n, DType.i32 if is_short else DType.i64) for n in (0, 1))
+    zeros = zero.expand(index.with_size(dim, size))
+    return scatter_reduce("sum", zeros, dim, index, one.expand(index.shape))
 
 
-@rule("scatter_reduce.two", objection=_unless_atomics_win(_of_elements))
+@rule("scatter_reduce.two", objection=_unless_in_place(2))
 def _scatter_reduce(
     out: Result,
     x: Value,
@@ -148,17 +116,15 @@ def _scatter_reduce(
     return insert(x, part, [ZERO] * x.rank, [1] * x.rank).reshape(out.shape)
 
 
-rule("scatter.reduce scatter.value_reduce", objection=_unless_atomics_win(_of_elements))(
-    _scatter_reduce
-)
+rule("scatter.reduce scatter.value_reduce", objection=_unless_in_place(2))(_scatter_reduce)
 
 
-@rule("scatter_add.default", takes_complex=True, objection=_unless_atomics_win(_of_elements))
+@rule("scatter_add.default", takes_complex=True, objection=_unless_in_place(2))
 def _scatter_add(out: Result, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _scatter_reduce(out, x, dim, index, source, "sum")
 
 
-@rule("index_reduce.default", objection=_unless_atomics_win(_of_slices))
+@rule("index_reduce.default", objection=_unless_in_place(3))
 def _index_reduce(
     out: Result, x: Value, dim: int, index: Value, source: Value, how: str, includes_self: bool
 ) -> Value:
@@ -175,7 +141,7 @@ def _reduce_slices(x: Value, dim: int, index: Value, source: Value, *how: Any) -
     return _reduce(x, dim, index.placed([dim], x.rank), source, *how).reshape(shape)
 
 
-@rule("index_add.default", takes_complex=True, objection=_unless_atomics_win(_of_slices))
+@rule("index_add.default", takes_complex=True, objection=_unless_in_place(3))
 def _index_add(
     out: Result, x: Value, dim: int, index: Value, source: Value, alpha: Operand
 ) -> Value:
@@ -206,6 +172,14 @@ def _index_put(
     return picks.unmerged(scatter_reduce("sum", merged, picks.place, index, update))
 
 
+@rule("put.default", takes_complex=True, objection=_put_objection)
+def _put_flat(out: Result, x: Value, index: Value, source: Value, accumulate: bool) -> Value:
+    x, index, source = (each.reshape([each.count(range(each.rank))]) for each in (x, index, source))
+    fits = index.shape == source.shape and (index.dtype, source.dtype) == (DType.i64, x.dtype)
+    refuse_if(not fits, "torch may refuse its operands")
+    return _index_put(out, x, [index], source, accumulate).reshape(out.shape)
+
+
 @rule("embedding_dense_backward.default")
 def _embedding_backward(
     out: Result, grad: Value, index: Value, rows: Expr, padding: Expr, by_frequency: bool
@@ -218,13 +192,7 @@ def _embedding_backward(
     return total if padding == -1 else where(total.positions(0).eq(padding), 0, total)
 
 
-def _histogram_objection(node: Node) -> str | None:
-    if _count(value_of(node.args[0]).shape) * _count(value_of(node).shape) > _FEW_COMPARISONS:  # type: ignore[arg-type]
-        return "ATen's atomics count faster, and as exactly"
-    return None
-
-
-@rule("histc.default", objection=_histogram_objection)
+@rule("histc.default")
 def _histc(out: Result, x: Value, bins: int, low: float, high: float) -> Value:
     """Each element outside the range adds nothing to the first bin."""
     is_fixed = isinstance(low, int | float) and isinstance(high, int | float) and low < high

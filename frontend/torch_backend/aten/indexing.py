@@ -123,17 +123,31 @@ def _take_flat(out: Result, x: Value, index: Value) -> Value:
 @rule("bucketize.Tensor")
 def _bucketize(out: Result, x: Value, boundaries: Value, _: bool, is_right: bool) -> Value:
     refuse_if(boundaries.rank != 1, "torch refuses its boundaries")
+    return _search(out, boundaries, x, is_right)
+
+
+@rule("searchsorted.Tensor")
+def _searchsorted(
+    out: Result, rows: Value, x: Value, _: bool, is_right: bool, side: str | None, sorter: object
+) -> Value:
+    refuse_if(sorter is not None, "no translation for a sorter")
+    has_one_side = side in (None, "right") or (side == "left" and not is_right)
+    has_rows = rows.rank == 1 or (rows.rank == x.rank > 1 and rows.shape[:-1] == x.shape[:-1])
+    refuse_if(not (has_one_side and has_rows), "torch may refuse its operands")
+    return _search(out, rows, x, is_right or side == "right")
+
+
+def _search(out: Result, boundaries: Value, x: Value, is_right: bool) -> Value:
+    """The boundaries are one row, or one for each row of `x`."""
     refuse_if(boundaries.dtype is not x.dtype, "its boundaries have another dtype")
-    if (length := boundaries.shape[0].constant) is None:
+    if (length := boundaries.shape[-1].constant) is None:
         raise Untranslatable("the number of boundaries is symbolic")
     if not length:
         return out.of(0)
-    x, rank = with_dimensions(x.rounded()), max(x.rank, 1)
-    rows = (
-        boundaries.rounded().placed([rank - 1], rank).expand(x.with_size(rank - 1, as_expr(length)))
-    )
+    x = with_dimensions(x.rounded())
+    rows = boundaries.rounded().expand(x.with_size(x.rank - 1, as_expr(length)))
 
     def passes(boundary: Value) -> Value:  # NaN passes them all
         return ~(boundary > x if is_right else boundary >= x)
 
-    return count_leading(rows, rank - 1, x.shape, passes, length).reshape(out.shape)
+    return count_leading(rows, x.rank - 1, x.shape, passes, length).reshape(out.shape)

@@ -1,4 +1,4 @@
-// RUN: fuser-opt %s -p sort-scatters | filecheck %s
+// RUN: fuser-opt %s --split-input-file -p sort-scatters | filecheck %s
 
 fusion.func @main(%x: f32[5000, 64], %u: f32[2000, 64], %rows: i64[2000], %bins: f32[16], %w: f32[2000],
     %two: f32[2], %at: i32[2]) -> (f32[5000, 64], f32[16], f32[16]) {
@@ -18,4 +18,20 @@ fusion.func @main(%x: f32[5000, 64], %u: f32[2000, 64], %rows: i64[2000], %bins:
   // CHECK-COUNT-2: fusion.where
   %unrolled = fusion.scatter_reduce prod %bins, %two, %at dim 0 : f32[16]
   fusion.return %sorted, %compared, %unrolled
+}
+
+// -----
+// CHECK-LABEL: @elements
+fusion.func @elements(%short: f32[1000], %long: f32[100000], %u: f32[500000], %index: i64[500000])
+    -> (f32[1000], f32[100000], f32[100000]) {
+  // CHECK: %[[BINS:.*]] = fusion.reduce_bins sum {{.*}} : f32[123, 1000]
+  // CHECK: fusion.sum %[[BINS]] dims [0]
+  %binned = fusion.scatter_reduce sum %short, %u, %index dim 0 : f32[1000]
+  // CHECK: fusion.scatter %long, %u, {{.*}} by min : f32[100000]
+  %least = fusion.scatter_reduce min %long, %u, %index dim 0 : f32[100000]
+  // The exponents come first, and then the fixed-point numbers.
+  // CHECK: fusion.scatter {{.*}} by max : i32[100000]
+  // CHECK: fusion.scatter {{.*}} by sum : i64[100000]
+  %total = fusion.scatter_reduce sum %long, %u, %index dim 0 : f32[100000]
+  fusion.return %binned, %least, %total
 }
