@@ -18,6 +18,7 @@ from fuser.frontend.torch_backend.aten import results
 from fuser.frontend.torch_backend.aten.depthwise import backward_in_input_layout
 from fuser.frontend.torch_backend.aten.distributions import DISTRIBUTIONS
 from fuser.frontend.torch_backend.aten.foreach import FOREACH_DECOMPOSITIONS
+from fuser.frontend.torch_backend.aten.pixel_convolutions import backward_as_product
 from fuser.frontend.torch_backend.aten.random import RANDOM_DECOMPOSITIONS
 from fuser.frontend.torch_backend.aten.results import Decomposition
 from fuser.frontend.torch_backend.aten.rules import REGISTERED, overloads
@@ -92,6 +93,7 @@ def decompositions() -> dict[OpOverload, Decomposition]:
             **DISTRIBUTIONS,
             "addr": _addr,
             "binary_cross_entropy": _binary_cross_entropy,
+            "logsumexp.default": _logsumexp,
             "nan_to_num": _nan_to_num,
             "nll_loss_backward nll_loss2d_backward": _nll_loss_backward,
         }
@@ -108,7 +110,7 @@ def decompositions() -> dict[OpOverload, Decomposition]:
     for layout, names in _LAYOUTS_OF_RULES.items():
         for op in overloads(names):
             table[op] = results.conforming(results.whole(op), layout, dtype_of=None)
-    table |= _by_op({"convolution_backward.default": backward_in_input_layout})
+    table |= _by_op({"convolution_backward.default": _convolution_backward})
     return table | {op: results.unexpanded(op) for op in overloads(_KEEPING_STRIDES)}
 
 
@@ -128,6 +130,22 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) 
     torch.ops.aten._assert_async.msg(is_valid.all(), message)
     op = torch.ops.aten.binary_cross_entropy.default
     return decompositions_of_torch()[op](x, target, *args, **kwargs)
+
+
+def _convolution_backward(*args: Any) -> Any:
+    gradients = backward_as_product(*args)
+    return backward_in_input_layout(*args) if gradients is NotImplemented else gradients
+
+
+def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Any:
+    """torch's decomposition edits the maximum before it subtracts it, which takes a second walk."""
+    if not x.is_floating_point() or x.numel() == 0:
+        return decompositions_of_torch()[torch.ops.aten.logsumexp.default](x, dims, keepdim)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    top = wide.amax(dims, keepdim=True)
+    total = (wide - top).exp().sum(dims, keepdim)
+    top = top.reshape(total.shape)
+    return torch.where(top.isinf(), top, total.log() + top).to(x.dtype)
 
 
 def _nan_to_num(x: Tensor, *args: Any, **kwargs: Any) -> Any:
