@@ -7,7 +7,7 @@ Those are timed as `matmul="generated"`. It also gives two with an epilogue, tim
 The other suites:
 
     fp8       `torch._scaled_mm` under torch.compile, forward only
-    tf32      float32 under torch.compile, where tf32 is allowed, forward only
+    tf32      float32 under torch.compile, where tf32 is allowed: forward, and the input's gradient
     grouped   the three bare products with 8 to 128 experts, beside `torch._grouped_mm`
     mma.sync  the three bare products, from rows that are 8 bytes off the alignment that TMA needs
 
@@ -94,6 +94,7 @@ SCALED_FUSED = {
 TF32 = {
     "tf32 forward": lambda x, w, residual: F.linear(x, w),
     "tf32 residual": lambda x, w, residual: F.linear(x, w) + residual,
+    "tf32 relu gradient": lambda x, w, residual: residual @ w * (x > 0),
     "tf32 gelu": lambda x, w, residual: F.gelu(F.linear(x, w)),
 }
 

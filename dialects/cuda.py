@@ -30,6 +30,7 @@ from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
     operand_def,
+    opt_operand_def,
     opt_prop_def,
     prop_def,
     result_def,
@@ -380,17 +381,19 @@ class ShiftedLoadOp(IRDLOperation):
 @irdl_op_definition
 class AsyncCopyOp(IRDLOperation):
     """`cp.async`: starts to copy from global to shared memory, past the registers. It fills one
-    slot of the target, or as many as `slots` says."""
+    slot of the target, or as many as `slots` says. With `count`, it reads only so many elements,
+    and fills the rest with zeros."""
 
     name = "cuda.async_copy"
     source = operand_def(MemRefType)
     index = operand_def(IndexType)
     target = operand_def(MemRefType)
     slot = operand_def(IndexType)
+    count = opt_operand_def(IndexType)
     slots = opt_prop_def(IntegerAttr[I64])
     irdl_options = (ParsePropInAttrDict(),)
     assembly_format = (
-        "$source `[` $index `]` `to` $target `[` $slot `]` attr-dict "
+        "$source `[` $index `]` `to` $target `[` $slot `]` (`count` $count^)? attr-dict "
         "`:` type($source) `,` type($target)"
     )
     traits = traits_def(Reads("source"), Writes("target"))

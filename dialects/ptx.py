@@ -1,7 +1,7 @@
 """The `ptx` dialect: the instructions of tensor cores, TMA and mbarriers, one op for each.
 
-Matrices in shared memory have rows of 128 bytes under the 128-byte swizzle, which is the only
-layout that these ops know. Offsets count elements.
+The rows of a matrix in shared memory are under the swizzle of their own length, which for a factor
+is 128 bytes. Offsets count elements.
 """
 
 from __future__ import annotations
@@ -45,13 +45,14 @@ from xdsl.traits import ConstantLike, EffectInstance, MemoryEffect, MemoryEffect
 
 from fuser.dialects.common.attributes import CountAttr, CountsAttr, NameAttr
 from fuser.dialects.common.base import GpuLevelOp, require
-from fuser.dialects.cuda import Reads, Writes, element_type, is_shared
+from fuser.dialects.cuda import element_type, is_shared
 from fuser.dialects.sched.tensor_cores import ROW_BYTES as ROW_BYTES
 
 WARPGROUP = 128
 """The threads that issue one `wgmma` together."""
 SWIZZLE_BYTES = 1024
 """The swizzle repeats after this many bytes, so a matrix starts at a multiple of it."""
+BOX_ROW_BYTES = 16, 32, 64, ROW_BYTES
 MAX_MAP_RANK = 5
 MAX_BOX = 256
 FAR = 2**30
@@ -101,6 +102,10 @@ class TensorMapOp(GpuLevelOp):
         return len(self.box.data)
 
     @property
+    def sizes(self) -> Sequence[SSAValue]:
+        return self.layout[1 : self.rank + 1]
+
+    @property
     def is_stored_to(self) -> bool:
         return any(isinstance(use.operation, StoresByMap) for use in self.result.uses)
 
@@ -108,8 +113,8 @@ class TensorMapOp(GpuLevelOp):
         require(2 <= self.rank <= MAX_MAP_RANK, f"a box has 2 to {MAX_MAP_RANK} dimensions")
         require(all(0 < size <= MAX_BOX for size in self.box.data), f"a box is 1 to {MAX_BOX} long")
         require(
-            self.box.data[0] * itemsize_of(self.memory) == ROW_BYTES,
-            f"the rows of a box have {ROW_BYTES} bytes",
+            self.box.data[0] * itemsize_of(self.memory) in BOX_ROW_BYTES,
+            f"the rows of a box have {ROW_BYTES} bytes, or a smaller power of two from 16",
         )
         require(
             len(self.layout) == 2 * self.rank,
@@ -193,7 +198,7 @@ class BarrierOp(GpuLevelOp):
 
 @irdl_op_definition
 class ClusterSyncOp(GpuLevelOp):
-    """Waits until all threads of the cluster are here."""
+    """Waits until all threads of the cluster are here. They then see each other's new mbarriers."""
 
     name = "ptx.cluster_sync"
 
@@ -270,6 +275,14 @@ class MbarrierWaitOp(GpuLevelOp):
 
 
 @irdl_op_definition
+class PrefetchMapOp(GpuLevelOp):
+    """Brings a tensor map into TMA's cache, so that its first copy need not wait for it."""
+
+    name = "ptx.prefetch_map"
+    map = operand_def(TensorMapType)
+
+
+@irdl_op_definition
 class TmaLoadOp(GpuLevelOp):
     """Starts to copy a box to shared memory, with zeros for what lies outside the tensor. The
     mbarrier counts the bytes. Both reach each of the cluster's `blocks`, if that is over 1.
@@ -331,6 +344,7 @@ class MatrixMoveOp(GpuLevelOp):
     first = operand_def(IndexType)
     memory = operand_def(MemRefType)
     offset = operand_def(IndexType)
+    transposed = opt_prop_def(UnitAttr)
 
     def verify_(self) -> None:
         _verify_shared(self.memory)
@@ -342,7 +356,6 @@ class MatrixMoveOp(GpuLevelOp):
 @irdl_op_definition
 class LoadMatrixOp(MatrixMoveOp):
     name = "ptx.ldmatrix"
-    transposed = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition
@@ -351,30 +364,8 @@ class StoreMatrixOp(MatrixMoveOp):
 
 
 @irdl_op_definition
-class CopyOp(GpuLevelOp):
-    """`cp.async`: starts to fill `vector` elements of shared memory, the first `count` of them from
-    global memory and the rest with zeros."""
-
-    name = "ptx.copy"
-    target = operand_def(MemRefType)
-    offset = operand_def(IndexType)
-    source = operand_def(MemRefType)
-    index = operand_def(IndexType)
-    count = operand_def(IndexType)
-    vector = prop_def(CountAttr)
-    traits = traits_def(Reads("source"), Writes("target"))
-
-    def verify_(self) -> None:
-        _verify_shared(self.target)
-        is_alike = element_type(self.source) == element_type(self.target)
-        require(is_alike and not is_shared(self.source), "expected global memory of the same type")
-        size = self.vector.data * itemsize_of(self.target)
-        require(size in (4, 8, 16), f"a copy has 4, 8 or 16 bytes, not {size}")
-
-
-@irdl_op_definition
 class CopyCommitOp(GpuLevelOp):
-    """Makes one group of the thread's copies that were started since the last."""
+    """Makes one group of the `cuda.async_copy` that the thread has started since the last."""
 
     name = "ptx.copy_commit"
 
@@ -424,7 +415,7 @@ class DescriptorOp(GpuLevelOp):
 
 WGMMA_MAX_COLUMNS = 256
 WGMMA_DEPTH_BYTES = 32
-WGMMA_DTYPES = ("bf16", "f16", "e4m3", "tf32")
+WGMMA_DTYPES = ("bf16", "f16", "e4m3", "e5m2", "tf32")
 
 
 @irdl_op_definition
@@ -432,7 +423,8 @@ class WgmmaOp(GpuLevelOp):
     """Starts to multiply 64 rows by `columns` columns, over 32 bytes of the shared dimension.
 
     The product goes to the accumulators from `first` on, or is added to them if `accumulates`.
-    The shared dimension runs along the stored rows of a factor, unless that is transposed.
+    The shared dimension runs along the stored rows of a factor, unless that is transposed. Of two
+    8-bit factors, the right one may have a dtype of its own.
     """
 
     name = "ptx.wgmma"
@@ -446,14 +438,21 @@ class WgmmaOp(GpuLevelOp):
     columns = prop_def(CountAttr)
     lhs_transposed = opt_prop_def(UnitAttr)
     rhs_transposed = opt_prop_def(UnitAttr)
+    rhs_dtype = opt_prop_def(NameAttr)
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.dtype.data, (self.rhs_dtype or self.dtype).data
 
     def verify_(self) -> None:
         require(self.dtype.data in WGMMA_DTYPES, f"expected one of {', '.join(WGMMA_DTYPES)}")
+        is_mixable = not self.rhs_dtype or set(self.dtypes) == {"e4m3", "e5m2"}
+        require(is_mixable, "only e4m3 and e5m2 can be mixed")
         is_legal = self.columns.data in range(8, WGMMA_MAX_COLUMNS + 1, 8)
         require(is_legal, f"expected 8 to {WGMMA_MAX_COLUMNS} columns, in eights")
         require(element_type(self.accumulators) == f32, "the accumulators must be f32")
         is_transposed = self.lhs_transposed or self.rhs_transposed
-        is_fixed = self.dtype.data in ("e4m3", "tf32")
+        is_fixed = self.dtype.data not in ("bf16", "f16")
         require(not (is_transposed and is_fixed), f"{self.dtype.data} cannot be transposed")
 
 
@@ -524,13 +523,13 @@ Ptx = Dialect(
         MbarrierExpectOp,
         MbarrierArriveOp,
         MbarrierWaitOp,
+        PrefetchMapOp,
         TmaLoadOp,
         TmaStoreOp,
         TmaStoreWaitOp,
         ProxyFenceOp,
         LoadMatrixOp,
         StoreMatrixOp,
-        CopyOp,
         CopyCommitOp,
         CopyWaitOp,
         MmaOp,

@@ -3,12 +3,15 @@
 `lower-to-gpu` writes the first group of ops, each of which is complete when the next one starts.
 `pipeline-loads` replaces its loads by the second group, and `lower-tiles` replaces all by `ptx`.
 
-A tile in shared memory is a `memref<PANELS x ROWS x WIDTH>` with rows of 128 bytes, whose panels
-lie side by side in the tensor. A *fragment* is 16 rows by 64 columns in a warp's registers, laid
-out as accumulators are.
+A tile in shared memory is a `memref<PANELS x ROWS x WIDTH>` whose panels lie side by side in the
+tensor. Its rows have 128 bytes, or fewer if it is no factor. A *fragment* is 16 rows by up to 64
+columns in a warp's registers, laid out as accumulators are.
 """
 
 from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import I1, IndexType, MemRefType, UnitAttr, VectorType, f32
 from xdsl.ir import Attribute, Dialect, ParametrizedAttribute, SSAValue, TypeAttribute
@@ -24,9 +27,10 @@ from xdsl.irdl import (
 )
 
 from fuser.dialects import cuda
-from fuser.dialects.common.attributes import CountAttr
+from fuser.dialects.common.attributes import CountAttr, NameAttr
 from fuser.dialects.common.base import GpuLevelOp, require
 from fuser.dialects.ptx import (
+    BOX_ROW_BYTES,
     ROW_BYTES,
     StoresByMap,
     TensorMapType,
@@ -34,7 +38,10 @@ from fuser.dialects.ptx import (
     map_of,
     verify_transfer,
 )
+from fuser.dialects.sched.device import WARP
 
+SIDES = "panels", "rows"
+"""Those of a tile, by the dimension of the tensor that each runs along."""
 TEAMS = "tile.teams"
 """On the `scf.for` over a block's tiles: this many copies of the block's threads take turns."""
 WALK = "tile.walk"
@@ -58,16 +65,16 @@ def shape_of(tile: SSAValue) -> tuple[int, int, int]:
 
 
 def bytes_of(tile: SSAValue) -> int:
-    panels, rows, _ = shape_of(tile)
-    return panels * rows * ROW_BYTES
+    return prod(shape_of(tile)) * itemsize_of(tile)
 
 
-def _verify_tile(value: SSAValue) -> None:
+def _verify_tile(value: SSAValue, is_factor: bool = False) -> None:
     type_ = value.type
     is_tile = cuda.is_shared(value) and isinstance(type_, MemRefType) and len(type_.shape) == 3
     require(is_tile, "a tile is a memref of rank 3 in address space 3")
     _, rows, width = shape_of(value)
-    require(width * itemsize_of(value) == ROW_BYTES, f"the rows of a tile have {ROW_BYTES} bytes")
+    is_fit = width * itemsize_of(value) in ([ROW_BYTES] if is_factor else BOX_ROW_BYTES)
+    require(is_fit, f"the rows of a tile have {ROW_BYTES} bytes")
     require(rows > 0 and rows % 8 == 0, "a panel has a multiple of 8 rows")
 
 
@@ -87,6 +94,12 @@ class RingOp(GpuLevelOp):
     by_threads = opt_prop_def(UnitAttr)
     result = result_def(RingType)
 
+    @property
+    def is_multicast(self) -> bool:
+        """Whether other blocks of the cluster fill it too."""
+        users = (use.operation for use in self.result.uses)
+        return any(isinstance(op, LoadOp | CopyOp) and op.multicast for op in users)
+
     def verify_(self) -> None:
         require(self.depth.data > 0, "expected at least one stage")
 
@@ -96,6 +109,7 @@ class LoadOp(GpuLevelOp):
     """The tile that starts at these coordinates, with zeros outside the tensor.
 
     With `multicast`, the blocks of the cluster all ask for the same tile, and share the work.
+    If its `ragged` side, "rows" or "panels", reaches past the tensor, that part may hold anything.
     """
 
     name = "tile.load"
@@ -103,17 +117,39 @@ class LoadOp(GpuLevelOp):
     map = operand_def(TensorMapType)
     coordinates = var_operand_def(IndexType)
     multicast = opt_prop_def(UnitAttr)
+    ragged = opt_prop_def(NameAttr)
     tile = result_def(MemRefType)
 
     def verify_(self) -> None:
+        require(not self.ragged or self.ragged.data in SIDES, f"expected {' or '.join(SIDES)}")
         _verify_tile(self.tile)
         verify_transfer(self.map, self.coordinates, self.tile)
         require(shape_of(self.tile)[1] % map_of(self.map).box.data[1] == 0, "expected whole boxes")
 
 
+class ProductOp(GpuLevelOp):
+    """A warpgroup multiplies 64 rows by a tile: by all its columns, or by the first `width`."""
+
+    if TYPE_CHECKING:  # each op declares them in its own order
+        accumulators: SSAValue
+        rhs: SSAValue
+        width: CountAttr | None
+        rhs_transposed: UnitAttr | None
+
+    @property
+    def columns(self) -> int:
+        return self.width.data if self.width else _depth_of(self.rhs, not self.rhs_transposed)
+
+    def verify_(self) -> None:
+        _verify_tile(self.rhs, is_factor=True)
+        require(cuda.element_type(self.accumulators) == f32, "the accumulators must be f32")
+        most = _depth_of(self.rhs, not self.rhs_transposed)
+        require(self.columns in range(8, most + 1, 8), f"expected 8 to {most} columns, in eights")
+
+
 @irdl_op_definition
-class MmaOp(GpuLevelOp):
-    """A warpgroup multiplies the 64 rows of `lhs` from `row` on by all of `rhs`.
+class MmaOp(ProductOp):
+    """A warpgroup multiplies the 64 rows of `lhs` from `row` on by `rhs`.
 
     The product goes to the accumulators from `first` on, or is added to them if `accumulates`.
     The shared dimension runs along the rows of a tile, unless that is transposed. With `length`,
@@ -130,10 +166,7 @@ class MmaOp(GpuLevelOp):
     length = opt_prop_def(CountAttr)
     lhs_transposed = opt_prop_def(UnitAttr)
     rhs_transposed = opt_prop_def(UnitAttr)
-
-    @property
-    def columns(self) -> int:
-        return _depth_of(self.rhs, not self.rhs_transposed)
+    width = opt_prop_def(CountAttr)
 
     @property
     def depth(self) -> int:
@@ -141,10 +174,12 @@ class MmaOp(GpuLevelOp):
         return self.length.data if self.length else _depth_of(self.lhs, bool(self.lhs_transposed))
 
     def verify_(self) -> None:
-        _verify_tile(self.lhs)
-        _verify_tile(self.rhs)
-        require(cuda.element_type(self.accumulators) == f32, "the accumulators must be f32")
-        require(cuda.element_type(self.lhs) == cuda.element_type(self.rhs), "the factors differ")
+        _verify_tile(self.lhs, is_factor=True)
+        super().verify_()
+        is_alike = cuda.element_type(self.lhs) == cuda.element_type(self.rhs)
+        require(
+            is_alike or itemsize_of(self.lhs) == itemsize_of(self.rhs) == 1, "the factors differ"
+        )
         one = _depth_of(self.lhs, bool(self.lhs_transposed))
         other = _depth_of(self.rhs, bool(self.rhs_transposed))
         require(one == other, f"the factors are {one} and {other} deep")
@@ -152,8 +187,8 @@ class MmaOp(GpuLevelOp):
 
 
 @irdl_op_definition
-class ChainOp(GpuLevelOp):
-    """A warpgroup multiplies 64 rows that it holds by all of `rhs`, and adds that to the
+class ChainOp(ProductOp):
+    """A warpgroup multiplies 64 rows that it holds by `rhs`, and adds that to the
     accumulators. The registers of `lhs` are pairs, laid out as the results of a product are."""
 
     name = "tile.chain"
@@ -161,18 +196,14 @@ class ChainOp(GpuLevelOp):
     lhs = operand_def(MemRefType)
     rhs = operand_def(MemRefType)
     rhs_transposed = opt_prop_def(UnitAttr)
-
-    @property
-    def columns(self) -> int:
-        return _depth_of(self.rhs, not self.rhs_transposed)
+    width = opt_prop_def(CountAttr)
 
     @property
     def depth(self) -> int:
         return _depth_of(self.rhs, bool(self.rhs_transposed))
 
     def verify_(self) -> None:
-        _verify_tile(self.rhs)
-        require(cuda.element_type(self.accumulators) == f32, "the accumulators must be f32")
+        super().verify_()
         pair, count = VectorType(cuda.element_type(self.rhs), [2]), self.depth // 4
         require(self.lhs.type == MemRefType(pair, [count]), f"expected {count} registers of {pair}")
 
@@ -199,9 +230,16 @@ class ReadOp(GpuLevelOp):
     def first_column(self) -> int:
         return self.column.data if self.column else 0
 
+    @property
+    def columns(self) -> int:
+        return min(_depth_of(self.tile, bool(self.transposed)), shape_of(self.tile)[2])
+
     def verify_(self) -> None:
         _verify_tile(self.tile)
-        columns, width = _depth_of(self.tile, bool(self.transposed)), shape_of(self.tile)[2]
+        itemsize = itemsize_of(self.tile)
+        require(itemsize <= 2, "expected elements of 8 or 16 bits")
+        require(itemsize == 2 or not self.transposed, "only 16-bit elements can be transposed")
+        columns, width = _depth_of(self.tile, bool(self.transposed)), self.columns
         is_inside = self.first_column in range(0, columns - width + 1, width)
         require(is_inside, f"the column must be a multiple of {width} within the tile")
 
@@ -209,7 +247,8 @@ class ReadOp(GpuLevelOp):
 @irdl_op_definition
 class StoreOp(StoresByMap):
     """A warp stores a fragment at these coordinates, but for what lies outside the tensor. Each of
-    the block's first `warps` has room in shared memory for `depth` fragments on their way."""
+    the block's first `warps` has room in shared memory for `depth` fragments on their way. The
+    fragment's rows are the columns of a tensor that is `transposed`."""
 
     name = "tile.store"
     fragment = operand_def(MemRefType)
@@ -217,10 +256,20 @@ class StoreOp(StoresByMap):
     coordinates = var_operand_def(IndexType)
     depth = prop_def(CountAttr)
     warps = prop_def(CountAttr)
+    transposed = opt_prop_def(UnitAttr)
+
+    @property
+    def columns(self) -> int:
+        assert isinstance(self.fragment.type, MemRefType)
+        held = self.fragment.type.element_count() * itemsize_of(self.fragment)
+        return held // itemsize_of(map_of(self.map).memory) * WARP // FRAGMENT_ROWS
 
     def verify_(self) -> None:
         verify_transfer(self.map, self.coordinates, self.fragment)
-        require(map_of(self.map).box.data[1] == FRAGMENT_ROWS, "the box must be one fragment")
+        rows = map_of(self.map).box.data[0 if self.transposed else 1]
+        require(rows == FRAGMENT_ROWS, "the box must be one fragment")
+        is_legal = not self.transposed or itemsize_of(map_of(self.map).memory) == 2
+        require(is_legal, "only 16-bit elements can be transposed")
         require(self.depth.data > 0, "expected a depth of at least 1")
 
 
@@ -251,6 +300,7 @@ class CopyOp(GpuLevelOp):
     rows = prop_def(CountAttr)
     offset = prop_def(CountAttr)
     multicast = opt_prop_def(UnitAttr)
+    ragged = opt_prop_def(NameAttr)
 
     def verify_(self) -> None:
         verify_transfer(self.map, self.coordinates, map_of(self.map).memory)
@@ -283,6 +333,13 @@ class ReleaseOp(RingAccessOp):
     behind = prop_def(CountAttr)
 
 
+@irdl_op_definition
+class DrainOp(RingAccessOp):
+    """Waits until all stages are released, after which no other block signals this one."""
+
+    name = "tile.drain"
+
+
 Tile = Dialect(
     "tile",
     [
@@ -297,6 +354,7 @@ Tile = Dialect(
         AwaitOp,
         AdvanceOp,
         ReleaseOp,
+        DrainOp,
     ],
     [RingType],
 )

@@ -16,7 +16,8 @@ from fuser.frontend.inputs import Inputs, flatten, target_of
 from fuser.frontend.meshes import Sharding, output_shardings
 from fuser.frontend.tuning import CompileParams, HeuristicParams, LaunchParams
 from fuser.lowering.lower_to_gpu import LowerToGpuPass
-from fuser.runtime.common.devices import DeviceLike, device_spec_for
+from fuser.passes.products.calls import has_f32_products
+from fuser.runtime.common.devices import DeviceLike, allows_tf32, device_spec_for
 from fuser.runtime.common.facade import Facade
 from fuser.runtime.common.signature import InputError
 from fuser.runtime.common.torch_types import Input
@@ -53,6 +54,8 @@ class Executor:
         self._version: int | None = None
         """The version of the graph that `_program` was made from."""
         self._input_count: int | None = None
+        self._by_precision: dict[bool, Program] = {}
+        """If it has products of float32: the programs with and without tf32."""
 
     @property
     def has_program(self) -> bool:
@@ -60,7 +63,8 @@ class Executor:
 
     def run(self, inputs: Any, device: DeviceLike) -> list[torch.Tensor]:
         """Every warm call passes here, so inputs are flattened only if they prove to be nested."""
-        program = self._program if self._version == self._graph.version else self.program()
+        is_current = self._version == self._graph.version and not self._by_precision
+        program = self._program if is_current else self.program()
         if (type(inputs) is list or type(inputs) is tuple) and len(inputs) == self._input_count:
             try:
                 return program(inputs, device)
@@ -79,6 +83,12 @@ class Executor:
                 )
             self._program = self.fusion.unscheduled_program()
             self._version, self._input_count = graph.version, len(graph.inputs)
+            follows_torch = has_f32_products(self._program.module)
+            self._by_precision = {allows_tf32(): self._program} if follows_torch else {}
+        elif self._by_precision:
+            if (is_allowed := allows_tf32()) not in self._by_precision:
+                self._by_precision[is_allowed] = self.fusion.unscheduled_program()
+            self._program = self._by_precision[is_allowed]
         return self._program
 
     def apply_options(self, enable: Sequence[str] | None, disable: Sequence[str] | None) -> None:

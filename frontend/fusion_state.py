@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
 
 from fuser.dialects.fusion.ops import ConstantOp, SizeOp
-from fuser.dialects.fusion.program import FuncOp
+from fuser.dialects.fusion.products import AllowTf32Op
+from fuser.dialects.fusion.program import FuncOp, entry_of
 from fuser.dialects.sched.params import add_params
 from fuser.frontend.builder import Builder
 from fuser.frontend.graph.unsupported import refusal
@@ -23,6 +25,8 @@ from fuser.frontend.tuning.params import (
     LaunchParams,
     proposal_of,
 )
+from fuser.passes.products.calls import has_f32_products
+from fuser.runtime.common.devices import allows_tf32
 from fuser.runtime.program import Options, Program
 
 
@@ -51,9 +55,17 @@ class FusionState:
         return module
 
     def unscheduled_program(self) -> Program:
-        """A new program, whose schedule is left to the compiler."""
+        """A new program, whose schedule is left to the compiler. It may round to tf32 if torch
+        allows that now."""
         self._require_outputs()
-        return Program(self.module(), self.options)
+        module = self.module()
+        for op in [op for op in module.ops if isinstance(op, AllowTf32Op)]:
+            Rewriter.erase_op(
+                op
+            )  # a saved definition follows the setting of the process that runs it
+        if allows_tf32() and has_f32_products(module):
+            module.body.block.insert_op_before(AllowTf32Op.of(), entry_of(module))
+        return Program(module, self.options)
 
     def manual_program(
         self, params: HeuristicParams | None = None, index_bits: int | None = None

@@ -24,6 +24,11 @@ from fuser.dialects.common.tensor import Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import GraphOp, Requirement
 
 
+def can_multiply(a: DType, b: DType) -> bool:
+    """The kinds of 8-bit floats may be mixed."""
+    return a.widened is b.widened is DType.f32 and (a is b or a.itemsize == b.itemsize == 1)
+
+
 @irdl_op_definition
 class ContractOp(GraphOp):
     """`[..., m, k]` times `[..., k, n]`, summed in f32 and not rounded. Unless they are `precise`,
@@ -60,8 +65,8 @@ class ContractOp(GraphOp):
             require(lhs.rank == 2 <= rhs.rank <= 3, "expected a matrix, and a matrix or a stack")
         else:
             require(lhs.rank == rhs.rank >= 2, "expected operands of one rank, which is at least 2")
-        is_float = lhs.dtype is rhs.dtype and lhs.dtype.widened is DType.f32
-        require(is_float, "expected floats of one dtype, and at most 32 bits")
+        is_pair = can_multiply(lhs.dtype, rhs.dtype)
+        require(is_pair, "expected floats of one dtype, and at most 32 bits")
         self._expect(DType.f32, lhs.rank + (bool(self.ends) and rhs.rank == 2))
 
     def requirements(self) -> Iterator[Requirement]:

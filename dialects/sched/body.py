@@ -35,6 +35,7 @@ from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Condition, Expr
 from fuser.dialects.common.tensor import Passing, Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import ELEMENTWISE_OPS
+from fuser.dialects.fusion.products import can_multiply
 from fuser.dialects.fusion.rows import (
     CUSTOM,
     LOCATING_KINDS,
@@ -171,7 +172,7 @@ class ContractOp(ClauseOp):
         require(len(self.args) in (2, 3), "expected two factors, and at most one more operand")
         require(len(self.over.data) == 1, "expected one axis")
         lhs, rhs = (tensor(factor).dtype for factor in self.factors)
-        require(lhs is rhs and lhs.widened is DType.f32, "the factors must be floats of one dtype")
+        require(can_multiply(lhs, rhs), "the factors must be floats of one dtype")
         sums = (tensor(value).dtype for value in (*self.args[2:], self.result))
         require(all(dtype is DType.f32 for dtype in sums), "the sum must be f32")
 

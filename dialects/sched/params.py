@@ -36,7 +36,7 @@ SETTINGS: dict[str, range | tuple[Value, ...]] = {
     "tile": _SIZE,
     "tile_lanes": _SIZE,
     "tile_rows": (64, 128, 192, 256),
-    "tile_columns": (64, 128, 192, 256, 320),
+    "tile_columns": range(16, 385, 16),
     "teams": (1, 2),
     "cluster_rows": (1, 2),
     "cluster_columns": (1, 2),

@@ -36,8 +36,8 @@ class PlaceOp(ScheduleOp):
 
     A tile of an argument is moved by the block's threads, as one run of whole vectors however short
     its rows are. On tensor cores, a load's tile comes through the `ring` of that number, up to
-    `depth` stages ahead of its use, or into registers ahead of the products. An output leaves by
-    TMA, and each warp has room for `depth` fragments of it.
+    `depth` stages ahead of its use, or into registers ahead of the products. An output leaves from
+    shared memory, by TMA if that can describe it. Each warp has room for `depth` fragments of it.
     """
 
     name = "sched.place"

@@ -33,8 +33,8 @@ def prologue_objection(op: ContractOp, flow: Dataflow, row_axis: str) -> str | N
     if any(row_axis not in flow.domain[k] for k in map(producer, op.factors) if k in prologue):
         return "only the factor along the rows can be computed"
     sources = [load for load in tiles_of(op, flow) if load in prologue]
-    if not sources or any(tensor(load.result).dtype.itemsize != 2 for load in sources):
-        return "a computed factor must come from matrices of 16 bits"
+    if not sources or any(tensor(load.result).dtype.itemsize > 2 for load in sources):
+        return "a computed factor must come from matrices of 8 or 16 bits"
     if tensor(op.factors[0]).dtype.itemsize != 2:
         return "a computed factor must have 16 bits"
     is_plain = not any(isinstance(k, SubscriptOp | ContractOp) or flow.stage[k] for k in prologue)

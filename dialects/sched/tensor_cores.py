@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from math import gcd
 from typing import ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import UnitAttr
@@ -24,20 +25,22 @@ from fuser.dialects.common.tensor import TensorType, tensor
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.dataflow import Dataflow, producer
+from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.groups import GroupOp, group_objection
 from fuser.dialects.sched.nest import Loop, LoopNest, count, position
-from fuser.dialects.sched.partners import PartnerOp, stays_in_its_thread
+from fuser.dialects.sched.partners import LANE_COLUMNS, PartnerOp, stays_in_its_thread
 from fuser.dialects.sched.placement import PlaceOp, Places
 from fuser.dialects.sched.prologues import prologue_objection, tiles_of
 from fuser.dialects.sched.schedule import Binding, ScheduleOp
 
-FACTOR_DTYPES = DType.bf16, DType.f16, DType.f8e4m3, DType.f32
+FACTOR_DTYPES = DType.bf16, DType.f16, DType.f8e4m3, DType.f8e5m2, DType.f32
 ROW_BYTES = 128
 """Of one row of a tile in shared memory."""
 SLAB = 64
 """The rows that a warpgroup multiplies at once."""
 PANEL = 64
-"""The columns that TMA moves at once after the products, which take 128 bytes."""
+"""The most columns that TMA moves at once after the products, which take 128 bytes."""
+NARROWEST_PANEL = 16
 MAX_COLUMNS = 256
 """The most that one `wgmma` gives."""
 MAX_SUMS = 192
@@ -51,7 +54,7 @@ def step_of(op: ContractOp) -> int:
 
 def moves_as_fragments(op: LoadOp | StoreOp) -> bool:
     """Whether its elements have a size that TMA can move after the products."""
-    return tensor(op.buffer).dtype.itemsize in ((2, 4) if isinstance(op, StoreOp) else (2,))
+    return tensor(op.buffer).dtype.itemsize in ((1, 2, 4) if isinstance(op, StoreOp) else (2,))
 
 
 PRODUCER_WARPS = 4
@@ -76,6 +79,19 @@ ACCUMULATOR_LAYOUT = (
     Digit("pair", False, 2, 1, Binding.VECTOR),
 )
 """Which thread holds each element of a product, and in which register."""
+
+
+def panel_of(columns: int) -> int:
+    """The width of the panels of a tile with so many columns."""
+    return max(gcd(columns, PANEL), NARROWEST_PANEL)
+
+
+def accumulator_layout(panel: int) -> list[Digit]:
+    """That of a panel which may be narrower than usual, and so has fewer groups."""
+    return [
+        digit._replace(extent=panel // digit.step) if digit.name == "group" else digit
+        for digit in ACCUMULATOR_LAYOUT
+    ]
 
 
 class RegisterBudgets(NamedTuple):
@@ -180,7 +196,9 @@ class BlockTile:
         piece = piece.substitute({loop.name: ZERO for loop in inside if loop.count == 1})
         outer = [loop for loop in inside if loop.count > 1]
         self.layout: list[Loop] = []
-        for digit in reversed(ACCUMULATOR_LAYOUT):
+        groups = count([loop for loop in outer if loop.binding is Binding.UNROLL][-2:-1])
+        self.panel = panel_of(groups * LANE_COLUMNS)
+        for digit in reversed(accumulator_layout(self.panel)):
             last = [loop for loop in outer if loop.binding is digit.binding][-1:]
             require([k.count for k in last] == [digit.extent], _complaint(digit))
             self.layout[:0] = last
@@ -190,12 +208,12 @@ class BlockTile:
         self.slabs = [loop for loop in unrolled if loop.axes == {self.row_axis}]
         self.panels = [loop for loop in unrolled if loop not in self.slabs]
         self.rows = SLAB * count([*self.warpgroups, *self.slabs])
-        self.columns = PANEL * count(self.panels)
+        self.columns = self.panel * count(self.panels)
         sums = count(self.slabs) * self.columns // 2
         require(sums <= MAX_SUMS, f"a thread would hold {sums} accumulators; {MAX_SUMS} fit")
         self.first_row = SLAB * position([*self.warpgroups, *self.slabs])
         """That of the current slab, within the tile."""
-        self.first_column = PANEL * position(self.panels)
+        self.first_column = self.panel * position(self.panels)
 
         start = dict.fromkeys((loop.name for loop in inside), ZERO)
         expected = {
@@ -262,6 +280,7 @@ def verify_tensor_cores(ops: Sequence[Operation], flow: Dataflow, nest: LoopNest
         require(is_loaded or not tensorize[0].mma_sync, "a prologue needs wgmma")
     require(not (reason := partner_objection(flow, block.column_axis, block.columns)), str(reason))
     require(not (reason := group_objection(flow, block.row_axis)), str(reason))
+    require(not (reason := fold_objection(flow, block.row_axis, block.columns)), str(reason))
     depths = {(op.ring, op.depth) for op in places if op.ring}
     require(len(depths) == len(set(rings.values())), "a ring has one depth")
     if tensorize[0].mma_sync:
@@ -274,10 +293,11 @@ def verify_tensor_cores(ops: Sequence[Operation], flow: Dataflow, nest: LoopNest
 def _verify_one_ring(flow: Dataflow, in_shared: Sequence[PlaceOp]) -> None:
     factors = {value for op in flow.contractions for value in op.factors}
     require(all(tensor(x).dtype.itemsize == 2 for x in factors), "mma_sync takes 16-bit factors")
+    in_shared = [op for op in in_shared if op.ring]
     is_deep = all(op.value in factors and op.depth and op.depth.data > 1 for op in in_shared)
     require(
         is_deep and len({op.ring for op in in_shared}) == 1,
-        "with mma_sync, shared memory holds only the factors, in one ring of at least 2 stages",
+        "with mma_sync, shared memory takes no loads but factors, in one ring of at least 2 stages",
     )
 
 
@@ -292,6 +312,13 @@ def partner_objection(flow: Dataflow, column_axis: str, columns: int) -> str | N
     starts = (source for op in flow.contractions for source in flow.producers[op][2:])
     if not set(partners).isdisjoint(flow.needed_for(starts)):
         return "a product cannot start from the partner of another"
+    return None
+
+
+def fold_objection(flow: Dataflow, row_axis: str, columns: int) -> str | None:
+    """The lanes of a warp share out the columns when they reduce along the rows."""
+    if row_axis in flow.reduced and columns % WARP:
+        return f"to reduce along the rows, its columns must be a multiple of {WARP}"
     return None
 
 

@@ -24,6 +24,7 @@ from fuser.frontend.torch_backend.version_checks import VersionCheck
 from fuser.runtime.cache import bundles
 from fuser.runtime.cache.plan_cache import PlanCache
 from fuser.runtime.common import torch_caches, torch_private
+from fuser.runtime.common.devices import allows_tf32
 from fuser.runtime.common.diagnostics import traced
 from fuser.runtime.common.ir_lock import garbage_collector_paused
 from fuser.runtime.compile import disk_cache
@@ -47,7 +48,7 @@ class AtenCompiler:
         self._variants: unused_outputs.Variants
         self._version_checks: Sequence[VersionCheck] = ()
         self._private: set[str] = set()
-        self._allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self._allows_tf32 = allows_tf32()
         """Dynamo compiles again if this changes."""
         self._can_start_again = True
         self._faulty_rules: dict[object, str] = {}

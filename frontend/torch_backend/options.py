@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, Self
 
-from fuser.passes.products.fuse import check_mode
+from fuser.passes.products.modes import check_mode
 from fuser.runtime.common.torch_private import inductor_modes, inductor_options
 
 _OURS_FOR_INDUCTORS = {

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation
 
+from fuser.dialects import ptx
 from fuser.dialects.common.attributes import BareAttr
 from fuser.dialects.common.base import GpuLevelOp
 
@@ -22,13 +23,13 @@ _CALLS = {
     "ptx.mbarrier_expect": "expect_bytes({0} + {1}, {bytes})",
     "ptx.mbarrier_arrive": "arrive_at({0} + {1}{rest})",
     "ptx.mbarrier_wait": "wait_for_phase({0} + {1}, {2})",
+    "ptx.prefetch_map": "prefetch_map({0})",
     "ptx.tma_load": "tma_load<{blocks}>({0}, {1} + {2}, {3} + {4}{rest})",
     "ptx.tma_store": "tma_store({0}, {1} + {2}{rest})",
     "ptx.tma_store_wait": "tma_store_wait<{pending}>()",
     "ptx.proxy_fence": "proxy_fence()",
     "ptx.ldmatrix": "load_matrices<{transposed}>({0} + {1}, {2} + {3})",
-    "ptx.stmatrix": "store_matrices({0} + {1}, {2} + {3})",
-    "ptx.copy": "copy_or_zero<{vector}>({0} + {1}, {2} + {3}, {4})",
+    "ptx.stmatrix": "store_matrices<{transposed}>({0} + {1}, {2} + {3})",
     "ptx.copy_commit": "commit_copies()",
     "ptx.copy_wait": "wait_for_copies<{pending}>()",
     "ptx.mma": "mma_sync({0} + {1}, {2}, {3} + {4})",
@@ -49,6 +50,8 @@ def instruction(op: Operation, operands: Sequence[str]) -> str:
     for name, value in op.properties.items():
         assert isinstance(value, UnitAttr | BareAttr)
         clauses[name] = "true" if isinstance(value, UnitAttr) else value.bare()
+    if isinstance(op, ptx.WgmmaOp):
+        clauses["dtype"] = "_".join(dict.fromkeys(op.dtypes))
     fixed = len(re.findall(r"\{\d\}", template))
     rest = ", ".join(["", *operands[fixed:]] if fixed else operands)
     return template.format(*operands, rest=rest, **clauses)
@@ -60,13 +63,14 @@ def wgmma_functions(kernel: str) -> Iterator[str]:
     for columns, dtype in sorted(set(re.findall(r"\bwgmma_n(\d+)_(\w+)<", kernel))):
         count, registers, bound = _accumulators(int(columns))
         a, b, add, a_flag, b_flag = (f"%{count + number}" for number in range(5))
-        depth = {"e4m3": 32, "tf32": 8}.get(dtype, 16)
+        left, right, *_ = dtype.split("_") * 2
+        depth = {"bf16": 16, "f16": 16, "tf32": 8}.get(left, 32)
         flags = f", {a_flag}, {b_flag}" if depth == 16 else ""  # only 16 bits can be transposed
         yield (
             f"template <int A_TRANSPOSED, int B_TRANSPOSED>\n"
             f"DEVICE void wgmma_n{columns}_{dtype}(float* d, i64 a, i64 b, bool accumulates) {{\n"
             f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {add}, 0; "\n'
-            f'    "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{dtype}.{dtype} "\n'
+            f'    "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{left}.{right} "\n'
             f'    "{{{registers}}}, {a}, {b}, p, 1, 1{flags}; }}"\n'
             f"    : {bound}\n"
             f'    : "l"(a), "l"(b), "r"((int)accumulates), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED));\n'

@@ -215,6 +215,8 @@ class _Printer:
             self._from_template(op, "trap_unless({0});")
         elif isinstance(op, cuda.AtomicOp):
             self._from_template(op, f"atomic_{op.kind.data}({{1}}, {{2}}, {{0}});")
+        elif isinstance(op, cuda.AsyncCopyOp) and op.count:
+            self._from_template(op, "copy_or_zero<{N}>({2} + {3}, {0} + {1}, {4});")
         elif template := _STATEMENTS.get(op.name) or _READS.get(op.name):
             self._from_template(op, template)
         else:

@@ -134,13 +134,13 @@ class ChainLowering(NestedLowering):
                     raise PassFailedException(f"TMA cannot move %{name}: {reason}") from None
         return views
 
-    def _shape_of(self, op: LoadOp | StoreOp) -> tuple[int, int]:
+    def _shape_of(self, op: LoadOp | StoreOp) -> tuple[int, int, int]:
         if not self._is_factor(op):
             return super()._shape_of(op)
         block, (inner, outer, *_) = self._tile, self._views[op].axes
         spans = {block.row_axis: block.rows, block.column_axis: block.columns}
         spans |= {self._chain.axis: self._step, **self._depths}
-        return spans[inner] // PANEL, spans[outer]
+        return spans[inner] // PANEL, spans[outer], PANEL
 
     def run(self) -> LoweredKernel:
         self._begin()

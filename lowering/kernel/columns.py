@@ -79,7 +79,7 @@ class ColumnFold:
         size = 2 * count(self._warps) * self._block.columns
         arrays = [out.shared_array(dtype, 1, size, "partial") for dtype in op.state_dtypes]
         with out.counted(kept, "column") as at:
-            column = (first + at) // 2 * LANE_COLUMNS + 2 * lane.variable + at % 2
+            column = (first + at) // 2 * LANE_COLUMNS + 2 * lane.variable + (first + at) % 2
             for state, array in zip(states, arrays):
                 out.store(out.load(state, at), array, self._slot(position(self._warps), column))
         return arrays

@@ -35,6 +35,7 @@ from fuser.dialects.common.expr import (
     product,
     symbol,
 )
+from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.fusion.ops import CastOp
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
@@ -46,6 +47,7 @@ from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.prologues import tiles_of
 from fuser.dialects.sched.schedule import Binding, Memory
 from fuser.dialects.sched.tensor_cores import (
+    PANEL,
     BlockTile,
     PersistOp,
     TensorizeOp,
@@ -58,18 +60,14 @@ from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.accesses import zero
 from fuser.lowering.kernel.columns import ColumnFold
 from fuser.lowering.kernel.context import Held, producers_of
+from fuser.lowering.kernel.edges import Edge, box_rows, edge_of
 from fuser.lowering.kernel.kernel import KernelLowering, LoweredKernel
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
 from fuser.passes.analysis.facts import Facts
-from fuser.passes.analysis.tensor_maps import NotStrided, StridedView, strided_view
+from fuser.passes.analysis.tensor_maps import NotStrided, StridedView, stored_view, strided_view
 
 _PAIR = 2
-
-
-def _width_of(op: LoadOp | StoreOp) -> int:
-    """The elements in a row of its tiles."""
-    return ptx.ROW_BYTES // tensor(op.buffer).dtype.itemsize
 
 
 class ProductLowering(KernelLowering):
@@ -84,6 +82,9 @@ class ProductLowering(KernelLowering):
         self._tile = BlockTile(tensorize, kernel.nest())
         self._persist = kernel.ops_of(PersistOp)[0]
         self._places = {op.value: op for op in kernel.ops_of(PlaceOp)}
+        self._by_threads: set[Operation] = set()
+        """The stores through shared memory that TMA cannot do."""
+        self._edges: dict[Operation, Edge] = {}
         self._views = self._strided_views(kernel, facts)  # they may add facts, so they come first
         super().__init__(kernel, facts, is_exact)
         if not is_exact:  # the quick exp errs by less than rounding the product's sum has
@@ -106,16 +107,21 @@ class ProductLowering(KernelLowering):
             if isinstance(access, LoadOp | StoreOp) and self._is_in(Memory.SHARED, access):
                 span = spans.get(access, (columns, rows))
                 try:
-                    view = strided_view(
-                        access, span, kernel.extents, facts, self._has_tma, access not in spans
-                    )
-                    views[access] = view
-                    is_fragment = view.axes[0] == columns and moves_as_fragments(access)
-                    if access not in spans and not is_fragment:
+                    if access not in spans and not moves_as_fragments(access):
                         raise NotStrided("it has no elements of a fit size along the columns")
+                    given = span, kernel.extents, facts, self._has_tma
+                    if isinstance(access, LoadOp):
+                        views[access] = strided_view(access, *given, may_wrap=access not in spans)
+                        continue
+                    views[access], is_by_tma = stored_view(access, *given)
+                    if not is_by_tma:
+                        self._by_threads.add(access)
                 except NotStrided as reason:
                     name = access.buffer.name_hint or "an argument"
                     raise PassFailedException(f"TMA cannot move %{name}: {reason}") from None
+        for factor, (_, side) in spans.items():
+            if self._has_tma and (edge := edge_of(views[factor], side, self._tile, kernel, facts)):
+                self._edges[factor] = edge
         return views
 
     def _place_of(self, op: LoadOp | StoreOp) -> PlaceOp | None:
@@ -226,10 +232,9 @@ class ProductLowering(KernelLowering):
         out, rings = self._out, dict[int, SSAValue]()
         for op, view in self._views.items():
             assert isinstance(op, LoadOp | StoreOp)
-            rows = self._shape_of(op)[1] // self._senders(op)
-            while rows > ptx.MAX_BOX:
-                rows //= 2
-            box = _width_of(op), rows, *[1] * (len(view.axes) - 2)
+            _, rows, width = self._shape_of(op)
+            rows = box_rows(rows // self._senders(op), self._edges.get(op))
+            box = width, rows, *[1] * (len(view.axes) - 2)
             layout = map(out.index, (view.offset, *view.sizes, *view.strides))
             memory = self._arguments[op.buffer]
             assert isinstance(memory, SSAValue)
@@ -238,7 +243,7 @@ class ProductLowering(KernelLowering):
                     memory,
                     *layout,
                     box=box,
-                    vector=None if self._has_tma else view.vector,
+                    vector=None if self._has_tma and op not in self._by_threads else view.vector,
                     gives=[ptx.TensorMapType()],
                 )
                 self._maps[op] = out.add(map_)
@@ -258,14 +263,19 @@ class ProductLowering(KernelLowering):
     def _is_factor(self, op: Operation) -> bool:
         return not set(self._views[op].axes[:2]) <= self._flow.space
 
-    def _shape_of(self, op: LoadOp | StoreOp) -> tuple[int, int]:
-        """The panels and the rows of what is moved at once."""
-        block = self._tile
-        if not self._is_factor(op):
-            return 1, block.rows if isinstance(op, LoadOp) else tile.FRAGMENT_ROWS
-        spans = {block.row_axis: block.rows, block.column_axis: block.columns}
-        inner, outer = (spans.get(axis, _width_of(op)) for axis in self._views[op].axes[:2])
-        return inner // _width_of(op), outer
+    def _shape_of(self, op: LoadOp | StoreOp) -> tuple[int, int, int]:
+        """The panels of what is moved at once, their rows and their width."""
+        block, width = self._tile, ptx.ROW_BYTES // tensor(op.buffer).dtype.itemsize
+        if self._is_factor(op):
+            spans = {product.axis: step_of(product) for product in self._flow.contractions}
+            spans |= {block.row_axis: block.rows, block.column_axis: block.columns}
+        else:
+            rows = block.rows if isinstance(op, LoadOp) else tile.FRAGMENT_ROWS
+            spans = {block.row_axis: rows, block.column_axis: min(width, block.panel)}
+        inner, outer, *_ = self._views[op].axes
+        if not (self._is_factor(op) and inner == block.column_axis):  # that takes whole panels
+            width = min(width, spans[inner])
+        return ceil_div(spans[inner], width), spans[outer], width
 
     def _senders(self, op: Operation) -> int:
         """The blocks that share a load: those of a cluster, if they all want the same tile."""
@@ -293,7 +303,8 @@ class ProductLowering(KernelLowering):
             load = tile.LoadOp.get(
                 *(self._rings[op], self._maps[op], *coordinates[op]),
                 multicast=self._senders(op) > 1,
-                gives=[tile.tile_type(element, *self._shape_of(op), _width_of(op))],
+                ragged=self._edges[op].side if op in self._edges else None,
+                gives=[tile.tile_type(element, *self._shape_of(op))],
             )
             with out.at(op):
                 tiles[op] = out.add(load)
@@ -331,16 +342,19 @@ class ProductLowering(KernelLowering):
                 row = out.index(block.first_row.substitute(slab))
                 for op, (lhs, rhs) in factors.items():
                     into, is_turned = (sums | step_sums)[op].array, self._is_transposed(rhs, axis)
+                    # A transposed factor comes in whole panels, of which the last may be too wide.
+                    width = block.columns if is_turned and block.panel < PANEL else None
                     if isinstance(lhs, LoadOp):
                         mma: Operation = tile.MmaOp.get(
                             *(into, first, tiles[lhs], row, tiles[rhs]),
                             never if op.precise else always if op.onto else is_later,
                             lhs_transposed=self._is_transposed(lhs, axis),
                             rhs_transposed=is_turned,
+                            width=width,
                         )
                     else:
                         operands = into, registers[lhs].array, tiles[rhs]
-                        mma = tile.ChainOp.get(*operands, rhs_transposed=is_turned)
+                        mma = tile.ChainOp.get(*operands, rhs_transposed=is_turned, width=width)
                     with out.at(op):
                         out.append(mma)
             for op, each in step_sums.items():  # ordinary additions keep all their bits
@@ -353,8 +367,8 @@ class ProductLowering(KernelLowering):
         """Where its sum starts, and how many steps it takes."""
         return ZERO, self._out.known.simplify(op.length.ceil_div(step_of(op)))
 
-    def _is_transposed(self, load: LoadOp, axis: str) -> bool:
-        return self._views[load].axes[0] != axis
+    def _is_transposed(self, op: Operation, axis: str) -> bool:
+        return self._views[op].axes[0] != axis
 
     def _prologue(
         self,
@@ -367,11 +381,13 @@ class ProductLowering(KernelLowering):
         """Computes a warp's rows of the factor for the step from `start` on. They are laid out as a
         fragment is, with the summed axis in the place of the columns."""
         out, flow, (warp, _, lane, group, half, pair) = self._out, self._flow, self._tile.layout
+        if group.count < (groups := step_of(op) // LANE_COLUMNS):
+            group = replace(group, name=out.new_variable("group", groups), extent=as_expr(groups))
+        loops = [group, half, pair]
         row, held = self._tile.first_row + warp.variable * tile.FRAGMENT_ROWS, dict(held)
         for load in (load for load in flow.needed_for([factor]) if load in tiles):
             assert isinstance(load, LoadOp)
-            turned = self._is_transposed(load, op.axis)
-            held[load.result] = self._read(load, tiles[load], row, turned)
+            held[load.result] = self._read(load, tiles[load], row, loops, op.axis)
         place = start + group.variable * LANE_COLUMNS + lane.variable * _PAIR
         index = {
             **self._unmasked.index,
@@ -379,7 +395,7 @@ class ProductLowering(KernelLowering):
         }
         piece = Piece((*self._unmasked.bound_to(Binding.THREAD), pair), index, ())
         dtype = tensor(factor.results[0]).dtype
-        registers = Tile.in_registers(out, dtype, [group, half, pair], "factor", _PAIR)
+        registers = Tile.in_registers(out, dtype, loops, "factor", _PAIR)
         with out.loops([group, half]):
             Sweep(self._context, piece, flow.space, held).run((), {factor.results[0]: registers})
         if out.known.quotient(op.length, as_expr(step_of(op))) is not None:
@@ -450,10 +466,12 @@ class ProductLowering(KernelLowering):
         out, block, flow = self._out, self._tile, self._flow
         loads = [op for op in self._views if isinstance(op, LoadOp) and not self._is_factor(op)]
         warp_row = block.first_row + block.layout[0].variable * tile.FRAGMENT_ROWS
+        registers = block.layout[3:]
         with out.loops(block.panels):
             tiles = self._load_tiles(loads, {block.column_axis: block.first_column})
             held = dict(held)
-            held.update((op.result, self._read(op, tiles[op], warp_row)) for op in loads)
+            for op in loads:
+                held[op.result] = self._read(op, tiles[op], warp_row, registers, block.column_axis)
             with out.loops(block.slabs):
                 sinks = [op for op in flow.sinks if not flow.stage[op]]
                 self._fragment(sinks, held, warp_row)
@@ -471,9 +489,12 @@ class ProductLowering(KernelLowering):
         for op in sinks:
             Sweep(self._context, piece, flow.domain[op], held).run([op], {})
 
-    def _read(self, op: LoadOp, shared: SSAValue, row: Expr, is_transposed: bool = False) -> Tile:
-        """All slabs are read at once, so that their stage is soon free."""
-        out, slabs, registers = self._out, self._tile.slabs, self._tile.layout[3:]
+    def _read(
+        self, op: LoadOp, shared: SSAValue, row: Expr, registers: Sequence[Loop], axis: str
+    ) -> Tile:
+        """A fragment's columns run along `axis`. All slabs are read at once, so that their stage is
+        soon free."""
+        out, slabs, is_transposed = self._out, self._tile.slabs, self._is_transposed(op, axis)
         name, dtype = op.buffer.name_hint or "fragments", tensor(op.result).dtype
         fragments = Tile.in_registers(out, dtype, [*slabs, *registers], name, _PAIR)
         with out.loops(slabs), out.at(op):
@@ -506,8 +527,12 @@ class ProductLowering(KernelLowering):
                 within = {block.row_axis: warp_row, block.column_axis: block.first_column}
                 operands = fragment.array, self._maps[op], *self._coordinates(op, within)
                 warps = self._warps * self._persist.team_count
+                turned = self._is_transposed(op, block.column_axis)
+                store = tile.StoreOp.get(
+                    *operands, depth=place.depth, warps=warps, transposed=turned
+                )
                 with out.at(op):
-                    out.append(tile.StoreOp.get(*operands, depth=place.depth, warps=warps))
+                    out.append(store)
         if masked:
             piece = self._within_fragment(self._body)
             for op in flow.reductions:

@@ -9,11 +9,14 @@ from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects import ptx, tile
+from fuser.dialects.common.expr import equal
 from fuser.dialects.common.integers import round_up
+from fuser.dialects.sched.device import WARP
 from fuser.lowering.tiles.editor import Editor, TilePass, erase, ops_in
-from fuser.lowering.tiles.fragments import Staging, lower_read
+from fuser.lowering.tiles.fragments import lower_read
 from fuser.lowering.tiles.products import lower_chain, lower_mma
 from fuser.lowering.tiles.rings import Place, Ring
+from fuser.lowering.tiles.staging import Staging
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,17 @@ class LowerTilesPass(TilePass):
         ops = [op for op in func.walk() if op.dialect_name() == "tile"]
         out.shared_bytes = round_up(out.shared_bytes, ptx.SWIZZLE_BYTES)
         declared = ops_in(func, tile.RingOp)
-        with out.after(declared[-1]):
+        maps = ptx.tensor_maps_of(func)
+        last = next(op for op in reversed(func.body.block.ops) if op in (*maps, *declared))
+        with out.after(last):
+            with out.when(out.test([equal(out.thread(), WARP)])):  # the first warp has other work
+                for map_ in (each for each in maps if not each.vector):
+                    out.write(ptx.PrefetchMapOp, map_.result)
             staging = Staging(out, ops_in(func, tile.StoreOp))
             rings: dict[SSAValue, Ring] = {op.result: Ring(out, op) for op in declared}
             for ring in rings.values():
                 ring.initialize()
-            self._synchronize(out)
+            out.write(ptx.ClusterSyncOp) if out.config.cluster > 1 else out.op(gpu.BarrierOp)
         places: dict[SSAValue, Place] = {}
         for op in ops:
             with out.before(op):
@@ -49,6 +57,8 @@ class LowerTilesPass(TilePass):
                         rings[op.ring].advance()
                     case tile.ReleaseOp():
                         rings[op.ring].release(op)
+                    case tile.DrainOp():
+                        rings[op.ring].drain()
                     case tile.MmaOp():
                         lower_mma(out, op, places[op.lhs], places[op.rhs])
                     case tile.ChainOp():
@@ -57,14 +67,7 @@ class LowerTilesPass(TilePass):
                         lower_read(out, op, places[op.tile])
                     case tile.StoreOp():
                         staging.store(op)
-        erase(reversed(ops))
+        erase([*reversed(ops), *(each for each in maps if each.vector)])
         with out.before(ops_in(func, gpu.ReturnOp)[0]):
             staging.drain()
-            if out.config.cluster > 1:  # no block may leave while another can still signal it
-                out.write(ptx.WarpSyncOp)
-                self._synchronize(out)
         out.commit_shared_bytes()
-
-    @staticmethod
-    def _synchronize(out: Editor) -> None:
-        out.write(ptx.ClusterSyncOp) if out.config.cluster > 1 else out.op(gpu.BarrierOp)

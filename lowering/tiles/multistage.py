@@ -26,6 +26,7 @@ from fuser.dialects.common.integers import round_up
 from fuser.lowering.tiles.editor import Editor, TilePass, erase, ops_in
 from fuser.lowering.tiles.fragments import lower_read
 from fuser.lowering.tiles.rings import Place, SharedBytes, element_of
+from fuser.lowering.tiles.staging import Staging
 from fuser.lowering.tiles.thread_copies import copy_tile
 from fuser.lowering.tiles.warp_products import lower_mmas, lower_warp_chain
 
@@ -56,31 +57,45 @@ class MultistagePass(TilePass):
         stages = [
             _Stage(out, loop, ring.depth.data) for loop in loops if isinstance(loop, scf.ForOp)
         ]
-        lowered = {ring, *(op for stage in stages for op in (*stage.loads, *stage.products))}
+        stores = ops_in(out.func, tile.StoreOp)
+        lowered = {
+            ring,
+            *stores,
+            *(op for stage in stages for op in (*stage.loads, *stage.products)),
+        }
         if others or ring.depth.data < 2 or not stages or not lowered.issuperset(tile_ops):
             raise PassFailedException(
                 f"{self.name} takes one ring of at least 2 stages, which feeds loops of products"
             )
         stage_bytes = max(sum(tile.bytes_of(op.tile) for op in each.loads) for each in stages)
         elements = [cuda.element_type(op.tile) for op in loads]
-        with out.after(ring):
+        with out.after(ring):  # the ring is idle after the products, so the stores use its memory
+            start, staging = out.shared_bytes, Staging(out, stores)
+            end, out.shared_bytes = out.shared_bytes, start
             memory = SharedBytes(out, ring.depth.data * stage_bytes, elements, "ring")
+            out.shared_bytes = max(out.shared_bytes, end)
         for stage in stages:
             stage.write(memory, stage_bytes)
+        if stores:
+            with out.after(stages[-1].loop):
+                out.op(gpu.BarrierOp)
+        for store in stores:
+            with out.before(store):
+                staging.store(store)
 
 
 class _Stage:
     """The loads and the products of one loop along a summed axis."""
 
     def __init__(self, out: Editor, loop: scf.ForOp, depth: int) -> None:
-        self._out, self._loop, self._depth = out, loop, depth
+        self._out, self.loop, self._depth = out, loop, depth
         self.loads = [op for op in loop.body.block.ops if isinstance(op, tile.LoadOp)]
         self.products = [op for op in loop.body.block.ops if isinstance(op, tile.MmaOp)]
 
     def write(self, memory: SharedBytes, stage_bytes: int) -> None:
         out, ahead = self._out, self._depth - 1
         self._memory, self._stage_bytes = memory, stage_bytes
-        with out.before(self._loop):
+        with out.before(self.loop):
             out.op(gpu.BarrierOp)  # the loop before this one may still read the ring
             self._start()
             with out.counted(ahead, "ahead") as step:
@@ -96,25 +111,20 @@ class _Stage:
 
     def _next_stage(self) -> dict[SSAValue, Place]:
         out, ahead = self._out, self._depth - 1
-        step = out.named(self._loop.body.block.args[0])
+        step = out.named(self.loop.body.block.args[0])
         out.write(ptx.CopyWaitOp, pending=ahead - 1)
         out.op(gpu.BarrierOp)
         self._start_copies(step + ahead)
         return self._places(step)
 
     def _places(self, step: Expr) -> dict[SSAValue, Place]:
-        places: dict[SSAValue, Place] = {}
         start = step % self._depth * self._stage_bytes
-        for op in self.loads:
-            array = self._memory.of_map(op.map)
-            places[op.tile] = Place(array, self._out.index(start // ptx.itemsize_of(array)))
-            start += tile.bytes_of(op.tile)
-        return places
+        return self._memory.lay_out([op.tile for op in self.loads], start)
 
     def _start_copies(self, step: Expr) -> None:
         out = self._out
-        with out.when(out.test([less(step, out.named(self._loop.ub))])):
-            there: dict[SSAValue, SSAValue] = {self._loop.body.block.args[0]: out.index(step)}
+        with out.when(out.test([less(step, out.named(self.loop.ub))])):
+            there: dict[SSAValue, SSAValue] = {self.loop.body.block.args[0]: out.index(step)}
             for op, (array, start) in zip(self.loads, self._places(step).values()):
                 with out.at(op):
                     coordinates = [out.named(self._again(each, there)) for each in op.coordinates]
@@ -123,7 +133,7 @@ class _Stage:
 
     def _again(self, value: SSAValue, there: dict[SSAValue, SSAValue]) -> SSAValue:
         """`value` as it is in another step. `there` has the values that are known in that one."""
-        if value not in there and isinstance(value, OpResult) and self._loop.is_ancestor(value.op):
+        if value not in there and isinstance(value, OpResult) and self.loop.is_ancestor(value.op):
             for operand in value.op.operands:
                 self._again(operand, there)
             self._out.append(value.op.clone(there))
@@ -147,11 +157,11 @@ class _Walk(_Stage):
         with out.after(ops_in(out.func, tile.RingOp)[-1]):
             for op in self._resident:
                 memory = SharedBytes(out, tile.bytes_of(op.tile), [element_of(op.map)], "resident")
-                self._known[op.tile] = Place(memory.of_map(op.map), out.index(0))
+                self._known |= memory.lay_out([op.tile], ZERO)
             elements = [element_of(op.map) for op in self.loads]
             memory = SharedBytes(out, self._depth * stage_bytes, elements, "ring")
         self.write(memory, stage_bytes)
-        with out.after(self._loop):  # the loop may have had no step
+        with out.after(self.loop):  # the loop may have had no step
             out.write(ptx.CopyWaitOp, pending=0)
 
     def _start(self) -> None:
@@ -161,7 +171,7 @@ class _Walk(_Stage):
                 copy_tile(self._out, op, coordinates, self._known[op.tile].array, ZERO)
 
     def _multiply(self) -> None:
-        out, ops = self._out, list(self._loop.body.block.ops)
+        out, ops = self._out, list(self.loop.body.block.ops)
         with out.before(ops[0]):
             places = self._known | self._next_stage()
         for op in ops:

@@ -23,8 +23,6 @@ from xdsl.rewriter import Rewriter
 from fuser.dialects import ptx, tile
 from fuser.lowering.tiles.editor import Editor, TilePass, ops_in
 
-_PRODUCTS = tile.MmaOp, tile.ChainOp
-
 
 @dataclass(frozen=True)
 class PipelineLoadsPass(TilePass):
@@ -50,9 +48,9 @@ def split_loads(out: Editor, loads: list[tile.LoadOp]) -> tile.AwaitOp:
         out.write(tile.ReserveOp, ring, bytes=sum(tile.bytes_of(load.tile) for load in loads))
         for load in loads:
             panels, rows, _ = tile.shape_of(load.tile)
-            shape = {"panels": panels, "rows": rows, "multicast": load.multicast}
+            clauses = {"panels": panels, "rows": rows, "offset": offset, **load.properties}
             with out.at(load):
-                out.write(tile.CopyOp, *load.operands, offset=offset, **shape)
+                out.write(tile.CopyOp, *load.operands, **clauses)
             offset += tile.bytes_of(load.tile)
         out.append(wait := tile.AwaitOp.get(ring, gives=[load.tile.type for load in loads]))
         out.append(tile.AdvanceOp.get(ring))
@@ -67,7 +65,7 @@ def _pipeline(out: Editor, loads: list[tile.LoadOp]) -> None:
     assert block is not None and advance is not None
     readers = {use.operation for each in wait.tiles for use in each.uses}
     span = [op for op in block.ops if not readers.isdisjoint(op.walk())] or [advance]
-    products = {op: outer for outer in span for op in outer.walk() if isinstance(op, _PRODUCTS)}
+    products = {op: outer for outer in span for op in ops_in(outer, tile.ProductOp)}
     accumulators = list(dict.fromkeys(op.accumulators for op in products))
     if accumulators:
         factors = dict.fromkeys(op.lhs for op in products if isinstance(op, tile.ChainOp))

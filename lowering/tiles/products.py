@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import IntegerAttr, bf16, f8E4M3FN, f16, f32, i1, i64
+from xdsl.dialects.builtin import IntegerAttr, bf16, f8E4M3FN, f8E5M2, f16, f32, i1, i64
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
@@ -13,7 +13,13 @@ from fuser.dialects.common.integers import ceil_div, round_up
 from fuser.lowering.tiles.editor import Editor
 from fuser.lowering.tiles.rings import Place
 
-_DTYPES: dict[Attribute, str] = {bf16: "bf16", f16: "f16", f8E4M3FN: "e4m3", f32: "tf32"}
+_DTYPES: dict[Attribute, str] = {
+    bf16: "bf16",
+    f16: "f16",
+    f8E4M3FN: "e4m3",
+    f8E5M2: "e5m2",
+    f32: "tf32",
+}
 _DESCRIPTOR_UNIT = 16
 """A descriptor holds its address in units of this many bytes, in its lowest bits."""
 
@@ -64,6 +70,7 @@ def lower_chain(out: Editor, op: tile.ChainOp, place: Place) -> None:
 def lower_mma(out: Editor, op: tile.MmaOp, lhs_place: Place, rhs_place: Place) -> None:
     lhs = _Factor(out, op.lhs, lhs_place, out.named(op.row), bool(op.lhs_transposed))
     _, _, width = tile.shape_of(op.rhs)
+    dtype, rhs_dtype = _dtype_of(op.lhs), _dtype_of(op.rhs)
     parts = ceil_div(op.columns, ptx.WGMMA_MAX_COLUMNS)
     part = round_up(ceil_div(op.columns, parts), width) if parts > 1 else op.columns
     for column in range(0, op.columns, part):
@@ -74,7 +81,8 @@ def lower_mma(out: Editor, op: tile.MmaOp, lhs_place: Place, rhs_place: Place) -
             out.write(
                 ptx.WgmmaOp,
                 *(op.accumulators, first, lhs.at(depth), rhs.at(depth), accumulates),
-                dtype=_dtype_of(op.lhs),
+                dtype=dtype,
+                rhs_dtype=None if rhs_dtype == dtype else rhs_dtype,
                 columns=min(part, op.columns - column),
                 lhs_transposed=op.lhs_transposed,
                 rhs_transposed=op.rhs_transposed,

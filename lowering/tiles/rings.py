@@ -6,8 +6,10 @@ The producer waits on `empty` and TMA completes `full`; the readers wait on `ful
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import IntegerAttr, MemRefType, i64
 from xdsl.ir import Attribute, SSAValue
 
@@ -29,17 +31,26 @@ class SharedBytes:
     """A span of shared memory, which can be seen as an array of any of some element types."""
 
     def __init__(self, out: Editor, size: int, elements: list[Attribute], name: str) -> None:
-        self.arrays: dict[Attribute, SSAValue] = {}
+        self._out, self._arrays = out, dict[Attribute, SSAValue]()
         for element in dict.fromkeys(elements):
             count = size // element.size  # type: ignore[attr-defined]
             type_ = MemRefType(element, [count], memory_space=cuda.SHARED_SPACE)
             array = out.op(cuda.SharedOp, (), type_, offset=IntegerAttr(out.shared_bytes, i64))
             array.name_hint = name
-            self.arrays[element] = array
+            self._arrays[element] = array
         out.shared_bytes += size
 
     def of_map(self, map_: SSAValue) -> SSAValue:
-        return self.arrays[element_of(map_)]
+        return self._arrays[element_of(map_)]
+
+    def lay_out(self, tiles: Iterable[SSAValue], start: Expr) -> dict[SSAValue, Place]:
+        """The places of tiles that follow each other from the byte `start` on."""
+        places: dict[SSAValue, Place] = {}
+        for each in tiles:
+            array = self._arrays[cuda.element_type(each)]
+            places[each] = Place(array, self._out.index(start // ptx.itemsize_of(array)))
+            start += tile.bytes_of(each)
+        return places
 
 
 def element_of(map_: SSAValue) -> Attribute:
@@ -54,7 +65,7 @@ class Ring:
         sizes = [each.bytes.data for each in users if isinstance(each, tile.ReserveOp)]
         self._stage_bytes = max(sizes, default=0)
         # A stage that other blocks write to is released in each of them.
-        self._blocks = out.config.cluster if any(copy.multicast for copy in copies) else 1
+        self._blocks = out.config.cluster if op.is_multicast else 1
         elements = [element_of(copy.map) for copy in copies]
         self._memory = SharedBytes(out, self._depth * self._stage_bytes, elements, "ring")
 
@@ -72,10 +83,7 @@ class Ring:
             out.write(ptx.MbarrierInitOp, self._empty, thread, arrivals=releases)
 
     def reserve(self, op: tile.ReserveOp) -> None:
-        """A fresh mbarrier lets a wait for the odd parity pass, so the first lap does not wait."""
-        slot, lap = self._position()
-        self._out.write(ptx.MbarrierWaitOp, self._empty, slot, 1 - lap % 2)
-        self._out.write(ptx.MbarrierExpectOp, self._full, slot, bytes=op.bytes)
+        self._out.write(ptx.MbarrierExpectOp, self._full, self._wait_for_release(), bytes=op.bytes)
 
     def copy(self, op: tile.CopyOp) -> None:
         """In a multicast, the blocks take turns with the boxes of each panel."""
@@ -92,19 +100,23 @@ class Ring:
         ):
             row = (box * blocks + rank) * box_rows
             target = array, start + (panel * op.rows.data + row) * width
-            coordinates = column + panel * width, top + row, *others
+            coordinates = [column + panel * width, top + row, *others]
+            if op.ragged:
+                dim = tile.SIDES.index(op.ragged.data)
+                coordinates[dim] = self._inside(coordinates[dim], ptx.map_of(op.map).sizes[dim])
             out.write(ptx.TmaLoadOp, op.map, *target, self._full, slot, *coordinates, blocks=blocks)
+
+    def _inside(self, start: Expr, size: SSAValue) -> Expr:
+        """A box that lies past the edge is taken from the start of the tensor instead. TMA needs
+        three times as long to fill a row with zeros as to load it."""
+        out, index = self._out, self._out.index(start)
+        choices = out.compare("lt", index, size), index, out.index(0)
+        return out.named(out.op(arith.SelectOp, choices, INDEX))
 
     def wait(self, op: tile.AwaitOp) -> dict[SSAValue, Place]:
         out, (slot, lap) = self._out, self._position()
         out.write(ptx.MbarrierWaitOp, self._full, slot, lap % 2)
-        places: dict[SSAValue, Place] = {}
-        start = slot * self._stage_bytes
-        for each in op.tiles:
-            array = self._memory.arrays[cuda.element_type(each)]
-            places[each] = Place(array, out.index(start // ptx.itemsize_of(array)))
-            start += tile.bytes_of(each)
-        return places
+        return self._memory.lay_out(op.tiles, slot * self._stage_bytes)
 
     def advance(self) -> None:
         self._out.store(self._out.index(self._count() + 1), self._cursor, 0)
@@ -115,6 +127,17 @@ class Ring:
         is_local = self._blocks == 1
         with out.when(out.test([equal(lane, 0) if is_local else less(lane, self._blocks)])):
             out.write(ptx.MbarrierArriveOp, self._empty, slot, *([] if is_local else [lane]))
+
+    def drain(self) -> None:
+        with self._out.counted(self._depth, "stage"):
+            self._wait_for_release()
+            self.advance()
+
+    def _wait_for_release(self) -> Expr:
+        """A fresh mbarrier lets a wait for the odd parity pass, so the first lap does not wait."""
+        slot, lap = self._position()
+        self._out.write(ptx.MbarrierWaitOp, self._empty, slot, 1 - lap % 2)
+        return slot
 
     def _count(self) -> Expr:
         return self._out.named(self._out.load(self._cursor, 0))

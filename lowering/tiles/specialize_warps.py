@@ -89,6 +89,8 @@ class _Roles:
         for number, ring in enumerate(self._rings):
             with out.when(out.test([equal(warp, number), equal(out.lane(), 0)])):
                 out.append(loop := self._loop.clone())
+                if isinstance(ring.owner, tile.RingOp) and ring.owner.is_multicast:
+                    out.write(tile.DrainOp, ring)  # no block may leave while another can signal it
             own = (use.operation for use in ring.uses if loop.is_ancestor(use.operation))
             _keep_only(loop, [op for op in own if isinstance(op, (*_PRODUCING, tile.AdvanceOp))])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import FloatAttr
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i64
 from xdsl.ir import SSAValue
 
 from fuser.dialects import cuda, ptx, tile
@@ -47,4 +47,5 @@ def copy_tile(
             inside = out.index(maximum(minimum(columns - first, vector), 0))
             has_row = out.compare("lt", out.index(top + row), out.index(height))
             count = out.op(arith.SelectOp, (has_row, inside, out.index(0)), INDEX)
-            out.write(ptx.CopyOp, target, at, described.memory, source, count, vector=vector)
+            operands = described.memory, out.index(source), target, out.index(at), count
+            out.op(cuda.AsyncCopyOp, operands, slots=IntegerAttr(vector, i64))

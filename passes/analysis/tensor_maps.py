@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from fuser.dialects.common.expr import ZERO, Atom, Expr, as_expr, at_most, less, symbol
@@ -92,6 +93,21 @@ def strided_view(
     return view
 
 
+def stored_view(
+    op: StoreOp, tile: Sequence[str], extents: Mapping[str, Expr], facts: Facts, has_tma: bool
+) -> tuple[StridedView, bool]:
+    """Also says whether TMA can store it. Otherwise threads do, in whole vectors along the rows."""
+    if has_tma:
+        with suppress(NotStrided):
+            return strided_view(op, tile, extents, facts), True
+    view = strided_view(op, tile, extents, facts, for_tma=False)
+    if group_of(op.parent) or view.axes[0] != tile[0]:
+        raise NotStrided("it is grouped or transposed, which only TMA can store")
+    while not facts.divides(view.vector, view.sizes[0]):
+        view = replace(view, vector=view.vector // 2)
+    return view, False
+
+
 def _is_masked_by(op: LoadOp, group: GroupOp) -> bool:
     return op.conditions == (group.exists,) or group.selected_by(op) is not None
 
@@ -100,8 +116,8 @@ def _clipped(view: StridedView, axis: str, end: Expr, facts: Facts) -> StridedVi
     """TMA checks only constant bounds. So the coordinate along `axis` is shifted until `end` falls
     on such a bound, and two more dimensions shift the address back.
 
-    A lower start of the map would save one of them, but a load of what lies out of bounds may still
-    touch the start.
+    A lower start of the map would save one of them, but the load of an empty group, whose box is
+    wholly out of bounds, faults if no memory is there.
     """
     dim = view.axes.index(axis)
     sizes, stride, coordinates = list(view.sizes), view.strides[dim - 1], list(view.coordinates)

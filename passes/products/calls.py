@@ -5,23 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import ONE, Expr, product
 from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion import ops
-from fuser.dialects.fusion.arguments import Arguments, Operand, leaves_of, parse_arguments
+from fuser.dialects.fusion.arguments import Arguments, Leaf, Operand, leaves_of, parse_arguments
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.opaque import OpaqueOp
-from fuser.dialects.fusion.products import ContractOp
+from fuser.dialects.fusion.products import ContractOp, can_multiply
 
 Add = Callable[[Operation], SSAValue]
 """Appends an op to a graph, and gives its result."""
 
 _OPERATORS = "aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.convolution"
-_SCALED = "aten._scaled_mm"
-_SCALED_OPTIONS = "bias", "scale_result", "out_dtype", "use_fast_accum"
+# The parameters of each operator that follow its two factors.
+_SCALED = {
+    "aten._scaled_mm": "scale_a scale_b bias scale_result out_dtype use_fast_accum",
+    "aten._scaled_mm_v2": "scale_a recipe_a swizzle_a scale_b recipe_b swizzle_b bias out_dtype "
+    "contraction_dim use_fast_accum",
+}
+_BY_TENSOR_OR_ROW = 0, 1
+# The library clamps results of these types to their largest finite value.
+_SATURATED = {DType.f8e4m3: 448.0, DType.f8e5m2: 57344.0}
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,10 @@ class LibraryProduct:
         if self.addend:
             addend = add(ops.CastOp.get(inside[self.addend], DType.f32))
             value = add(ops.ELEMENTWISE_OPS["add"].get(value, _stretch(add, addend, shape)))
+        if most := _SATURATED.get(tensor(self.result).dtype):
+            for name, limit in (("maximum", -most), ("minimum", most)):
+                bound = add(ops.ConstantOp.get(limit, DType.f32))
+                value = add(ops.ELEMENTWISE_OPS[name].get(value, _stretch(add, bound, shape)))
         if self.is_convolution:
             value = add(ops.PermuteOp.get(value, [0, len(shape) - 1, *range(1, len(shape) - 1)]))
         return value
@@ -105,6 +117,10 @@ def as_product(op: Operation) -> LibraryProduct | None:
 def as_any_product(op: Operation) -> LibraryProduct | None:
     """Like `as_product`, but it may be grouped."""
     return as_product(op) or _as_grouped(op)
+
+
+def has_f32_products(module: ModuleOp) -> bool:
+    return any(each and each.dtype is DType.f32 for each in map(as_any_product, module.walk()))
 
 
 def _as_grouped(op: Operation) -> LibraryProduct | None:
@@ -140,10 +156,10 @@ def _of_library(op: LibraryOp) -> LibraryProduct | None:
 
 def _of_operator(op: OpaqueOp) -> LibraryProduct | None:
     name = _name_of(op)
-    if name not in (*_OPERATORS, _SCALED) or not _is_pure(op):
+    if name not in (*_OPERATORS, *_SCALED) or not _is_pure(op):
         return None
     arguments = parse_arguments(op.arguments.data)
-    if name == _SCALED:
+    if name in _SCALED:
         return _of_scaled(op, arguments)
     if arguments.named:
         return None
@@ -163,11 +179,20 @@ def _of_operator(op: OpaqueOp) -> LibraryProduct | None:
 
 
 def _of_scaled(op: OpaqueOp, arguments: Arguments) -> LibraryProduct | None:
-    options = dict((*zip(_SCALED_OPTIONS, arguments.positional[4:]), *arguments.named))
-    values = [*arguments.positional[:4], *map(options.get, _SCALED_OPTIONS)]
+    names = ["lhs", "rhs", *_SCALED[_name_of(op)].split()]
+    given = dict((*zip(names, arguments.positional), *arguments.named))
+
+    def leaves(*names: str) -> list[Leaf]:
+        return [leaf for name in names for leaf in leaves_of(given.get(name)) if leaf is not None]
+
+    if not all(recipe in _BY_TENSOR_OR_ROW for recipe in leaves("recipe_a", "recipe_b")):
+        return None
+    if any(leaves("swizzle_a", "swizzle_b")) or leaves("scale_result", "contraction_dim"):
+        return None
+    values = leaves("lhs", "rhs", "scale_a", "scale_b")
     match [op.args[a.position] if isinstance(a, Operand) else a for a in values]:
-        case [SSAValue() as lhs, SSAValue() as rhs, SSAValue() as a, SSAValue() as b, *rest]:
-            bias, result_scale, _, is_fast = rest
+        case [SSAValue() as lhs, SSAValue() as rhs, SSAValue() as a, SSAValue() as b]:
+            bias = op.args[c.position] if isinstance(c := given.get("bias"), Operand) else c
         case _:
             return None
     result = tensor(op.results[0])
@@ -178,7 +203,7 @@ def _of_scaled(op: OpaqueOp, arguments: Arguments) -> LibraryProduct | None:
             return None
     if bias is not None and not (isinstance(bias, SSAValue) and tensor(bias).rank == 1):
         return None
-    is_suited = tensor(lhs).dtype is tensor(rhs).dtype and result.dtype.itemsize > 1
-    if not is_suited or result_scale is not None:
+    if not can_multiply(tensor(lhs).dtype, tensor(rhs).dtype):
         return None
+    is_fast = given.get("use_fast_accum")
     return LibraryProduct(op, lhs, rhs, bias, scales=(a, b), is_precise=not is_fast)

@@ -8,8 +8,9 @@ from statistics import geometric_mean
 
 from xdsl.utils.exceptions import PassFailedException
 
+from fuser.dialects.common.integers import ceil_div, round_up
 from fuser.dialects.sched.params import MAX_SPLIT_K, Settings, Value
-from fuser.dialects.sched.tensor_cores import step_of
+from fuser.dialects.sched.tensor_cores import NARROWEST_PANEL, step_of
 from fuser.passes.products.cost import count_tiles, estimates_of
 from fuser.passes.products.problem import ProductProblem, Unsuited
 from fuser.passes.products.tiling import Shape, Tiling
@@ -38,6 +39,8 @@ _PING_PONG = (
 )
 # A part of a sum that is shorter than this does not repay storing it.
 _LEAST_STEPS = 4
+# With more waves, one of the usual tiles leaves little of the last one empty.
+_FEW_WAVES = 3
 _SHAPE_SETTINGS = {
     "tile_rows": "rows",
     "tile_columns": "columns",
@@ -56,11 +59,13 @@ def shapes() -> Iterator[Shape]:
 
 def ranked(problem: ProductProblem) -> list[Tiling]:
     """The tilings that fit, the quickest first. Raises `Unsuited` if none does."""
-    tilings = [
-        Tiling(problem.split(parts), shape)
+    candidates = dict.fromkeys(
+        (parts, each)
         for shape in shapes()
         for parts in _part_counts(problem, shape)
-    ]
+        for each in (shape, *_narrowed(problem, shape, parts))
+    )
+    tilings = [Tiling(problem.split(parts), shape) for parts, shape in candidates]
     if all(tiling.objection for tiling in tilings):
         if problem.against_epilogue:
             raise Unsuited(problem.against_epilogue)
@@ -81,6 +86,20 @@ def _part_counts(problem: ProductProblem, shape: Shape) -> list[int]:
     most = min(steps // _LEAST_STEPS, MAX_SPLIT_K)
     counts = (min(waves * problem.device.sms // tiles, most) for waves in (1, 2))
     return sorted({1, *(count for count in counts if count > 1 and tiles < problem.device.sms)})
+
+
+def _narrowed(problem: ProductProblem, shape: Shape, parts: int) -> Iterator[Shape]:
+    """For each width of panel, the narrowest tile that needs no more waves than `shape`. It gives
+    work to multiprocessors that would be idle in the last. The tiles of a transposed factor would
+    then start within cache lines, which costs more than that gains."""
+    sizes, sms = problem.samples[-1], problem.device.sms
+    columns, tiles = sizes[problem.column_axis], parts * count_tiles(problem, shape, sizes)
+    if tiles > _FEW_WAVES * sms or not all(map(problem.is_along_rows, problem.transposed)):
+        return
+    across = ceil_div(columns, shape.columns * shape.cluster_columns)
+    most = across * round_up(tiles, sms) // tiles * shape.cluster_columns
+    for panel in (NARROWEST_PANEL, 2 * NARROWEST_PANEL):
+        yield replace(shape, columns=round_up(ceil_div(columns, most), panel))
 
 
 def _mean_time(tiling: Tiling) -> float:

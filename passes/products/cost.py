@@ -9,7 +9,7 @@ from math import prod
 
 from xdsl.ir import Operation, SSAValue
 
-from fuser.dialects.common.integers import ceil_div
+from fuser.dialects.common.integers import ceil_div, round_up
 from fuser.dialects.common.tensor import ALIGNMENT, Passing, tensor
 from fuser.dialects.fusion.ops import CastOp, ElementwiseOp
 from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp
@@ -28,14 +28,14 @@ from fuser.passes.products.tiling import Shape, Tiling
 @dataclass(frozen=True)
 class Rates:
     """Microseconds on an H100, fitted to the times of each tile over the shapes and epilogues of
-    `benchmarks/products.py`. Those of split K, prologues, precise sums and reductions come from an
+    `benchmarks/products.py`. Those of prologues, precise sums and reductions come from an
     H200, which has the same multiprocessors.
 
     An *area* is 1,024 elements of a tile, and a *step* is 128 bytes along K.
     """
 
-    launch: float = 2.37
-    cluster_launch: float = 1.63
+    launch: float = 2.0
+    cluster_launch: float = 0.37
     # What one multiprocessor takes if nothing else holds it up.
     area_step: float = 0.0197
     precise_step: float = 1.2
@@ -44,11 +44,14 @@ class Rates:
     prologue_instruction: float = 0.14
     """These two are in products of a square tile, for each element of a computed factor."""
     least_step: float = 0.101
-    least_cluster_step: float = 0.158
-    round_trip: float = 1.31
+    least_cluster_step: float = 0.143
+    round_trip: float = 1.19
     """From the release of a stage until it is full again."""
-    empty_row: float = 0.008
-    loaded_kib: float = 0.00933
+    loaded_kib: float = 0.0087
+    multicast_kib: float = 0.00166
+    """What a KiB takes beyond that, if the blocks of a cluster share it."""
+    cached_kib: float = 0.00753
+    """What L2 takes for a KiB, if all multiprocessors ask for one."""
     tile: float = 0.266
     area_instruction: float = 0.00233
     lone_warpgroup: float = 4.19
@@ -62,13 +65,14 @@ class Rates:
     area_instruction_energy: float = 0.00351
     moved_kib_energy: float = 0.0225
     megabyte: float = 0.35
-    finishing: float = 1.3
-    finished_megabyte: float = 0.2
+    finishing: float = 1.53
+    finished_megabyte: float = 0.228
     # In instructions for each element.
     aligned_load: float = 19.2
     column_fold: float = 5.0
     softmax: float = 7.0
     wide_access: float = 20.0
+    stored_vector: float = 40.0
 
 
 H100 = Rates()
@@ -87,6 +91,8 @@ _LIBRARY_FLOPS = 805e6  # with 16-bit factors
 _LIBRARY_RESULT_BYTES = 14e6
 # It is this much slower if rows end within a vector, and if they also start within one.
 _RAGGED_ROWS, _MISALIGNED_ROWS = 1.6, 3.2
+# And this much if the left factor is a transposed one of float32, as in a weight's gradient.
+_TURNED_TF32 = 1.5
 # torch's grouped product first runs a kernel that lays out the groups, and then overlaps its
 # loads and its products only in part.
 _GROUPED_SETUP, _GROUPED_EXPOSED = 6.0, 0.45
@@ -134,6 +140,7 @@ class Estimate:
         moved = problem.bytes_of(problem.accesses) + problem.whole.bytes_of(problem.whole.accesses)
         return rates.finishing + rates.finished_megabyte * moved * self.scale / 1e6
 
+    @cached_property
     def _loops(self) -> list[tuple[float, float, float, float]]:
         """For each: its steps and products, and a step's KiB that arrive and that it asks for."""
         problem, tiling, loops = self._problem, self._tiling, []
@@ -161,11 +168,13 @@ class Estimate:
         """The time of the multiprocessor that has the most tiles."""
         rates, shape = self._rates, self._shape
         least = rates.least_cluster_step if shape.cluster > 1 else rates.least_step
-        least = max(least, rates.round_trip / self._tiling.depth, self._filling())
-        products = sum(
-            steps * _blend(count * self._area * rates.area_step, size * rates.loaded_kib, least)
-            for steps, count, size, _ in self._loops()
-        )
+        least = max(least, rates.round_trip / self._tiling.depth)
+        busy = self._tiles / round_up(self._tiles, self._problem.device.sms)
+        products = 0.0
+        for steps, count, size, asked in self._loops:
+            loading = size * rates.loaded_kib + shape.cluster * (size - asked) * rates.multicast_kib
+            multiplying = count * self._area * rates.area_step
+            products += steps * _blend(multiplying, loading, busy * asked * rates.cached_kib, least)
         rest = self._area * self._instructions * rates.area_instruction
         rest *= rates.lone_warpgroup if shape.teams > 1 else 1
         rest += rates.tile + self._moved_kib * rates.moved_kib
@@ -175,12 +184,6 @@ class Estimate:
             turn = max(products + rates.interference * rest, turn / shape.teams)
         return products + rest + (turns - 1) * turn
 
-    def _filling(self) -> float:
-        """The least time of a step if all tiles reach past the last row. TMA is slow to fill rows
-        with zeros, and the more so the more blocks ask for them."""
-        empty = max(self._shape.rows - self._sizes[self._problem.row_axis], 0)
-        return empty * self._rates.empty_row * min(self._tiles / self._problem.device.sms, 1)
-
     def _energy(self) -> float:
         rates, shape = self._rates, self._shape
         # Each slab reads its own rows and all the columns from shared memory.
@@ -188,7 +191,7 @@ class Estimate:
         each = self._area * rates.area_step_energy + read * rates.read_kib_energy
         tile = sum(
             steps * (count * each + asked * rates.loaded_kib_energy)
-            for steps, count, _, asked in self._loops()
+            for steps, count, _, asked in self._loops
         )
         tile += self._area * self._instructions * rates.area_instruction_energy
         tile += self._moved_kib * rates.moved_kib_energy
@@ -219,6 +222,8 @@ class Estimate:
                 is_by_tma = op in self._problem.by_tma and isinstance(op, StoreOp)
                 if is_by_tma or op in self._tiling.tile_loads:
                     return 0.25
+                if isinstance(op, StoreOp) and op in self._problem.by_rows:
+                    return self._rates.stored_vector / self._problem.by_rows[op]
                 if op in self._problem.by_tma:
                     return self._rates.aligned_load
                 columns = self._problem.column_axis
@@ -282,13 +287,18 @@ def time_of_kernel(call: Operation, facts: Facts, scale: float) -> float:
     return _KERNEL_LAUNCH + _time_to_move(scale * _bytes_of(facts, *call.operands, *call.results))
 
 
+def time_of_copy(value: SSAValue, facts: Facts, scale: float) -> float:
+    return _KERNEL_LAUNCH + _time_to_move(2 * scale * _bytes_of(facts, value))
+
+
 def _bytes_of(facts: Facts, *values: SSAValue) -> int:
     types = (tensor(value) for value in dict.fromkeys(values))
     return sum(facts.estimate(t.stored_bytes) for t in types if t.passing is Passing.MEMORY)
 
 
 def _library_slowdown(product: LibraryProduct, facts: Facts) -> float:
-    slowdown = 1.0
+    is_turned = product.dtype.itemsize == 4 and tensor(product.lhs).layout[-1] != 1
+    slowdown = _TURNED_TF32 if is_turned else 1.0
     for type_ in map(tensor, (product.lhs, product.rhs, product.result)):
         for size, stride in zip(type_.shape, type_.layout):
             length, cost = (size, _RAGGED_ROWS) if stride == 1 else (stride, _MISALIGNED_ROWS)

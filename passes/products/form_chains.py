@@ -42,20 +42,16 @@ from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import normal_index, operand_index
 from fuser.passes.chains import worth
 from fuser.passes.graph.graph_pass import GraphPass
-from fuser.passes.products.fuse import check_mode
+from fuser.passes.products.modes import TakesMode
 
 _GROWTH = 8
 
 
 @dataclass(frozen=True)
-class FormChainsPass(GraphPass):
+class FormChainsPass(TakesMode, GraphPass):
     """Write attention as a chain. `matmul` is auto, library or generated."""
 
     name = "form-chains"
-    matmul: str = "auto"
-
-    def __post_init__(self) -> None:
-        check_mode(self.matmul)
 
     def rewrite(self, func: FuncOp, facts: Facts) -> None:
         if self.matmul == "library":

@@ -1,4 +1,4 @@
-"""Takes matrix products from the library, into the kernels that read them or write their factor.
+"""Takes matrix products from the library, into the kernels that read them or write their factors.
 
     %h = fusion.library linear %x, %w
     %y = fusion.call @segment0 %h, %r      ->      %y = fusion.call @product0 %x, %w, %r
@@ -13,21 +13,22 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import count
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, at_most
 from fuser.dialects.common.locations import fused_location
-from fuser.dialects.common.tensor import tensor
+from fuser.dialects.common.tensor import Tensor, tensor
 from fuser.dialects.fusion.ops import ConstantOp, PointwiseOp, ViewOp
 from fuser.dialects.fusion.products import AllowTf32Op
 from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, base_of, entry_of, functions_of
@@ -41,11 +42,12 @@ from fuser.passes.products import cost
 from fuser.passes.products.calls import LibraryProduct, as_any_product
 from fuser.passes.products.choose import ranked
 from fuser.passes.products.merge import merge_products
+from fuser.passes.products.modes import TakesMode
 from fuser.passes.products.outline import Candidate, aliases_of, outline
 from fuser.passes.products.placement import Memory, Placement, place
 from fuser.passes.products.problem import ProductProblem, Unsuited
+from fuser.passes.products.repack import copying_function, repacked_factors
 
-MODES = "auto", "library", "generated"
 _GROWTH = 8
 _RIVALS = {
     (False, False): "the library",
@@ -53,11 +55,6 @@ _RIVALS = {
     (True, False): "the library with a kernel before it",
     (True, True): "the library between two kernels",
 }
-
-
-def check_mode(mode: object) -> None:
-    if mode not in MODES:
-        raise ValueError(f"matmul must be one of {', '.join(map(repr, MODES))}, got {mode!r}")
 
 
 class Choice(NamedTuple):
@@ -68,15 +65,11 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FuseProductsPass(ModulePass):
+class FuseProductsPass(TakesMode, ModulePass):
     """Generate matrix products, with their readers. `matmul` is auto, library or generated."""
 
     name = "fuse-products"
-    matmul: str = "auto"
     exact: bool = False
-
-    def __post_init__(self) -> None:
-        check_mode(self.matmul)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         self.decide(op)
@@ -98,6 +91,12 @@ class _Verdict(NamedTuple):
     """What the generated kernel should take, if the cost model knows."""
 
 
+def _copies(candidate: Candidate, func: FuncOp) -> dict[SSAValue, Tensor]:
+    """The operands that `func` takes in another layout."""
+    pairs = zip(candidate.operands, func.block.args)
+    return {value: tensor(argument) for value, argument in pairs if value.type != argument.type}
+
+
 class _Fuser:
     def __init__(
         self, module: ModuleOp, products: list[LibraryProduct], is_forced: bool, is_exact: bool
@@ -108,7 +107,7 @@ class _Fuser:
         self._functions = {func.sym_name.data: func for func in functions_of(module)}
         self._tuned = {op.kernel for op in module.ops if isinstance(op, ParamsOp)}
         self._allows_tf32 = any(isinstance(op, AllowTf32Op) for op in module.ops)
-        self._names = (name for n in count() if (name := f"product{n}") not in self._functions)
+        self._copying = cache(copying_function)
         self._verdicts: dict[Hashable, _Verdict] = {}
         self._choices: dict[Operation, Choice] = {}
 
@@ -150,24 +149,30 @@ class _Fuser:
 
     def _try_with_writer(self, candidate: Candidate) -> bool:
         """A prologue slows the product, so it must also beat the generated kernel without it."""
-        if writer := self._writer_of(candidate):
-            whole = replace(candidate, writer=writer)
-            ours, plain = self._verdict(whole), self._verdict(candidate)
-            rival = (plain.time or inf) + cost.time_of_kernel(writer, self._facts, 1.0)
-            if ours.time and ours.time < rival and self._try(whole, notes_refusal=False):
-                return True
+        for side in (attrgetter("lhs"), attrgetter("rhs")):
+            factors = [base_of(side(product)) for product in candidate.products]
+            found = (self._writer_of(each, candidate, factors) for each in dict.fromkeys(factors))
+            if writers := list(filter(None, found)):
+                whole = replace(candidate, writers=writers)
+                ours, plain = self._verdict(whole), self._verdict(candidate)
+                apart = sum(cost.time_of_kernel(call, self._facts, 1.0) for call in writers)
+                is_quicker = ours.time and ours.time < (plain.time or inf) + apart
+                if is_quicker and self._try(whole, notes_refusal=False):
+                    return True
         return self._try(candidate)
 
-    def _writer_of(self, candidate: Candidate) -> CallOp | None:
-        """The pointwise kernel, if any, that computes nothing but the left factor."""
-        factor = base_of(candidate.products[0].lhs)
+    def _writer_of(
+        self, factor: SSAValue, candidate: Candidate, factors: list[SSAValue]
+    ) -> CallOp | None:
+        """The pointwise kernel, if any, that computes nothing but `factor`. The `factors` are those
+        on its side of each product."""
         call = factor.owner
         if not isinstance(call, CallOp) or len(call.results) > 1 or call.callee in self._tuned:
             return None
         ops = list(self._callee_of(call).block.ops)[:-1]
         uses = [use for value in aliases_of(factor) for use in value.uses]
         readers = [use.operation for use in uses if not isinstance(use.operation, AliasOp)]
-        takers = [each.op for each in candidate.products if base_of(each.lhs) is factor]
+        takers = [each.op for each, own in zip(candidate.products, factors) if own is factor]
         is_pointwise = all(isinstance(op, ConstantOp | PointwiseOp | ViewOp) for op in ops)
         return call if is_pointwise and Counter(readers) == Counter(takers) else None
 
@@ -176,7 +181,9 @@ class _Fuser:
             func, reason, _ = self._verdict(candidate)
             if func:
                 placement = place(candidate)
-                if not self._is_forced and self._memory.raises_peak(candidate, placement):
+                if not self._is_forced and self._memory.raises_peak(
+                    candidate, placement, _copies(candidate, func).values()
+                ):
                     raise Unsuited("fusing it would raise the peak of memory")
         except Unsuited as objection:
             func, reason = None, str(objection)
@@ -215,7 +222,8 @@ class _Fuser:
             raise Unsuited(reason)
         if not self._is_forced and facts.estimate(candidate.flops) < cost.LEAST_FLOPS:
             return self._not_yet(candidate, "it is too small for a gain that repays compiling it")
-        func = outline(candidate, self._callee_of, facts, self._is_exact)
+        repacked = self._repacked(candidate)
+        func = outline(candidate, self._callee_of, facts, self._is_exact, repacked)
         with facts.trial():  # the schedule asks again what it relies on
             kernel = build_kernel("trial", Segment.of(func), facts)
             merge_products(kernel)
@@ -228,14 +236,30 @@ class _Fuser:
             return _Verdict(
                 func, f'the option matmul is "generated"; it uses mma.sync, as {reason}'
             )
-        times = ((each.time, cost.time_apart(candidate, facts, each.scale)) for each in estimates)
+        times = (
+            (
+                each.time + sum(cost.time_of_copy(v, facts, each.scale) for v in repacked),
+                cost.time_apart(candidate, facts, each.scale),
+            )
+            for each in estimates
+        )
         ours, theirs = max(times, key=lambda pair: pair[0] / pair[1])  # the worst of the range
-        rival = _RIVALS[bool(candidate.writer), bool(candidate.reader)]
+        rival = _RIVALS[bool(candidate.writers), bool(candidate.reader)]
         reason = f"a generated kernel should take {ours:.0f} us, and {rival} {theirs:.0f}"
+        reason += "; ours first copies a factor that TMA cannot load" if repacked else ""
         if self._is_forced:
             return _Verdict(func, f'the option matmul is "generated"; {reason}', ours)
         is_win = cost.is_clear_win(ours, theirs)
         return _Verdict(func, reason, ours) if is_win else self._not_yet(candidate, reason)
+
+    def _repacked(self, candidate: Candidate) -> dict[SSAValue, Tensor]:
+        """`"generated"` asks for one kernel, which `mma.sync` can give for factors of 16 bits."""
+        if self._is_forced and candidate.products[0].dtype.itemsize == 2:
+            return {}
+        found = (
+            pair for each in candidate.products for pair in repacked_factors(each, self._facts)
+        )
+        return {factor: type_ for factor, type_ in found if factor in candidate.operands}
 
     def _not_yet(self, candidate: Candidate, reason: str) -> _Verdict:
         """The library is right for any sizes, but much larger ones deserve another look."""
@@ -243,17 +267,29 @@ class _Fuser:
         self._facts.guard(at_most(candidate.flops, _GROWTH * flops))
         return _Verdict(None, reason)
 
-    def _replace(self, candidate: Candidate, func: FuncOp, placement: Placement) -> CallOp:
+    def _call(self, func: FuncOp, operands: list[SSAValue], candidate: Candidate) -> CallOp:
+        """A function joins the module with its first call, and gets a number then."""
         if func.parent is None:
-            func.sym_name = StringAttr(next(self._names))
+            names = (f"{func.sym_name.data}{number}" for number in count())
+            func.sym_name = StringAttr(next(name for name in names if name not in self._functions))
             self._functions[func.sym_name.data] = func
             self._module.body.block.add_op(func)
-        results, last = candidate.results, candidate.ops[-1]
-        call = CallOp.of(candidate.operands, list(map(tensor, results)), callee=func.sym_name.data)
+        types = list(func.outputs.data)
+        call = CallOp.of(operands, types, callee=func.sym_name.data)
         call.location = fused_location(candidate.ops)
+        return call
+
+    def _replace(self, candidate: Candidate, func: FuncOp, placement: Placement) -> CallOp:
+        results, last = candidate.results, candidate.ops[-1]
+        copies = {
+            factor: self._call(self._copying(tensor(factor), type_), [factor], candidate)
+            for factor, type_ in _copies(candidate, func).items()
+        }
+        operands = [copies[v].results[0] if v in copies else v for v in candidate.operands]
+        call = self._call(func, operands, candidate)
         for op in (*placement.before, *placement.after):
             self._host.detach_op(op)
-        steps = [*placement.before, call, *placement.after]
+        steps = [*placement.before, *copies.values(), call, *placement.after]
         Rewriter.insert_op(steps, InsertPoint.after(last))
         if not self._is_forced:
             self._memory.note(call, candidate)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, total
 from fuser.dialects.common.locations import inherit
-from fuser.dialects.common.tensor import TensorType, tensor
+from fuser.dialects.common.tensor import Tensor, TensorType, tensor
 from fuser.dialects.fusion.ops import CastOp, ViewOp
 from fuser.dialects.fusion.program import AliasOp, CallOp, FuncOp, ReturnOp
 from fuser.dialects.fusion.values import Body
@@ -25,21 +25,16 @@ from fuser.passes.products.calls import LibraryProduct
 class Candidate:
     products: Sequence[LibraryProduct]
     reader: CallOp | None = None
-    writer: CallOp | None = None
-    """The call whose one result serves only as the left factor of products, through `aliases`."""
+    writers: Sequence[CallOp] = ()
+    """Calls whose one result serves only as a factor of the products, through aliases."""
 
     @property
     def calls(self) -> list[CallOp]:
-        return list(filter(None, (self.writer, self.reader)))
-
-    @property
-    def aliases(self) -> list[Operation]:
-        found = aliases_of(self.writer.results[0]) if self.writer else ()
-        return [value.owner for value in found if isinstance(value.owner, AliasOp)]
+        return [*self.writers, *filter(None, [self.reader])]
 
     @property
     def ops(self) -> list[Operation]:
-        before = [self.writer, *self.aliases] if self.writer else []
+        before = [op for writer in self.writers for op in (writer, *_alias_ops(writer))]
         return [*before, *(product.op for product in self.products), *filter(None, [self.reader])]
 
     @property
@@ -73,20 +68,30 @@ def aliases_of(value: SSAValue) -> Iterator[SSAValue]:
             yield from aliases_of(use.operation.result)
 
 
+def _alias_ops(call: CallOp) -> list[AliasOp]:
+    owners = (value.owner for value in aliases_of(call.results[0]))
+    return [op for op in owners if isinstance(op, AliasOp)]
+
+
 def outline(
-    candidate: Candidate, callee_of: Callable[[CallOp], FuncOp], facts: Facts, is_exact: bool
+    candidate: Candidate,
+    callee_of: Callable[[CallOp], FuncOp],
+    facts: Facts,
+    is_exact: bool,
+    repacked: Mapping[SSAValue, Tensor],
 ) -> FuncOp:
     """Unless `is_exact`, the reader takes a product in f32 if that is not stored, as it would take
-    the result of any other op. Raises `Unfusable`."""
+    the result of any other op. `repacked` has the types of the operands that will be copies.
+    Raises `Unfusable`."""
     operands, results = candidate.operands, candidate.results
-    block = Block(arg_types=[value.type for value in operands])
+    block = Block(arg_types=[TensorType(repacked.get(value, tensor(value))) for value in operands])
     inside: dict[SSAValue, SSAValue] = dict(zip(operands, block.args))
     for outer, inner in inside.items():
         inner.name_hint = outer.name_hint
     unrounded: dict[SSAValue, SSAValue] = {}
-    if candidate.writer:
-        _inline(candidate.writer, callee_of(candidate.writer), block, inside, {})
-        for alias in (op.results[0] for op in candidate.aliases):
+    for writer in candidate.writers:
+        _inline(writer, callee_of(writer), block, inside, {})
+        for alias in (op.results[0] for op in _alias_ops(writer)):
             view = unpinned(alias, body := Body(), facts).ssa
             if view is alias:
                 raise Unfusable("the product reads its factor with gaps")

@@ -18,6 +18,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fuser.dialects.common.base import retype
+from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import Expr, as_expr
 from fuser.dialects.common.integers import round_up
 from fuser.dialects.common.tensor import ALIGNMENT, Tensor, tensor
@@ -29,8 +30,14 @@ from fuser.passes.products.calls import as_product
 from fuser.passes.products.cost import LEAST_FLOPS
 from fuser.passes.products.outline import aliases_of
 
-# Rows this long start on a cache line too, at a cost of under 1% of their memory.
-_LONG_ROW, _LINE = 8192, 128
+# Rows of so many bytes start on a cache line too, which takes at most 8% more memory. Otherwise
+# each row of a tile would lie in two lines.
+_LONG_ROW, _LINE = 1536, 128
+
+
+def pitch_step(length: int, dtype: DType) -> int:
+    """Rows of this length are padded to a multiple of so many elements."""
+    return (_LINE if length * dtype.itemsize >= _LONG_ROW else ALIGNMENT) // dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,7 @@ def _pad(value: SSAValue, callees: Callees) -> bool:
         if not (is_plain_call or is_reader):
             return False
     assert length is not None
-    step = (_LINE if length >= _LONG_ROW else ALIGNMENT) // tensor(value).dtype.itemsize
+    step = pitch_step(length, tensor(value).dtype)
     types = [_repitched(tensor(view), length, round_up(length, step)) for view in views]
     if None in types:
         return False

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from fuser.dialects.common.tensor import Passing, tensor
+from fuser.dialects.common.tensor import Passing, Tensor, tensor
 from fuser.dialects.fusion.library import LibraryOp
 from fuser.dialects.fusion.opaque import OpaqueOp
 from fuser.dialects.fusion.program import AliasOp, CallOp
@@ -18,6 +18,8 @@ from fuser.passes.products.problem import Unsuited
 
 # Further apart than this, a product's operands would live much longer.
 _MAX_DISTANCE = 64
+# Copies of factors last for one call, like a workspace. So many bytes of them count for nothing.
+_WORKSPACE = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -86,16 +88,20 @@ class Memory:
         self._alive = list(accumulate(changes))
         self._peak = max(self._alive)
 
-    def raises_peak(self, candidate: Candidate, placement: Placement) -> bool:
-        """Steps that earlier fusions made count as the last of the steps that they replace."""
-        return any(bytes_ > self._peak for bytes_ in self._alive_with(candidate, placement))
+    def raises_peak(
+        self, candidate: Candidate, placement: Placement, copies: Iterable[Tensor]
+    ) -> bool:
+        """The new call also needs `copies`. Steps that earlier fusions made count as the last of
+        the steps that they replace."""
+        more = max(sum(self._facts.estimate(each.stored_bytes) for each in copies) - _WORKSPACE, 0)
+        return any(bytes_ > self._peak for bytes_ in self._alive_with(candidate, placement, more))
 
     def note(self, call: CallOp, candidate: Candidate) -> None:
         self._position[call] = self._position[candidate.ops[-1]]
         for old, new in zip(candidate.results, call.results):
             self._last_use[new] = self._last_use.get(old, 0)
 
-    def _alive_with(self, candidate: Candidate, placement: Placement) -> Iterator[int]:
+    def _alive_with(self, candidate: Candidate, placement: Placement, more: int) -> Iterator[int]:
         operands = dict.fromkeys(map(self._base, candidate.operands))
         products = [value for value in candidate.inner if not isinstance(value.owner, AliasOp)]
         outputs = candidate.reader.results if candidate.reader else ()
@@ -114,7 +120,7 @@ class Memory:
         unstored = [value for value in products if value not in candidate.results]
         for at in map(self._position.__getitem__, placement.before):
             yield self._alive[at] + kept_longer(at) - gone(products, at)
-        yield self._alive[last] + kept_longer(last) - gone(unstored, last)
+        yield self._alive[last] + kept_longer(last) - gone(unstored, last) + more
         for at in map(self._position.__getitem__, placement.after):
             yield self._alive[at] + sum(map(self._bytes, outputs)) - gone(unstored, at)
 

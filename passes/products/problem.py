@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 
@@ -15,15 +16,17 @@ from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.groups import MAX_GROUPS, group_objection, group_of
 from fuser.dialects.sched.kernel import KernelOp
+from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.prologues import prologue_objection, prologue_of, tiles_of
 from fuser.dialects.sched.tensor_cores import (
     FACTOR_DTYPES,
     PANEL,
     epilogue_objection,
     moves_as_fragments,
+    step_of,
 )
 from fuser.passes.analysis.facts import Facts
-from fuser.passes.analysis.tensor_maps import NotStrided, strided_view
+from fuser.passes.analysis.tensor_maps import NotStrided, stored_view, strided_view
 from fuser.passes.products.split import split_sums, workspace_shape
 
 _SAMPLES = 6
@@ -51,13 +54,17 @@ class ProductProblem:
             raise Unsuited(self.against_epilogue)
         self.loops = [list(same) for _, same in groupby(products, lambda op: op.axis)]
         """The products that share each loop along a summed axis."""
-        self.factors = list(dict.fromkeys(load for op in products for load in self._loads_of(op)))
-        self.row_axis, self.column_axis = self._sides()
+        self.steps = {load: step_of(op) for op in products for load in self._loads_of(op)}
+        """How far each factor advances at a time."""
+        self.factors = list(self.steps)
         self.group = group_of(kernel.block)
+        self.row_axis, self.column_axis = self._sides()
         if reason := group_objection(self.flow, self.row_axis):
             raise Unsuited(reason)
         if self.group and not facts.holds(at_most(self.group.count.data, MAX_GROUPS)):
             raise Unsuited(f"it has over {MAX_GROUPS} groups")
+        self.transposed: set[LoadOp] = set()
+        """The factors whose elements are neighbours along a side of the tile."""
         self.against_wgmma = self._objection_to_factors(for_tma=True)
         """Why the kernel has to use `mma.sync`, if it has to."""
         if not self.device.has_wgmma:
@@ -106,9 +113,11 @@ class ProductProblem:
             for load in self._loads_of(op):
                 side = self.row_axis if self.is_along_rows(load) else self.column_axis
                 try:
-                    strided_view(load, (op.axis, side), self._extents, self.facts, for_tma)
+                    view = strided_view(load, (op.axis, side), self._extents, self.facts, for_tma)
                 except NotStrided as error:
                     return f"{'TMA' if for_tma else 'a block'} cannot load a factor: {error}"
+                if view.axes[0] == side:
+                    self.transposed.add(load)
         return None
 
     def _loads_of(self, op: ContractOp) -> list[LoadOp]:
@@ -137,7 +146,21 @@ class ProductProblem:
         rows = [axis for axis in own if all((axis in a) != (own[-1] in a) for a, _ in pairs)]
         if not rows:
             raise Unsuited("a factor is a vector")
-        return max(rows, key=self.size), own[-1]
+        sides = max(rows, key=self.size), own[-1]
+        return sides[::-1] if self._is_better_turned(*sides) else sides
+
+    def _is_better_turned(self, rows: str, columns: str) -> bool:
+        """Only the factor along the rows can be computed. And a reduction is cheapest along a
+        thread's own columns, which decides if no access cares."""
+        flow = self.flow
+        factors = (producer(value) for op in flow.contractions for value in op.factors)
+        if computed := [op for op in factors if not isinstance(op, LoadOp)]:
+            return any(columns in flow.domain[op] for op in computed)
+        kinds = LoadOp, StoreOp, PartnerOp
+        is_free = not any(
+            isinstance(op, kinds) and flow.domain[op] >= {rows, columns} for op in flow.ops
+        )
+        return is_free and not self.group and rows in flow.reduced and columns not in flow.reduced
 
     def groups_along(self, axis: str) -> int:
         """How many runs `axis` is cut into."""
@@ -196,6 +219,23 @@ class ProductProblem:
             return []
         return [op for op in self.accesses if self.spans_tile(op) and self._suits_tma(op)]
 
+    @cached_property
+    def by_rows(self) -> dict[StoreOp, int]:
+        """The other narrow stores that a warp can do row by row, with the elements of a vector.
+        Straight from the accumulators, it would write a few bytes to each of 8 rows."""
+        found, sides = {}, (self.column_axis, self.row_axis)
+        for op in self.accesses:
+            is_narrow = isinstance(op, StoreOp) and tensor(op.buffer).dtype.itemsize <= 2
+            if (
+                isinstance(op, StoreOp)
+                and is_narrow
+                and self.spans_tile(op)
+                and op not in self.by_tma
+            ):
+                with suppress(NotStrided):
+                    found[op] = stored_view(op, sides, self._extents, self.facts, False)[0].vector
+        return found
+
     def is_paired(self, op: LoadOp | StoreOp) -> bool:
         """Whether the two columns that a thread holds side by side are neighbours in memory."""
         even = 2 * symbol(self.column_axis)
@@ -203,14 +243,14 @@ class ProductProblem:
         return self.facts.known.same(second, first + 1)
 
     def _suits_tma(self, op: LoadOp | StoreOp) -> bool:
-        if not moves_as_fragments(op) or not self.is_paired(op):
+        if not moves_as_fragments(op):
             return False
         try:
             sides = self.column_axis, self.row_axis
-            view = strided_view(op, sides, self._extents, self.facts, may_wrap=True)
+            strided_view(op, sides, self._extents, self.facts, may_wrap=True)
         except NotStrided:
             return False
-        return view.axes[0] == self.column_axis
+        return True
 
     def align_pairs(self) -> None:
         """Asks for the facts that let a thread load and store its two neighbours at once."""

@@ -32,7 +32,7 @@ from fuser.passes.heuristics.matvec import MAX_ROWS
 from fuser.passes.products.attention import as_attention
 from fuser.passes.products.calls import LibraryProduct, as_product
 from fuser.passes.products.few_queries import FewQueries
-from fuser.passes.products.fuse import check_mode
+from fuser.passes.products.modes import TakesMode
 from fuser.passes.products.siblings import join, siblings_among
 
 # An H100 issues 10 instructions for each byte that its memory delivers, if nothing ever stalls.
@@ -46,14 +46,10 @@ _MAX_PLAIN_ROWS = 32
 
 
 @dataclass(frozen=True)
-class StreamProductsPass(GraphPass):
+class StreamProductsPass(TakesMode, GraphPass):
     """Write products with few rows as ops of the graph. `matmul` is auto, library or generated."""
 
     name = "stream-products"
-    matmul: str = "auto"
-
-    def __post_init__(self) -> None:
-        check_mode(self.matmul)
 
     def rewrite(self, func: FuncOp, facts: Facts) -> None:
         if self.matmul == "library":

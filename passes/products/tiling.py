@@ -10,18 +10,22 @@ from math import sqrt
 from xdsl.ir import Operation
 
 from fuser.dialects.common.expr import as_expr
+from fuser.dialects.common.integers import round_up
 from fuser.dialects.common.tensor import tensor
 from fuser.dialects.ptx import ROW_BYTES, SWIZZLE_BYTES
 from fuser.dialects.sched.body import LoadOp, StoreOp
 from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.schedule import Binding, DependentLaunchOp, LoopsOp, Memory, SplitOp
 from fuser.dialects.sched.tensor_cores import (
-    ACCUMULATOR_LAYOUT,
     MAX_COLUMNS,
+    NARROWEST_PANEL,
     PANEL,
     SLAB,
     PersistOp,
     TensorizeOp,
+    accumulator_layout,
+    fold_objection,
+    panel_of,
     partner_objection,
     register_budgets,
 )
@@ -61,6 +65,10 @@ class Shape:
         return self.rows // (SLAB * self.warpgroups)
 
     @property
+    def panel(self) -> int:
+        return panel_of(self.columns)
+
+    @property
     def cluster(self) -> int:
         return self.cluster_rows * self.cluster_columns
 
@@ -85,19 +93,21 @@ class Tiling:
         if problem.against_wgmma and not depth:
             self._most_depth = _GOOD_DEPTH
         self.problem, self.shape, self.starts_early = problem, shape, starts_early
-        self._stores = [op for op in problem.by_tma if isinstance(op, StoreOp)]
+        self._stores = [op for op in (*problem.by_tma, *problem.by_rows) if isinstance(op, StoreOp)]
         stages = [sum(map(self.factor_bytes, problem.factors_of(loop))) for loop in problem.loops]
-        panels = (len(problem.by_tma) - len(self._stores)) * shape.rows * ROW_BYTES
+        self._panel_bytes = shape.rows * shape.panel * ROW_BYTES // PANEL
+        panels = sum(isinstance(op, LoadOp) for op in problem.by_tma) * self._panel_bytes
         self.stage_bytes = max(stages, default=panels)
         self.tile_loads, self._own_depth = self._place_tile_loads()
         has_room = self._depth_with(2) >= min(self._depth_with(1), _GOOD_DEPTH + 1)
-        self._staging = 2 if has_room else 1
+        self._staging = 2 if has_room and len(self._stores) > len(problem.by_rows) else 1
         self.depth = self._depth_with(self._staging)
 
     def factor_bytes(self, load: LoadOp) -> int:
         """Those of one step along the summed axis."""
-        is_along_rows = self.problem.is_along_rows(load)
-        return ROW_BYTES * (self.shape.rows if is_along_rows else self.shape.columns)
+        side = self.shape.rows if self.problem.is_along_rows(load) else self.shape.columns
+        side = round_up(side, PANEL) if load in self.problem.transposed else side
+        return side * self.problem.steps[load] * tensor(load.result).dtype.itemsize
 
     def senders(self, load: LoadOp) -> int:
         """The blocks of a cluster that want the same tile of a factor, and share its load."""
@@ -110,9 +120,11 @@ class Tiling:
         sides = (shape.cluster_rows, problem.row_axis), (shape.cluster_columns, problem.column_axis)
         if problem.against_epilogue:
             return problem.against_epilogue
-        if shape.rows % (SLAB * shape.warpgroups) or shape.columns % PANEL:
-            return f"its sides must be multiples of {SLAB * shape.warpgroups} and {PANEL}"
+        if shape.rows % (SLAB * shape.warpgroups) or shape.columns % NARROWEST_PANEL:
+            return f"its sides must be multiples of {SLAB * shape.warpgroups} and {NARROWEST_PANEL}"
         if reason := partner_objection(problem.flow, problem.column_axis, shape.columns):
+            return reason
+        if reason := fold_objection(problem.flow, problem.row_axis, shape.columns):
             return reason
         if problem.against_wgmma and (shape.cluster > 1 or shape.teams > 1):
             return "mma.sync goes with neither clusters nor teams"
@@ -136,18 +148,19 @@ class Tiling:
         """The loads after the products that TMA does, and the depth of their own ring. They share
         that of the factors, unless another team's factors would then queue behind them."""
         loads = [op for op in self.problem.by_tma if isinstance(op, LoadOp)]
-        panel_bytes = self.shape.rows * ROW_BYTES
+        panel_bytes = self._panel_bytes
         if self.shape.teams == 1:
             return loads[: self.stage_bytes // panel_bytes], 0
         room = self._room(staging=1) - _GOOD_DEPTH * self.stage_bytes
         loads = loads[: max(room, 0) // panel_bytes]
         depth = room // (len(loads) * panel_bytes) if loads else 0
-        return loads, min(depth, self.shape.columns // PANEL)
+        return loads, min(depth, self.shape.columns // self.shape.panel)
 
     def _room(self, staging: int) -> int:
         """What is left for the rings. The mbarriers and the rounding take under a swizzle each."""
         problem, shape = self.problem, self.shape
-        fragments = shape.warpgroups * shape.teams * _WARPS * staging if self._stores else 0
+        is_staged = self._stores and not problem.against_wgmma  # mma.sync stages them in its ring
+        fragments = shape.warpgroups * shape.teams * _WARPS * staging if is_staged else 0
         states = sum(op.state_size * op.dtype.itemsize for op in problem.flow.reductions)
         by_column = problem.row_axis in problem.flow.reduced
         partials = 2 * states * _WARPS * shape.warpgroups * shape.columns if by_column else 0
@@ -157,7 +170,7 @@ class Tiling:
         return problem.device.block_shared - taken
 
     def _depth_with(self, staging: int) -> int:
-        own_ring = self._own_depth * len(self.tile_loads) * self.shape.rows * ROW_BYTES
+        own_ring = self._own_depth * len(self.tile_loads) * self._panel_bytes
         return min((self._room(staging) - own_ring) // self.stage_bytes, self._most_depth)
 
     # Registers
@@ -216,7 +229,8 @@ class Tiling:
                 loops[name], rest = (into[1], binding), into[0]
             return {**loops, "tiles": (rest, Binding.GRID)}
 
-        digits = sorted(ACCUMULATOR_LAYOUT, key=lambda digit: digit.step)
+        layout = accumulator_layout(shape.panel)
+        digits = sorted(layout, key=lambda digit: digit.step)
         rows = split(
             problem.row_axis,
             [
@@ -230,7 +244,7 @@ class Tiling:
             problem.column_axis,
             [
                 *((d.name, d.extent, d.binding) for d in digits if not d.is_along_rows),
-                ("panel", shape.columns // PANEL, Binding.UNROLL),
+                ("panel", shape.columns // shape.panel, Binding.UNROLL),
                 ("cluster", shape.cluster_columns, Binding.CLUSTER),
             ],
         )
@@ -238,7 +252,7 @@ class Tiling:
         order = [
             *((axis, Binding.GRID) for axis in problem.batch_axes),
             *(side[name] for name in outer for side in (rows, columns) if name in side),
-            *((rows | columns)[digit.name] for digit in ACCUMULATOR_LAYOUT),
+            *((rows | columns)[digit.name] for digit in layout),
         ]
         teams = shape.teams if shape.teams > 1 else None
         return [

@@ -104,7 +104,7 @@ class _GivenProblem(ProductProblem):
             raise Unsuited(f"TMA cannot be used, since {self.against_wgmma}")
         if not all(self.spans_tile(op) and self._suits_tma(op) for op in self._asked):
             raise Unsuited(
-                "apart from factors, TMA loads tensors of 16 bits and stores those of 16 or 32. "
+                "apart from factors, TMA loads tensors of 16 bits and stores those of 8 to 32. "
                 "They must span the tile, with rows that start on 16-byte boundaries"
             )
 
@@ -115,6 +115,10 @@ class _GivenProblem(ProductProblem):
     @cached_property
     def by_tma(self) -> list[LoadOp | StoreOp]:
         return self._asked
+
+    @cached_property
+    def by_rows(self) -> dict[StoreOp, int]:
+        return {}
 
     def _sides(self) -> tuple[str, str]:
         rows, columns = self._given_sides

@@ -91,6 +91,11 @@ def limit_clusters(device: torch.device, blocks: int) -> bool:
     return is_lower
 
 
+def allows_tf32() -> bool:
+    """Whether torch lets the factors of a product of float32 be rounded."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 @cache
 def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "simulator"

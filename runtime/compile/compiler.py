@@ -20,7 +20,7 @@ from fuser.dialects.text import IRError, make_context, verify
 from fuser.lowering.pipeline import FusionToGpuPass
 from fuser.passes.kernels.form_kernels import FormKernelsPass
 from fuser.passes.pipeline import graph_passes
-from fuser.passes.products.fuse import check_mode
+from fuser.passes.products.modes import check_mode
 from fuser.runtime.common.diagnostics import Dump, leaving_repro, traced
 from fuser.runtime.common.ir_lock import working_on_ir
 from fuser.runtime.common.stack import with_room_for_frames

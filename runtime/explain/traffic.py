@@ -73,8 +73,6 @@ def access_widths(parameter: SSAValue, itemsize: int, is_write: bool) -> tuple[i
                 widths.add(_elements(op.operands[0].type))
             case cuda.AsyncCopyOp() if not is_write:
                 widths.add(op.width)
-            case ptx.CopyOp() if not is_write:
-                widths.add(op.vector.data)
             case ptx.TensorMapOp() if op.is_stored_to == is_write:
                 widths.add(op.box.data[0])
     return tuple(width * itemsize for width in sorted(widths, reverse=True))

@@ -42,6 +42,7 @@ def encode_tiled(
     # Loaded floats of 32 bits are factors. TMA rounds them, where wgmma would cut their bits off.
     element = "TFLOAT32" if is_loaded and itemsize == 4 else f"UINT{8 * itemsize}"
     types, rank = driver.CUtensorMapDataType, len(box)
+    swizzle = f"{box[0] * itemsize}B" if box[0] * itemsize > 16 else "NONE"
     return driver.cuTensorMapEncodeTiled(
         getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         rank,
@@ -51,7 +52,7 @@ def encode_tiled(
         [driver.cuuint32_t(length) for length in box],
         [driver.cuuint32_t(1)] * rank,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

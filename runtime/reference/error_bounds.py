@@ -27,6 +27,7 @@ from fuser.dialects.fusion.products import ContractOp
 from fuser.dialects.fusion.program import entry_of
 from fuser.dialects.fusion.rows import ReduceBinsOp, RowOp, ScanOp, SortOp
 from fuser.dialects.fusion.writes import ScatterOp
+from fuser.runtime.common.devices import allows_tf32
 from fuser.runtime.common.torch_types import Input, is_narrow
 from fuser.runtime.library.torch_elementwise import convert
 from fuser.runtime.reference.accumulation import combine, into_bins
@@ -54,7 +55,8 @@ _BACKWARD_STABLE = {("lgamma", Category.FLOAT)} | {
 }
 _SUM_ERROR = 4  # times the sum of the terms' magnitudes
 _POLE_OPERANDS = {"div": 1, "reciprocal": 0, "rsqrt": 0}
-_GROWING_CALLS = {"matmul", "linear", "grouped_mm", "cumsum", "cumprod", "index_put_accumulate"}
+_PRODUCTS = "matmul", "linear", "grouped_mm"
+_GROWING_CALLS = {*_PRODUCTS, "cumsum", "cumprod", "index_put_accumulate"}
 
 
 class Estimate(NamedTuple):
@@ -328,10 +330,19 @@ def _of_custom_scan(
     return [radius_of(x) * _SUM_ERROR * math.sqrt(x.value.shape[dim]) for x in results]
 
 
+def _as_tf32(factor: Estimate) -> Estimate:
+    """tf32 has as many digits as float16."""
+    error = torch.finfo(torch.float16).eps * _magnitude(factor.value)
+    return Estimate(factor.value, radius_of(factor) + error)
+
+
 def _of_library(
     evaluator: Evaluator, op: LibraryOp, args: list[Estimate], values: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
-    name, is_exact = op.function.data, all(arg.radius is None for arg in args)
+    name = op.function.data
+    if name in _PRODUCTS and values[0].dtype is torch.float32 and allows_tf32():
+        args = [*map(_as_tf32, args[:2]), *args[2:]]
+    is_exact = all(arg.radius is None for arg in args)
     if name.startswith("sdpfa"):
         return [_of_attention(args, value) for value in values]
     if is_exact and not (name in _GROWING_CALLS and _epsilon(values[0].dtype)):

@@ -19,8 +19,8 @@ _LANES = np.arange(32)
 _SWIZZLE_128 = 1
 
 
-def swizzled(addresses: Array) -> Array:
-    return addresses ^ ((addresses >> 7 & 7) << 4)
+def swizzled(addresses: Array, row_bytes: int = 128) -> Array:
+    return addresses ^ ((addresses >> 7 & row_bytes // 16 - 1) << 4)
 
 
 def rounded_to_tf32(values: Array) -> Array:

@@ -41,15 +41,20 @@ _WAITING_OPS = (
 )
 _BY_ANY_LANES = (
     *(ptx.MbarrierOp, ptx.MbarrierArriveOp, ptx.MbarrierWaitOp, ptx.DescriptorOp),
-    *(ptx.TmaLoadOp, ptx.TmaStoreOp, ptx.TmaStoreWaitOp, ptx.CopyOp),
+    *(ptx.TmaLoadOp, ptx.TmaStoreOp, ptx.TmaStoreWaitOp, ptx.PrefetchMapOp),
 )
 _FACTORS = {
     "bf16": torch.bfloat16,
     "f16": torch.float16,
     "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
     "tf32": torch.float32,
 }
 _SM_REGISTERS = 65536
+
+
+def _floats(bits: Array, dtype: torch.dtype) -> Array:
+    return torch.from_numpy(bits).view(dtype).float().numpy()
 
 
 class Wait(NamedTuple):
@@ -262,8 +267,6 @@ class _Warp(BlockGroup):
                     memory.finish_read(self.party, words)
             case ptx.MatrixMoveOp():
                 self._move_matrices(op, *args)
-            case ptx.CopyOp():
-                self._copy_or_zero(op.vector.data, *args)
             case ptx.CopyCommitOp():
                 self._copy_groups.commit()
             case ptx.CopyWaitOp():
@@ -337,11 +340,12 @@ class _Warp(BlockGroup):
         self.block.mbarriers[int(address)] = Mbarrier(name, cluster.parties, arrivals)
         cluster.parties += 1
 
-    def _box(self, array: _SharedArray, offset: Array, count: int) -> Array:
-        addresses = array.addresses(self._uniform(offset) + np.arange(count))
-        if addresses[0] % ptx.SWIZZLE_BYTES:
+    def _box(self, map_: TensorMap, array: _SharedArray, offset: Array) -> Array:
+        addresses = array.addresses(self._uniform(offset) + np.arange(np.prod(map_.box)))
+        row_bytes = map_.box[0] * array.dtype.itemsize
+        if addresses[0] % (8 * row_bytes):
             raise SimulationError(f"misaligned box in {array.name}")
-        return matrices.swizzled(addresses)
+        return matrices.swizzled(addresses, row_bytes)
 
     def _load_box(
         self, blocks: int, map_: TensorMap, array: _SharedArray, offset: Array, *rest: Array
@@ -352,7 +356,7 @@ class _Warp(BlockGroup):
         values[is_inside] = map_.memory.read(at, 1, 0, threads, aligned=False)[:, 0]
         if values.dtype == np.float32:
             values = matrices.rounded_to_tf32(values)
-        addresses = self._box(array, offset, len(values))
+        addresses = self._box(map_, array, offset)
         for block in map(self._block_of, range(blocks)) if blocks > 1 else [self.block]:
             mbarrier = self._mbarrier(block, *rest[:2])
             block.memory.start_write(self.party, _words(addresses), array.name, mbarrier)
@@ -365,7 +369,7 @@ class _Warp(BlockGroup):
         if not self._active[0]:
             raise SimulationError("the simulator takes TMA stores only from a warp's first lane")
         at, is_inside = map_.elements([self._uniform(each) for each in coordinates])
-        addresses = self._box(array, offset, len(at))
+        addresses = self._box(map_, array, offset)
         self.block.memory.start_read(self.party, _words(addresses), array.name)
         values = array.elements(self.block.memory)[addresses[is_inside] // array.dtype.itemsize]
         threads = self._threads[:1].repeat(len(values))
@@ -381,8 +385,7 @@ class _Warp(BlockGroup):
         array: _SharedArray,
         rows: Array,
     ) -> None:
-        is_load = isinstance(op, ptx.LoadMatrixOp)
-        is_transposed = isinstance(op, ptx.LoadMatrixOp) and bool(op.transposed)
+        is_load, is_transposed = isinstance(op, ptx.LoadMatrixOp), bool(op.transposed)
         addresses = matrices.matrix_addresses(array.addresses(self._of_active(rows)), is_transposed)
         memory, slots = self.block.memory, range(self._uniform(first), self._uniform(first) + 4)
         (memory.read if is_load else memory.write)(self.party, _words(addresses), array.name)
@@ -392,10 +395,9 @@ class _Warp(BlockGroup):
             else:
                 array.elements(memory)[places] = self._read_local(registers, slot)
 
-    def _copy_or_zero(
-        self, vector: int, array: _SharedArray, offset: Array, source: CheckedMemory, *rest: Array
-    ) -> None:
-        offset, index, count = (self._of_active(each)[:, None] for each in (offset, *rest))
+    def _start_copy(self, op: cuda.AsyncCopyOp, args: list[Array]) -> None:
+        source, index, array, offset, count, *_ = *args, np.asarray(vector := op.width)
+        index, offset, count = (self._of_active(each)[:, None] for each in (index, offset, count))
         if (offset % vector).any() or (index % vector).any() or (count // (vector + 1)).any():
             raise SimulationError(f"misaligned copy to {array.name}, or a count out of range")
         is_read = np.arange(vector) < count
@@ -410,31 +412,30 @@ class _Warp(BlockGroup):
     def _multiply(
         self, op: ptx.WgmmaOp, sums: LocalArray, first: Array, a: Array, b: Array, adds: Array
     ) -> None:
-        dtype, columns = _FACTORS[op.dtype.data], op.columns.data
+        (dtype, other), columns = (_FACTORS[name] for name in op.dtypes), op.columns.data
         lhs, rhs = (
             matrices.factor_addresses(self._uniform(bits), count, bool(flag), dtype.itemsize)
             for bits, count, flag in ((a, 64, op.lhs_transposed), (b, columns, op.rhs_transposed))
         )
         addresses = np.concatenate([lhs[self._number % 4 * 16 :][:16], rhs])
-        factors = self._start_product([sums], addresses, dtype)
-        self._accumulate(sums, self._uniform(first), factors[:16] @ factors[16:].T, adds)
+        bits = self._start_product([sums], addresses, dtype.itemsize)
+        product = _floats(bits[:16], dtype) @ _floats(bits[16:], other).T
+        self._accumulate(sums, self._uniform(first), product, adds)
 
     def _multiply_registers(
         self, op: ptx.RegisterWgmmaOp, sums: LocalArray, a: LocalArray, first: Array, b: Array
     ) -> None:
         dtype, is_transposed = _FACTORS[op.dtype.data], bool(op.rhs_transposed)
         addresses = matrices.factor_addresses(self._uniform(b), op.columns.data, is_transposed, 2)
-        rhs = self._start_product([sums, a], addresses, dtype)
+        rhs = _floats(self._start_product([sums, a], addresses, dtype.itemsize), dtype)
         read = super()._read_local  # the product's own reads are no race
         pairs = np.stack([np.broadcast_to(read(a, int(first) + n), (WARP, 2)) for n in range(4)])
-        registers = torch.from_numpy(pairs).view(dtype).float().numpy()
+        registers = _floats(pairs, dtype)
         lhs, _ = matrices.mma_factors(registers, registers[:2])  # it has the same left factor
         self._accumulate(sums, 0, lhs @ rhs.T, np.asarray(True))
 
-    def _start_product(
-        self, registers: list[LocalArray], addresses: Array, dtype: torch.dtype
-    ) -> Array:
-        """Gives what a `wgmma` reads from shared memory."""
+    def _start_product(self, registers: list[LocalArray], addresses: Array, itemsize: int) -> Array:
+        """Gives the bits that a `wgmma` reads from shared memory."""
         memory = self.block.memory
         for each in registers:
             if each not in self._fenced:
@@ -446,8 +447,7 @@ class _Warp(BlockGroup):
         memory.start_read(self.party, words := _words(addresses), "a factor of wgmma")
         self._busy.update(registers)
         self._products.open.append((registers, words))
-        bits = memory.data.view(f"i{dtype.itemsize}")[addresses // dtype.itemsize]
-        return torch.from_numpy(bits).view(dtype).float().numpy()
+        return memory.data.view(f"i{itemsize}")[addresses // itemsize]
 
     def _accumulate(self, sums: LocalArray, start: int, matrix: Array, adds: Array) -> None:
         product = matrix[matrices.accumulator_places(matrix.shape[1])]

@@ -17,7 +17,7 @@ BINARY = ["add", "sub", "mul", "maximum"]
 STORED = [DataType.BFloat16, DataType.Half, DataType.Float]
 
 
-def draw(rng):
+def draw(rng, prologues=(None, None, "relu", "abs")):
     """A function for `define`, and its inputs."""
     dtype = rng.choice([torch.bfloat16, torch.float16])
     batch = rng.choice([(), (), (2,)])
@@ -31,11 +31,19 @@ def draw(rng):
     def product(lhs=None):
         k = inputs[lhs].shape[-1] if lhs is not None else rng.randint(2, 150)
         lhs = operand(*batch, m, k, transposed=rng.random() < 0.3) if lhs is None else lhs
-        rhs = operand(*rng.choice([batch, ()]), k, n, transposed=rng.random() < 0.5)
-        prologue = rng.choice([None, None, None, "relu", "abs"])
-        return lambda ops, x: ops.matmul(
-            getattr(ops, prologue)(x[lhs]) if prologue else x[lhs], x[rhs]
-        )
+        prologue, computed = rng.choice(prologues), rng.randrange(2)
+        stored = rng.choice([dtype, torch.int8]) if prologue and computed else dtype
+        rhs = operand(*rng.choice([batch, ()]), k, n, dtype=stored, transposed=rng.random() < 0.5)
+
+        def multiply(ops, x):
+            factors = [x[lhs], x[rhs]]
+            if prologue:
+                factors[computed] = ops.cast(
+                    getattr(ops, prologue)(factors[computed]), x[0].dtype()
+                )
+            return ops.matmul(*factors)
+
+        return multiply
 
     def side():
         if rng.random() < 0.25:
@@ -43,7 +51,8 @@ def draw(rng):
         dims = rng.choice([(-2, -1), (-2, -1), (-1,), (-2,)])
         kept = [dim % (len(batch) + 2) for dim in dims]
         shape = [(*batch, m, n)[dim] for dim in kept]
-        position = operand(*shape, dtype=rng.choice([dtype, dtype, torch.float32]))
+        stored, is_transposed = rng.choice([dtype, dtype, torch.float32]), rng.random() < 0.2
+        position = operand(*shape, dtype=stored, transposed=is_transposed and len(shape) > 1)
         return lambda ops, x: lambda like: ops.broadcast_in_dim(x[position], like.shape(), kept)
 
     first = product()
@@ -77,7 +86,7 @@ def test_random_product(seed):
     expected = fd.validate(inputs)
     shape = rng.choice([each for each in shapes() if each.rows * each.columns <= 128 * 128])
     cluster = shape.cluster_rows, shape.cluster_columns
-    settings = tile(shape.rows, shape.columns, shape.teams, cluster)
+    settings = tile(shape.rows, shape.columns - rng.choice([0, 0, 16, 32]), shape.teams, cluster)
     program = program_with(fd, **settings, split_k=rng.choice([1, 1, 2, 3]))
     try:
         outputs = program(inputs)
@@ -91,7 +100,7 @@ def test_random_product(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_random_product_on_mma_sync(seed):
-    function, inputs = draw(random.Random(seed))
+    function, inputs = draw(random.Random(seed), prologues=[None])
     first = inputs[0]
     inputs[0] = torch.cat([first[..., :1], first], -1)[..., 1:]  # TMA cannot start there
     fd = generated(function, inputs)

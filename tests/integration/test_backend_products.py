@@ -9,7 +9,7 @@ from support.products import integers, needs_wgmma
 
 import fuser
 
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_scaled_mm_v2"}
 
 
 def randn(*shape, device=DEVICE):
@@ -65,6 +65,23 @@ def test_a_convolution_of_one_pixel_in_channels_last_is_a_product():
 
 
 @needs_wgmma
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_gradient_of_its_input_is_a_product_too(is_frozen):
+    def function(x, w, bias):
+        return F.conv2d(x.relu(), w, bias)
+
+    x, dy = (integers(2, 5, 3, channels).movedim(-1, 1) for channels in (16, 24))
+    inputs = [x, integers(24, 16).view(24, 16, 1, 1), integers(24)]
+    wanted = [each.requires_grad_() for each in inputs[: 1 if is_frozen else 3]]
+    run = compiled(function, matmul="generated")
+    ours, theirs = (torch.autograd.grad(f(*inputs), wanted, dy) for f in (run, function))
+    assert all(map(torch.equal, ours, theirs)) and ours[0].stride() == x.stride()
+    with aten_calls() as calls:
+        run(*inputs).backward(dy)
+    assert PRODUCTS.isdisjoint(calls) and calls["convolution_backward"] == (not is_frozen)
+
+
+@needs_wgmma
 def test_a_dynamic_count_of_rows():
     run, weights = compiled(gated_mlp, dynamic=True, matmul="generated"), CASES[gated_mlp][1:]
     weights = [randn(*shape) for shape in weights]
@@ -105,6 +122,20 @@ def test_a_prologue_behind_a_view_and_a_rotary_embedding_make_one_kernel():
     assert [region.kernels for region in graph.regions] == [("matmul",)]
 
 
+@needs_wgmma
+def test_a_log_sum_exp_never_stores_its_logits():
+    def function(x, w, bias):
+        return (F.linear(x, w).float() + bias).logsumexp(1)
+
+    bias = torch.tensor([[0], [torch.inf], [-torch.inf], [torch.nan]] * 6, device=DEVICE)
+    inputs = [integers(24, 16), integers(72, 16), bias]
+    output = compiled(function, matmul="generated")(*inputs)
+    torch.testing.assert_close(output, function(*inputs), equal_nan=True)
+    large = (randn(*shape, device="meta") for shape in ((4096, 1024), (32768, 1024), (4096, 1)))
+    (graph,) = fuser.report(function, *large).graphs
+    assert graph.regions[0].kernels[0] == "matmul" and not graph.left_to_aten
+
+
 def scaled_inputs(is_by_row):
     """Small integers and powers of two, which even a fast sum keeps exact."""
     factors = [integers(rows, 144, dtype=torch.float8_e4m3fn) for rows in (80, 48)]
@@ -130,6 +161,37 @@ def test_a_scaled_product_of_8_bit_floats(is_by_row, is_fast):
     assert PRODUCTS.isdisjoint(calls)
 
 
+def scaled_by_recipe(x, w, a, b, bias):
+    kind = F.ScalingType.RowWise if a.ndim else F.ScalingType.TensorWise
+    return F.scaled_mm(x, w.T, a, kind, b, kind, bias=bias).relu()
+
+
+@needs_wgmma
+@pytest.mark.parametrize("function, mixed", [(scaled_layer, 0), (scaled_by_recipe, 1)])
+def test_one_factor_may_be_of_the_other_8_bit_float(function, mixed):
+    if function is scaled_by_recipe and torch.__version__ < "2.13":
+        pytest.skip("Dynamo cannot trace F.scaled_mm yet")
+    inputs, run = scaled_inputs(is_by_row=bool(mixed)), compiled(function, matmul="generated")
+    inputs[mixed] = inputs[mixed].to(torch.float8_e5m2)
+    x, w, a, b, bias = inputs
+    output = run(*inputs)
+    assert torch.equal(output, (x.float() @ w.float().T * a * b + bias).relu().bfloat16())
+    with aten_calls() as calls:
+        run(*inputs)
+    assert PRODUCTS.isdisjoint(calls)
+
+
+@needs_wgmma
+def test_an_8_bit_result_saturates():
+    def function(x, w, scale):
+        return torch._scaled_mm(x, w.T, scale, scale, out_dtype=torch.float8_e4m3fn)
+
+    x, w, _ = inputs = [*scaled_inputs(False)[:2], torch.tensor(4.0, device=DEVICE)]
+    wide, output = x.float() @ w.float().T * 16, compiled(function, matmul="generated")(*inputs)
+    expected = function(*inputs) if DEVICE == "cuda" else wide.clamp(-448, 448).to(output.dtype)
+    assert wide.abs().max() > 500 and torch.equal(output.float(), expected.float())
+
+
 def test_a_scaled_product_is_summed_precisely_unless_it_asks_to_be_fast():
     shapes = (8192, 1024), (8192, 1024), (), (), (8192,)
     dtypes = *[torch.float8_e4m3fn] * 2, torch.float32, torch.float32, torch.bfloat16
@@ -138,13 +200,6 @@ def test_a_scaled_product_is_summed_precisely_unless_it_asks_to_be_fast():
         (graph,) = fuser.report(scaled_layer, *inputs, is_fast).graphs
         (kernel,) = graph.explanation.kernels
         assert ("step_sums" in kernel.source) != is_fast and not graph.left_to_aten
-
-
-@pytest.fixture
-def restoring_precision():
-    before = torch.get_float32_matmul_precision()
-    yield
-    torch.set_float32_matmul_precision(before)
 
 
 @needs_wgmma
@@ -158,6 +213,20 @@ def test_float32_factors_are_rounded_to_tf32_only_while_torch_allows_it(restorin
         torch.set_float32_matmul_precision(precision)
         error = (run(x, w) - x).abs().max()
         assert 2**-12 < error <= 2**-11 if precision == "high" else error == 0
+
+
+@needs_wgmma
+def test_the_gradients_of_a_tf32_product_are_generated(restoring_precision):
+    torch.set_float32_matmul_precision("high")
+    x, w, dy = (
+        integers(*s, dtype=torch.float32).contiguous() for s in ((21, 16), (24, 16), (21, 24))
+    )
+    run, inputs = compiled(F.linear, matmul="generated"), (x.requires_grad_(), w.requires_grad_())
+    dx, dw = torch.autograd.grad(run(*inputs), inputs, dy)
+    assert torch.equal(dx, dy @ w) and torch.equal(dw, dy.T @ x)
+    with aten_calls() as calls:
+        run(*inputs).backward(dy)
+    assert PRODUCTS.isdisjoint(calls)
 
 
 def test_library_keeps_every_product():

@@ -1,4 +1,4 @@
-"""Products whose left factor is computed in the kernel."""
+"""Products of which one factor is computed in the kernel."""
 
 import pytest
 import torch
@@ -31,6 +31,40 @@ def test_a_factor_of_two_matrices_a_row_and_a_column(is_transposed):
     plan = run(function, inputs, expected, **tile(128, 64, 1, (1, 2)))
     binary = compile_source(plan.kernels[0].unit, 90)
     assert steps_of(plan) == ["matmul"] and not binary.is_serialized and not binary.local_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_computed_right_factor_takes_the_rows_of_the_tile(is_transposed):
+    def function(ops, x, w, r):
+        return ops.cast(ops.add(ops.matmul(x, ops.relu(w)), r), BF16)
+
+    x, w, r = inputs = [
+        integers(43, 72),
+        integers(72, 136, transposed=is_transposed),
+        integers(43, 136),
+    ]
+    plan = run(function, inputs, x.float() @ w.relu().float() + r)
+    assert steps_of(plan) == ["matmul"] and len(plan.kernels[0].tensor_maps) == 4
+
+
+@pytest.mark.parametrize(
+    "dtype", slow_except([torch.int8, torch.float8_e4m3fn], [torch.int8]), ids=str
+)
+def test_weights_of_8_bits_are_decoded_in_registers(dtype):
+    def function(ops, x, gate, up, scale):
+        scale = ops.broadcast(scale, [False, True])
+        g, u = (
+            ops.linear(x, ops.cast(ops.mul(ops.cast(w, BF16), scale), BF16)) for w in (gate, up)
+        )
+        return ops.cast(ops.mul(g, u), BF16)
+
+    weights = [integers(136, 80, dtype=dtype) for _ in range(2)]
+    x, *_, scale = inputs = [integers(88, 80), *weights, integers(136)]
+    g, u = (x.float() @ (w.float() * scale[:, None]).T for w in weights)
+    plan = run(function, inputs, g * u)
+    assert steps_of(plan) == ["matmul"]
+    assert not compile_source(plan.kernels[0].unit, 90).is_serialized
 
 
 @pytest.mark.slow

@@ -61,6 +61,20 @@ def test_each_tile_with_ragged_edges(number, shape):
     assert binary.registers == 65536 // kernel.config.threads // 8 * 8
 
 
+NARROW = [(128, 48, 1), (64, 112, 2), (128, 96, 1), (192, 80, 1), (128, 272, 1), (128, 160, 2)]
+
+
+@pytest.mark.parametrize("sides", slow_except(NARROW, NARROW[:1]), ids=str)
+def test_tiles_with_narrow_panels(sides):
+    number = NARROW.index(sides)
+    rows, columns, (left, right) = sides[0] + 8, sides[1] + 8, MAJORS[number % 4]
+    factors = integers(rows, 72, transposed=left), integers(72, columns, transposed=right)
+    inputs = [*factors, integers(rows, columns, transposed=number > 2)]
+    settings = tile(*sides, cluster=(1 + number % 2, 1))
+    plan = check(residual, lambda a, b, c: a @ b + c, inputs, **settings, split_k=1)
+    assert len(plan.kernels[0].tensor_maps) == 4
+
+
 @pytest.mark.parametrize("depth", slow_except([8, 64, 520, 1100], [8]))
 @pytest.mark.slow
 def test_a_ring_with_fewer_steps_than_stages_or_many_laps(depth):
@@ -80,6 +94,17 @@ def test_odd_sizes_are_stored_without_tma():
     inputs = [integers(35, 33), integers(33, 67), integers(35, 67).contiguous()]
     plan = check(residual, lambda a, b, c: a @ b + c, inputs, **SMALL)
     assert len(plan.kernels[0].tensor_maps) == 2
+
+
+@pytest.mark.parametrize("width", slow_except([67, 70, 76], [67]))
+def test_rows_that_tma_cannot_store_share_its_staging(width):
+    def function(ops, a, b):
+        y = ops.matmul(a, b)
+        return y, ops.gt(y, 0), ops.stride_order(ops.cast(ops.neg(y), BF16), [2, 0, 1])
+
+    inputs, columns = [integers(2, 72, 24), integers(2, 24, width)], {67: 64, 70: 48, 76: 96}[width]
+    plan = check(function, lambda a, b: (a @ b, a @ b > 0, -a @ b), inputs, **tile(64, columns, 2))
+    assert len(plan.kernels[0].tensor_maps) == 3
 
 
 @pytest.mark.slow
@@ -108,6 +133,46 @@ def test_outputs_of_several_dtypes_and_layouts():
 
     inputs = [integers(40, 24), integers(24, 56), integers(40, dtype=torch.float32)]
     check(function, expected, inputs, **SMALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [48, 96, 64])
+def test_tma_stores_elements_of_each_size_and_a_transposed_result(columns):
+    def function(ops, a, b):
+        y = ops.matmul(a, b)
+        turned = ops.stride_order(ops.cast(ops.neg(y), BF16), [0, 1])
+        byte = ops.cast(ops.relu(y), DataType.Float8_e5m2)
+        return y, ops.cast(ops.abs(y), F32), byte, ops.gt(y, 0), turned
+
+    inputs = [integers(72, 24), integers(24, 112)]
+    expected = lambda a, b: ((y := a @ b), y.abs(), y.relu(), y > 0, -y)  # noqa: E731
+    plan = check(function, expected, inputs, **tile(64, columns, 2))
+    assert len(plan.kernels[0].tensor_maps) == 7
+
+
+@pytest.mark.slow
+def test_float32_is_rounded_to_tf32_only_while_torch_allows_it(restoring_precision, tmp_path):
+    x, w = inputs = [1 + torch.rand(37, 40, device=DEVICE), torch.eye(40, device=DEVICE)]
+    fd = generated(matmul, inputs)
+    for precision in ("highest", "high", "highest", "high"):
+        torch.set_float32_matmul_precision(precision)
+        error = (fd.validate(inputs)[0] - x).abs().max()
+        assert 2**-12 < error <= 2**-11 if precision == "high" else error == 0
+    fd.save(tmp_path / "saved.fuser")
+    torch.set_float32_matmul_precision("highest")
+    assert torch.equal(fuser.load(tmp_path / "saved.fuser").execute([x, w])[0], x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("majors, copies", [(MAJORS[1], 0), (MAJORS[0], 1), (MAJORS[2], 2)])
+def test_a_float32_factor_that_is_summed_across_its_rows_is_copied(
+    majors, copies, restoring_precision
+):
+    torch.set_float32_matmul_precision("high")
+    shapes = (2, 40, 37), (37, 24)
+    inputs = [integers(*s, dtype=torch.float32, transposed=t) for s, t in zip(shapes, majors)]
+    *before, product = check(matmul, torch.matmul, inputs, ()).kernels
+    assert len(before) == copies and "tf32" in product.source
 
 
 def test_a_gather_in_the_epilogue_checks_only_the_rows_that_exist():

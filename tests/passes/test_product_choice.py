@@ -46,7 +46,7 @@ def softmax(ops, x, w, r):
         (residual, layer(16384, 3072, 768), {"matmul": "library"}, 'matmul is "library"'),
         (residual, layer(64, 64, 64), {}, "too small"),
         (residual, layer(1024, 512, 65536), {}, "a generated kernel should take"),
-        (residual, layer(4096, 4096, 1001), {}, "do not start on 16-byte boundaries"),
+        (residual, layer(65536, 1024, 4097), {}, "would raise the peak of memory"),
         (residual, layer(4096, 4096, 512, dtype=torch.float64), {}, "f64"),
         (residual, layer(4096, 4096, 512), {"device_spec": DeviceSpec(sms=114)}, "only the H100"),
         (lambda ops, x, w, r: ops.linear(x, w), layer(4096, 4096, 512), {}, "by itself"),
@@ -58,6 +58,18 @@ def test_the_library_keeps_a_product_and_explain_says_why(function, inputs, opti
     step = explained(function, inputs, **options)[0]
     assert step.kind == "library" and reason in step.reasons[0]
     assert step.flops == 2 * inputs[0].numel() * len(inputs[1])
+
+
+def test_auto_copies_factors_whose_rows_tma_cannot_load():
+    *copies, step = explained(residual, layer(4096, 4096, 1001))
+    assert [each.scheduler for each in (*copies, step)] == ["pointwise", "pointwise", "matmul"]
+    assert "first copies a factor" in step.reasons[0]
+
+
+def test_narrower_tiles_give_more_multiprocessors_a_share_of_one_wave():
+    inputs = layer(600, 5120, 1280)[:2]
+    (step,) = explained(lambda ops, x, w: ops.linear(x, w), inputs, matmul="generated")
+    assert 115 <= step.blocks <= 132
 
 
 def test_generated_keeps_the_library_where_no_kernel_can_be_made():

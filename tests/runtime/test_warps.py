@@ -96,7 +96,8 @@ FAULTS = [
     ("stores", ptx.TmaStoreWaitOp, -1, erase, "may exit while its TMA stores"),
     ("stores", ptx.WarpSyncOp, -1, erase, "without a proxy fence and a synchronisation"),
     ("teams", ptx.BarrierOp, 0, erase, "deadlock.*barrier"),
-    ("cluster", ptx.ClusterSyncOp, -1, erase, "may exit while another still signals it"),
+    ("cluster", ptx.ClusterSyncOp, 0, erase, "before it is initialized"),
+    ("cluster", ptx.MbarrierWaitOp, 2, erase, "may exit while another still signals it"),
 ]
 
 

@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 
 from fuser.frontend.torch_backend.graphs.editing import add_node
 from fuser.frontend.torch_backend.graphs.nodes import is_static, value_of
+from fuser.runtime.common.devices import allows_tf32
 
 _aten = torch.ops.aten
 # With fewer rows, columns or terms, the copies that lay the factors out cost more than is saved.
@@ -38,7 +39,7 @@ def _are_suited(terms: Node, total: Node) -> bool:
         return False
     dtype, *others = {value_of(node).dtype for node in nodes}  # type: ignore[arg-type]
     # The program has asked for no matrix product, and so for no rounding to tf32.
-    is_narrowed = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    is_narrowed = dtype is torch.float32 and allows_tf32()
     is_large = value_of(terms).numel() >= _MIN_PRODUCTS
     return not others and dtype in _DTYPES and is_large and not is_narrowed
 

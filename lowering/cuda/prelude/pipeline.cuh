@@ -8,7 +8,8 @@ template <int THREADS, bool ONLY_ARRIVES> DEVICE void named_barrier(int number) 
   else
     asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
 }
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// It orders only what `init_mbarrier` has fenced. A release of all memory would take a microsecond.
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 DEVICE void init_mbarrier(i64* mbarrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(mbarrier)), "r"(arrivals) : "memory");

@@ -16,6 +16,7 @@ struct alignas(128) TensorMap { char opaque[128]; };
   if constexpr (sizeof...(C) == 4) INSTRUCTION(4, "%0, %1, %2, %3", __VA_ARGS__); \
   if constexpr (sizeof...(C) == 5) INSTRUCTION(5, "%0, %1, %2, %3, %4", __VA_ARGS__)
 
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 // BLOCKS is the size of the cluster for a multicast, and else 1.
 template <int BLOCKS, class... C> DEVICE void tma_load(const TensorMap& map, void* target, i64* mbarrier, C... at) {
   const int c[5] = {(int)at...};

@@ -4,8 +4,8 @@
 // CHECK-NOT:  ptx.tensor_map
 // CHECK:      gpu.barrier
 // CHECK:      scf.for %ahead
-// CHECK:        ptx.copy {{.*}} vector 8
-// CHECK:        ptx.copy {{.*}} vector 2
+// CHECK:        cuda.async_copy {{.*}} count {{.*}}slots = 8
+// CHECK:        cuda.async_copy {{.*}} count {{.*}}slots = 2
 // CHECK:        ptx.copy_commit
 // CHECK:      scf.for %step
 // CHECK:        ptx.copy_wait pending 1

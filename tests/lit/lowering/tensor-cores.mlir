@@ -7,13 +7,14 @@
 // RUN: not fuser-opt %s -p lower-to-gpu,lower-tiles 2>&1 | filecheck %s --check-prefix EARLY
 // RUN: fuser-run %s --check
 
-// Both blocks of a cluster want the same tile of %w, so its box is half of that.
-// TILES:      %x_map = ptx.tensor_map %x, {{.*}} box [64, 64]
+// Both blocks of a cluster want the same tile of %w, so its box is half of that. The rows of
+// %x end within a tile, so its boxes are small.
+// TILES:      %x_map = ptx.tensor_map %x, {{.*}} box [64, 16]
 // TILES:      %w_map = ptx.tensor_map %w, {{.*}} box [64, 32]
 // TILES:      scf.for %tiles
 // TILES:        scf.for %step
-// TILES:          %[[A:.*]] = tile.load %[[RING:\w+]], %x_map, {{.*}} : memref<1x64x64xbf16, 3 : i64>
-// TILES-NEXT:     %[[B:.*]] = tile.load %[[RING]], %w_map, {{.*}} multicast
+// TILES:          %[[A:.*]] = tile.load %[[RING:\w+]], %x_map, {{.*}} ragged rows : memref<1x64x64xbf16, 3 : i64>
+// TILES-NEXT:     %[[B:.*]] = tile.load %[[RING]], %w_map, {{.*}} multicast ragged panels
 // TILES:          tile.mma %sums, %{{\w+}}, %[[A]], %{{\w+}}, %[[B]], %{{\w+}} rhs_transposed
 // TILES:        %[[R:.*]] = tile.load %{{\w+}}, %r_map
 // TILES:        tile.read %{{\w+}}, %{{\w+}}, %[[R]]
@@ -61,10 +62,12 @@
 
 // A stage of the first ring is released by four warps in each of two blocks.
 // PTX-NOT:     tile.
+// PTX-COUNT-4: ptx.prefetch_map
 // PTX:         ptx.mbarrier_init %empty, %{{\w+}} arrivals 8
 // PTX:         ptx.mbarrier_init %empty_1, %{{\w+}} arrivals 4
 // PTX:         ptx.cluster_sync
 // PTX:         ptx.mbarrier_expect %full, %{{\w+}} bytes 16384
+// PTX:         arith.select
 // PTX:         ptx.tma_load %w_map, {{.*}} blocks 2
 // PTX-COUNT-4: ptx.wgmma bf16 {{.*}} columns 64 rhs_transposed
 // PTX:         ptx.ldmatrix
@@ -72,7 +75,6 @@
 // PTX:         ptx.proxy_fence
 // PTX:         ptx.tma_store %y_map
 // PTX:         ptx.tma_store_wait pending 0
-// PTX:         ptx.cluster_sync
 
 // CUDA: __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) product(
 // CUDA: const __grid_constant__ TensorMap y_map_0) {
