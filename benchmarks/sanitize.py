@@ -3,19 +3,31 @@
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1
     options="--error-exitcode 1 --report-api-errors no"
     compute-sanitizer $options --tool memcheck python benchmarks/sanitize.py
-    compute-sanitizer $options --tool racecheck python benchmarks/sanitize.py
+    compute-sanitizer $options --tool racecheck python benchmarks/sanitize.py [WORD ...]
 
+With words, only the kinds run whose names contain one of them.
 Without the variable, tensors share large allocations and memcheck cannot see their ends.
 Without a GPU, the kernels run on the simulator.
 """
 
-from dataclasses import dataclass, replace
+import argparse
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
-from workloads import WORKLOADS, Workload, check, exact_outputs
+import torch.nn.functional as F
+from workloads import WORKLOADS, Workload, check, exact_outputs, relative_error
 
 import fuser
 from fuser.dialects.sched.device import DeviceSpec
+from fuser.dialects.sched.params import add_params
+from fuser.runtime.common.facade import state_of
+from fuser.runtime.explain import Explanation
+from fuser.runtime.program import Program
 
 # Schedules for this device reach clusters, grids and second reads with small tensors.
 SMALL_DEVICE = DeviceSpec(
@@ -34,6 +46,21 @@ class Kind:
     """What the first kernel's source must mention."""
     lacks: tuple[str, ...] = ()
     launches: int = 1
+    tile: dict = field(default_factory=dict)
+    """The settings of a product, in place of the cost model's."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A kind that only `torch.compile` reaches. Its gradients run too."""
+
+    function: Callable
+    shapes: tuple[tuple[int, ...], ...]
+    has: tuple[str, ...]
+    """What the sources of its kernels must mention."""
+    dtype: torch.dtype = torch.bfloat16
+    has_gradients: bool = False
+    reference: Callable | None = None
 
 
 GATHER = Workload(
@@ -116,6 +143,33 @@ GROUPED_GRADIENT = Workload(
         [a.T @ b for a, b in zip(*(each.tensor_split(ends[:-1].tolist()) for each in (dy, x)))]
     ),
 )
+GROUPED = Workload(
+    (),
+    lambda random, m, n: (random(m, 136), random(3, 136, n), random(3).new_tensor([7, 7, m]).int()),
+    lambda b, x, w, ends: b.grouped_mm(b.narrow(x), b.narrow(w), ends),
+    lambda x, w, ends: torch.cat([a @ b for a, b in zip(x.tensor_split(ends[:-1].tolist()), w)]),
+)
+RESIDUAL = Workload(
+    (),
+    lambda random, m, n: (random(m, 584), random(n, 584), random(m, n)),
+    lambda b, x, w, r: b.narrow(b.add(b.linear(b.narrow(x), b.narrow(w)), r)),
+    lambda x, w, r: x @ w.T + r,
+)
+DECODED = Workload(
+    (),
+    lambda random, m, n: (random(m, 336), (random(n, 336) * 9).to(torch.int8)),
+    lambda b, x, w: b.linear(b.narrow(x), b.narrow(w)),
+    lambda x, w: x @ w.T.to(x.dtype),
+)
+ROW_TOTALS = replace(
+    PROLOGUE,
+    graph=lambda b, x, w: b.narrow(b.sum(b.abs(b.wide(b.linear(b.narrow(x), b.narrow(w)))), [1])),
+    eager=lambda x, w: (x @ w.T).abs().sum(1),
+)
+
+
+def tile(rows, columns, teams=1, **cluster):
+    return {"tile_rows": rows, "tile_columns": columns, "teams": teams, "split_k": 1, **cluster}
 
 
 def normed_product(b, x, w):
@@ -202,6 +256,53 @@ KINDS = {
     "product, prologue": Kind(PROLOGUE, (300, 56), "matmul", ("wgmma",)),
     "product, split sum": Kind(LONG_SUM, (128, 4104), "matmul", ("wgmma",), launches=2),
     "grouped gradient": Kind(GROUPED_GRADIENT, (200, 72), "matmul", ("wgmma",)),
+    "grouped rows": Kind(GROUPED, (200, 72), "matmul", ("wgmma",)),
+    "product, ping-pong": Kind(RESIDUAL, (300, 136), "matmul", tile=tile(64, 128, 2)),
+    "product, multicast": Kind(
+        RESIDUAL, (300, 136), "matmul", ("tma_load<2>",), tile=tile(128, 96, cluster_rows=2)
+    ),
+    "product, row sums": Kind(ROW_TOTALS, (300, 200), "matmul", launches=2, tile=tile(128, 80)),
+    "product, 8-bit weights": Kind(DECODED, (200, 136), "matmul", ("store_matrices<true>",)),
+    "streamed rows": Kind(FEW_ROWS, (12, 1024), "inner_reduction", ("mma_sync",)),
+}
+
+
+def scaled(x, w, is_fast=False, dtype=torch.bfloat16):
+    one = torch.ones((), device=x.device)
+    return torch._scaled_mm(x, w.T, one, one, out_dtype=dtype, use_fast_accum=is_fast)
+
+
+def rotary(x, w, cos, sin):
+    low, high = F.linear(x, w).unflatten(1, (-1, 64)).chunk(2, -1)
+    return torch.cat([low, high], -1) * cos + torch.cat([-high, low], -1) * sin
+
+
+def causal(q, k, v):
+    places = torch.arange(q.shape[-2], device=q.device)
+    scores = (q @ k.mT / 8).masked_fill(places[:, None] < places, -torch.inf)
+    return scores.softmax(-1) @ v
+
+
+def biased(q, k, v, bias):
+    return (q @ k.mT / 8 + bias).softmax(-1) @ v
+
+
+def one_query(q, k, v, limit):
+    is_seen = torch.arange(k.shape[-2], device=k.device) < 300 + (limit > 0)
+    return F.scaled_dot_product_attention(q, k, v, is_seen[None], enable_gqa=True)
+
+
+_FACTORS, _HEADS, _FP8 = ((144, 272), (80, 272)), ((1, 2, 200, 64),) * 3, torch.float8_e4m3fn
+COMPILED = {
+    "fp8, precise": Compiled(scaled, _FACTORS, ("e4m3", "step_sums"), _FP8, reference=F.linear),
+    "fp8, 8-bit result": Compiled(
+        lambda x, w: scaled(x, w, True, _FP8), _FACTORS, ("e4m3",), _FP8, reference=F.linear
+    ),
+    "tf32": Compiled(F.linear, _FACTORS, ("tf32",), torch.float32, has_gradients=True),
+    "product, rotary": Compiled(rotary, ((144, 72), (128, 72), *[(144, 1, 64)] * 2), ("wgmma",)),
+    "attention, causal": Compiled(causal, _HEADS, ("wgmma_rs",), has_gradients=True),
+    "attention, bias": Compiled(biased, (*_HEADS, (200, 200)), ("wgmma_rs",), has_gradients=True),
+    "attention, one query": Compiled(one_query, ((2, 4, 1, 64), *[(2, 2, 1024, 64)] * 2, (1,)), ()),
 }
 
 
@@ -221,28 +322,59 @@ def reach(kind, device):
         shape = (*outer, length // 8 * 8 * factor + length % 8)
         inputs = kind.workload.make_inputs(device, shape)
         fd = kind.workload.define(fuser, inputs)
-        spec = SMALL_HOPPER if kind.scheduler == "matmul" else SMALL_DEVICE
+        has_product = kind.scheduler == "matmul" or "mma_sync" in kind.has
+        spec = SMALL_HOPPER if has_product else SMALL_DEVICE
         fd._options = replace(fd._options, device_spec=spec, matmul="generated")
-        if is_reached(kind, fd.explain(inputs).kernels):
-            return fd, inputs
+        program = state_of(fd._state.automatic()).program()
+        if kind.tile:
+            module = add_params(program.module.clone(), {"product0": kind.tile})
+            program = Program(module, program.options)
+        if is_reached(kind, Explanation(program, inputs, torch.device(device)).kernels):
+            return program, inputs
     raise AssertionError(f"no shape up to {shape} gets this kind of kernel")
 
 
 def run(kind, device):
-    fd, inputs = reach(kind, device)
+    program, inputs = reach(kind, device)
     # The reference runs on the CPU, so that the sanitizer has little else to watch.
     exact = exact_outputs(kind.workload, [value.cpu() for value in inputs])
-    check([output.cpu() for output in fd.execute(inputs)], exact)
+    check([output.cpu() for output in program(inputs)], exact)
+
+
+def step(function, inputs):
+    output = function(*inputs)
+    gradients = torch.autograd.grad(output.square().sum(), inputs) if output.requires_grad else ()
+    return [each.detach().cpu() for each in (output, *gradients)]
+
+
+def run_compiled(kind, device):
+    values = [torch.randn(shape).to(kind.dtype) for shape in kind.shapes]
+    inputs = [each.to(device).requires_grad_(kind.has_gradients) for each in values]
+    options = {"matmul": "generated", "strict": True, "simulate": device == "cpu"}
+    with TemporaryDirectory() as dump, patch.dict(os.environ, FUSER_DUMP=dump):
+        outputs = step(torch.compile(kind.function, backend="fuser", options=options), inputs)
+        sources = "".join(path.read_text() for path in Path(dump).rglob("*.cu"))
+    assert sources and all(word in sources for word in kind.has), "it gets another kind of kernel"
+    wide = [each.detach().double().requires_grad_(kind.has_gradients) for each in values]
+    for output, exact in zip(outputs, step(kind.reference or kind.function, wide), strict=True):
+        assert relative_error(output, exact) < max(torch.finfo(output.dtype).eps, 0.02)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", default=[""], help="parts of the names of kinds")
+    words = parser.parse_args().words
+    kinds = {name: k for name, k in (KINDS | COMPILED).items() if any(w in name for w in words)}
+    if not kinds:
+        parser.error(f"no such kind; there are: {'; '.join(KINDS | COMPILED)}")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
-    for name, kind in KINDS.items():
-        print(f"{name:<24}{kind.scheduler:<20}", end="", flush=True)
-        run(kind, device)
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    for name, kind in kinds.items():
+        print(f"{name:<24}", end="", flush=True)
+        (run if name in KINDS else run_compiled)(kind, device)
         print("ok")
-    print(f"{len(KINDS)} kinds ran on {'the GPU' if device == 'cuda' else 'the simulator'}")
+    print(f"{len(kinds)} kinds ran on {'the GPU' if device == 'cuda' else 'the simulator'}")
 
 
 if __name__ == "__main__":
