@@ -29,7 +29,7 @@ def bind(tv, *types):
 def schedule_of(fd, inputs):
     """The decisions of the first kernel."""
     text = state_of(fd).fec().get_scheduled_ir(inputs).split("sched.kernel")[1]
-    steps = "split|merge|bound|loops|keep|stage|exchange"
+    steps = "split|merge|bound|loops|place"
     return re.sub(r"%\w+", "%v", "; ".join(re.findall(rf"sched\.((?:{steps}) .*)", text)))
 
 
@@ -173,7 +173,7 @@ def test_a_cached_row_is_read_once(memory, place):
     x.cache_after().set_memory_type(MemoryType[memory])
     bind(y.split(1, 32), grid_x, None, block_x)
     inputs = [randn(3, 100)]
-    assert schedule_of(fd, inputs).endswith(f"r_outer: unroll]; keep %v in {place}")
+    assert schedule_of(fd, inputs).endswith(f"r_outer: unroll]; place %v in {place} for row")
     assert fd.explain(inputs).bytes_moved == 2 * inputs[0].nbytes
     fd.manual_validate(inputs)
 
@@ -197,7 +197,7 @@ def test_a_transpose_goes_through_shared_memory():
         fd.sched.transform_like(y)
         bind(y, grid_y, grid_x, block_y, block_x)
         bind(tile, grid_y, grid_x, block_x, block_y)
-    assert "exchange %v loops [j_block_x: thread, i_block_y: thread]" in schedule_of(
+    assert "for iteration by [j_block_x: thread, i_block_y: thread]" in schedule_of(
         fd, [randn(20, 13)]
     )
     checked(fd).manual_validate([randn(20, 13)])

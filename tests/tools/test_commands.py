@@ -179,7 +179,7 @@ def test_a_dumped_schedule_runs_after_an_edit_by_hand(command, monkeypatch):
 
 def test_half_a_schedule_is_refused(command):
     text = command(opt, SOFTMAX, "-p", "fusion-to-gpu", "--stop-after", "schedule")
-    Path("half.mlir").write_text(re.sub(r"sched\.(loops|keep).*", "", text))
+    Path("half.mlir").write_text(re.sub(r"sched\.(loops|place).*", "", text))
     assert "no sched.loops" in command(opt, "half.mlir", "-p", "fusion-to-gpu", fails=True)
 
 
