@@ -67,7 +67,8 @@ class ChainProblem:
         self._require_one_whole()
 
     def _sides(self) -> tuple[str, str]:
-        """The values vary along the columns, and the weights along the rows."""
+        """The values vary along the columns, and the weights along the rows. Heads that share their
+        keys could be the rows too, but are fewer."""
         chain = self.chain
         weights, values = (self.flow.axes(producer(each)) for each in chain.outer[0].factors)
         walked = (self.flow.axes(chain.sides_of(op)[1]) for op in chain.inner)
@@ -75,7 +76,7 @@ class ChainProblem:
         rows = [axis for axis in self.axes if axis not in values.union(*walked)]
         if len(columns) != 1 or not rows:
             raise Unfusable("a factor is a vector")
-        return rows[-1], columns[0]
+        return max(reversed(rows), key=self.size), columns[0]
 
     def _factor(self, op: LoadOp, *tile: str) -> LoadOp:
         if self.flow.axes(op) & {self.row_axis, self.column_axis} - set(tile):

@@ -58,22 +58,23 @@ class TotalTiling:
             raise Unfusable("its result has too few tiles for the device")
 
     def _sides(self) -> tuple[str, str]:
-        """The columns are the innermost axis, and the rows the next that only one factor has."""
+        """The columns are the innermost axis, and the rows the longest of the other factor's."""
         flow, kernel = self._flow, self._kernel
         pairs = [[flow.domain[producer(each)] for each in op.factors] for op in flow.contractions]
         own = [axis for axis in kernel.axes if all((axis in a) != (axis in b) for a, b in pairs)]
         rows = [axis for axis in own if all((axis in a) != (own[-1] in a) for a, _ in pairs)]
         if not rows or not all(map(flow.is_plain_load, self._factors)):
             raise Unfusable("a factor is a vector, or is computed")
+        down = max(reversed(rows), key=lambda axis: self._facts.estimate(kernel.axes[axis]))
         for op in flow.contractions:
             for load in map(producer, op.factors):
                 assert isinstance(load, LoadOp)
-                side = rows[-1] if rows[-1] in flow.domain[load] else own[-1]
+                side = down if down in flow.domain[load] else own[-1]
                 try:
                     strided_view(load, (op.axis, side), kernel.extents, self._facts)
                 except NotStrided as error:
                     raise Unfusable(f"TMA cannot load a factor: {error}") from None
-        return rows[-1], own[-1]
+        return down, own[-1]
 
     @property
     def _tiles(self) -> int:
