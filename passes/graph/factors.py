@@ -20,18 +20,25 @@ from fuser.dialects.fusion.attention import TensorCoreOp, WeightedSumOp
 from fuser.dialects.fusion.ops import (
     BoundaryOp,
     BroadcastOp,
+    CastOp,
     CopyOp,
     GatherOp,
     GraphOp,
     IdentityOp,
+    PermuteOp,
     PointwiseOp,
+    ReshapeOp,
     ViewOp,
 )
 from fuser.dialects.fusion.program import FuncOp
 from fuser.dialects.ptx import MAX_MAP_RANK
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.index_maps import normal_index, operand_index
+from fuser.passes.graph.graph_pass import erase_dead_ops
 from fuser.passes.graph.layouts import Layouts
+
+# A larger table stays in the kernel, which then needs no memory of the square of its length.
+_MAX_COMPUTED_TABLE = 2**25
 
 
 def views_of(factor: SSAValue) -> tuple[list[ViewOp], SSAValue]:
@@ -49,6 +56,10 @@ def lay_out_factors(func: FuncOp, facts: Facts) -> None:
     products = [op for op in func.block.ops if isinstance(op, TensorCoreOp)]
     if not products:
         return
+    for op in products:
+        for position in range(len(op.factors)):
+            _round_early(op.factors[position])
+    erase_dead_ops(func)
     layouts, copies = Layouts(func, facts), dict[SSAValue, SSAValue]()
 
     def store(user: Operation, position: int, kind: type[IdentityOp]) -> None:
@@ -65,8 +76,23 @@ def lay_out_factors(func: FuncOp, facts: Facts) -> None:
                 store(spread, 0, BoundaryOp)
 
 
-def _tables_of(chain: WeightedSumOp) -> Iterator[BroadcastOp]:
-    """The ops that repeat whole matrices for the weights of several batches."""
+def _round_early(factor: SSAValue) -> None:
+    """Moves a cast before its views, so that a factor is stored before it is repeated or turned."""
+    cast_op = factor.owner
+    if not isinstance(cast_op, CastOp) or cast_op.type.strides is not None:
+        return
+    views, source = views_of(cast_op.input)
+    if not views or not all(isinstance(op, BroadcastOp | PermuteOp | ReshapeOp) for op in views):
+        return
+    steps: list[GraphOp] = [CastOp.get(source, cast_op.type.dtype)]
+    for view in reversed(views):
+        type_ = replace(view.type, dtype=cast_op.type.dtype)
+        steps.append(type(view).of(steps[-1].results, [type_], **view.properties))
+    Rewriter.replace_op(cast_op, [inherit(step, cast_op) for step in steps])
+
+
+def _tables_of(chain: WeightedSumOp) -> Iterator[BroadcastOp | CastOp]:
+    """The ops that repeat whole matrices for the weights of several batches, or first cast them."""
     pending, seen = [chain.weights], {chain.weights}
     while pending:
         op = pending.pop().owner
@@ -74,27 +100,34 @@ def _tables_of(chain: WeightedSumOp) -> Iterator[BroadcastOp]:
             continue
         if op.type.rank < 2 or 1 in op.type.stored_shape[-2:]:
             continue
-        is_spread = isinstance(op, BroadcastOp) and op.type.expanded and not op.source.expanded
-        if is_spread and not isinstance(views_of(op.operands[0])[1].owner, PointwiseOp):
-            yield cast(BroadcastOp, op)
+        if isinstance(op, BroadcastOp) and op.type.expanded and not op.source.expanded:
+            reader = op.input.owner if isinstance(op.input.owner, CastOp) else op
+            if not isinstance(views_of(reader.input)[1].owner, PointwiseOp):
+                yield reader
         pending += (each for each in op.operands if each not in seen)
         seen.update(op.operands)
 
 
 def _is_read_in_rows(table: SSAValue, layouts: Layouts, facts: Facts) -> bool:
-    """A lookup whose places are computed, as by the distance of a key, reads no such matrix."""
+    """A lookup by the distance of a key reads no matrix, but buckets of it take a logarithm."""
     source = views_of(table)[1]
     if isinstance(source.owner, GatherOp):
-        return not _reads_a_matrix(source.owner.index)
+        places = set(_matrices_under(source.owner.index))
+        if not all(isinstance(each.owner, PointwiseOp | ViewOp) for each in places):
+            return False
+        is_dear = any(tensor(each).dtype.is_float for each in places)
+        return not (is_dear and facts.holds(at_most(tensor(table).numel, _MAX_COMPUTED_TABLE)))
     strides = _strides_of(table, layouts, facts)
     return any(strides.get(symbol(name)) == 1 for name in _names_for(table)[-2:])
 
 
-def _reads_a_matrix(value: SSAValue) -> bool:
-    if sum(size != 1 for size in tensor(value).stored_shape) < 2:
-        return False
-    op = value.owner
-    return not isinstance(op, PointwiseOp | ViewOp) or any(map(_reads_a_matrix, op.operands))
+def _matrices_under(value: SSAValue) -> Iterator[SSAValue]:
+    """Itself, and those that it is computed from."""
+    if sum(size != 1 for size in tensor(value).stored_shape) >= 2:
+        yield value
+        if isinstance(op := value.owner, PointwiseOp | ViewOp):
+            for operand in op.operands:
+                yield from _matrices_under(operand)
 
 
 def _names_for(value: SSAValue) -> list[str]:
