@@ -28,6 +28,7 @@ from fuser.passes.graph.reverse_scans import ReverseScansPass
 from fuser.passes.graph.sort_scatters import SortScattersPass
 from fuser.passes.graph.split_long_rows import SplitLongRowsPass
 from fuser.passes.graph.store_tapped import StoreTappedPass
+from fuser.passes.graph.sum_by_sample import SumBySamplePass
 from fuser.passes.graph.trivial_reductions import TrivialReductionsPass
 from fuser.passes.graph.unify_extents import UnifyExtentsPass
 from fuser.passes.kernels.form_kernels import FormKernelsPass
@@ -88,6 +89,7 @@ def graph_passes(matmul: str = "auto") -> list[ModulePass]:
         RemoveBroadcastSqueezePass(),
         CsePass(),  # lets the parts of a cat share their scalars
         FormChainsPass(matmul),  # once a softmax names its operand by one value
+        SumBySamplePass(),  # leaves reshapes to fold
         MoveSplitCatPass(),
         MovePadPass(),
         FoldViewsPass(),  # the two before leave idle slices and pads

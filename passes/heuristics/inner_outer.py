@@ -1,14 +1,15 @@
 """Kernels that reduce along the rows and along the columns, as the backward of a norm does.
 
 Just enough blocks to fill the device loop over the rows. Each thread owns the same columns in every
-row, and carries their partial results in registers.
+row, and carries their partial results in registers. If each sample of a batch has sums of its own,
+the samples share out the blocks.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from fuser.dialects.common.expr import minimum
+from fuser.dialects.common.expr import Expr, ExprLike, as_expr, maximum, minimum
 from fuser.dialects.common.integers import (
     ceil_div,
     largest_power_of_two_dividing,
@@ -27,6 +28,9 @@ from fuser.passes.heuristics.problem import (
     state_bytes_of,
 )
 from fuser.passes.heuristics.tiling import Dimension, Scheduler, Tiling, ladder, powers_of_two
+
+MIN_SAMPLE_ROWS = 32
+"""With fewer rows in a sample, its sums are nearly as large as what they add up."""
 
 _COLUMN_REGISTERS = 96  # A thread has this many for its operands and accumulators.
 # NVRTC takes these besides: once, and for each row that a thread has in hand.
@@ -58,8 +62,13 @@ class _Registers(NamedTuple):
 
 def inner_outer(problem: Problem) -> Tiling | None:
     """None if the rows are too long for a cluster's registers, or nearly so and odd."""
-    row = _best_row(problem)
-    if row is None or problem.flow.carried != set(problem.kept):
+    rows = [axis for axis in problem.kept if axis in problem.flow.carried]
+    samples = [axis for axis in problem.kept if axis not in rows]
+    if len(rows) < len(problem.flow.carried):
+        return None
+    if samples and not problem.at_least(problem.extent(rows), MIN_SAMPLE_ROWS):
+        return None
+    if (row := _best_row(problem)) is None or row.vectorization.phase_period(samples) > 1:
         return None
     device, vectorization = problem.device, row.vectorization
     row_count = problem.extent(problem.kept)
@@ -78,15 +87,17 @@ def inner_outer(problem: Problem) -> Tiling | None:
     clusters = device.sms * resident // row.cluster
     if row.cluster > 2:
         clusters = int(clusters * _SHARE_OF_SMS_IN_CLUSTERS)
-    phases = vectorization.phase_period(problem.kept)
+    phases = vectorization.phase_period(rows)
     if phases > clusters and row.cluster > _LARGE_CLUSTER:
         return None  # A second read beats several waves.
-    iterations = row_count.ceil_div(phases * rows_per_block * unroll)
+    iterations = problem.extent(rows).ceil_div(phases * rows_per_block * unroll)
     outer = Dimension(
-        problem.kept,
+        rows,
         threads=rows_per_block,
         unroll=unroll,
-        blocks=minimum(iterations, _blocks_per_phase(phases, slots=max(clusters, 1))),
+        blocks=minimum(
+            iterations, _blocks_per_share(phases * problem.extent(samples), max(clusters, 1))
+        ),
         rest=Binding.SERIAL,
         phases=phases,
     )
@@ -101,6 +112,7 @@ def inner_outer(problem: Problem) -> Tiling | None:
         Scheduler.INNER_OUTER,
         outer,
         row,
+        sharing=[Dimension(samples)] if samples else (),
         keep=Memory.REGISTERS if problem.walks_rows_again else None,
         occupancy=resident,
         prefetches=has_waits and (has_whole_vectors or row.threads > WARP),
@@ -121,11 +133,13 @@ def _best_row(problem: Problem) -> Dimension | None:
     return _row(problem, problem.column_vectorization(columns, rows, peel_below=ALIGNMENT))
 
 
-def _blocks_per_phase(phases: int, slots: int) -> int:
+def _blocks_per_share(shares: Expr, slots: int) -> ExprLike:
     """The fewest that nearly fill a whole number of waves, of `slots` blocks each."""
-    blocks = max(slots // phases, 1)
+    if shares.constant is None:
+        return maximum(as_expr(slots) // shares, 1)
+    blocks = max(slots // shares.constant, 1)
     while True:
-        launched = blocks * phases
+        launched = blocks * shares.constant
         empty = round_up(launched, slots) - launched
         if launched >= empty * _MIN_BLOCKS_PER_EMPTY_SLOT:
             return blocks
@@ -135,7 +149,10 @@ def _blocks_per_phase(phases: int, slots: int) -> int:
 def _registers(problem: Problem, vectorization: Vectorization) -> _Registers:
     width = vectorization.width
     loads = sum(max(access.itemsize * width, REGISTER_BYTES) for access in problem.bulk_loads)
-    weights = sum(max(bytes_of([op]) * width, REGISTER_BYTES) for op in problem.weights)
+    flow = problem.flow
+    along = (op for op in flow.ops if flow.is_plain_load(op) and flow.axes(op) >= flow.reduced)
+    alike = (op for op in along if flow.axes(op).isdisjoint(flow.carried))
+    weights = sum(max(bytes_of([op]) * width, REGISTER_BYTES) for op in alike)
     states = width * state_bytes_of(op for op in problem.flow.reductions if op.carried)
     address, predicate = 2, 1
     return _Registers(

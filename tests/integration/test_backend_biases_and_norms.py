@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 from support import DEVICE
-from support.backend import compiled, fresh_dynamo  # noqa: F401
+from support.backend import assert_like_eager, compiled, fresh_dynamo  # noqa: F401
 from torch import nn
 
 import fuser
-import fuser.frontend.torch_backend.compiler  # defines the ops that normalize
+from fuser.frontend.torch_backend import aten  # noqa: F401  (it defines the ops that normalize)
 
 
 def assert_trains_like_eager(model, x, dynamic=False):
@@ -105,3 +105,21 @@ def test_the_ops_that_normalize_also_run_in_torch(name, statistics, weights):
     shapes = (3, 4, 5), statistics, statistics, (weights,), (weights,)
     operands = [torch.randn(shape, device=DEVICE) for shape in shapes]
     torch.testing.assert_close(compiled(lambda *args: op(*args))(*operands), op(*operands))
+
+
+def modulated(x, shift, scale, bias):
+    return torch.layer_norm(x + bias, x.shape[-1:]) * (1 + scale) + shift
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_norm_that_each_sample_modulates(dynamic):
+    shapes = (3, 37, 24), (3, 1, 24), (3, 1, 24), (24,)
+    inputs = [torch.randn(shape, device=DEVICE) for shape in shapes]
+    assert_like_eager(modulated, inputs, compiled(modulated, dynamic))
+
+
+def test_the_gradient_of_a_modulated_norm_reads_its_operands_once():
+    shapes = (32, 256, 1024), (32, 1, 1024), (32, 1, 1024), (1024,)
+    inputs = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+    _, backward = fuser.report(modulated, *inputs).graphs
+    assert sum(each.fused_bytes for each in backward.regions) < 3.5 * inputs[0].nbytes
