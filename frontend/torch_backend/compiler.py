@@ -14,8 +14,7 @@ from torch import fx
 from fuser.frontend.torch_backend import aten, cache_keys, tracing_faults
 from fuser.frontend.torch_backend.aten.random import drawing_as_eager
 from fuser.frontend.torch_backend.aten_compiler import AtenCompiler
-from fuser.frontend.torch_backend.attention import fuse_attention
-from fuser.frontend.torch_backend.graphs.attention_calls import simplify_attention
+from fuser.frontend.torch_backend.attention import fuse_attention, prepare_attention
 from fuser.frontend.torch_backend.graphs.cse import merge_equal_nodes
 from fuser.frontend.torch_backend.input_views import InputViews
 from fuser.frontend.torch_backend.options import Options
@@ -48,7 +47,7 @@ def compile_for_dynamo(
     compiler, is_saved = Compiler(module, options), torch_caches.is_precompiling()
     if compiler.runs_as_captured:
         return torch_caches.serializable_module(module) if is_saved else module.forward
-    simplify_attention(module)
+    prepare_attention(module, options.matmul, options.eager_random)
     views = InputViews.taken_from(module)
     key = _cache_key(module, inputs, options)
     if not is_saved:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fuser.frontend.torch_backend import aten
-from fuser.frontend.torch_backend.graphs.nodes import is_item, op_name, value_of
+from fuser.frontend.torch_backend.graphs.nodes import STORED, is_item, op_name, value_of
 from fuser.frontend.torch_backend.overwrites import Overwrites
 from fuser.frontend.torch_backend.version_checks import VersionCheck
 from fuser.runtime.common import torch_private
@@ -52,6 +52,7 @@ def partition(
             and is_fusible(node)
             and op_name(node) not in _EXPENSIVE_OPS
             and not aten.is_matched_exactly(node)
+            and STORED not in node.meta
         )
 
     banned = overwrites.ban_recomputation(is_cheap)

@@ -42,3 +42,12 @@ def objection(inner: Sequence[int], columns: int, device: DeviceSpec) -> str | N
 def is_worth_it(batch: int, rows: int, length: int, device: DeviceSpec) -> bool:
     fills_device = 4 * batch * ceil_div(rows, SLAB) >= device.sms
     return min(rows, length) >= _MIN_LENGTH and (fills_device or length <= _LONG_WALK)
+
+
+def is_worth_it_without_softmax(
+    batch: int, rows: int, length: int, head_size: int, device: DeviceSpec
+) -> bool:
+    """Library products then lose only the traffic of the weights. The gradient walks each way."""
+    if head_size > HEAD_SIZES[1] // 2 or min(rows, length) < 2 * max(head_size, SLAB):
+        return False
+    return is_worth_it(batch, rows, length, device) and is_worth_it(batch, length, rows, device)

@@ -178,6 +178,20 @@ def test_flex_attention_gives_its_log_sum_exp_and_zeros_for_an_empty_row():
     assert not out[0, 0, 0].any()
 
 
+def test_flex_attention_adds_up_the_gradients_of_what_it_looks_up():
+    def attend(q, k, v, bias, scales, offsets):
+        def changed(score, batch, head, query, key):
+            return score * scales[head, query] + bias[key, query] + offsets[key]
+
+        return flex_attention(q, k, v, changed)
+
+    with flex_anywhere():
+        inputs = [*qkv(1, 2, 40, 16), randn(48, 40), randn(2, 40), randn(40)]
+        assert_fused_and_precise(attend, inputs)
+        report = fuser.report(attend, *(x.requires_grad_() for x in inputs))
+    assert "index" not in str(report)
+
+
 def test_flex_attention_warns_where_it_cannot_be_fused():
     inputs = [x.float() for x in qkv(1, 1, 32, 16)]
     blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 32, 32, DEVICE, 16)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from fuser.frontend.torch_backend.attention.patterns import operand
+from fuser.frontend.torch_backend.attention.nodes import operand
 from fuser.frontend.torch_backend.attention.writer import Writer
 from fuser.frontend.torch_backend.graphs.nodes import op_name
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -21,6 +21,7 @@ from torch import Tensor, fx
 
 from fuser.dialects.sched.chain_ops import STEP_UNIT
 from fuser.frontend.torch_backend.attention import ops
+from fuser.frontend.torch_backend.attention.lookups import RANK, without_lookups
 from fuser.frontend.torch_backend.attention.writer import laid_out_as, replace_call
 from fuser.frontend.torch_backend.graphs.nodes import (
     hint,
@@ -51,10 +52,13 @@ def fuse_flex_attention(module: fx.GraphModule, matmul: str) -> None:
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def _at_each_point(function: Callable[..., Tensor], takes_scores: bool, buffers: int) -> Any:
-    for axis in reversed(range(4)):
-        indices = (0 if each == axis else None for each in range(4))
-        dims = *[0] * takes_scores, *indices, *[None] * buffers
+def _at_each_point(
+    function: Callable[..., Tensor], takes_scores: bool, spread: Sequence[bool]
+) -> Any:
+    """`spread` says of each buffer whether it has the shape of the scores."""
+    for axis in reversed(range(RANK)):
+        indices = (0 if each == axis else None for each in range(RANK))
+        dims = *[0] * takes_scores, *indices, *(0 if each else None for each in spread)
         function = torch.vmap(function, in_dims=dims)
     return function
 
@@ -69,15 +73,17 @@ class _Scores:
     """Two lengths, four lists along the keys and four along the queries; last the size of a block
     and `mask_mod`."""
     scale: float
+    buffers: Sequence[Any]
     mask_buffers: Sequence[Any]
 
     def __post_init__(self) -> None:
         self.k = self.for_each_head(self.k)
         self.raw = self.products.scores(self.q, self.k) * self.scale
+        self.score_mod, self.lookups = without_lookups(self.score_mod, self.buffers, self.raw.shape)
         self._indices = [
             torch.arange(size, dtype=torch.int32, device=self.q.device) for size in self.raw.shape
         ]
-        mask_mod = _at_each_point(self.block_mask[-1], False, len(self.mask_buffers))
+        mask_mod = _at_each_point(self.block_mask[-1], False, [False] * len(self.mask_buffers))
         self.mask: Tensor = (
             mask_mod(*self._indices, *self.mask_buffers).bool().expand(self.raw.shape)
         )
@@ -86,10 +92,33 @@ class _Scores:
         (batch, heads, *_), (_, groups, *rest) = self.q.shape, x.shape
         return x[:, :, None].expand(batch, groups, heads // groups, *rest).flatten(1, 2)
 
-    def modified(self, raw: Tensor, *buffers: Any) -> Tensor:
-        score_mod = _at_each_point(self.score_mod, True, len(buffers))
-        result: Tensor = score_mod(raw, *self._indices, *buffers).to(raw.dtype)
+    def operand(self, position: int, dtype: torch.dtype | None = None) -> Any:
+        """A buffer, as `score_mod` takes it."""
+        buffer = self.buffers[position].to(dtype) if dtype else self.buffers[position]
+        lookup = self.lookups.get(position)
+        return lookup.view_of(buffer, self.raw.shape).expand_as(self.raw) if lookup else buffer
+
+    def modified(self, raw: Tensor, given: Mapping[int, Tensor]) -> Tensor:
+        """`given` replaces some of the operands."""
+        positions = range(len(self.buffers))
+        score_mod = _at_each_point(self.score_mod, True, [n in self.lookups for n in positions])
+        operands = (given[n] if n in given else self.operand(n) for n in positions)
+        result: Tensor = score_mod(raw, *self._indices, *operands).to(raw.dtype)
         return result
+
+    def gradient_of_buffer(self, position: int, grad: Tensor) -> Tensor:
+        """From that of its operand."""
+        if not (lookup := self.lookups.get(position)):
+            return grad
+        if self.products is not chains and self.q.dtype is torch.bfloat16:
+            if 3 not in lookup.axes:
+                grad = ops.row_sums(torch.where(self.allowed(False), grad, 0), self.q.shape[-1])
+            elif 2 not in lookup.axes:
+                turned = torch.where(self.allowed(True), grad, 0).mT
+                grad = ops.row_sums(turned, self.q.shape[-1]).mT
+        view = partial(lookup.view_of, shape=self.raw.shape)
+        small, pull_back = cast(Any, torch.func.vjp)(view, self.buffers[position].to(grad.dtype))
+        return pull_back(grad.sum_to_size(small.shape))[0]  # type: ignore[no-any-return]
 
     def allowed(self, by_keys: bool) -> Tensor:
         """The mask, with the lists for a walk along the queries if it is `by_keys`."""
@@ -125,8 +154,8 @@ def _forward(
     mask_buffers: Sequence[Any] = (),
 ) -> list[Tensor]:
     """The log-sum-exp and the maximum are to the base 2."""
-    scores = _Scores(products, q, k, score_mod, block_mask, scale, mask_buffers)
-    masked = torch.where(scores.allowed(False), scores.modified(scores.raw, *buffers), -math.inf)
+    scores = _Scores(products, q, k, score_mod, block_mask, scale, buffers, mask_buffers)
+    masked = torch.where(scores.allowed(False), scores.modified(scores.raw, {}), -math.inf)
     out, top, total = products.attend(masked, scores.for_each_head(v), None, True)
     top = top * ops.LOG2_E
     return [
@@ -154,14 +183,14 @@ def _backward(
     buffers: Sequence[Any] = (),
     mask_buffers: Sequence[Any] = (),
 ) -> list[Any]:
-    scores = _Scores(products, q, k, score_mod, block_mask, scale, mask_buffers)
+    scores = _Scores(products, q, k, score_mod, block_mask, scale, buffers, mask_buffers)
     learned = [n for n, example in enumerate(examples[3]) if example is not None]
 
     def modified(raw: Tensor, *own: Tensor) -> Tensor:
-        return scores.modified(raw, *(dict(enumerate(buffers)) | dict(zip(learned, own))).values())
+        return scores.modified(raw, dict(zip(learned, own)))
 
     changed, pull_back = cast(Any, torch.func.vjp)(
-        modified, scores.raw, *(buffers[n].to(scores.raw.dtype) for n in learned)
+        modified, scores.raw, *(scores.operand(n, scores.raw.dtype) for n in learned)
     )
     grad = torch.zeros_like(out) if grad is None else grad
     offset = (grad.to(changed.dtype) * out.to(changed.dtype)).sum(-1)
@@ -182,7 +211,7 @@ def _backward(
             for x, like in zip((q_grad, k_grad, v_grad), examples)
         ),
         [
-            None if like is None else laid_out_as(found[n], like)
+            None if like is None else laid_out_as(scores.gradient_of_buffer(n, found[n]), like)
             for n, like in enumerate(examples[3])
         ],
     ]

@@ -35,6 +35,14 @@ def objection(factors: Sequence[Tensor], head_sizes: Sequence[int], matmul: str)
     return worth.objection(inner, columns, device_spec_for(factors[0].device))
 
 
+def row_sums(weights: Tensor, width: int) -> Tensor:
+    """As a chain with ones, so that the weights are not stored. With the `width` of another chain,
+    it shares that one's kernel. Only bfloat16 has the range for any weights."""
+    ones = torch.ones(weights.shape[-1], width, dtype=torch.bfloat16, device=weights.device)
+    sums: Tensor = torch.ops.fuser.chain(weights, ones.expand(*weights.shape[:-2], -1, -1))
+    return sums[..., :1].float()
+
+
 def _sum_like(weights: Tensor, values: Tensor) -> Tensor:
     return values.new_empty((*weights.shape[:-1], values.shape[-1]))
 

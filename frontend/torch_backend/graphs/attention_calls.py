@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 from torch.nn.functional import scaled_dot_product_attention
 
 from fuser.frontend.torch_backend.graphs.constants import Constants
+from fuser.frontend.torch_backend.graphs.editing import keep_layout
 from fuser.frontend.torch_backend.graphs.nodes import example_of, hint, is_dense, op_name
 from fuser.runtime.common.torch_private import unset_fake_temporarily
 
@@ -38,11 +39,11 @@ def simplify_attention(module: fx.GraphModule) -> None:
     pattern_of = cache(lambda mask: _pattern(constants.value_of(mask)))
     # A program that chooses the kernel may have chosen one that cannot share heads.
     has_flash = torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
-    may_group = has_flash and not any("sdpa_kernel" in op_name(node) for node in graph.nodes)
+    may_group = has_flash and not chooses_kernels(graph)
     for call in calls:
         if not _has_strides(call) or constants.is_written(call):
             continue
-        before = dict(zip(_PARAMETERS, call.args)) | dict(call.kwargs)
+        before = arguments_of(call)
         arguments = dict(before)
         if before.get("attn_mask") is not None and not before.get("is_causal"):
             with unset_fake_temporarily():
@@ -53,8 +54,21 @@ def simplify_attention(module: fx.GraphModule) -> None:
             _share_heads(call, arguments, constants)
         if arguments != before:
             call.args, call.kwargs = (), arguments
-            _keep_layout(_end_of_views(call, constants))
+            restore_layout(call, constants)
     module.recompile()
+
+
+def arguments_of(call: fx.Node) -> Arguments:
+    return dict(zip(_PARAMETERS, call.args)) | dict(call.kwargs)
+
+
+def chooses_kernels(graph: fx.Graph) -> bool:
+    return any("sdpa_kernel" in op_name(node) for node in graph.nodes)
+
+
+def restore_layout(call: fx.Node, constants: Constants) -> None:
+    """Each kernel lays its result out in its own way."""
+    keep_layout(call if constants.is_written(call) else _end_of_views(call, constants))
 
 
 def _pattern(mask: torch.Tensor | None) -> Literal["full", "causal"] | None:
@@ -129,20 +143,6 @@ def _end_of_views(node: fx.Node, constants: Constants) -> fx.Node:
             break
         node = user
     return node
-
-
-def _keep_layout(node: fx.Node) -> None:
-    """Each kernel lays its result out in its own way, and the program may go on to `view` it."""
-    graph, strides, users = node.graph, example_of(node).stride(), list(node.users)
-    order = sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
-    # A method of a node without an example would keep the graph out of AOTAutograd's cache.
-    with graph.inserting_before(node.next):
-        ordered = graph.call_function(torch.permute, (node, order))
-        dense = graph.call_function(torch.ops.aten.contiguous.default, (ordered,))
-        result = graph.call_function(torch.permute, (dense, [*map(order.index, range(len(order)))]))
-    result.meta = dict(node.meta)
-    for user in users:
-        user.replace_input_with(node, result)
 
 
 def _has_strides(node: fx.Node) -> bool:

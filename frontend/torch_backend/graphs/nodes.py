@@ -15,6 +15,7 @@ from fuser.runtime.common.torch_private import OpOverload, schema_of, storage_ke
 from fuser.runtime.library.operators import FUNCTIONS
 
 FENCE = "fuser.fence"  # in the metadata of a node that was made one
+STORED = "fuser.stored"  # in that of a node which backward would have to store if it computed it
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _STREAM_SWITCHES = FUNCTIONS["stream.enter"], FUNCTIONS["stream.leave"]
 _UNKNOWN_SIZE = 1024  # stands for a size that depends on data, where bytes are only compared

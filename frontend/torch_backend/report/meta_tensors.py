@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from fuser.frontend.torch_backend.graphs.attention_calls import simplify_attention
+from fuser.frontend.torch_backend.attention import prepare_attention
 from fuser.runtime.common.torch_private import (
     cudnn_attention,
     efficient_attention,
@@ -27,18 +27,17 @@ from fuser.runtime.common.torch_private import (
 def without_meta(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
     """For a graph from Dynamo, which can still be run afterwards."""
     if not any(isinstance(each, Tensor) and each.is_meta for each in inputs):
-        simplify_attention(module)
+        prepare_attention(module, "auto", eager_random=False)
         return module, list(inputs)
     module = copy.deepcopy(module)
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            for node in part.graph.nodes:
-                _move_to_cpu(node)
-            if part is module:
-                simplify_attention(module)
-            for node in part.graph.nodes:
-                _run_as_on_a_gpu(node)
-            part.recompile()
+    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+    for node in (node for part in parts for node in part.graph.nodes):
+        _move_to_cpu(node)
+    prepare_attention(module, "auto", eager_random=False)
+    for part in parts:
+        for node in part.graph.nodes:
+            _run_as_on_a_gpu(node)
+        part.recompile()
     return module, [_fake(each) if isinstance(each, Tensor) else each for each in inputs]
 
 
