@@ -127,6 +127,7 @@ class Compiler(AtenCompiler):
         aten.spell_combiners(module)
         merge_equal_nodes(module.graph)
         aten.split_convolution_biases(module.graph)
+        aten.multiply_patches(module.graph)
         aten.stack_gradients(module.graph)
         aten.find_matrix_products(module.graph)
         aten.save_less_for_pooling(module.graph)

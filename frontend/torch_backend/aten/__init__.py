@@ -29,6 +29,7 @@ from fuser.frontend.torch_backend.aten.nodes import (
 )
 from fuser.frontend.torch_backend.aten.norm_saves import save_less_for_norms
 from fuser.frontend.torch_backend.aten.objections import fills_storage, objection
+from fuser.frontend.torch_backend.aten.patch_convolutions import multiply_patches
 from fuser.frontend.torch_backend.aten.pooling_saves import save_less_for_pooling
 from fuser.frontend.torch_backend.aten.random import define_op, share_random_keys
 from fuser.frontend.torch_backend.aten.residual_saves import save_less_of_residuals
@@ -46,6 +47,7 @@ __all__ = [
     "is_matched_exactly",
     "is_view",
     "keeping_ops_whole",
+    "multiply_patches",
     "objection",
     "producer_of",
     "save_less_for_norms",
