@@ -26,14 +26,20 @@ def training_step(compiler, model, loss_of, autocast):
     return Case(step)
 
 
-def language_model(compiler, name, shape, autocast=False, **config):
+def language_model(compiler, name, shape, autocast=False, is_padded=False, **config):
+    """With padding, the sequences fill from half of their rows to all of them."""
     import transformers  # it takes seconds to import, and few programs need it
 
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**config))
     ids = randint(model.config.vocab_size, *shape)
+    inputs = {"input_ids": ids, "labels": ids}
+    if is_padded:
+        batch, length = shape
+        lengths = torch.linspace(length / 2, length, batch, device=DEVICE)
+        inputs["attention_mask"] = (torch.arange(length, device=DEVICE) < lengths[:, None]).long()
     model = model if autocast else model.bfloat16()
-    return training_step(compiler, model, lambda run: run(input_ids=ids, labels=ids).loss, autocast)
+    return training_step(compiler, model, lambda run: run(**inputs).loss, autocast)
 
 
 def vision_model(compiler, name, batch):
@@ -48,7 +54,7 @@ def vision_model(compiler, name, batch):
 
 
 @program(full=(4, 1024, 6), tiny=(1, 4, 1))
-def qwen3(compiler, batch, length, layers):
+def qwen3(compiler, batch, length, layers, **options):
     return language_model(
         compiler,
         "Qwen3ForCausalLM",
@@ -60,6 +66,7 @@ def qwen3(compiler, batch, length, layers):
         num_key_value_heads=8,
         vocab_size=32000,
         use_cache=False,
+        **options,
     )
 
 
@@ -81,7 +88,7 @@ def qwen3_moe(compiler, batch, length, layers):
 
 
 @program(full=(16, 512, 6), tiny=(1, 4, 1))
-def bert(compiler, batch, length, layers):
+def bert(compiler, batch, length, layers, **options):
     return language_model(
         compiler,
         "BertForMaskedLM",
@@ -90,6 +97,7 @@ def bert(compiler, batch, length, layers):
         num_hidden_layers=layers,
         hidden_dropout_prob=0.0,
         attention_probs_dropout_prob=0.0,
+        **options,
     )
 
 
@@ -101,3 +109,13 @@ def vit(compiler, batch):
 @program(full=(64,))
 def resnet50(compiler, batch):
     return vision_model(compiler, "resnet50", batch)
+
+
+@program(full=(4, 1024, 6))
+def qwen3_padded(compiler, *sizes):
+    return qwen3(compiler, *sizes, is_padded=True)
+
+
+@program(full=(16, 512, 6))
+def bert_padded(compiler, *sizes):
+    return bert(compiler, *sizes, is_padded=True)
