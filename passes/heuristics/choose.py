@@ -5,6 +5,7 @@ from __future__ import annotations
 from xdsl.utils.exceptions import PassFailedException
 
 from fuser.passes.heuristics import columns, matvec, ordered, rows
+from fuser.passes.heuristics.crossed import sharing_sectors
 from fuser.passes.heuristics.inner_outer import inner_outer
 from fuser.passes.heuristics.nested import nested
 from fuser.passes.heuristics.pointwise import pointwise
@@ -40,7 +41,7 @@ def choose(problem: Problem) -> Choice:
     is_inner = problem.innermost in problem.reduced
     # Segmentation asked this in a trial. Its guards keep the kernel from sizes that want a cut.
     (rows if is_inner else columns).fills_device(problem)
-    return rows.rows(problem) if is_inner else columns.columns(problem)
+    return sharing_sectors(problem, rows.rows(problem)) if is_inner else columns.columns(problem)
 
 
 def reads_rows_again(problem: Problem) -> bool:

@@ -77,6 +77,13 @@ class Mma(NamedTuple):
     columns: Sequence[str] = ()
 
 
+class Weave(NamedTuple):
+    """Neighbouring threads take `lanes` points along an outer axis, or all, before they move on."""
+
+    axis: str
+    lanes: int | None
+
+
 @dataclass(frozen=True)
 class Dimension:
     """Axes, merged and split into `[rest, blocks, cluster, batch, unroll, threads, vector]`."""
@@ -99,6 +106,7 @@ class Dimension:
     """Swaps `unroll` and `threads`, so that a thread takes neighbouring vectors."""
     fragment: Sequence[Digit] = ()
     """Loops just outside the vector, from the innermost. With them, `threads` counts warps."""
+    weave: Weave | None = None
 
     @property
     def width(self) -> int:
@@ -226,8 +234,12 @@ class ScheduleWriter:
         """The loops of `dimension`, from the outermost."""
         if not dimension.axes:
             return []
-        stem = loop = self.merge(dimension.axes)
         loops: list[tuple[str, Binding]] = []
+        if dimension.weave:
+            stem, loops = self._woven(dimension, dimension.weave)
+        else:
+            stem = self.merge(dimension.axes)
+        loop = stem
         phase = dimension.vectorization.phase
         if phase is not None:
             vectors, vector = self.name(f"{stem}_vecs"), self.name(f"{stem}_vector")
@@ -243,7 +255,11 @@ class ScheduleWriter:
             _Level(dimension.unroll, Binding.UNROLL, "runs" if dimension.is_blocked else "tiles"),
         ]
         levels = [
-            _Level(dimension.width if phase is None else 1, Binding.VECTOR, "vecs"),
+            _Level(
+                1 if phase is not None or dimension.weave else dimension.width,
+                Binding.VECTOR,
+                "vecs",
+            ),
             *(_Level(size, how, f"by_{name}", name) for name, size, how in dimension.fragment),
             *(reversed(in_block) if dimension.is_blocked else in_block),
             _Level(dimension.batch, Binding.SERIAL, "batches"),
@@ -262,6 +278,21 @@ class ScheduleWriter:
             self.digits[outermost.digit] = loop
             self.steps.append(BoundOp.of(loop=loop, to=outermost.factor))
         return [(loop, dimension.rest or outermost.binding), *loops]
+
+    def _woven(self, dimension: Dimension, weave: Weave) -> tuple[str, list[tuple[str, Binding]]]:
+        """The loop over the vectors of `dimension`, and the one within a vector if it has any."""
+        (*others, last), vector = dimension.axes, []
+        if dimension.width > 1:
+            last, within = self.split(last, dimension.width, f"{last}_vecs", f"{last}_vector")
+            vector = [(within, Binding.VECTOR)]
+        axis = low = weave.axis
+        outer = [each for each in others if each != axis]
+        if weave.lanes:
+            high, low = self.split(axis, weave.lanes, f"{axis}_high", f"{axis}_low")
+            outer.append(high)
+        merged = self.name("".join(dimension.axes))
+        self.steps.append(MergeOp.of(loops=(*outer, last, low), into=merged))
+        return merged, vector
 
 
 def ladder(limit: int) -> list[int]:
