@@ -59,6 +59,12 @@ class Inputs:
             "i": lambda: randint(columns, (rows, columns)),
             "e": lambda: randint(columns, (rows, 8)),
             "E": lambda: randn(rows, 8),
+            "g": lambda: randn(rows * 256),
+            "G": lambda: randint(rows * 256, (rows * columns,)),
+            "H": lambda: randint(rows * 256, (rows * columns,)) * randint(2, (rows * columns,)),
+            "V": lambda: randint(columns, (rows * columns,)),
+            "o": lambda: randn(rows * 64, 32),
+            "O": lambda: randint(rows * 64, (rows * 64,)),
             "u": lambda: torch.randperm(rows, device=DEVICE),
         }
         return [makers[letter]() for letter in spelling]
@@ -94,7 +100,7 @@ CASES = {
     "embedding": ("xr xh sR", lambda x, index: F.embedding(index, x)),
     "gather": ("xi xe", lambda x, index: x.gather(1, index)),
     "take": ("xi", lambda x, index: x.take(index)),
-    "index_add": ("xxr xxh ssR", lambda x, u, index: x.index_add(0, index, u)),
+    "index_add": ("xxr xxh ssR ooO vfV gfG gfH", lambda x, u, index: x.index_add(0, index, u)),
     "index_put_add": ("xxr ssR", lambda x, u, index: x.index_put((index,), u, accumulate=True)),
     "index_copy": ("xxu", lambda x, u, index: x.index_copy(0, index, u)),
     "index_fill": ("xr", lambda x, index: x.index_fill(0, index, 2)),
@@ -103,6 +109,7 @@ CASES = {
     "scatter_add_rows": ("xxr ssR", lambda x, u, index: x.scatter_add(0, by_rows(index, u), u)),
     "scatter_amax": ("ssR", lambda x, u, i: x.scatter_reduce(0, by_rows(i, u), u, "amax")),
     "scatter_mean": ("ssR", lambda x, u, i: x.scatter_reduce(0, by_rows(i, u), u, "mean")),
+    "histc": ("f", lambda x: x.detach().histc(256, -4, 4)),
     "max_pool2d": ("n l", lambda x: F.max_pool2d(x, 3, 2, 1)),
     "max_pool2d_2": ("n l", lambda x: F.max_pool2d(x, 2)),
     "max_pool2d_5": ("n l", lambda x: F.max_pool2d(x, 5, 1, 2)),
@@ -168,7 +175,7 @@ CASES = {
     "nll_loss": ("xy", F.nll_loss),
     "mse_loss": ("xx", F.mse_loss),
     "huber_loss": ("xx", F.huber_loss),
-    "soft_margin_loss": ("xx", F.soft_margin_loss),
+    "soft_margin_loss": ("xx", lambda x, y: F.soft_margin_loss(x, y.detach())),
     "binary_cross_entropy": ("pp", F.binary_cross_entropy),
     "binary_cross_entropy_with_logits": ("xp", F.binary_cross_entropy_with_logits),
     **{
