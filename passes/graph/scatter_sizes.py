@@ -10,19 +10,14 @@ from fuser.passes.analysis.facts import Facts
 from fuser.passes.heuristics.bins import longest_binned_row
 
 REDUCTIONS = {op.KIND: op for op in (ops.SumOp, ops.ProdOp, ops.MaxOp, ops.MinOp)}
-MIN_LONG_SLICE = 16
-"""Sorting an index takes about as long as moving a slice of this many elements."""
 SPARSE = 4
 """A scatter leaves most of its destination alone if that is this many times larger."""
+# Sorting an index takes about as long as moving a slice of this many elements.
+_MIN_LONG_SLICE = 16
 # Comparing an index with this many others takes about as long as a scattered write.
 _FEW_INDICES = 128
 _VERY_SPARSE = 32
 _MIN_SPARSE_SIZE = 512  # A shorter row is cheap to visit, and then fuses with its readers.
-
-
-def are_few_indices(count: int, size: int) -> bool:
-    """Whether comparing the indices with each other beats visiting their whole dimension."""
-    return count <= _FEW_INDICES and size >= max(_MIN_SPARSE_SIZE, _VERY_SPARSE * count)
 
 
 class ScatterSizes:
@@ -34,8 +29,8 @@ class ScatterSizes:
         self.columns = [d for d, extent in enumerate(index.shape) if extent == 1 and d != dim]
         self._slice = update.count([d for d in self.columns if d > dim])
 
-    def has_short_slices(self) -> bool:
-        return not self._facts.reaches(self._slice, MIN_LONG_SLICE)
+    def has_short_slices(self, below: int = _MIN_LONG_SLICE) -> bool:
+        return not self._facts.reaches(self._slice, below)
 
     def is_sparse(self, ratio: int = SPARSE) -> bool:
         reaches = self._facts.reaches

@@ -52,8 +52,8 @@ from fuser.passes.graph.scatter_sizes import (
 from fuser.passes.heuristics.bins import longest_binned_row
 from fuser.passes.heuristics.tiling import powers_of_two
 
-MAX_UNROLLED = 8
-"""With this few indices for each row of the result, the comparisons are pointwise work."""
+# With this few indices for each row of the result, the comparisons are pointwise work.
+_MAX_UNROLLED = 8
 # The device makes this many comparisons for each of its threads in the time of a short sort, and
 # this many for each index in the time of a long one.
 _COMPARISONS_PER_THREAD = 64
@@ -67,6 +67,8 @@ _MIN_BINS = 8  # With fewer, the threads of a warp would wait for each other at 
 _CHUNK_PER_BIN, _MIN_BINNED_CHUNK = 4, 2048
 # The tables of a fixed-point sum then stay in the L2 cache. Beyond that, a sort is quicker.
 _CACHED_PLACES_PER_SM = 20_000
+# Sorting one of many indices takes less time than two atomics for each of this many elements.
+_MIN_SORTED_SLICE = 8
 _LONGEST = 2**62
 
 
@@ -118,35 +120,43 @@ class _Scatter:
     def expanded(self) -> Value:
         facts, sizes, count = self._facts, self._sizes, self._count.constant
         dtype, threads = self._initial.dtype, facts.device.sms * facts.device.sm_threads
-        comparisons = self._update.count(range(self._update.rank)) * self._size
+        comparisons = product(self._update.shape) * self._size
         is_quick = not facts.reaches(comparisons, threads * _COMPARISONS_PER_THREAD)
         if not is_quick and sizes.has_few_indices():
             return self._among_few_indices()
-        if count is not None and count <= MAX_UNROLLED:
+        if count is not None and count <= _MAX_UNROLLED:
             return self._by_unrolled_comparisons(count)
         if is_quick:
             return self._by_comparisons()
         can_bin = self._kind in BIN_KINDS and dtype in BIN_DTYPES and sizes.has_short_slices()
         if can_bin and facts.holds(at_most(_MIN_BINS, self._size)) and sizes.fits_bins(dtype):
             return self._by_bins()
-        if not facts.reaches(
-            self._size * self._update.count(self._columns), _COMPARISONS_PER_INDEX
-        ):
+        results = self._size * self._update.count(self._columns)
+        if not facts.reaches(results, _COMPARISONS_PER_INDEX):
             return self._by_comparisons()
         if not sizes.has_short_slices() or not facts.holds(at_most(self._count, MAX_TERMS)):
             return self._by_sorting()
         if is_atomic(self._kind, dtype):
             return scatter(self._initial, self._update, self._index, self._dim, self._kind)
-        is_sparse = sizes.is_sparse()
-        places = product((self._update if is_sparse else self._initial).shape)
-        is_cached = not facts.reaches(places, facts.device.sms * _CACHED_PLACES_PER_SM)
-        if is_sparse and is_cached:
+        if sizes.is_sparse() and self._is_cached(self._update):
             return self._among_indices()
-        if is_cached and (self._kind, dtype) == ("sum", DType.f32):
-            terms = facts.bucket(self._count, powers_of_two(MAX_TERMS + 1)) or MAX_TERMS
-            totals = fixed_point_sum(self._update, self._index, self._dim, self._size, terms)
-            return self._combined(self._initial, totals)
+        is_narrow = sizes.has_short_slices(_MIN_SORTED_SLICE) or self._is_cached(self._update)
+        if (
+            (self._kind, dtype) == ("sum", DType.f32)
+            and is_narrow
+            and self._is_cached(self._initial)
+        ):
+            return self._by_fixed_point()
         return self._by_sorting()
+
+    def _is_cached(self, x: Value) -> bool:
+        most = self._facts.device.sms * _CACHED_PLACES_PER_SM
+        return not self._facts.reaches(product(x.shape), most)
+
+    def _by_fixed_point(self) -> Value:
+        terms = self._facts.bucket(self._count, powers_of_two(MAX_TERMS + 1)) or MAX_TERMS
+        totals = fixed_point_sum(self._update, self._index, self._dim, self._size, terms)
+        return self._combined(self._initial, totals)
 
     def _among_few_indices(self) -> Value:
         index = self._index
