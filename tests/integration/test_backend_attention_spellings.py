@@ -18,7 +18,8 @@ from support.backend import compiled, fresh_dynamo  # noqa: F401
 from support.products import needs_wgmma
 
 import fuser
-from fuser.frontend.torch_backend.attention import block_lists
+from fuser.frontend.torch_backend import cache_keys
+from fuser.frontend.torch_backend.attention import block_lists, prepare_attention
 
 pytestmark = needs_wgmma
 
@@ -211,3 +212,19 @@ def test_a_length_that_depends_on_data_stays_unfused():
 
     inputs = randn(2, 40, 16), randn(2, 40, 16), torch.arange(40, device=DEVICE) % 2 == 0
     torch.testing.assert_close(compiled(attend)(*inputs), attend(*inputs), atol=0.1, rtol=0.05)
+
+
+def test_a_graph_with_rewritten_attention_can_be_cached():
+    def attend(q, k, v, is_seen):
+        x = F.scaled_dot_product_attention(q, k, v, is_seen).transpose(1, 2).flatten(2)
+        return by_hand(x @ x.mT).sum(0)
+
+    def backend(module, examples):
+        prepare_attention(module, "auto", eager_random=False)
+        assert "scaled_dot" not in str([node.target for node in module.graph.nodes])
+        assert cache_keys.objection(module, examples) is None
+        return module.forward
+
+    inputs = *(randn(1, 2, 40, 16) for _ in range(3)), randn(40, 40) > 0
+    actual = torch.compile(attend, backend=backend, fullgraph=True)(*inputs)
+    torch.testing.assert_close(actual, attend(*inputs), atol=0.1, rtol=0.1)

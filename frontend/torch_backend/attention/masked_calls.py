@@ -121,4 +121,6 @@ def _written_out(call: fx.Node) -> fx.Node:
     weights = add(SAFE_SOFTMAX, scores, -1)
     if probability := given.get("dropout_p"):
         weights = add(torch.dropout, weights, probability, True)
-    return add(torch.matmul, weights, v)
+    result = add(torch.matmul, weights, v)
+    result.meta = dict(call.meta)  # Without an example, its methods could not be cached.
+    return result
