@@ -13,7 +13,7 @@ from typing import cast
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fuser.dialects.common.expr import ONE, ZERO, Expr, at_most, symbol
+from fuser.dialects.common.expr import ONE, ZERO, Expr, at_most, product, symbol
 from fuser.dialects.common.locations import inherit
 from fuser.dialects.common.tensor import ALIGNMENT, Tensor, tensor
 from fuser.dialects.fusion.attention import TensorCoreOp, WeightedSumOp
@@ -112,7 +112,8 @@ def _is_read_in_rows(table: SSAValue, layouts: Layouts, facts: Facts) -> bool:
     """A lookup by the distance of a key reads no matrix, but buckets of it take a logarithm."""
     source = views_of(table)[1]
     if isinstance(source.owner, GatherOp):
-        places = set(_matrices_under(source.owner.index))
+        least = facts.estimate(product(tensor(table).shape[-2:]))
+        places = set(_matrices_under(source.owner.index, least, facts))
         if not all(isinstance(each.owner, PointwiseOp | ViewOp) for each in places):
             return False
         is_dear = any(tensor(each).dtype.is_float for each in places)
@@ -121,13 +122,13 @@ def _is_read_in_rows(table: SSAValue, layouts: Layouts, facts: Facts) -> bool:
     return any(strides.get(symbol(name)) == 1 for name in _names_for(table)[-2:])
 
 
-def _matrices_under(value: SSAValue) -> Iterator[SSAValue]:
-    """Itself, and those that it is computed from."""
-    if sum(size != 1 for size in tensor(value).stored_shape) >= 2:
+def _matrices_under(value: SSAValue, least: int, facts: Facts) -> Iterator[SSAValue]:
+    """Itself, and those that it is computed from. A matrix may be flat, so its size counts."""
+    if facts.estimate(product(tensor(value).stored_shape)) >= least:
         yield value
         if isinstance(op := value.owner, PointwiseOp | ViewOp):
             for operand in op.operands:
-                yield from _matrices_under(operand)
+                yield from _matrices_under(operand, least, facts)
 
 
 def _names_for(value: SSAValue) -> list[str]:

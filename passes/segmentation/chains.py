@@ -17,7 +17,6 @@ from fuser.dialects.fusion.ops import (
     PointwiseOp,
     ViewOp,
 )
-from fuser.passes.chains.lookups import shared_lookups
 from fuser.passes.chains.worth import MAX_SCORES
 from fuser.passes.graph.factors import views_of
 from fuser.passes.segmentation.graph import RootedGraph
@@ -39,7 +38,6 @@ def root_chains(graph: RootedGraph) -> set[Operation]:
         _root_stored_scores(graph)
     for op in products:
         if isinstance(op, WeightedSumOp):
-            graph.roots.update(shared_lookups(graph.body([op]), graph.facts))
             own |= _middle(graph, op)
     return own
 

@@ -23,7 +23,6 @@ from fuser.dialects.sched.dataflow import producer
 from fuser.dialects.sched.kernel import KernelOp
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.chains import schedule as chains
-from fuser.passes.chains.lookups import shared_lookups
 from fuser.passes.chains.worth import MAX_SCORES
 from fuser.passes.graph.layouts import Layouts
 from fuser.passes.graph.written_memory import first_version
@@ -187,8 +186,6 @@ class RootedGraph:
         boundaries = {op for op in segment.ops if isinstance(op, BoundaryOp)}
         if any(operand.owner in boundaries for op in segment.ops for operand in op.operands):
             return "a boundary was asked for"
-        if any(shared_lookups(segment.ops, self.facts)):
-            return "each matrix of attention would repeat a lookup"
         layouts = {position: segment.inputs[old] for position, old in overwritten.items()}
         outputs = [(v, layouts.get(n, stored)) for n, (v, stored) in enumerate(segment.outputs)]
         try:

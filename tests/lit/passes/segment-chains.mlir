@@ -3,7 +3,7 @@
 
 // A bias that all 64 samples look up is stored once.
 // CHECK-LABEL: @shared_lookup
-// CHECK-NEXT:    %[[BIAS:.*]] = fusion.call @segment0 %table, %places : bf16[4096]
+// CHECK-NEXT:    %[[BIAS:.*]] = fusion.call @segment0 %table, %places : bf16[64, 64]
 // CHECK-NEXT:    fusion.call @segment1 %q, %k, %[[BIAS]], %v
 fusion.func @shared_lookup(%q: bf16[64, 64, 32], %k: bf16[64, 64, 32], %v: bf16[64, 64, 32], %table: bf16[225], %places: i64[4096]) -> (bf16[64, 64, 32]) {
   %s = fusion.scores %q, %k : f32[64, 64, 64]
