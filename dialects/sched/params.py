@@ -38,6 +38,7 @@ SETTINGS: dict[str, range | tuple[Value, ...]] = {
     "tile_rows": (64, 128, 192, 256),
     "tile_columns": range(16, 385, 16),
     "teams": (1, 2),
+    "swap_sides": (0, 1),
     "cluster_rows": (1, 2),
     "cluster_columns": (1, 2),
     "split_k": range(1, MAX_SPLIT_K + 1),

@@ -1,15 +1,10 @@
-"""Keeps TMA inside a factor, where the last tile reaches past the edge of the result.
-
-TMA is slow to fill rows with zeros, and in a product of one wave the slowest tile decides. Nothing
-needs those zeros, since their results are dropped. So such a factor moves in small boxes, and those
-that lie past the edge are taken from inside.
-"""
+"""Finds the factors whose last tile reaches past the edge of the result."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from fuser.dialects import ptx, tile
+from fuser.dialects import tile
 from fuser.dialects.common.expr import as_expr
 from fuser.dialects.sched.groups import group_of
 from fuser.dialects.sched.kernel import KernelOp
@@ -18,17 +13,17 @@ from fuser.dialects.sched.schedule import Binding
 from fuser.dialects.sched.tensor_cores import BlockTile
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.tensor_maps import StridedView
-
-_SWIZZLE_ROWS = ptx.SWIZZLE_BYTES // ptx.ROW_BYTES
-# Each box takes an instruction, so the last one inside may have this many empty rows.
-_EMPTY_ROWS = 16
+from fuser.passes.products.boxes import can_move_back
 
 
 class Edge(NamedTuple):
+    axis: str
     side: str
     """That of the factor's tile, as `tile.load` names it."""
     size: int | None
     """The length that the factor is expected to have there, unless that keeps changing."""
+    moves_back: bool
+    """Whether the last tile starts earlier, and so overlaps the one before it."""
 
 
 def edge_of(
@@ -41,14 +36,6 @@ def edge_of(
     if (group and group.axis == axis) or facts.known.quotient(size, as_expr(span)) is not None:
         return None
     expected = None if facts.varies(size) else facts.estimate(size)
-    return Edge(tile.SIDES[view.axes.index(axis)], expected)
-
-
-def box_rows(rows: int, edge: Edge | None) -> int:
-    """How many of a tile's `rows` TMA should move at a time."""
-    boxes = [box for box in range(_SWIZZLE_ROWS, ptx.MAX_BOX + 1, _SWIZZLE_ROWS) if rows % box == 0]
-    if not edge or edge.side != "rows":
-        return max(boxes)
-    return max(
-        box for box in boxes if (box // 2 if edge.size is None else -edge.size % box) <= _EMPTY_ROWS
-    )
+    side, is_long = tile.SIDES[view.axes.index(axis)], facts.estimate(size) > span
+    is_free = can_move_back(kernel.dataflow(), axis == block.row_axis, block.row_axis)
+    return Edge(axis, side, expected, moves_back=is_free and is_long and side == "rows")

@@ -26,11 +26,13 @@ from fuser.dialects import ptx, tile
 from fuser.dialects.common.dtypes import DType
 from fuser.dialects.common.expr import (
     ZERO,
+    Condition,
     Expr,
     as_expr,
     at_most,
     delinearize,
     less,
+    maximum,
     minimum,
     product,
     symbol,
@@ -41,7 +43,7 @@ from fuser.dialects.fusion.ops import CastOp
 from fuser.dialects.sched.body import ContractOp, LoadOp, StoreOp
 from fuser.dialects.sched.device import WARP
 from fuser.dialects.sched.kernel import KernelOp
-from fuser.dialects.sched.nest import Loop, Piece, count, position
+from fuser.dialects.sched.nest import Limit, Loop, Piece, count, position
 from fuser.dialects.sched.partners import LANE_COLUMNS, PartnerOp
 from fuser.dialects.sched.placement import PlaceOp
 from fuser.dialects.sched.prologues import tiles_of
@@ -60,12 +62,13 @@ from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.accesses import zero
 from fuser.lowering.kernel.columns import ColumnFold
 from fuser.lowering.kernel.context import Held, producers_of
-from fuser.lowering.kernel.edges import Edge, box_rows, edge_of
+from fuser.lowering.kernel.edges import Edge, edge_of
 from fuser.lowering.kernel.kernel import KernelLowering, LoweredKernel
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.tensor_maps import NotStrided, StridedView, stored_view, strided_view
+from fuser.passes.products.boxes import box_rows
 
 _PAIR = 2
 
@@ -95,6 +98,8 @@ class ProductLowering(KernelLowering):
         self._maps: dict[Operation, SSAValue] = {}
         self._rings: dict[Operation, SSAValue] = {}
         self._unmasked = self._clamped(self._body)
+        self._own_starts: dict[str, Expr] = {}
+        """Where the present tile's own part starts, on each side along which it can move back."""
 
     def _strided_views(self, kernel: KernelOp, facts: Facts) -> dict[Operation, StridedView]:
         rows, columns, flow = self._tile.row_axis, self._tile.column_axis, kernel.dataflow()
@@ -153,6 +158,8 @@ class ProductLowering(KernelLowering):
         grid, tiles = self._grid()
         resident = self._persist.blocks.data // count(self._cluster)
         with self._each_tile(grid, resident) as turn:
+            for axis in dict.fromkeys(k.axis for k in self._edges.values() if k.moves_back):
+                self._move_last_tile_back(axis)
             held: Held = dict(self._arguments)
             loads = (op for op in flow.ops if isinstance(op, LoadOp))
             early = [op.result for op in loads if self._is_in(Memory.REGISTERS, op)]
@@ -167,6 +174,26 @@ class ProductLowering(KernelLowering):
                 self._finish_reductions(held, turn)
         out.op(gpu.ReturnOp)
         return self._finish(minimum(tiles, resident) * count(self._cluster))
+
+    def _move_last_tile_back(self, axis: str) -> None:
+        """By whole fragments, so that a warp stores all of one or nothing."""
+        body, block, length, axes = (
+            self._body,
+            self._tile,
+            self._kernel.axes[axis],
+            frozenset([axis]),
+        )
+        is_down = axis == block.row_axis
+        step, span = (tile.FRAGMENT_ROWS, block.rows) if is_down else (block.panel, block.columns)
+        span *= count(loop for loop in self._cluster if axis in loop.axes)
+        within = body.index[axis].substitute({k.name: ZERO for k in body.bound_to(Binding.GRID)})
+        own = self._own_starts[axis] = body.index[axis] - within
+        last = maximum(length.ceil_div(step) - span // step, 0)
+        place = self._named(self._out.index(minimum(own // step, last)), last + 1) * step + within
+        limits = [limit for limit in body.limits if limit.axes != axes]
+        limits += Limit(axes, at_most(own, place)), Limit(axes, less(place, length))
+        self._body = Piece(body.loops, {**body.index, axis: place}, tuple(limits))
+        self._pieces, self._unmasked = [self._body], self._clamped(self._body)
 
     def _begin(self) -> None:
         out = self._out
@@ -233,7 +260,9 @@ class ProductLowering(KernelLowering):
         for op, view in self._views.items():
             assert isinstance(op, LoadOp | StoreOp)
             _, rows, width = self._shape_of(op)
-            rows = box_rows(rows // self._senders(op), self._edges.get(op))
+            edge = self._edges.get(op)
+            size = edge.size if edge and edge.side == "rows" and not edge.moves_back else 0
+            rows = box_rows(rows // self._senders(op), size)
             box = width, rows, *[1] * (len(view.axes) - 2)
             layout = map(out.index, (view.offset, *view.sizes, *view.strides))
             memory = self._arguments[op.buffer]
@@ -282,10 +311,13 @@ class ProductLowering(KernelLowering):
         is_same = not any(loop.axes & self._flow.domain[op] for loop in self._cluster)
         return count(self._cluster) if is_same else 1
 
-    def _coordinates(self, op: Operation, within: Mapping[str, Expr]) -> list[SSAValue]:
+    def _tile_origin(self) -> Mapping[str, Expr]:
+        """That of the block's present tile."""
         inside = self._body.bound_to(Binding.THREAD, Binding.UNROLL, Binding.VECTOR)
-        origin = self._body.substitute({loop.name: ZERO for loop in inside}).index
-        view = self._views[op]
+        return self._body.substitute({loop.name: ZERO for loop in inside}).index
+
+    def _coordinates(self, op: Operation, within: Mapping[str, Expr]) -> list[SSAValue]:
+        origin, view = self._tile_origin(), self._views[op]
         place = {
             a: origin.get(a, ZERO) + within.get(a, ZERO) for a in (*origin, *within, *view.axes)
         }
@@ -303,7 +335,7 @@ class ProductLowering(KernelLowering):
             load = tile.LoadOp.get(
                 *(self._rings[op], self._maps[op], *coordinates[op]),
                 multicast=self._senders(op) > 1,
-                ragged=self._edges[op].side if op in self._edges else None,
+                ragged=edge.side if (edge := self._edges.get(op)) and not edge.moves_back else None,
                 gives=[tile.tile_type(element, *self._shape_of(op))],
             )
             with out.at(op):
@@ -531,13 +563,18 @@ class ProductLowering(KernelLowering):
                 store = tile.StoreOp.get(
                     *operands, depth=place.depth, warps=warps, transposed=turned
                 )
-                with out.at(op):
+                with out.at(op), out.when(out.test(self._owns(within))):
                     out.append(store)
         if masked:
             piece = self._within_fragment(self._body)
             for op in flow.reductions:
                 self._context.accumulators[op, piece] = self._context.accumulators[op, self._body]
             Sweep(self._context, piece, flow.space, held).run(masked, {})
+
+    def _owns(self, within: Mapping[str, Expr]) -> list[Condition]:
+        """Whether the fragment at this place within the tile is its own to store."""
+        origin, starts = self._tile_origin(), self._own_starts.items()
+        return [at_most(start, origin[axis] + within[axis]) for axis, start in starts]
 
     def _whole_fragment(self, piece: Piece, value: SSAValue, held: Held) -> Tile:
         """Computes `value` at each point of the fragment, even if it is the same at several."""

@@ -10,7 +10,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from fuser.dialects.common.integers import ceil_div, round_up
 from fuser.dialects.sched.params import MAX_SPLIT_K, Settings, Value
-from fuser.dialects.sched.tensor_cores import NARROWEST_PANEL, step_of
+from fuser.dialects.sched.tensor_cores import NARROWEST_PANEL, PANEL, step_of
 from fuser.passes.products.cost import count_tiles, estimates_of
 from fuser.passes.products.problem import ProductProblem, Unsuited
 from fuser.passes.products.tiling import Shape, Tiling
@@ -66,6 +66,9 @@ def ranked(problem: ProductProblem) -> list[Tiling]:
         for each in (shape, *_narrowed(problem, shape, parts))
     )
     tilings = [Tiling(problem.split(parts), shape) for parts, shape in candidates]
+    if swapped := problem.swapped:
+        narrow = dict.fromkeys(each for shape in shapes() for each in _narrowed(swapped, shape, 1))
+        tilings += [Tiling(swapped, shape) for shape in narrow if shape.columns % PANEL]
     if all(tiling.objection for tiling in tilings):
         if problem.against_epilogue:
             raise Unsuited(problem.against_epilogue)
@@ -108,7 +111,14 @@ def _mean_time(tiling: Tiling) -> float:
 
 def settings_of(tiling: Tiling) -> dict[str, Value]:
     found = {name: getattr(tiling.shape, field) for name, field in _SHAPE_SETTINGS.items()}
-    return {**found, "split_k": tiling.problem.parts, "start_early": int(tiling.starts_early)}
+    found |= {"split_k": tiling.problem.parts, "swap_sides": int(tiling.problem.is_swapped)}
+    return {**found, "start_early": int(tiling.starts_early)}
+
+
+def _swapped(problem: ProductProblem) -> ProductProblem:
+    if not problem.swapped:
+        raise PassFailedException("swap_sides is for a product whose right factor is transposed")
+    return problem.swapped
 
 
 def choose(problem: ProductProblem, edits: Settings) -> Tiling:
@@ -120,13 +130,17 @@ def choose(problem: ProductProblem, edits: Settings) -> Tiling:
             f"{unfit[0]} means nothing for this {SCHEDULER} kernel; it has {', '.join(known)}"
         )
     fields = {field: int(edits[name]) for name, field in _SHAPE_SETTINGS.items() if name in edits}
+    if edits.keys() - {"start_early"}:  # they speak of the product as it is, unless they swap it
+        problem = _swapped(problem) if edits.get("swap_sides") else problem
+        candidates = [each for each in candidates if each.problem.is_swapped == problem.is_swapped]
+        candidates = candidates or [Tiling(problem, next(shapes()))]
     agreeing = [each for each in candidates if replace(each.shape, **fields) == each.shape]
     alike = (each for each in agreeing if each.problem.parts == edits.get("split_k"))
     best = next(alike, (agreeing or candidates)[0])
     shape, parts = replace(best.shape, **fields), int(edits.get("split_k", best.problem.parts))
     starts_early = bool(edits.get("start_early", known["start_early"]))
     try:
-        tiling = Tiling(problem.split(parts), shape, starts_early)
+        tiling = Tiling((best.problem.whole or best.problem).split(parts), shape, starts_early)
     except Unsuited as reason:
         raise PassFailedException(f"the sums cannot have {parts} parts: {reason}") from None
     if tiling.objection:

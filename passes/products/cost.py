@@ -16,9 +16,11 @@ from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.prologues import prologue_of
-from fuser.dialects.sched.tensor_cores import SLAB, step_of
+from fuser.dialects.sched.tensor_cores import PANEL, SLAB, step_of
+from fuser.dialects.tile import FRAGMENT_ROWS
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.instructions import instructions_of
+from fuser.passes.products.boxes import INSTRUCTION_ROWS, box_rows, can_move_back, overhead
 from fuser.passes.products.calls import LibraryProduct
 from fuser.passes.products.outline import Candidate
 from fuser.passes.products.problem import ProductProblem
@@ -34,8 +36,8 @@ class Rates:
     An *area* is 1,024 elements of a tile, and a *step* is 128 bytes along K.
     """
 
-    launch: float = 2.0
-    cluster_launch: float = 0.37
+    launch: float = 2.3
+    cluster_launch: float = 0.27
     # What one multiprocessor takes if nothing else holds it up.
     area_step: float = 0.0197
     precise_step: float = 1.2
@@ -45,12 +47,13 @@ class Rates:
     """These two are in products of a square tile, for each element of a computed factor."""
     least_step: float = 0.101
     least_cluster_step: float = 0.143
-    round_trip: float = 1.19
+    round_trip: float = 1.15
     """From the release of a stage until it is full again."""
-    loaded_kib: float = 0.0087
-    multicast_kib: float = 0.00166
+    loaded_kib: float = 0.00572
+    overhead_row: float = 0.000664
+    multicast_kib: float = 0.00183
     """What a KiB takes beyond that, if the blocks of a cluster share it."""
-    cached_kib: float = 0.00753
+    cached_kib: float = 0.00716
     """What L2 takes for a KiB, if all multiprocessors ask for one."""
     tile: float = 0.266
     area_instruction: float = 0.00233
@@ -65,8 +68,8 @@ class Rates:
     area_instruction_energy: float = 0.00351
     moved_kib_energy: float = 0.0225
     megabyte: float = 0.35
-    finishing: float = 1.53
-    finished_megabyte: float = 0.228
+    finishing: float = 1.34
+    finished_megabyte: float = 0.206
     # In instructions for each element.
     aligned_load: float = 19.2
     column_fold: float = 5.0
@@ -171,8 +174,9 @@ class Estimate:
         least = max(least, rates.round_trip / self._tiling.depth)
         busy = self._tiles / round_up(self._tiles, self._problem.device.sms)
         products = 0.0
-        for steps, count, size, asked in self._loops:
+        for (steps, count, size, asked), loop in zip(self._loops, self._problem.loops):
             loading = size * rates.loaded_kib + shape.cluster * (size - asked) * rates.multicast_kib
+            loading += sum(map(self._overhead, self._problem.factors_of(loop))) * rates.overhead_row
             multiplying = count * self._area * rates.area_step
             products += steps * _blend(multiplying, loading, busy * asked * rates.cached_kib, least)
         rest = self._area * self._instructions * rates.area_instruction
@@ -183,6 +187,21 @@ class Estimate:
         if shape.teams > 1:  # an epilogue runs under the other team's products, and slows them
             turn = max(products + rates.interference * rest, turn / shape.teams)
         return products + rest + (turns - 1) * turn
+
+    def _overhead(self, load: LoadOp) -> float:
+        """What its instructions and a ragged edge add to a step, in loaded rows."""
+        problem, shape = self._problem, self._shape
+        is_along_rows = problem.is_along_rows(load)
+        side = shape.rows if is_along_rows else shape.columns
+        if load in problem.transposed:
+            return INSTRUCTION_ROWS * ceil_div(side, PANEL)
+        size = self._sizes[problem.row_axis if is_along_rows else problem.column_axis]
+        rows = side // self._tiling.senders(load)
+        span = side * (shape.cluster_rows if is_along_rows else shape.cluster_columns)
+        if size > span and can_move_back(problem.flow, is_along_rows, problem.row_axis):
+            step = FRAGMENT_ROWS if is_along_rows else shape.panel
+            return overhead(rows, box_rows(rows, 0), -size % step)
+        return overhead(rows, box := box_rows(rows, size), -size % box)
 
     def _energy(self) -> float:
         rates, shape = self._rates, self._shape

@@ -41,9 +41,15 @@ class ProductProblem:
     """Raises `Unsuited`. With `whole`, the kernel holds the `parts` of that problem's sums."""
 
     def __init__(
-        self, kernel: KernelOp, facts: Facts, whole: ProductProblem | None = None, parts: int = 1
+        self,
+        kernel: KernelOp,
+        facts: Facts,
+        whole: ProductProblem | None = None,
+        parts: int = 1,
+        is_swapped: bool = False,
     ) -> None:
         self._kernel, self.whole, self.parts = kernel, whole, parts
+        self.is_swapped = is_swapped
         self._splits: dict[int, ProductProblem] = {1: self}
         self.facts, self.device, self.flow = facts, facts.device, kernel.dataflow()
         self.axes, self._extents = kernel.axes, kernel.extents
@@ -58,7 +64,7 @@ class ProductProblem:
         """How far each factor advances at a time."""
         self.factors = list(self.steps)
         self.group = group_of(kernel.block)
-        self.row_axis, self.column_axis = self._sides()
+        self.row_axis, self.column_axis = self._sides()[:: -1 if is_swapped else 1]
         if reason := group_objection(self.flow, self.row_axis):
             raise Unsuited(reason)
         if self.group and not facts.holds(at_most(self.group.count.data, MAX_GROUPS)):
@@ -91,7 +97,7 @@ class ProductProblem:
         """The kernel that has only the products, each in so many parts. Raises `Unsuited`."""
         if parts not in self._splits:
             if not self.can_split:
-                raise Unsuited("it is grouped, or has a prologue")
+                raise Unsuited("it is grouped or swapped, or has a prologue")
             shape = workspace_shape([self.axes[axis] for axis in self.workspace_axes], parts)
             if self.facts.range_of(product(shape)).high > _MAX_PARTIALS:
                 raise Unsuited("its partial sums would take too much memory")
@@ -102,7 +108,16 @@ class ProductProblem:
 
     @property
     def can_split(self) -> bool:
-        return not (self.group or self.prologue)
+        return not (self.group or self.prologue or self.is_swapped)
+
+    @cached_property
+    def swapped(self) -> ProductProblem | None:
+        """The transposed product, if only that has a factor along the columns that is not
+        transposed. Such a factor can have narrow tiles."""
+        is_mixed = self.transposed and not any(map(self.is_along_rows, self.transposed))
+        if not (is_mixed and self.can_split) or self.against_wgmma or self.flow.reduced:
+            return None
+        return ProductProblem(self._kernel, self.facts, is_swapped=True)
 
     @property
     def workspace_axes(self) -> list[str]:

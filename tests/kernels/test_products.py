@@ -289,6 +289,26 @@ def test_one_kernel_serves_a_range_of_row_counts():
     assert len(program_with(fd).plans) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [tile(64, 64, 2), tile(128, 64, 1, (2, 1))], ids=["one", "two"]
+)
+def test_the_last_tile_moves_back_and_stores_only_its_own_rows(settings):
+    def function(ops, a, b, c):
+        y = ops.cast(ops.add(ops.matmul(a, b), c), BF16)
+        return y, ops.sum(ops.cast(y, F32), [1]), ops.cast(y, DataType.Double)
+
+    inputs = [integers(277, 24), integers(24, 72), integers(277, 72)]
+    check(function, lambda a, b, c: ((y := a @ b + c), y.sum(1), y), inputs, **settings)
+
+
+@pytest.mark.slow
+def test_swapped_sides_give_narrow_tiles_along_the_rows_of_the_result():
+    inputs = [integers(107, 24), integers(24, 136), integers(107, 136)]
+    plan = check(residual, lambda a, b, c: a @ b + c, inputs, **tile(128, 48), swap_sides=1)
+    assert "wgmma_n48_bf16<true, false>" in plan.kernels[0].source
+
+
 def test_64_bit_indices():
     inputs = [integers(40, 24), integers(24, 40), integers(40, 40)]
     (output,) = generated(residual, inputs, index_bits=64).execute(inputs)

@@ -3,7 +3,7 @@
 // RUN: fuser-opt %t -p lower-to-gpu | filecheck %s --check-prefix TILES
 // RUN: fuser-opt %t -p fusion-to-gpu | filecheck %s --check-prefix PTX
 
-// TILES: %x_map = ptx.tensor_map %x, {{.*}} box [128, 16]
+// TILES: %x_map = ptx.tensor_map %x, {{.*}} box [128, 128]
 // TILES: %y_map = ptx.tensor_map %y, {{.*}} box [64, 16]
 // TILES: %x_tile = tile.load {{.*}} : memref<1x128x128xf8E4M3FN, 3 : i64>
 

@@ -9,7 +9,7 @@
 
 // Both blocks of a cluster want the same tile of %w, so its box is half of that. The rows of
 // %x end within a tile, so its boxes are small.
-// TILES:      %x_map = ptx.tensor_map %x, {{.*}} box [64, 16]
+// TILES:      %x_map = ptx.tensor_map %x, {{.*}} box [64, 32]
 // TILES:      %w_map = ptx.tensor_map %w, {{.*}} box [64, 32]
 // TILES:      scf.for %tiles
 // TILES:        scf.for %step
