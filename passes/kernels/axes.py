@@ -56,7 +56,9 @@ def order_by_stride(axes: dict[str, Expr], body: Block, facts: Facts) -> dict[st
         if op.at.data.names & subscripts and any(op.at.data.slope(axis) == 1 for axis in axes)
     ]
     is_scatter = any(isinstance(op, StoreOp) for op in slices)
-    if is_scatter and not any(axes.keys() <= op.at.data.names for op in spans):
+    # No address of a product names every axis either, but there the weights count.
+    is_product = any(isinstance(op, ReduceOp) and op.is_product for op in body.ops)
+    if is_scatter and not (is_product or any(axes.keys() <= op.at.data.names for op in spans)):
         spans = {op: spans[op] for op in slices}
     widest = max(spans.values())
     votes: Counter[tuple[str, ...]] = Counter()
