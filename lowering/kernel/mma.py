@@ -152,6 +152,8 @@ class MmaSweep:
         for value in (value for value in values if value not in tiles):
             if loops := self._interleaving(piece, axes, value):
                 tiles[value] = loops.as_read(self._compute(loops.piece, axes, [value])[value])
+            elif vectorized := self._vectorized(piece, axes, value):
+                tiles |= self._compute(vectorized, axes, [value])
         rest = [value for value in values if value not in tiles]
         loads = [value for value in rest if context.flow.is_plain_load(producer(value))]
         for group in filter(None, (loads, [value for value in rest if value not in loads])):
@@ -170,6 +172,21 @@ class MmaSweep:
         vector_loop = next(iter(loops_along(piece, axes, Binding.VECTOR)), None)
         access = MemoryAccess.of(load, load.buffer, piece.index, vector_loop, self._context)
         return Interleaving.of(self._out, piece, access)
+
+    def _vectorized(self, piece: Piece, axes: Axes, value: SSAValue) -> Piece | None:
+        """Where the vectors run across the weights, the other factor may have its own: along the
+        values that a word of the weights holds."""
+        load, context = value.owner, self._context
+        if not (isinstance(load, LoadOp) and context.flow.is_plain_load(load)):
+            return None
+        address = context.in_loops(piece, load.at.data)
+        tested = {name for limit in piece.limits for name in limit.condition.expr.names}
+        along = (k for k in loops_along(piece, axes, Binding.UNROLL) if address.slope(k.name) == 1)
+        loop = next((k for k in along if k.name not in tested), None)
+        if not loop or loops_along(piece, axes, Binding.VECTOR):
+            return None
+        others = (k for k in piece.loops if k is not loop and k.binding is not Binding.VECTOR)
+        return replace(piece, loops=(*others, replace(loop, binding=Binding.VECTOR)))
 
     def _multiply(self, layout: MmaLayout) -> None:
         out = self._out

@@ -13,11 +13,12 @@ from fuser.dialects.sched.dealing import Deal, DealOp
 from fuser.dialects.sched.mma import PAIR
 from fuser.dialects.sched.nest import LoopNest
 from fuser.dialects.sched.schedule import Binding, EarlyFetchOp, Memory, PreloadOp, ReadOnceOp
-from fuser.passes.heuristics.problem import Problem
+from fuser.passes.heuristics.problem import SCALAR, Problem
 from fuser.passes.heuristics.streamed import StreamedProduct
 from fuser.passes.heuristics.tiling import Dimension, Tiling
 
 _WAVE_THREADS_PER_SM = 1024
+_CACHED_BYTES_PER_SM = 256_000  # About two thirds of the L2 cache.
 
 
 def streams(problem: Problem) -> bool:
@@ -38,8 +39,7 @@ def loads_ahead(problem: Problem, tiling: Tiling, is_dependent_launch: bool) -> 
         return []
     starts_early = is_dependent_launch and problem.device.has_dependent_launch
     values, steps = [op.results[0] for op in matrices], list[Operation]()
-    written = {access.op.buffer for access in problem.accesses if access.is_store}
-    if written.isdisjoint(op.buffer for op in matrices):
+    if _is_read_once(problem):
         steps.append(ReadOnceOp.of(values))
     if product and _fits_registers(product, tiling):
         settled = _settled_loads(product, tiling)
@@ -47,7 +47,7 @@ def loads_ahead(problem: Problem, tiling: Tiling, is_dependent_launch: bool) -> 
             return [*steps, PreloadOp.of([op.result for op in settled], early=True)]
         if tiling.mmas:
             steps.append(PreloadOp.of(values))
-    elif flow.nested and tiling.mmas and not _loops(tiling):
+    elif flow.nested and not _loops(tiling):
         steps.append(PreloadOp.of(values))
     if starts_early and not tiling.skips_unless:
         threads = min(_WAVE_THREADS_PER_SM // (2 if tiling.mmas else 1), problem.device.sm_threads)
@@ -64,6 +64,17 @@ def dealing(problem: Problem, tiling: Tiling, steps: Sequence[Operation]) -> lis
     deal = Deal.of(problem.flow, LoopNest(problem.axes, steps))
     is_useful = isinstance(deal, Deal) and (deal.rows or tiling.inner.rest is not Binding.SERIAL)
     return [DealOp.of()] if is_useful else []
+
+
+def _is_read_once(problem: Problem) -> bool:
+    """Matrices that fit the L2 cache may still be there at the next call, unless they are the
+    weights of one of many kernels."""
+    buffers = {access.op.buffer for access in problem.bulk_loads}
+    if any(access.is_store and access.op.buffer in buffers for access in problem.accesses):
+        return False
+    size = problem.extent(sorted(problem.bulk_loads[0].axes)) * problem.loaded_bytes(SCALAR)
+    is_large = problem.at_least(size, problem.device.sms * _CACHED_BYTES_PER_SM)
+    return is_large or (buffers <= set(problem.settled) and not problem.flow.nested)
 
 
 def _loops(tiling: Tiling) -> list[Dimension]:

@@ -29,7 +29,8 @@ BY_DEPTH = Digit("depth", LANES, Binding.UNROLL)
 BY_PAIR = Digit("pair", PAIR, Binding.UNROLL)
 
 _VECTORS_IN_FLIGHT = 8
-_WARPS_PER_SM = 12
+_WARPS_PER_SM = 8  # Twice as many would need a second wave.
+_LIGHT_WARPS_PER_SM = 12
 _MIN_WARPS = 4
 _MAX_WARPS = 8
 _MAX_CLUSTER = 8
@@ -90,10 +91,17 @@ def _along(
     least_steps = ceil_div(LANE_DEPTH, vectorization.width)
     weights = Dimension(across, fragment=[BY_QUAD], unroll=own >> len(matrix.paired))
     summed = Dimension(matrix.reduced, vectorization, fragment=[depth], is_blocked=True)
-    summed = _shared_out(matrix, weights, replace(summed, unroll=max(steps, least_steps)))
-    threads = _sm_threads(2 * tiles * len(product.sums) if product.is_packed else tiles)
+    summed = replace(summed, unroll=max(steps, least_steps))
     # A second wave that is mostly empty costs more than half the loads in flight do.
-    if product.has_plain_weights and steps // 2 >= max(least_steps, 2):
+    if product.has_plain_weights:
+        may_halve = steps // 2 >= max(least_steps, 2)
+        warps = _LIGHT_WARPS_PER_SM if may_halve else _WARPS_PER_SM
+    else:
+        may_halve = steps // 2 >= least_steps and tiles == 1 and not product.is_packed
+        warps = _WARPS_PER_SM
+    summed = _shared_out(matrix, weights, summed, warps)
+    threads = _sm_threads(2 * tiles * len(product.sums) if product.is_packed else tiles)
+    if may_halve:
         waves = [device.sms * threads, device.sms * _MOST_SM_THREADS]
         if matrix.bucket(_blocks(matrix, weights) * summed.threads * WARP, waves) == waves[1]:
             summed, threads = replace(summed, unroll=steps // 2), _MOST_SM_THREADS
@@ -124,8 +132,9 @@ def _across(
     vectorization = matrix.vectorization(across)
     width = min(vectorization.width, max(_MAX_SUMS // (PAIR * tiles * len(product.sums)), PAIR))
     weights = Dimension(across, Vectorization(previous_power_of_two(width)), fragment=[BY_QUAD])
-    summed = Dimension(matrix.reduced, fragment=[depth], unroll=_VECTORS_IN_FLIGHT)
-    summed = _shared_out(matrix, weights, summed)
+    # Neighbouring steps share the scale of their group.
+    summed = Dimension(matrix.reduced, fragment=[depth], unroll=_VECTORS_IN_FLIGHT, is_blocked=True)
+    summed = _shared_out(matrix, weights, summed, _WARPS_PER_SM)
     occupancy = _occupancy(matrix, summed, _sm_threads(tiles))
     return Tiling(Scheduler.OUTER_REDUCTION, summed, weights, occupancy=occupancy)
 
@@ -144,14 +153,14 @@ def _occupancy(matrix: Problem, summed: Dimension, sm_threads: int) -> int:
     return max(min(sm_threads, matrix.device.sm_threads) // (summed.threads * WARP), 1)
 
 
-def _shared_out(matrix: Problem, weights: Dimension, summed: Dimension) -> Dimension:
+def _shared_out(matrix: Problem, weights: Dimension, summed: Dimension, sm_warps: int) -> Dimension:
     """A cluster costs about a microsecond, so only blocks that would leave SMs idle form one. If
     even that is too few, the sum spans the grid."""
     device, blocks = matrix.device, _blocks(matrix, weights)
     steps = matrix.extent(matrix.reduced).ceil_div(summed.span)
     most_warps, warps, parts = min(_MAX_WARPS, device.block_threads // WARP), 1, 1
     while 2 * warps <= most_warps and matrix.at_least(steps, 2 * warps):
-        if warps >= _MIN_WARPS and matrix.at_least(blocks * warps, device.sms * _WARPS_PER_SM):
+        if warps >= _MIN_WARPS and matrix.at_least(blocks * warps, device.sms * sm_warps):
             break
         warps *= 2
     busy = max(device.sms * 3 // 4, 1)

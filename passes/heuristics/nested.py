@@ -33,6 +33,7 @@ _MAX_WARPS = 4  # On tensor cores, more would only have more sums to exchange.
 _WARP_KEYS = 16
 _SM_WARPS = 12  # Each of their threads has 168 registers, which hold both matrices.
 _SM_WARPS_OF_MANY_QUERIES = 8
+_PLAIN_SM_THREADS = 512  # With fewer registers, the CUDA compiler would delay the loads.
 _MAX_PLAIN_QUERIES = 4  # Without tensor cores, each query takes registers for its own sums.
 
 
@@ -148,6 +149,10 @@ class _Tile:
                 rest=None,
             ),
             sharing=[Dimension(self.queries, unroll=min(self.count, _MAX_PLAIN_QUERIES))],
+            occupancy=max(
+                min(_PLAIN_SM_THREADS, problem.device.sm_threads) // max(threads * lanes, _THREADS),
+                1,
+            ),
         )
 
 

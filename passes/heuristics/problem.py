@@ -35,6 +35,7 @@ _FEW_ROWS_PER_SM = 4
 # An SM moves this much in about 65 microseconds, beside which the gap between kernels is small.
 _DEPENDENT_LAUNCH_BYTES = 1_500_000
 _DEPENDENT_LAUNCH_MIN_ROW = 1024
+_MAX_CODES = 256
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,15 @@ class Problem:
     def bulk_accesses(self) -> list[MemoryAccess]:
         """The accesses that move most of the bytes: those that span the most of the space."""
         sizes = [self.facts.estimate(self.extent(list(access.axes))) for access in self.accesses]
-        return [access for access, size in zip(self.accesses, sizes) if size == max(sizes)]
+        widest = [access for access, size in zip(self.accesses, sizes) if size == max(sizes)]
+        return [access for access in widest if not self._reads_a_codebook(access)] or widest
+
+    def _reads_a_codebook(self, access: MemoryAccess) -> bool:
+        """Whether it looks a product's weights up in a table, which stays in the L1 cache."""
+        if access.is_store or self.flow.is_plain_load(access.op):
+            return False
+        is_short = (tensor(access.op.buffer).numel.constant or _MAX_CODES + 1) <= _MAX_CODES
+        return is_short and any(op.is_product for op in self.flow.reductions)
 
     @property
     def bulk_loads(self) -> list[MemoryAccess]:

@@ -42,7 +42,9 @@ _INSTRUCTIONS_PER_ROW = 2
 # A smaller product takes no longer than its launch, so it would not repay compiling a kernel.
 _MIN_BYTES_PER_SM = 1024
 # With more rows, or with sums that do not run along memory, cuBLAS is faster on stored weights.
-_MAX_PLAIN_ROWS = 32
+_MAX_PLAIN_ROWS = 16
+# Twice as many pay if the weights are smaller than this, where launches count for more.
+_SHORT_BYTES_PER_SM = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,10 @@ def _most_rows(call: LibraryProduct, facts: Facts) -> int:
         return 1
     # Rows that start in the middle of a 32-byte sector slow us down, but not cuBLAS.
     is_straddling = facts.keeps_dividing(8, pitch) and not facts.keeps_dividing(16, pitch)
-    return 1 if is_straddling else _MAX_PLAIN_ROWS
+    if is_straddling:
+        return 1
+    is_long = facts.reaches(tensor(call.rhs).stored_bytes, facts.device.sms * _SHORT_BYTES_PER_SM)
+    return _MAX_PLAIN_ROWS if is_long else 2 * _MAX_PLAIN_ROWS
 
 
 def _rows_for_each_weight(call: LibraryProduct) -> Expr:

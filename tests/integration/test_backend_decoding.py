@@ -163,6 +163,17 @@ def test_one_kernel_writes_both_caches():
     assert len(graph.explanation.kernels) == 1 and graph.copied_bytes == 0
 
 
+def test_weights_are_read_as_vectors_if_their_product_goes_only_to_a_cache():
+    def step(values, x, w, position):
+        values[:, :, position] = F.linear(x, w).view(8, 8, 1, 128)
+
+    shapes = (8, 8, 512, 128), (8, 4096), (1024, 4096)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    position = torch.empty(1, dtype=torch.int64, device="meta")
+    (kernel,) = fuser.report(step, *inputs, position).graphs[0].explanation.kernels
+    assert kernel.scheduler == "inner_reduction"
+
+
 def signs(*shape):
     """Sums of their products are exact in any order."""
     return torch.randint(-1, 2, shape, device=DEVICE)
@@ -213,6 +224,32 @@ def test_one_matrix_may_hold_a_gate_and_its_value(rows):
     assert torch.equal(compiled(gated)(*inputs), gated(*inputs))
     (graph,) = fuser.report(gated, *inputs).graphs
     assert len(graph.explanation.kernels) == 1 and not graph.left_to_aten
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_eight_weights_in_each_word_of_a_transposed_matrix(rows):
+    def linear(x, packed, scales):
+        shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=x.device)
+        levels = (packed[:, None] >> shifts[:, None] & 15).view(len(scales), 128, -1)
+        return x @ ((levels.to(x.dtype) - 8) * scales).flatten(0, 1)
+
+    packed = torch.randint(-(2**31), 2**31, (144, 72), dtype=torch.int32, device=DEVICE)
+    x, scales = signs(rows, 1152).bfloat16(), signs(9, 1, 72).bfloat16()
+    expected = linear(x.double(), packed, scales.double()).bfloat16()
+    assert torch.equal(compiled(linear)(x, packed, scales), expected)
+    (graph,) = fuser.report(linear, x, packed, scales).graphs
+    assert "sched.mma" in graph.explanation.kernels[0].schedule
+
+
+def test_weights_from_a_codebook_reach_tensor_cores():
+    def linear(x, codes, book):
+        return F.linear(x, book[codes.long()])
+
+    codes = torch.randint(16, (200, 512), dtype=torch.uint8, device=DEVICE)
+    inputs = signs(3, 512).bfloat16(), codes, signs(16).bfloat16()
+    assert torch.equal(compiled(linear)(*inputs), linear(*inputs))
+    (kernel,) = fuser.report(linear, *inputs).graphs[0].explanation.kernels
+    assert "sched.mma" in kernel.schedule
 
 
 def test_the_weights_of_chosen_experts_are_never_copied():
