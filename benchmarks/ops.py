@@ -175,7 +175,7 @@ CASES = {
     "nll_loss": ("xy", F.nll_loss),
     "mse_loss": ("xx", F.mse_loss),
     "huber_loss": ("xx", F.huber_loss),
-    "soft_margin_loss": ("xx", lambda x, y: F.soft_margin_loss(x, y.detach())),
+    "soft_margin_loss": ("x", lambda x: F.soft_margin_loss(x, x.detach().sign())),
     "binary_cross_entropy": ("pp", F.binary_cross_entropy),
     "binary_cross_entropy_with_logits": ("xp", F.binary_cross_entropy_with_logits),
     **{
