@@ -194,7 +194,7 @@ def test_passes_tensor_maps_and_keeps_them_for_each_address(mock):
     for launch, output in zip(mock.launches, outputs, strict=True):
         assert torch.equal(output, a @ b)
         assert launch.maps == [
-            (a.data_ptr(), [40, 24], [128], [64, 128]),
+            (a.data_ptr(), [40, 24], [128], [64, 32]),  # a ragged edge moves in small boxes
             (b.data_ptr(), [16, 40], [32], [64, 64]),
             (output.data_ptr(), [16, 24], [32], [64, 16]),
         ]
