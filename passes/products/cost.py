@@ -30,8 +30,8 @@ from fuser.passes.products.tiling import Shape, Tiling
 @dataclass(frozen=True)
 class Rates:
     """Microseconds on an H100, fitted to the times of each tile over the shapes and epilogues of
-    `benchmarks/products.py`. Those of prologues, precise sums and reductions come from an
-    H200, which has the same multiprocessors.
+    `benchmarks/products.py`. Those of loads and split K come also from an H200, which has the same
+    multiprocessors, and those of prologues, precise sums and reductions only from that.
 
     An *area* is 1,024 elements of a tile, and a *step* is 128 bytes along K.
     """
@@ -49,11 +49,12 @@ class Rates:
     least_cluster_step: float = 0.143
     round_trip: float = 1.15
     """From the release of a stage until it is full again."""
-    loaded_kib: float = 0.00572
-    overhead_row: float = 0.000664
-    multicast_kib: float = 0.00183
+    loaded_kib: float = 0.0062
+    overhead_row: float = 0.000613
+    """For each of the rows that `boxes.overhead` counts in."""
+    multicast_kib: float = 0.00187
     """What a KiB takes beyond that, if the blocks of a cluster share it."""
-    cached_kib: float = 0.00716
+    cached_kib: float = 0.00434
     """What L2 takes for a KiB, if all multiprocessors ask for one."""
     tile: float = 0.266
     area_instruction: float = 0.00233
@@ -68,7 +69,7 @@ class Rates:
     area_instruction_energy: float = 0.00351
     moved_kib_energy: float = 0.0225
     megabyte: float = 0.35
-    finishing: float = 1.34
+    finishing: float = 1.45
     finished_megabyte: float = 0.206
     # In instructions for each element.
     aligned_load: float = 19.2
