@@ -85,7 +85,8 @@ def test_a_format(decode, dtype, rows):
     (graph,) = fuser.report(layer, x, *weights).graphs
     (kernel,) = graph.explanation.kernels
     assert "sched.mma" in kernel.schedule and not graph.left_to_aten
-    assert ("masked_pair" in kernel.source) == (decode is not float8)
+    body = kernel.source.partition('extern "C"')[2]
+    assert ("masked_pair" in body) == (decode is not float8)
 
 
 def test_a_norm_does_not_keep_packed_weights_from_tensor_cores():
