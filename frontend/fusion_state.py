@@ -59,10 +59,9 @@ class FusionState:
         allows that now."""
         self._require_outputs()
         module = self.module()
+        # A saved definition follows the setting of the process that runs it.
         for op in [op for op in module.ops if isinstance(op, AllowTf32Op)]:
-            Rewriter.erase_op(
-                op
-            )  # a saved definition follows the setting of the process that runs it
+            Rewriter.erase_op(op)
         if allows_tf32() and has_f32_products(module):
             module.body.block.insert_op_before(AllowTf32Op.of(), entry_of(module))
         return Program(module, self.options)

@@ -91,14 +91,14 @@ class KernelLowering:
             raise PassFailedException(
                 f"@{self._name} has a nested reduction, so it needs a schedule"
             )
-        if self._flow.sorts and not kernel.is_scheduled:
-            raise PassFailedException(f"@{self._name} has a sort, so it needs a schedule")
-        if self._flow.binnings and not kernel.is_scheduled:
-            raise PassFailedException(f"@{self._name} has bins, so it needs a schedule")
-        if self._flow.range_reductions and not kernel.is_scheduled:
-            raise PassFailedException(f"@{self._name} has a range, so it needs a schedule")
-        if kernel.ops_of(PartnerOp) and not kernel.is_scheduled:
-            raise PassFailedException(f"@{self._name} has a partner, so it needs a schedule")
+        for what, ops in (
+            ("a sort", self._flow.sorts),
+            ("bins", self._flow.binnings),
+            ("a range", self._flow.range_reductions),
+            ("a partner", kernel.ops_of(PartnerOp)),
+        ):
+            if ops and not kernel.is_scheduled:
+                raise PassFailedException(f"@{self._name} has {what}, so it needs a schedule")
         is_spread = any(k.axes & self._flow.reduced for k in nest.bound_to(Binding.GRID))
         if is_spread and not all(op.start for op in self._flow.scans):
             raise PassFailedException(

@@ -239,14 +239,9 @@ class ProductProblem:
         """The other narrow stores that a warp can do row by row, with the elements of a vector.
         Straight from the accumulators, it would write a few bytes to each of 8 rows."""
         found, sides = {}, (self.column_axis, self.row_axis)
-        for op in self.accesses:
-            is_narrow = isinstance(op, StoreOp) and tensor(op.buffer).dtype.itemsize <= 2
-            if (
-                isinstance(op, StoreOp)
-                and is_narrow
-                and self.spans_tile(op)
-                and op not in self.by_tma
-            ):
+        for op in (each for each in self.accesses if isinstance(each, StoreOp)):
+            is_narrow = tensor(op.buffer).dtype.itemsize <= 2
+            if is_narrow and self.spans_tile(op) and op not in self.by_tma:
                 with suppress(NotStrided):
                     found[op] = stored_view(op, sides, self._extents, self.facts, False)[0].vector
         return found

@@ -13,12 +13,17 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from fuser.frontend.torch_backend.aten.nodes import before_aliases
 from fuser.frontend.torch_backend.graphs.editing import add_node
-from fuser.frontend.torch_backend.graphs.nodes import hint, is_dense, value_of
+from fuser.frontend.torch_backend.graphs.nodes import (
+    hint,
+    inverse,
+    is_dense,
+    memory_order,
+    value_of,
+)
 
 _aten = torch.ops.aten
 _VECTOR = 8  # Tensor cores want rows of a multiple of this many elements.
@@ -52,7 +57,7 @@ def _takes_patches(x: Node, weight: Node, *options: Any) -> bool:
 class _Patches:
     def __init__(self, x: Node, weight: Node) -> None:
         self._x, self._weight, example = x, weight, value_of(weight)
-        self._order = [0, *(dim for dim in _memory_order(example) if dim)]
+        self._order = [0, *(dim for dim in memory_order(example) if dim)]
         """The elements of a patch lie as those of a filter do."""
         self._kernel, self._length = example.shape[2:], prod(example.shape[1:])
         self._grid = [size // side for size, side in zip(value_of(x).shape[2:], self._kernel)]
@@ -102,10 +107,6 @@ class _Patches:
         )
 
 
-def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.ndim), key=lambda dim: -hint(x.stride(dim)))
-
-
 def _channels_last(images: Node) -> list[int]:
     return [0, *range(2, value_of(images).ndim), 1]
 
@@ -121,8 +122,8 @@ def _matrix(origin: Node, x: Node, order: list[int], columns: int) -> Node:
 
 def _replace(old: Node, new: Node, dims: list[int]) -> None:
     """`new` has these dimensions of `old`, and takes its layout."""
-    order = _memory_order(value_of(old))
+    order = memory_order(value_of(old))
     dense = _dense(old, new, [*map(dims.index, order)])
-    back = add_node(old, _aten.permute.default, dense, [*map(order.index, range(len(order)))])
+    back = add_node(old, _aten.permute.default, dense, inverse(order))
     old.replace_all_uses_with(back)
     old.graph.erase_node(old)

@@ -13,7 +13,7 @@ from fuser.frontend.torch_backend.aten.max_pooling import NOWHERE
 from fuser.frontend.torch_backend.aten.nodes import before_aliases
 from fuser.frontend.torch_backend.aten.objections import objection
 from fuser.frontend.torch_backend.aten.rules import overloads
-from fuser.frontend.torch_backend.graphs.nodes import is_item, value_of
+from fuser.frontend.torch_backend.graphs.nodes import inverse, is_item, value_of
 from fuser.runtime.common.torch_private import OpOverload, schema_of
 
 _aten = torch.ops.aten
@@ -53,7 +53,7 @@ def _forget_input(node: Node) -> None:
             for dim in order
         ]
         zeros = _add(node, _aten.new_zeros.default, grad, sizes)
-        dims = sorted(range(len(order)), key=order.__getitem__)
+        dims = inverse(order)
         node.update_arg(1, _add(node, _aten.permute.default, zeros, dims))
 
 

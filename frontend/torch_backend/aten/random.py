@@ -23,6 +23,7 @@ from fuser.dialects.common.expr import ONE, ZERO, product
 from fuser.dialects.fusion.values import Value
 from fuser.frontend.torch_backend.aten.results import Decomposition, whole
 from fuser.frontend.torch_backend.aten.rules import Result, overloads, rule
+from fuser.frontend.torch_backend.graphs.nodes import inverse
 from fuser.runtime.common.torch_private import keeping_draws
 from fuser.runtime.library.operators import KEY_RANGE, draw_keys
 from fuser.runtime.library.philox import philox
@@ -118,7 +119,7 @@ def _fractions_like(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     fractions = _fractions([x.shape[dim] for dim in order], dtype, x.device)
     if order == sorted(order):
         return fractions
-    return fractions.permute(sorted(range(x.ndim), key=order.__getitem__))
+    return fractions.permute(inverse(order))
 
 
 def _between(fractions: Tensor, dtype: torch.dtype, low: float = 0, high: float = 1) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.traceback import get_current_meta
 
-from fuser.frontend.torch_backend.graphs.nodes import overlaps_itself
+from fuser.frontend.torch_backend.graphs.nodes import inverse, overlaps_itself
 from fuser.runtime.common.torch_private import OpOverload
 
 Decomposition = Callable[..., Any]
@@ -142,6 +142,6 @@ def _has_order(x: Tensor, order: Sequence[int] | None) -> bool:
 def _copy(x: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
     """Only the layout of the zeros is used."""
     zeros = torch.zeros([x.shape[dim] for dim in order], dtype=dtype, device=x.device)
-    model = zeros.permute(sorted(range(x.ndim), key=order.__getitem__))
+    model = zeros.permute(inverse(order))
     copy: Tensor = torch.ops.aten.copy.default(model, x)
     return copy

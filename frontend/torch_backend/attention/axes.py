@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from fuser.frontend.torch_backend.attention.nodes import BADDBMM, PERMUTATIONS, PRODUCTS, shape_of
-from fuser.frontend.torch_backend.graphs.nodes import op_name
+from fuser.frontend.torch_backend.graphs.nodes import inverse, op_name
 
 
 class Axis(NamedTuple):
@@ -81,10 +81,6 @@ def _order_of(permutation: fx.Node) -> list[int]:
     a, b = dims or (0, -1)
     order[a], order[b] = order[b], order[a]
     return order
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def order_in(axes: Axes) -> list[int] | None:

@@ -20,11 +20,12 @@ _aten = torch.ops.aten
 _FILLS = {"ones": 1, "zeros": 0, "full": None}
 _LIKE = {f"aten.{name}_like": fill for name, fill in _FILLS.items()}
 _NEW = {f"aten.new_{name}": fill for name, fill in _FILLS.items()}
+_FACTORIES = _LIKE | _NEW
 
 
 def detach_factories(graph: fx.Graph) -> None:
-    for node in [node for node in graph.nodes if op_name(node) in _LIKE.keys() | _NEW.keys()]:
-        example, fill = value_of(node), (_LIKE | _NEW)[op_name(node)]
+    for node in [node for node in graph.nodes if op_name(node) in _FACTORIES]:
+        example, fill = value_of(node), _FACTORIES[op_name(node)]
         if not is_tensor(node) or not numel(node) or not example.is_contiguous():
             continue
         if node.kwargs.get("pin_memory"):

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, fx
 
 from fuser.frontend.torch_backend.attention import ops
-from fuser.frontend.torch_backend.attention.axes import inverse
 from fuser.frontend.torch_backend.attention.block_lists import BlockLists, is_worth_listing, listed
 from fuser.frontend.torch_backend.attention.dropout import redrawn
 from fuser.frontend.torch_backend.attention.masks import Band, Masks
@@ -29,7 +28,7 @@ from fuser.frontend.torch_backend.attention.nodes import (
 from fuser.frontend.torch_backend.attention.patterns import WrittenOut
 from fuser.frontend.torch_backend.attention.rewrite import Pass, Rewrite
 from fuser.frontend.torch_backend.attention.writer import Writer
-from fuser.frontend.torch_backend.graphs.nodes import value_of
+from fuser.frontend.torch_backend.graphs.nodes import inverse, value_of
 
 _fuser = torch.ops.fuser
 KnownMasks = dict[Hashable, Band | BlockLists | None]

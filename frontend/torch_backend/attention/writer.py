@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fuser.frontend.torch_backend import aten
 from fuser.frontend.torch_backend.graphs.editing import add_node, describe
-from fuser.frontend.torch_backend.graphs.nodes import attribute_of, op_name, value_of
+from fuser.frontend.torch_backend.graphs.nodes import attribute_of, inverse, op_name, value_of
 from fuser.runtime.common import torch_private
 
 
@@ -95,4 +95,4 @@ def laid_out_as(x: Tensor, model: Tensor) -> Tensor:
     """With the dtype of `model`, and its order of dimensions in memory."""
     order = list(model.dim_order())
     dense = x.to(model.dtype).permute(order).clone(memory_format=torch.contiguous_format)
-    return dense.permute(sorted(range(x.ndim), key=order.__getitem__))
+    return dense.permute(inverse(order))

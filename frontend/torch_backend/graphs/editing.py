@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from fuser.frontend.torch_backend.graphs.nodes import example_of, hint, value_of
+from fuser.frontend.torch_backend.graphs.nodes import (
+    example_of,
+    inverse,
+    memory_order,
+    value_of,
+)
 from fuser.runtime.common.torch_private import tracing_with
 
 # These describe the result of one node, and would be wrong on another.
@@ -43,13 +48,12 @@ def follow_with(node: Node, op: Callable[..., Any], *args: Any) -> Node:
 
 def keep_layout(node: Node) -> None:
     """Gives a changed node of Dynamo's graph its old layout, since the program may `view` it."""
-    graph, strides, users = node.graph, example_of(node).stride(), list(node.users)
-    order = sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
+    graph, order, users = node.graph, memory_order(example_of(node)), list(node.users)
     # A method of a node without an example would keep the graph out of AOTAutograd's cache.
     with graph.inserting_before(node.next):
         ordered = graph.call_function(torch.permute, (node, order))
         dense = graph.call_function(torch.ops.aten.contiguous.default, (ordered,))
-        result = graph.call_function(torch.permute, (dense, [*map(order.index, range(len(order)))]))
+        result = graph.call_function(torch.permute, (dense, inverse(order)))
     result.meta = dict(node.meta)
     for user in users:
         user.replace_input_with(node, result)

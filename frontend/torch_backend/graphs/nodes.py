@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from operator import attrgetter, getitem
 from typing import Any
@@ -40,6 +40,16 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
 def hint(number: Any) -> Any:
     """The value that a symbol had while the graph was traced. None if it depends on data."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def memory_order(x: torch.Tensor) -> list[int]:
+    """From the outermost dimension on, by the traced strides."""
+    return sorted(range(x.ndim), key=lambda dim: -hint(x.stride(dim)))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def bytes_of(node: fx.Node) -> int:
