@@ -75,9 +75,20 @@ def _uncast(value: SSAValue, body: Body) -> Value:
     return Value(body, value, tensor(value).dtype)
 
 
+def _hoist(value: SSAValue, before: Operation) -> None:
+    """For a value that follows from the inputs alone."""
+    if isinstance(op := value.owner, Operation) and not op.is_before_in_block(before):
+        for operand in op.operands:
+            _hoist(operand, before)
+        op.detach()
+        Rewriter.insert_op(op, InsertPoint.before(before))
+
+
 def join(calls: Sequence[LibraryProduct], facts: Facts) -> None:
     first, body = calls[0], Body()
     body.location = first.op.location
+    for call in calls[1:]:
+        _hoist(call.rhs, first.op)
     weights = [unpinned(call.rhs, body, facts) for call in calls]
     weights = [w if call.is_linear else w.permute([1, 0]) for call, w in zip(calls, weights)]
     stored = [_uncast(w.ssa, body) for w in weights]  # Only a cat of loads costs nothing.

@@ -71,3 +71,15 @@ fusion.func @dropout(%q: bf16[1, 32, 1, 64], %k: bf16[1, 8, 2048, 64], %v: bf16[
   %y, %sums = fusion.opaque "aten._scaled_dot_product_cudnn_attention.default" %q, %k, %v arguments "x0, x1, x2, None, False, 0.1" unpacks : bf16[1, 32, 1, 64], f32[1, 32, 1]
   fusion.return %y
 }
+
+// -----
+// The joint product takes the place of the first, so the weights of the second move up.
+// CHECK-LABEL: @later_weights
+// CHECK:         %left = fusion.alias %wk
+// CHECK:         fusion.cat %wq, %left dim 0
+fusion.func @later_weights(%x: bf16[1, 512], %wq: bf16[2048, 512], %wk: bf16[512, 1024]) -> (bf16[1, 2048], bf16[1, 512]) {
+  %q = fusion.library linear %x, %wq : bf16[1, 2048]
+  %left = fusion.alias %wk : bf16[512, 512] strides [1024, 1]
+  %k = fusion.library linear %x, %left : bf16[1, 512]
+  fusion.return %q, %k
+}
