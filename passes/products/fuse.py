@@ -292,7 +292,7 @@ class _Fuser:
         steps = [*placement.before, *copies.values(), call, *placement.after]
         Rewriter.insert_op(steps, InsertPoint.after(last))
         if not self._is_forced:
-            self._memory.note(call, candidate)
+            self._memory.note(call, copies.values(), candidate)
         for old, new in zip(results, call.results):
             new.name_hint = old.name_hint
             old.replace_all_uses_with(new)

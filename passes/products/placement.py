@@ -96,8 +96,8 @@ class Memory:
         more = max(sum(self._facts.estimate(each.stored_bytes) for each in copies) - _WORKSPACE, 0)
         return any(bytes_ > self._peak for bytes_ in self._alive_with(candidate, placement, more))
 
-    def note(self, call: CallOp, candidate: Candidate) -> None:
-        self._position[call] = self._position[candidate.ops[-1]]
+    def note(self, call: CallOp, copies: Iterable[CallOp], candidate: Candidate) -> None:
+        self._position |= dict.fromkeys((*copies, call), self._position[candidate.ops[-1]])
         for old, new in zip(candidate.results, call.results):
             self._last_use[new] = self._last_use.get(old, 0)
 

@@ -22,3 +22,16 @@ fusion.func @gradient(%dy: f32[8192, 768], %w: f32[768, 3072], %slope: f32[8192,
   %dx = fusion.mul %h, %slope : f32[8192, 3072]
   fusion.return %dx
 }
+
+// -----
+// The copy for one product lies between another product and its reader.
+// CHECK-LABEL: @interleaved
+// CHECK-COUNT-2: fusion.call @product
+// CHECK-NOT:     fusion.library
+fusion.func @interleaved(%x: bf16[4096, 768], %w: bf16[768, 5001], %v: bf16[768, 5001]) -> (bf16[4096, 5001], bf16[4096, 5001]) {
+  %a = fusion.library matmul %x, %w : bf16[4096, 5001]
+  %b = fusion.library matmul %x, %v : bf16[4096, 5001]
+  %y = fusion.neg %b : bf16[4096, 5001]
+  %z = fusion.abs %a : bf16[4096, 5001]
+  fusion.return %y, %z
+}
