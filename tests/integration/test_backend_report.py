@@ -98,6 +98,12 @@ def test_a_learned_bias_is_previewed_on_meta_tensors(key_heads):
     assert not [call for call in forward.left_to_aten if "attention" in call.op]
 
 
+def test_a_graph_that_only_makes_meta_tensors_is_previewed():
+    (graph,) = fuser.report(lambda: torch.arange(4096, device="meta") + 1).graphs
+    assert len(graph.explanation.kernels) == 1
+    assert not graph.left_to_aten
+
+
 def test_a_large_model_is_previewed_on_meta_tensors():
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
     with torch.device("meta"):

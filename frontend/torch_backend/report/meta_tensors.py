@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fuser.frontend.torch_backend.attention import prepare_attention
+from fuser.frontend.torch_backend.graphs.nodes import example_of
 from fuser.runtime.common.torch_private import (
     cudnn_attention,
     efficient_attention,
@@ -26,7 +27,8 @@ from fuser.runtime.common.torch_private import (
 
 def without_meta(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
     """For a graph from Dynamo, which can still be run afterwards."""
-    if not any(isinstance(each, Tensor) and each.is_meta for each in inputs):
+    examples = map(example_of, module.graph.nodes)
+    if not any(isinstance(each, Tensor) and each.is_meta for each in examples):
         prepare_attention(module, "auto", eager_random=False)
         return module, list(inputs)
     module = copy.deepcopy(module)
