@@ -24,6 +24,7 @@ from fuser.frontend.torch_backend.attention.nodes import (
     shape_of,
 )
 from fuser.frontend.torch_backend.attention.patterns import WrittenOut
+from fuser.frontend.torch_backend.graphs.constants import computed
 from fuser.frontend.torch_backend.graphs.nodes import is_static, op_name, value_of
 from fuser.runtime.common.torch_private import unset_fake_temporarily
 
@@ -106,7 +107,7 @@ class Masks:
         if not is_static(value_of(self.source)) or rows * columns > _MAX_CONSTANT:
             return None
         with unset_fake_temporarily():
-            operands = _computed(self.operands)
+            operands = computed(self.operands)
             both = self._applied_to_zero(operands), self.seen(*operands)
             level, is_seen = (x.reshape(x.shape[-2:]).expand(rows, columns) for x in both)
             if not (distances := _distances(level)[is_seen]).numel():
@@ -129,21 +130,6 @@ def _distances(scores: Tensor) -> Tensor:
         torch.arange(size, dtype=torch.int32, device=scores.device) for size in scores.shape[-2:]
     )
     return columns - rows[:, None]
-
-
-def _computed(constants: list[fx.Node]) -> tuple[Tensor, ...]:
-    values: dict[fx.Node, Any] = {}
-
-    def compute(node: Any) -> Any:
-        if node not in values:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), compute)
-            values[node] = node.target(*args, **kwargs)
-        return values[node]
-
-    try:
-        return tuple(map(compute, constants))
-    finally:
-        values.clear()  # `compute` refers to itself, and would hold the memory until collected.
 
 
 def _steps_to(node: fx.Node, wide: set[fx.Node]) -> Iterator[tuple[fx.Node, fx.Node]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -40,18 +41,23 @@ class Constants:
 
     def value_of(self, node: fx.Node) -> torch.Tensor | None:
         """None unless it is a constant."""
+        return computed([node])[0] if node in self._constants else None
 
-        @cache
-        def compute(node: fx.Node) -> Any:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), compute)
-            if isinstance(node.target, str):
-                return getattr(args[0], node.target)(*args[1:], **kwargs)
-            return node.target(*args, **kwargs)
 
-        try:
-            return compute(node) if node in self._constants else None
-        finally:
-            compute.cache_clear()  # It refers to itself, and would hold the memory until collected.
+def computed(constants: Iterable[fx.Node]) -> tuple[torch.Tensor, ...]:
+    """Runs the nodes that they follow from, in Dynamo's graph or in an ATen graph."""
+
+    @cache
+    def compute(node: fx.Node) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), compute)
+        if isinstance(node.target, str):
+            return getattr(args[0], node.target)(*args[1:], **kwargs)
+        return node.target(*args, **kwargs)
+
+    try:
+        return tuple(map(compute, constants))
+    finally:
+        compute.cache_clear()  # It refers to itself, and would hold the memory until collected.
 
 
 def _is_pure(node: fx.Node) -> bool:
