@@ -3,14 +3,10 @@
 python tests/fuzz_graphs.py --first 0 --count 5000 --jobs 16 --device cpu
 """
 
-import argparse
-import gc
-import multiprocessing
 import signal
 import sys
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +14,7 @@ import torch
 from support import DEVICE, TOY_DEVICE
 from support.graph_generator import INEXACT_STEPS, RUNS, Step, generate
 from support.graph_ops import DATA_TYPES, OnFuser, OnTorch
+from support.seeds import map_seeds, seed_parser
 from support.segments import check_segments
 
 import fuser
@@ -163,35 +160,18 @@ def report(seed, device, shrinks, quick):
     return f"seed {seed}:\n{graph}\n{''.join(traceback.format_exception(error, limit=-4))}"
 
 
-def _start_worker():
-    torch.set_num_threads(1)
-    gc.freeze()  # or every full collection walks all of torch
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=200)
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=DEVICE)
-    parser.add_argument("--shrink", action="store_true", help="print a small graph that fails")
+    parser = seed_parser(__doc__)
     parser.add_argument("--quick", action="store_true", help="fewer second runs and round trips")
     args = parser.parse_args()
     start, failures = time.monotonic(), 0
-    seeds = range(args.first, args.first + args.count)
     each = partial(report, device=args.device, shrinks=args.shrink, quick=args.quick)
-    with ProcessPoolExecutor(
-        args.jobs, multiprocessing.get_context("spawn"), _start_worker
-    ) as pool:
-        reports = pool.map(each, seeds)
-        for done, text in enumerate(reports, 1):
-            if text:
-                failures += 1
-                print(text, flush=True)
-            if done % 250 == 0 and done < args.count:
-                print(
-                    f"{done} done, {failures} failed, {time.monotonic() - start:.0f} s", flush=True
-                )
+    for done, (_, text) in enumerate(map_seeds(each, args), 1):
+        if text:
+            failures += 1
+            print(text, flush=True)
+        if done % 250 == 0 and done < args.count:
+            print(f"{done} done, {failures} failed, {time.monotonic() - start:.0f} s", flush=True)
     print(f"{failures} of {args.count} graphs failed, in {time.monotonic() - start:.0f} s")
     return bool(failures)
 

@@ -3,21 +3,17 @@
 python tests/fuzz_programs.py --first 0 --count 2000 --jobs 16 --device cpu
 """
 
-import argparse
 import enum
-import gc
-import multiprocessing
 import sys
 import textwrap
 import time
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
-from support import DEVICE
 from support.program_generator import generate
 from support.program_source import compare, effects
+from support.seeds import map_seeds, seed_parser
 
 
 class Verdict(enum.Enum):
@@ -90,33 +86,11 @@ def report(seed, device, shrinks):
     return verdict, f"{textwrap.indent(heading, '# ')}\n{source.script(device)}"
 
 
-def _start_worker():
-    torch.set_num_threads(1)
-    gc.freeze()  # or every full collection walks all of torch
-
-
-def reports(each, seeds, jobs):
-    if jobs == 1:
-        _start_worker()
-        yield from map(each, seeds)
-        return
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker) as pool:
-        yield from pool.map(each, seeds)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=200)
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=DEVICE)
-    parser.add_argument("--shrink", action="store_true", help="print a small program that fails")
-    args = parser.parse_args()
-
+    args = seed_parser(__doc__).parse_args()
     start, seeds_with = time.monotonic(), defaultdict(list)
-    seeds = range(args.first, args.first + args.count)
     each = partial(report, device=args.device, shrinks=args.shrink)
-    for done, (seed, (verdict, text)) in enumerate(zip(seeds, reports(each, seeds, args.jobs)), 1):
+    for done, (seed, (verdict, text)) in enumerate(map_seeds(each, args), 1):
         seeds_with[verdict].append(seed)
         if text:
             print(text, flush=True)
