@@ -80,8 +80,8 @@ def _hoist(value: SSAValue, before: Operation) -> None:
     if isinstance(op := value.owner, Operation) and not op.is_before_in_block(before):
         for operand in op.operands:
             _hoist(operand, before)
-        op.detach()
-        Rewriter.insert_op(op, InsertPoint.before(before))
+        place = InsertPoint.before(before)
+        Rewriter.insert_op(place.block.detach_op(op), place)
 
 
 def join(calls: Sequence[LibraryProduct], facts: Facts) -> None:
