@@ -8,34 +8,17 @@ from functools import partial
 
 from support.layer_generator import generate
 from support.layer_source import compare, preview
-from support.seeds import map_seeds, seed_parser
-
-
-def _error_of(check, source):
-    try:
-        check(source)
-    except Exception as error:
-        return error
-    return None
-
-
-def shrink(check, source, error):
-    """A smaller network that fails with the same type of error."""
-    candidates = source.smaller()
-    while candidate := next(candidates, None):
-        if type(other := _error_of(check, candidate)) is type(error):
-            source, error, candidates = candidate, other, candidate.smaller()
-    return source, error
+from support.seeds import error_of, map_seeds, seed_parser, shrink
 
 
 def report(args, seed):
     """The text to print for a seed that fails."""
     source = generate(seed, args.large)
     check = preview if args.large else partial(compare, device=args.device)
-    if not (error := _error_of(check, source)):
+    if not (error := error_of(check, source)):
         return None
     if args.shrink:
-        source, error = shrink(check, source, error)
+        source, error = shrink(source, error, partial(error_of, check))
     return f"# seed {seed} failed: {error!r:.1500}\n{source}"
 
 

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from support.program_generator import generate
 from support.program_source import compare, effects
-from support.seeds import map_seeds, seed_parser
+from support.seeds import error_of, map_seeds, seed_parser, shrink
 
 
 class Verdict(enum.Enum):
@@ -27,31 +27,23 @@ class Verdict(enum.Enum):
 def judge(source, device):
     """The verdict on a program, and the error behind it."""
     names = source.load()
-    error = _error_of(compare, names, device)
+    error = error_of(compare, names, device)
     if error is None:
         return Verdict.SAME, None
     if isinstance(error, torch.AcceleratorError):  # after it, eager would fail too
         return Verdict.FAILS, error
-    if refusal := _error_of(effects, names, names["program"], device):
+    if refusal := error_of(effects, names, names["program"], device):
         return Verdict.EAGER_REFUSES, refusal
     # This backend traces as ours does, and then runs torch's own kernels.
-    match _error_of(compare, names, device, "aot_eager"):
+    match error_of(compare, names, device, "aot_eager"):
         case None:
             return Verdict.FAILS, error
         case AssertionError() as difference if not _is_from_torch(difference):
             # torch's fault must not hide one of ours, so we have to be wrong in the same way.
-            ours = _error_of(compare, names, device, "fuser", "aot_eager")
+            ours = error_of(compare, names, device, "fuser", "aot_eager")
             return (Verdict.FAILS, ours) if ours else (Verdict.TORCH_DIFFERS, difference)
         case refusal:
             return Verdict.TORCH_REFUSES, refusal
-
-
-def _error_of(function, *arguments):
-    try:
-        function(*arguments)
-    except Exception as error:
-        return error
-    return None
 
 
 def _is_from_torch(error):
@@ -62,14 +54,9 @@ def _is_from_torch(error):
     return trace is None
 
 
-def shrink(source, error, device):
-    """A smaller program that fails with the same type of error."""
-    candidates = source.smaller()
-    while candidate := next(candidates, None):
-        verdict, other = judge(candidate, device)
-        if verdict is Verdict.FAILS and type(other) is type(error):
-            source, error, candidates = candidate, other, candidate.smaller()
-    return source, error
+def _failure(device, source):
+    verdict, error = judge(source, device)
+    return error if verdict is Verdict.FAILS else None
 
 
 def report(seed, device, shrinks):
@@ -81,7 +68,7 @@ def report(seed, device, shrinks):
     if verdict is not Verdict.FAILS:
         return verdict, f"# seed {seed} is {verdict.value}: {error!r:.200}"
     if shrinks:
-        source, error = shrink(source, error, device)
+        source, error = shrink(source, error, partial(_failure, device))
     heading = f"seed {seed} failed: {type(error).__name__}: {error!s:.1500}"
     return verdict, f"{textwrap.indent(heading, '# ')}\n{source.script(device)}"
 

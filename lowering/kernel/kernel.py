@@ -87,11 +87,8 @@ class KernelLowering:
             raise PassFailedException(
                 f"@{self._name} has a carried reduction, so it needs a schedule"
             )
-        if self._flow.nested and not kernel.is_scheduled:
-            raise PassFailedException(
-                f"@{self._name} has a nested reduction, so it needs a schedule"
-            )
         for what, ops in (
+            ("a nested reduction", self._flow.nested),
             ("a sort", self._flow.sorts),
             ("bins", self._flow.binnings),
             ("a range", self._flow.range_reductions),

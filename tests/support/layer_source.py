@@ -165,5 +165,5 @@ def preview(source):
         warnings.filterwarnings("error", "fuser")
         report = fuser.report(source.load(), *inputs)
     kernels = [kernel for graph in report.graphs for kernel in graph.explanation.kernels]
-    assert all(kernel.registers for kernel in kernels)
+    assert all(kernel.registers for kernel in kernels)  # Reading them runs NVRTC.
     return kernels

@@ -27,13 +27,29 @@ def _start_worker():
 
 def map_seeds(check, args):
     """Each seed with what `check` gives for it, in order."""
-    seeds, context = (
-        range(args.first, args.first + args.count),
-        multiprocessing.get_context("spawn"),
-    )
+    seeds = range(args.first, args.first + args.count)
     if args.jobs == 1:
         _start_worker()
         yield from zip(seeds, map(check, seeds))
         return
-    with ProcessPoolExecutor(args.jobs, context, _start_worker) as pool:
+    with ProcessPoolExecutor(
+        args.jobs, multiprocessing.get_context("spawn"), _start_worker
+    ) as pool:
         yield from zip(seeds, pool.map(check, seeds))
+
+
+def error_of(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        return error
+    return None
+
+
+def shrink(source, error, failure):
+    """A smaller source for which `failure` gives the same type of error, and that error."""
+    candidates = source.smaller()
+    while candidate := next(candidates, None):
+        if type(other := failure(candidate)) is type(error):
+            source, error, candidates = candidate, other, candidate.smaller()
+    return source, error
