@@ -83,11 +83,8 @@ class KernelLowering:
         self._name = kernel.sym_name.data
         self._flow = kernel.dataflow()
         nest = kernel.nest()
-        if self._flow.carried and not kernel.is_scheduled:
-            raise PassFailedException(
-                f"@{self._name} has a carried reduction, so it needs a schedule"
-            )
         for what, ops in (
+            ("a carried reduction", self._flow.carried),
             ("a nested reduction", self._flow.nested),
             ("a sort", self._flow.sorts),
             ("bins", self._flow.binnings),
