@@ -43,6 +43,13 @@ def value_of(
     return m.apply(op.ROW.name, *args)
 
 
+def takes_any_operands(op: Operation) -> bool:
+    """Whether it may run beyond the end of an axis. A division of integers may not."""
+    if isinstance(op, ElementwiseOp):
+        return op.ROW.name not in ("div", "fmod", "remainder") or op.type.dtype.is_float
+    return isinstance(op, ConstantOp | IndexOp | HoldsOp | CastOp | WhereOp)
+
+
 def _adds_one(op: Operation) -> bool:
     is_sum = isinstance(op, ElementwiseOp) and op.ROW.name == "add"
     return is_sum and any(

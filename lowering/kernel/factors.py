@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects import arith, math, vector
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from fuser.dialects import cuda
 from fuser.dialects.common.dtypes import DType
@@ -23,9 +23,12 @@ from fuser.dialects.fusion.ops import CastOp, ConstantOp, ElementwiseOp, WhereOp
 from fuser.dialects.sched.body import ReduceOp
 from fuser.dialects.sched.dataflow import producer
 from fuser.dialects.sched.mma import PAIR
+from fuser.dialects.sched.nest import Piece
 from fuser.lowering.emit.arithmetic import Arithmetic, cast, constant, select
 from fuser.lowering.emit.emitter import Emitter
 from fuser.lowering.emit.types import storage_type
+from fuser.lowering.kernel.context import KernelContext, producers_of
+from fuser.lowering.kernel.elements import takes_any_operands, value_of
 from fuser.lowering.kernel.tiles import Tile
 
 _BOTH_HALVES = 0x10001
@@ -87,6 +90,33 @@ class Rounded:
 
 
 @dataclass(frozen=True)
+class Deferred:
+    """An f32 that is computed from its loads as each pair is packed, with no branch around it."""
+
+    context: KernelContext
+    piece: Piece
+    sources: Sequence[SSAValue]
+    ops: Sequence[Operation]
+    dtype: DType
+
+    def pack(self, read: Reader) -> SSAValue:
+        out = read.out
+        pair = _pair(out, [self._element(read.tiles, point) for point in read.points], DType.f32)
+        rounded: SSAValue = out.op(arith.TruncFOp, (pair,), storage_type(self.dtype, PAIR))
+        return rounded
+
+    def _element(self, tiles: Mapping[SSAValue, Tile], point: Mapping[str, Expr]) -> SSAValue:
+        context, out, piece = self.context, self.context.out, self.piece.substitute(point)
+        values = {source: tiles[source].at(point).read(out) for source in self.sources}
+        for op in self.ops:
+            with out.at(op):
+                element = value_of(context, piece, op, [values[v] for v in op.operands])
+            values[op.results[0]] = element
+        is_inside = out.test(piece.mask(context.axes_of(self.ops[-1])))
+        return Arithmetic(out, DType.f32).where(is_inside, element, 0) if is_inside else element
+
+
+@dataclass(frozen=True)
 class Widened:
     """An 8-bit float, which may have a scale."""
 
@@ -115,19 +145,21 @@ class Halves(NamedTuple):
 
 @dataclass(frozen=True)
 class Dequantized:
-    """`(level + shift) * scale + offset`. A level has `bits` bits, with its sign if any."""
+    """`(level + shift - zero) * scale + offset`. A level has `bits` bits, with its sign if any."""
 
     dtype: DType
     levels: Halves
     bits: int
     is_signed: bool
     shift: int
+    zero: SSAValue | None
+    """An integer."""
     scale: SSAValue | None
     offset: SSAValue | None
 
     @property
     def sources(self) -> list[SSAValue]:
-        return [*self.levels.sources, *filter(None, (self.scale, self.offset))]
+        return [*self.levels.sources, *filter(None, (self.zero, self.scale, self.offset))]
 
     def pack(self, read: Reader) -> SSAValue:
         out, (base, pattern) = read.out, _COUNTING_FROM[self.dtype]
@@ -154,6 +186,10 @@ class Dequantized:
             result, excess = fma(floats(base, pattern + base), both(-1), result), -base
         if rest := self.shift - sign - excess:
             result = fma(result, both(1), both(rest))
+        if self.zero:
+            stored = tensor(self.zero).dtype
+            zeros = [cast(out, each, stored, self.dtype) for each in read.elements(self.zero)]
+            result = fma(_pair(out, zeros, self.dtype), both(-1), result)
         return _scaled(read, result, self.scale, self.offset)
 
 
@@ -166,7 +202,7 @@ def _scaled(
     return read.out.add(math.FmaOp(pair, read.pair(scale), addend))
 
 
-Factor = Rounded | Widened | Dequantized
+Factor = Rounded | Deferred | Widened | Dequantized
 
 
 def factor_of(value: SSAValue, dtype: DType, differs: Callable[[SSAValue], bool]) -> Factor:
@@ -182,6 +218,23 @@ def factor_of(value: SSAValue, dtype: DType, differs: Callable[[SSAValue], bool]
     return _widened(source, dtype) or _dequantized(source, dtype, differs) or Rounded(source, dtype)
 
 
+def unbranched(factor: Factor, context: KernelContext, piece: Piece) -> Factor:
+    """Behind a bounds test, all floats of a tile would be computed before the first is packed, and
+    would spill. So where it can be, only the loads are tested."""
+    if not isinstance(factor, Rounded) or tensor(factor.value).dtype is not DType.f32:
+        return factor
+    flow, root = context.flow, producer(factor.value)
+    needed = flow.needed_for([root])
+    loads = [op.results[0] for op in needed if flow.is_plain_load(op)]
+    ops = [op for op in needed if not flow.is_plain_load(op)]
+    is_safe = all(takes_any_operands(op) and all(map(_is_computed, op.operands)) for op in ops)
+    # The parts of a cat fill one tile, so they are not loaded apart.
+    has_cat = not producers_of(context.cats).isdisjoint(ops)
+    if ops and is_safe and not has_cat and piece.mask(context.axes_of(root)):
+        return Deferred(context, piece, loads, ops, factor.dtype)
+    return factor
+
+
 def _widened(value: SSAValue, dtype: DType) -> Widened | None:
     value, scale = _apart(value, "mul", dtype)
     level = _before_floats(value, dtype)
@@ -193,14 +246,19 @@ def _is_computed(value: SSAValue) -> bool:
     return not isinstance(value.owner, ReduceOp | Block)
 
 
+def _is_computed_integer(value: SSAValue) -> bool:
+    return tensor(value).dtype.is_integer and _is_computed(value)
+
+
 def _dequantized(
     value: SSAValue, dtype: DType, differs: Callable[[SSAValue], bool]
 ) -> Dequantized | None:
     scaled, offset = _apart(value, "add", dtype)
     value, scale = _apart(scaled, "mul", dtype)
+    value, zero = _less_zero_point(value, dtype)
     value, shift = _unshifted(value)
     level = _before_floats(value, dtype)
-    if not (tensor(level).dtype.is_integer and _is_computed(level)) or (offset and not scale):
+    if not _is_computed_integer(level) or (offset and not scale):
         return None
     inner, more = _unshifted(level)
     if _range_of(level) == tuple(each + more for each in _range_of(inner)) and _is_computed(inner):
@@ -209,11 +267,29 @@ def _dequantized(
     bits = max(most, -least - 1).bit_length() + (least < 0)
     # Every integer on the way must be exact, which those up to twice `base` are.
     lowest = shift - (1 << bits) // 2 * (least < 0)
-    steps = lowest - base, lowest + base, lowest + (1 << bits) - 1, 1 << bits
+    steps = [lowest - base, lowest + base, lowest + (1 << bits) - 1, 1 << bits]
+    for point in _range_of(zero) if zero else ():
+        steps += [point, least + shift - point, most + shift - point]
     if not (float(shift).is_integer() and max(map(abs, steps)) <= 2 * base):
         return None
     halves = _halves(level, bits, differs)
-    return Dequantized(dtype, halves, bits, least < 0, int(shift), scale, offset)
+    return Dequantized(dtype, halves, bits, least < 0, int(shift), zero, scale, offset)
+
+
+def _less_zero_point(value: SSAValue, dtype: DType) -> tuple[SSAValue, SSAValue | None]:
+    """If `value` is something less an integer that varies, those two. Else only `value`."""
+    difference = _before_floats(value, dtype)
+    match _operands(difference, "sub"):
+        case [first, second] if not isinstance(second.owner, ConstantOp):
+            zero = _before_floats(second, dtype)
+            if _is_computed_integer(zero) and not _may_wrap(difference):
+                return first, zero
+    return value, None
+
+
+def _may_wrap(value: SSAValue) -> bool:
+    dtype = tensor(value).dtype
+    return dtype.is_integer and _range_of(value) == dtype.limits
 
 
 def _halves(value: SSAValue, bits: int, differs: Callable[[SSAValue], bool]) -> Halves:

@@ -31,7 +31,7 @@ from fuser.lowering.emit.arithmetic import Arithmetic
 from fuser.lowering.emit.types import storage_type
 from fuser.lowering.kernel.accesses import MemoryAccess, zero
 from fuser.lowering.kernel.context import Held, KernelContext, loops_along, producers_of, tile_loops
-from fuser.lowering.kernel.factors import Factor, Reader, factor_of
+from fuser.lowering.kernel.factors import Factor, Reader, factor_of, unbranched
 from fuser.lowering.kernel.interleave import Interleaving
 from fuser.lowering.kernel.sweep import Sweep
 from fuser.lowering.kernel.tiles import Tile
@@ -118,7 +118,8 @@ class MmaSweep:
             )
             differs = partial(self._differs, layout)
             factors = {
-                (k.sum, v): factor_of(v, k.dtype, differs) for k, v in ((layout, value), *others)
+                (k.sum, v): unbranched(factor_of(v, k.dtype, differs), self._context, piece)
+                for k, v in ((layout, value), *others)
             }
             sources = dict.fromkeys(v for factor in factors.values() for v in factor.sources)
             tiles = self._compute(piece, axes, list(sources))

@@ -53,6 +53,24 @@ def wrapping_nibbles(packed, scales, offsets):
     return (interleaved(packed & 15, packed >> 4) - 8).to(scales.dtype) * scales
 
 
+def zero_points(offsets):
+    return (offsets + 8).to(torch.uint8)
+
+
+def uint8_with_zero_points(packed, scales, offsets):
+    levels = packed.view(N, -1, GROUP)
+    return (levels.to(scales.dtype) - zero_points(offsets).to(scales.dtype)) * scales
+
+
+def nibbles_with_zero_points(packed, scales, offsets):
+    levels = interleaved(packed & 15, packed >> 4)
+    return (levels.short() - zero_points(offsets)).to(scales.dtype) * scales
+
+
+def wrapping_zero_points(packed, scales, offsets):
+    return (packed.view(N, -1, GROUP) - zero_points(offsets)).to(scales.dtype) * scales
+
+
 def float8(packed, scales, offsets):
     return packed.view(N, -1, GROUP).to(scales.dtype) * scales
 
@@ -66,6 +84,9 @@ FORMATS = {
     nibbles_of_words: lambda: bytes_(N, K // 2).view(torch.int32),
     crumbs: lambda: bytes_(N, K // 4),
     wrapping_nibbles: lambda: bytes_(N, K // 2),
+    uint8_with_zero_points: lambda: bytes_(N, K),
+    nibbles_with_zero_points: lambda: bytes_(N, K // 2),
+    wrapping_zero_points: lambda: bytes_(N, K),
     float8: lambda: (bytes_(N, K) % 17).to(torch.float8_e4m3fn),
 }
 
@@ -87,6 +108,36 @@ def test_a_format(decode, dtype, rows):
     assert "sched.mma" in kernel.schedule and not graph.left_to_aten
     body = kernel.source.partition('extern "C"')[2]
     assert ("masked_pair" in body) == (decode is not float8)
+
+
+def divided(x, levels, zeros, divisors):
+    weights = (levels.view(*zeros.shape[:2], -1).to(x.dtype) - zeros) / divisors
+    return F.linear(x, weights.flatten(1))
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_what_is_decoded_beyond_the_end_of_the_sum_adds_nothing(rows):
+    """There the divisors are zeros."""
+    x = torch.randint(-1, 2, (rows, 11 * GROUP), device=DEVICE).bfloat16()
+    zeros = torch.randint(128, (N, 11, 1), device=DEVICE).bfloat16()
+    inputs = x, bytes_(N, 11 * GROUP), zeros, 2.0 ** (zeros % 3)
+    expected = divided(x.double(), *inputs[1:]).bfloat16()
+    assert torch.equal(compiled(divided)(*inputs), expected)
+
+
+@pytest.mark.parametrize("depth", [2880, 3584, 11008])
+def test_weights_that_are_decoded_in_float32_do_not_spill(depth):
+    def layer(x, levels, zeros, scales):
+        return F.linear(x, (levels.to(x.dtype) - zeros) * scales)
+
+    x, zeros, scales = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in [(1, depth), (4096, 1), (4096, 1)]
+    )
+    levels = torch.empty(4096, depth, dtype=torch.uint8, device="meta")
+    (graph,) = fuser.report(layer, x, levels, zeros, scales).graphs
+    (kernel,) = graph.explanation.kernels
+    assert "sched.mma" in kernel.schedule and kernel.local_bytes == 0
 
 
 def test_a_norm_does_not_keep_packed_weights_from_tensor_cores():
