@@ -292,7 +292,7 @@ class KernelLowering:
                 *(Bins(self._context, self._body, op) for op in flow.binnings if op in now),
             ]
             if mmas:
-                MmaSweep(self._context, self._body, held_in[self._body]).run(mmas)
+                MmaSweep(self._context, self._body, held_in[self._body], mmas).run()
             self._sweep(along, held_in)
             for mover in movers:
                 with self._out.at(mover.op):

@@ -25,7 +25,7 @@ from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.sched.body import LoadOp, ReduceOp
 from fuser.dialects.sched.dataflow import Axes, producer
 from fuser.dialects.sched.mma import LANE_DEPTH, PAIR, MmaLayout
-from fuser.dialects.sched.nest import Loop, Piece, count
+from fuser.dialects.sched.nest import Limit, Loop, Piece, count
 from fuser.dialects.sched.schedule import Binding
 from fuser.lowering.emit.arithmetic import Arithmetic
 from fuser.lowering.emit.types import storage_type
@@ -90,18 +90,44 @@ def piece_after(layout: MmaLayout, piece: Piece) -> Piece:
     return replace(piece, loops=tuple(traded.get(loop, loop) for loop in piece.loops))
 
 
+def _uniform_limits(
+    context: KernelContext, piece: Piece, layouts: Sequence[MmaLayout]
+) -> list[Limit]:
+    """Those that a whole warp passes or fails in one trip. It can skip that trip, and then needs no
+    zeros in place of its factors."""
+    domains = [context.nest.closure(context.flow.domain[k.sum]) for k in layouts]
+    within = layouts[0].quad, layouts[0].lane, *piece.bound_to(Binding.UNROLL, Binding.VECTOR)
+    return [
+        limit
+        for limit in piece.limits
+        if all(limit.axes <= domain for domain in domains)
+        and limit.condition.expr.names.isdisjoint(loop.name for loop in within)
+    ]
+
+
 class MmaSweep:
-    def __init__(self, context: KernelContext, piece: Piece, held: Held) -> None:
-        self._context, self._out, self._piece, self._held = context, context.out, piece, held
+    def __init__(
+        self, context: KernelContext, piece: Piece, held: Held, layouts: Sequence[MmaLayout]
+    ) -> None:
+        self._context, self._out, self._held, self._layouts = context, context.out, held, layouts
+        self._totals = {k.sum: context.accumulators[k.sum, piece] for k in layouts}
+        self._uniform = _uniform_limits(context, piece, layouts)
+        self._piece = replace(
+            piece, limits=tuple(k for k in piece.limits if k not in self._uniform)
+        )
         self._factors: dict[tuple[ReduceOp, SSAValue], Callable[[Sequence[Point]], SSAValue]] = {}
         """For a sum and its factor, what gives a register with the elements at two points."""
 
-    def run(self, layouts: Sequence[MmaLayout]) -> None:
+    def run(self) -> None:
+        out, layouts = self._out, self._layouts
         serial = loops_along(self._piece, layouts[0].sum.axes, Binding.SERIAL)
-        with self._context.serial_loops(serial, ()):
+        with (
+            self._context.serial_loops(serial, ()),
+            out.when(out.test(limit.condition for limit in self._uniform)),
+        ):
             self._prepare([(k, v) for k in layouts for v in (k.column_factor, k.row_factor)])
             for layout in layouts:
-                with self._out.at(layout.sum):
+                with out.at(layout.sum):
                     self._multiply(layout)
 
     def _prepare(self, uses: Sequence[tuple[MmaLayout, SSAValue]]) -> None:
@@ -222,7 +248,7 @@ class MmaSweep:
 
     def _accumulate(self, layout: MmaLayout, row: Point, sums: SSAValue, first: int) -> None:
         out, m = self._out, Arithmetic(self._out, DType.f32)
-        (total,) = self._context.accumulators[layout.sum, self._piece]
+        (total,) = self._totals[layout.sum]
         total = total.at(row)
         with out.loops(layout.columns[1:]):
             if layout.columns:

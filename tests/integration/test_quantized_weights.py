@@ -140,6 +140,22 @@ def test_weights_that_are_decoded_in_float32_do_not_spill(depth):
     assert "sched.mma" in kernel.schedule and kernel.local_bytes == 0
 
 
+@pytest.mark.parametrize("rows, depth", [(1, 11008), (8, 3584)])
+def test_packed_weights_do_not_spill_if_the_last_trip_is_partial(rows, depth):
+    def layer(x, packed, scales):
+        levels = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), -1, 128)
+        return F.linear(x, ((levels.to(x.dtype) - 8) * scales).flatten(1))
+
+    x, scales = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in [(rows, depth), (14336, depth // 128, 1)]
+    )
+    packed = torch.empty(14336, depth // 2, dtype=torch.uint8, device="meta")
+    (graph,) = fuser.report(layer, x, packed, scales).graphs
+    (kernel,) = graph.explanation.kernels
+    assert "sched.mma" in kernel.schedule and kernel.local_bytes == 0
+
+
 def test_a_norm_does_not_keep_packed_weights_from_tensor_cores():
     def layer(x, gain, packed, scales):
         levels = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), -1, 128)
