@@ -1,7 +1,7 @@
 """The `ptx` dialect: the instructions of tensor cores, TMA and mbarriers, one op for each.
 
 The rows of a matrix in shared memory are under the swizzle of their own length, which for a factor
-is 128 bytes. Offsets count elements.
+is 128 or 64 bytes. Offsets count elements.
 """
 
 from __future__ import annotations
@@ -53,6 +53,7 @@ WARPGROUP = 128
 SWIZZLE_BYTES = 1024
 """The swizzle repeats after this many bytes, so a matrix starts at a multiple of it."""
 BOX_ROW_BYTES = 16, 32, 64, ROW_BYTES
+DESCRIBED_ROW_BYTES = 64, ROW_BYTES
 MAX_MAP_RANK = 5
 MAX_BOX = 256
 FAR = 2**30
@@ -399,12 +400,14 @@ class MmaOp(GpuLevelOp):
 
 @irdl_op_definition
 class DescriptorOp(GpuLevelOp):
-    """Tells `wgmma` where a matrix lies. Its panels, each one row wide, are `panel` bytes apart."""
+    """Tells `wgmma` where a matrix lies. Its panels, each one row wide, are `panel` bytes apart.
+    With `half_rows`, a row has 64 bytes."""
 
     name = "ptx.descriptor"
     memory = operand_def(MemRefType)
     offset = operand_def(IndexType)
     panel = prop_def(CountAttr)
+    half_rows = opt_prop_def(UnitAttr)
     result = result_def(I64)
     traits = traits_def(Pure())
 

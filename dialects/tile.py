@@ -4,12 +4,14 @@
 `pipeline-loads` replaces its loads by the second group, and `lower-tiles` replaces all by `ptx`.
 
 A tile in shared memory is a `memref<PANELS x ROWS x WIDTH>` whose panels lie side by side in the
-tensor. Its rows have 128 bytes, or fewer if it is no factor. A *fragment* is 16 rows by up to 64
-columns in a warp's registers, laid out as accumulators are.
+tensor. Its rows have 128 bytes. Those of a transposed right factor may have 64, and those of what
+is no factor fewer still. A *fragment* is 16 rows by up to 64 columns
+in a warp's registers, laid out as accumulators are.
 """
 
 from __future__ import annotations
 
+from collections.abc import Container
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,7 @@ from fuser.dialects.common.attributes import CountAttr, NameAttr
 from fuser.dialects.common.base import GpuLevelOp, require
 from fuser.dialects.ptx import (
     BOX_ROW_BYTES,
+    DESCRIBED_ROW_BYTES,
     ROW_BYTES,
     StoresByMap,
     TensorMapType,
@@ -68,13 +71,12 @@ def bytes_of(tile: SSAValue) -> int:
     return prod(shape_of(tile)) * itemsize_of(tile)
 
 
-def _verify_tile(value: SSAValue, is_factor: bool = False) -> None:
+def _verify_tile(value: SSAValue, row_bytes: Container[int] = BOX_ROW_BYTES) -> None:
     type_ = value.type
     is_tile = cuda.is_shared(value) and isinstance(type_, MemRefType) and len(type_.shape) == 3
     require(is_tile, "a tile is a memref of rank 3 in address space 3")
     _, rows, width = shape_of(value)
-    is_fit = width * itemsize_of(value) in ([ROW_BYTES] if is_factor else BOX_ROW_BYTES)
-    require(is_fit, f"the rows of a tile have {ROW_BYTES} bytes")
+    require(width * itemsize_of(value) in row_bytes, f"the rows of a tile have {ROW_BYTES} bytes")
     require(rows > 0 and rows % 8 == 0, "a panel has a multiple of 8 rows")
 
 
@@ -141,7 +143,7 @@ class ProductOp(GpuLevelOp):
         return self.width.data if self.width else _depth_of(self.rhs, not self.rhs_transposed)
 
     def verify_(self) -> None:
-        _verify_tile(self.rhs, is_factor=True)
+        _verify_tile(self.rhs, DESCRIBED_ROW_BYTES if self.rhs_transposed else [ROW_BYTES])
         require(cuda.element_type(self.accumulators) == f32, "the accumulators must be f32")
         most = _depth_of(self.rhs, not self.rhs_transposed)
         require(self.columns in range(8, most + 1, 8), f"expected 8 to {most} columns, in eights")
@@ -174,7 +176,7 @@ class MmaOp(ProductOp):
         return self.length.data if self.length else _depth_of(self.lhs, bool(self.lhs_transposed))
 
     def verify_(self) -> None:
-        _verify_tile(self.lhs, is_factor=True)
+        _verify_tile(self.lhs, [ROW_BYTES])
         super().verify_()
         is_alike = cuda.element_type(self.lhs) == cuda.element_type(self.rhs)
         require(

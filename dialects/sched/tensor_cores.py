@@ -86,6 +86,12 @@ def panel_of(columns: int) -> int:
     return max(gcd(columns, PANEL), NARROWEST_PANEL)
 
 
+def transposed_panel_of(columns: int) -> int:
+    """The width of the panels in which TMA loads so many columns of a transposed factor. With
+    narrower ones it would be too slow, so the last may be wider than needed."""
+    return PANEL // 2 if panel_of(columns) == PANEL // 2 else PANEL
+
+
 def accumulator_layout(panel: int) -> list[Digit]:
     """That of a panel which may be narrower than usual, and so has fewer groups."""
     return [

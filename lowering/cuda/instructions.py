@@ -33,7 +33,7 @@ _CALLS = {
     "ptx.copy_commit": "commit_copies()",
     "ptx.copy_wait": "wait_for_copies<{pending}>()",
     "ptx.mma": "mma_sync({0} + {1}, {2}, {3} + {4})",
-    "ptx.descriptor": "matrix_descriptor({0} + {1}, {panel})",
+    "ptx.descriptor": "matrix_descriptor<{half_rows}>({0} + {1}, {panel})",
     "ptx.wgmma": "wgmma_n{columns}_{dtype}<{lhs_transposed}, {rhs_transposed}>"
     "({0} + {1}, {2}, {3}, {4})",
     "ptx.wgmma_rs": "wgmma_rs_n{columns}_{dtype}<{rhs_transposed}>({0}, {1} + {2}, {3})",

@@ -55,6 +55,7 @@ from fuser.dialects.sched.tensor_cores import (
     TensorizeOp,
     moves_as_fragments,
     step_of,
+    transposed_panel_of,
 )
 from fuser.lowering.emit.arithmetic import Arithmetic, constant
 from fuser.lowering.emit.emitter import INDEX, X
@@ -302,8 +303,10 @@ class ProductLowering(KernelLowering):
             rows = block.rows if isinstance(op, LoadOp) else tile.FRAGMENT_ROWS
             spans = {block.row_axis: rows, block.column_axis: min(width, block.panel)}
         inner, outer, *_ = self._views[op].axes
-        if not (self._is_factor(op) and inner == block.column_axis):  # that takes whole panels
+        if not (self._is_factor(op) and inner == block.column_axis):
             width = min(width, spans[inner])
+        elif self._has_tma:
+            width = transposed_panel_of(block.columns)
         return ceil_div(spans[inner], width), spans[outer], width
 
     def _senders(self, op: Operation) -> int:

@@ -37,7 +37,12 @@ class _Factor:
         start = out.named(place.offset) + first * (rows if is_transposed else self._width)
         panel_bytes = self._panel * self._itemsize if is_transposed else 0
         self._start = out.write(
-            ptx.DescriptorOp, place.array, start, panel=panel_bytes, gives=[i64]
+            ptx.DescriptorOp,
+            place.array,
+            start,
+            panel=panel_bytes,
+            half_rows=self._width * self._itemsize < ptx.ROW_BYTES,
+            gives=[i64],
         )
 
     def at(self, depth: int) -> SSAValue:

@@ -93,15 +93,20 @@ def _part_counts(problem: ProductProblem, shape: Shape) -> list[int]:
 
 def _narrowed(problem: ProductProblem, shape: Shape, parts: int) -> Iterator[Shape]:
     """For each width of panel, the narrowest tile that needs no more waves than `shape`. It gives
-    work to multiprocessors that would be idle in the last. The tiles of a transposed factor would
-    then start within cache lines, which costs more than that gains."""
+    work to multiprocessors that would be idle in the last. A transposed factor comes in no panels
+    of 16 columns, so such tiles would load more than they gain."""
     sizes, sms = problem.samples[-1], problem.device.sms
     columns, tiles = sizes[problem.column_axis], parts * count_tiles(problem, shape, sizes)
-    if tiles > _FEW_WAVES * sms or not all(map(problem.is_along_rows, problem.transposed)):
+    if tiles > _FEW_WAVES * sms:
+        return
+    panels = [2 * NARROWEST_PANEL]
+    if all(map(problem.is_along_rows, problem.transposed)):
+        panels.insert(0, NARROWEST_PANEL)
+    elif problem.against_wgmma:
         return
     across = ceil_div(columns, shape.columns * shape.cluster_columns)
     most = across * round_up(tiles, sms) // tiles * shape.cluster_columns
-    for panel in (NARROWEST_PANEL, 2 * NARROWEST_PANEL):
+    for panel in panels:
         yield replace(shape, columns=round_up(ceil_div(columns, most), panel))
 
 

@@ -16,7 +16,7 @@ from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.prologues import prologue_of
-from fuser.dialects.sched.tensor_cores import PANEL, SLAB, step_of
+from fuser.dialects.sched.tensor_cores import SLAB, step_of
 from fuser.dialects.tile import FRAGMENT_ROWS
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.instructions import instructions_of
@@ -195,7 +195,7 @@ class Estimate:
         is_along_rows = problem.is_along_rows(load)
         side = shape.rows if is_along_rows else shape.columns
         if load in problem.transposed:
-            return INSTRUCTION_ROWS * ceil_div(side, PANEL)
+            return INSTRUCTION_ROWS * ceil_div(side, self._tiling.panel_of(load))
         size = self._sizes[problem.row_axis if is_along_rows else problem.column_axis]
         rows = side // self._tiling.senders(load)
         span = side * (shape.cluster_rows if is_along_rows else shape.cluster_columns)

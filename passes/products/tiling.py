@@ -28,6 +28,7 @@ from fuser.dialects.sched.tensor_cores import (
     panel_of,
     partner_objection,
     register_budgets,
+    transposed_panel_of,
 )
 from fuser.dialects.tile import FRAGMENT_ROWS
 from fuser.passes.products.problem import ProductProblem
@@ -106,8 +107,13 @@ class Tiling:
     def factor_bytes(self, load: LoadOp) -> int:
         """Those of one step along the summed axis."""
         side = self.shape.rows if self.problem.is_along_rows(load) else self.shape.columns
-        side = round_up(side, PANEL) if load in self.problem.transposed else side
+        side = round_up(side, self.panel_of(load)) if load in self.problem.transposed else side
         return side * self.problem.steps[load] * tensor(load.result).dtype.itemsize
+
+    def panel_of(self, load: LoadOp) -> int:
+        """The width of the panels of a transposed factor."""
+        is_whole = self.problem.is_along_rows(load) or self.problem.against_wgmma
+        return PANEL if is_whole else transposed_panel_of(self.shape.columns)
 
     def senders(self, load: LoadOp) -> int:
         """The blocks of a cluster that want the same tile of a factor, and share its load."""

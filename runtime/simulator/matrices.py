@@ -16,7 +16,8 @@ from fuser.runtime.simulator.memory import CheckedMemory, SimulationError
 from fuser.runtime.simulator.scalars import Array
 
 _LANES = np.arange(32)
-_SWIZZLE_128 = 1
+_SWIZZLE_MODES = {128: 1, 64: -2}
+"""The top two bits of a descriptor for each length of a row, as a signed number."""
 
 
 def swizzled(addresses: Array, row_bytes: int = 128) -> Array:
@@ -30,25 +31,27 @@ def rounded_to_tf32(values: Array) -> Array:
     return np.where(np.isnan(values), values, rounded.view(np.float32))
 
 
-def descriptor(address: int, leading: int) -> int:
+def descriptor(address: int, leading: int, row_bytes: int) -> int:
     if address % 16:
         raise SimulationError("misaligned matrix: a descriptor counts in 16 bytes")
-    return _SWIZZLE_128 << 62 | 1024 >> 4 << 32 | max(leading >> 4, 1) << 16 | address >> 4
+    layout = _SWIZZLE_MODES[row_bytes] << 62 | 8 * row_bytes >> 4 << 32
+    return layout | max(leading >> 4, 1) << 16 | address >> 4
 
 
 @lru_cache(maxsize=256)
 def factor_addresses(bits: int, count: int, is_transposed: bool, itemsize: int) -> Array:
     """Those of a factor of one `wgmma`: `count` rows or columns, by 32 bytes of the shared axis."""
     start, leading, stride = ((bits >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    if bits >> 62 != _SWIZZLE_128 or start % 1024 >= (16 if is_transposed else 128):
-        raise SimulationError("a descriptor must name the start of a 128-byte swizzle")
+    row = next((row for row, mode in _SWIZZLE_MODES.items() if mode == bits >> 62), None)
+    if not row or start % (8 * row) >= (16 if is_transposed else row):
+        raise SimulationError("a descriptor must name the start of a swizzle of 64 or 128 bytes")
     mn, k = np.ogrid[:count, : 32 // itemsize]
     if is_transposed:
-        width = 128 // itemsize
-        offsets = mn // width * leading + mn % width * itemsize + k // 8 * stride + k % 8 * 128
+        width = row // itemsize
+        offsets = mn // width * leading + mn % width * itemsize + k // 8 * stride + k % 8 * row
     else:
-        offsets = mn // 8 * stride + mn % 8 * 128 + k * itemsize
-    return swizzled(start + offsets)
+        offsets = mn // 8 * stride + mn % 8 * row + k * itemsize
+    return swizzled(start + offsets, row)
 
 
 def accumulator_places(columns: int) -> tuple[Array, Array]:

@@ -255,7 +255,8 @@ class _Warp(BlockGroup):
                 )
             case ptx.DescriptorOp():
                 address = int(args[0].addresses(self._uniform(args[1])))
-                return np.asarray(matrices.descriptor(address, op.panel.data), np.int64)
+                row_bytes = 64 if op.half_rows else 128
+                return np.asarray(matrices.descriptor(address, op.panel.data, row_bytes), np.int64)
             case ptx.WarpSyncOp():
                 memory.synchronize(self.party)
             case ptx.ProxyFenceOp():

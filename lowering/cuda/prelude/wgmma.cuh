@@ -1,7 +1,8 @@
 // needs: mbarrier
-// From the top: the 128-byte swizzle, 1024 bytes from one group of 8 rows to the next, the panel, the start.
-DEVICE i64 matrix_descriptor(const void* start, u32 panel_bytes) {
-  return 0x4000004000000000ll | (panel_bytes ? panel_bytes / 16 : 1) << 16 | (shared_address(start) & 0x3FFFF) / 16;
+// From the top: the swizzle, the bytes from one group of 8 rows to the next, the panel, the start.
+template <bool HALF_ROWS> DEVICE i64 matrix_descriptor(const void* start, u32 panel_bytes) {
+  const i64 layout = HALF_ROWS ? 0x8000002000000000ll : 0x4000004000000000ll;
+  return layout | (panel_bytes ? panel_bytes / 16 : 1) << 16 | (shared_address(start) & 0x3FFFF) / 16;
 }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
