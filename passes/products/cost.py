@@ -16,7 +16,7 @@ from fuser.dialects.sched.body import ContractOp, LoadOp, ReduceOp, StoreOp
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.partners import PartnerOp
 from fuser.dialects.sched.prologues import prologue_of
-from fuser.dialects.sched.tensor_cores import SLAB, step_of
+from fuser.dialects.sched.tensor_cores import PANEL, SLAB, step_of
 from fuser.dialects.tile import FRAGMENT_ROWS
 from fuser.passes.analysis.facts import Facts
 from fuser.passes.analysis.instructions import instructions_of
@@ -37,7 +37,7 @@ class Rates:
     """
 
     launch: float = 2.3
-    cluster_launch: float = 0.27
+    cluster_launch: float = 0.46
     # What one multiprocessor takes if nothing else holds it up.
     area_step: float = 0.0197
     precise_step: float = 1.2
@@ -57,6 +57,8 @@ class Rates:
     cached_kib: float = 0.00434
     """What L2 takes for a KiB, if all multiprocessors ask for one."""
     tile: float = 0.266
+    narrow_fragment: float = 0.012
+    """What an area takes for each further panel that it is cut into."""
     area_instruction: float = 0.00233
     lone_warpgroup: float = 4.19
     """How much longer one warpgroup takes for an epilogue than two do."""
@@ -152,13 +154,21 @@ class Estimate:
             sizes = {
                 load: tiling.factor_bytes(load) / 1024 for load in problem.factors_of(products)
             }
-            asked = sum(size / tiling.senders(load) for load, size in sizes.items())
+            asked = sum(size / self._useful_senders(load) for load, size in sizes.items())
             axis, groups = products[0].axis, problem.groups_along(products[0].axis)
             steps = _count_runs(self._sizes[axis], step_of(products[0]), groups) / groups
             work = sum(self._rates.precise_step if op.precise else 1 for op in products)
             work += self._prologue_work(products)
             loops.append((steps, work, sum(sizes.values()), asked))
         return loops
+
+    def _useful_senders(self, load: LoadOp) -> int:
+        """A multicast of the smaller factor saves nothing, since many tiles share that anyway."""
+        rows, columns = (
+            self._sizes[k] for k in (self._problem.row_axis, self._problem.column_axis)
+        )
+        is_smaller = rows < columns if self._problem.is_along_rows(load) else columns < rows
+        return 1 if is_smaller else self._tiling.senders(load)
 
     def _prologue_work(self, products: Sequence[ContractOp]) -> float:
         """What computing their factors adds to a step, in products of that step."""
@@ -183,6 +193,7 @@ class Estimate:
         rest = self._area * self._instructions * rates.area_instruction
         rest *= rates.lone_warpgroup if shape.teams > 1 else 1
         rest += rates.tile + self._moved_kib * rates.moved_kib
+        rest += self._area * rates.narrow_fragment * (PANEL // shape.panel - 1)
         turns = ceil_div(self._tiles, self._problem.device.sms)
         turn = products + rest
         if shape.teams > 1:  # an epilogue runs under the other team's products, and slows them
