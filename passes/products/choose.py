@@ -122,7 +122,7 @@ def settings_of(tiling: Tiling) -> dict[str, Value]:
 
 def _swapped(problem: ProductProblem) -> ProductProblem:
     if not problem.swapped:
-        raise PassFailedException("swap_sides is for a product whose right factor is transposed")
+        raise PassFailedException("swap_sides needs wgmma, and no groups, prologue or reduction")
     return problem.swapped
 
 

@@ -49,9 +49,11 @@ class Rates:
     least_cluster_step: float = 0.143
     round_trip: float = 1.15
     """From the release of a stage until it is full again."""
-    loaded_kib: float = 0.0062
-    overhead_row: float = 0.000613
+    loaded_kib: float = 0.0067
+    overhead_row: float = 0.00079
     """For each of the rows that `boxes.overhead` counts in."""
+    half_row: float = 1.0
+    """What a row of 64 bytes adds to those. The blocks of a cluster share its cache line."""
     multicast_kib: float = 0.00187
     """What a KiB takes beyond that, if the blocks of a cluster share it."""
     cached_kib: float = 0.00434
@@ -206,7 +208,9 @@ class Estimate:
         is_along_rows = problem.is_along_rows(load)
         side = shape.rows if is_along_rows else shape.columns
         if load in problem.transposed:
-            return INSTRUCTION_ROWS * ceil_div(side, self._tiling.panel_of(load))
+            panel = self._tiling.panel_of(load)
+            halves = problem.steps[load] / shape.cluster if panel < PANEL else 0
+            return (INSTRUCTION_ROWS + self._rates.half_row * halves) * ceil_div(side, panel)
         size = self._sizes[problem.row_axis if is_along_rows else problem.column_axis]
         rows = side // self._tiling.senders(load)
         span = side * (shape.cluster_rows if is_along_rows else shape.cluster_columns)
@@ -307,7 +311,10 @@ def time_apart(candidate: Candidate, facts: Facts, scale: float = 1.0) -> float:
         busy *= product.dtype.itemsize / 2
         busy *= _library_slowdown(product, facts)
         busy += scale * _bytes_of(facts, product.result) / _LIBRARY_RESULT_BYTES
-        moving = _time_to_move(scale * _bytes_of(facts, *product.op.operands, product.result))
+        # The right factor is mostly a weight, which no kernel has just left in the cache.
+        others = (value for value in product.op.operands if value is not product.rhs)
+        moving = _time_to_move(scale * _bytes_of(facts, *others, product.result))
+        moving += scale * _bytes_of(facts, product.rhs) / _MEMORY_BYTES
         time += _LIBRARY_LAUNCH + max(busy, moving)
         if product.ends:
             time += _GROUPED_SETUP + _GROUPED_EXPOSED * min(busy, moving)

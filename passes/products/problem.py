@@ -112,10 +112,8 @@ class ProductProblem:
 
     @cached_property
     def swapped(self) -> ProductProblem | None:
-        """The transposed product, if only that has a factor along the columns that is not
-        transposed. Such a factor can have narrow tiles."""
-        is_mixed = self.transposed and not any(map(self.is_along_rows, self.transposed))
-        if not (is_mixed and self.can_split) or self.against_wgmma or self.flow.reduced:
+        """The transposed product, whose tiles can be narrow along the other side."""
+        if not self.can_split or self.against_wgmma or self.flow.reduced:
             return None
         return ProductProblem(self._kernel, self.facts, is_swapped=True)
 

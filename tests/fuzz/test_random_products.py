@@ -87,11 +87,13 @@ def test_random_product(seed):
     shape = rng.choice([each for each in shapes() if each.rows * each.columns <= 128 * 128])
     cluster = shape.cluster_rows, shape.cluster_columns
     settings = tile(shape.rows, shape.columns - rng.choice([0, 0, 16, 32]), shape.teams, cluster)
-    program = program_with(fd, **settings, split_k=rng.choice([1, 1, 2, 3]))
+    parts = rng.choice([1, 1, 2, 3])
+    swaps = int(parts == 1 and rng.random() < 0.5)
+    program = program_with(fd, **settings, split_k=parts, swap_sides=swaps)
     try:
         outputs = program(inputs)
     except Refusal as refusal:
-        assert "does not fit" in str(refusal) or "has a prologue" in str(refusal)
+        assert any(words in str(refusal) for words in ("does not fit", "prologue"))
     else:
         assert "matmul" in steps_of(program.last_plan)
         torch.testing.assert_close(outputs, expected, rtol=1e-4, atol=1e-3)

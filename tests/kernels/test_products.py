@@ -303,10 +303,23 @@ def test_the_last_tile_moves_back_and_stores_only_its_own_rows(settings):
 
 
 @pytest.mark.slow
-def test_swapped_sides_give_narrow_tiles_along_the_rows_of_the_result():
-    inputs = [integers(107, 24), integers(24, 136), integers(107, 136)]
+@pytest.mark.parametrize("left, right", MAJORS)
+def test_swapped_sides_give_narrow_tiles_along_the_rows_of_the_result(left, right):
+    factors = integers(104, 24, transposed=left), integers(24, 136, transposed=right)
+    inputs = [*factors, integers(104, 136)]
     plan = check(residual, lambda a, b, c: a @ b + c, inputs, **tile(128, 48), swap_sides=1)
-    assert "wgmma_n48_bf16<true, false>" in plan.kernels[0].source
+    assert f"wgmma_n48_bf16<{not right}, {left}>".lower() in plan.kernels[0].source
+
+
+HALF_ROWS = [(96, (1, 1)), (160, (2, 1)), (288, (1, 2))]
+
+
+@pytest.mark.parametrize("case", slow_except(HALF_ROWS, HALF_ROWS[:1]), ids=str)
+def test_a_transposed_factor_comes_in_half_rows_if_whole_ones_do_not_fit_the_tile(case):
+    columns, cluster = case
+    inputs = [integers(136, 72), integers(72, 2 * columns + 8)]
+    plan = check(matmul, torch.matmul, inputs, **tile(128, columns, cluster=cluster), split_k=1)
+    assert "matrix_descriptor<true>" in plan.kernels[0].source
 
 
 def test_64_bit_indices():
