@@ -258,7 +258,9 @@ class Problem:
             return SCALAR
         inner = axes[-1]
         sizes = [access.itemsize for access in along]
-        width = min(ALIGNMENT // min(sizes), _MAX_VECTOR_BYTES // max(sizes))
+        # A scan has its results one after another, so the halves of a sector would be stored apart.
+        most_bytes = ALIGNMENT if self.flow.scans else _MAX_VECTOR_BYTES
+        width = min(ALIGNMENT // min(sizes), most_bytes // max(sizes))
         loads = (access.op for access in self.bulk_accesses if isinstance(access.op, LoadOp))
         if (most := widest_under_taps(loads, inner, self.axes[inner], self.facts)) and most < width:
             width, peel_from = most, None

@@ -22,6 +22,8 @@ _MIN_LOAD_BYTES = 32  # The threads of a row fill a sector with each load.
 # A batch of positions is as dear if it is short, so long ones are for long ranges.
 _POSITIONS, _POSITIONS_OF_LONG = 2, 4
 _LONG_RANGE = 16
+# With this few vectors for each multiprocessor, only the longest walk counts.
+_FEW_VECTORS_PER_SM, _POSITIONS_OF_FEW = 512, 8
 
 
 def ranges(problem: Problem) -> Tiling:
@@ -37,9 +39,14 @@ def ranges(problem: Problem) -> Tiling:
     vectors = problem.vectors(columns, vectorization)
     span = problem.bucket(vectors, [1, 2, 3, *fine_ladder(widest)]) or widest
     unroll = min(unroll, max(span * vector_bytes // _MIN_LOAD_BYTES, 1), span)
+    work = vectors * problem.extent(rows)
+    is_idle = not problem.at_least(work, _FEW_VECTORS_PER_SM * problem.device.sms)
+    unroll = 1 if is_idle else unroll
     inner = Dimension(columns, vectorization, threads=ceil_div(span, unroll), unroll=unroll)
     outer = Dimension(rows, threads=threads // inner.threads if rows else 1)
     lengths = (op.below.data for op in flow.ranges if isinstance(op, SubscriptOp))
     mean = next(lengths, ONE) // problem.extent([axis for axis in rows if axis in bounded])
     positions = _POSITIONS_OF_LONG if problem.at_least(mean, _LONG_RANGE) else _POSITIONS
-    return Tiling(Scheduler.RANGES, outer, inner, positions=positions)
+    return Tiling(
+        Scheduler.RANGES, outer, inner, positions=_POSITIONS_OF_FEW if is_idle else positions
+    )

@@ -121,13 +121,15 @@ def _register_tiling(problem: Problem, row: Dimension) -> Tiling:
         return Tiling(Scheduler.INNER_REDUCTION, outer, row)
     # Left alone, the CUDA compiler spends registers on long rows until few blocks fit.
     resident = device.sm_registers // (row.threads * _THREAD_REGISTERS)
+    prefix_bytes = row.unroll * row.width * sum(op.state_bytes for op in problem.flow.scans)
+    is_limited = row.threads >= _ROW_THREADS and prefix_bytes <= _HELD_BYTES
     weight_bytes = row.unroll * row.width * bytes_of(problem.late_loads)
     return Tiling(
         Scheduler.INNER_PERSISTENT,
         outer,
         row,
         keep=Memory.REGISTERS,
-        occupancy=resident if row.threads >= _ROW_THREADS else 0,
+        occupancy=resident if is_limited else 0,
         keeps_weights=weight_bytes <= _MAX_WEIGHT_BYTES and problem.has_few_rows(),
     )
 
@@ -137,7 +139,9 @@ def _in_registers(problem: Problem, vectorization: Vectorization) -> Dimension |
     device = problem.device
     loaded = problem.loaded_bytes(vectorization)
     held = max(bytes_of(problem.row_values) * vectorization.width, loaded, REGISTER_BYTES)
-    max_unroll = min(previous_power_of_two(_HELD_BYTES // held), _MAX_UNROLL)
+    # A scan has narrower vectors, and no cluster to take a longer row.
+    most = 2 * _MAX_UNROLL if problem.flow.scans and vectorization.width > 2 else _MAX_UNROLL
+    max_unroll = min(previous_power_of_two(_HELD_BYTES // held), most)
     max_threads = _MAX_ROW_THREADS if problem.walks_rows_again else _BLOCK_THREADS
     max_threads = min(max_threads, device.block_threads)
     length = problem.vectors(problem.reduced, vectorization)

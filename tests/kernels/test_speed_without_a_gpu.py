@@ -183,3 +183,19 @@ def test_a_wait_for_other_blocks_acquires_at_cluster_scope():
     waits = re.findall(r"mbarrier\.try_wait\.parity\.(\w+\.\w+)", kernel.source)
     assert waits == ["relaxed.cluster", "acquire.cluster"], "one for each age of NVRTC"
     assert "fence.acquire.sync_restrict::shared::cluster.cluster" in kernel.source
+
+
+@pytest.mark.parametrize("length", [1000, 16384])
+def test_a_scan_that_widens_stores_whole_sectors_and_does_not_spill(length):
+    x = torch.empty(4096, length, dtype=torch.bfloat16, device="meta")
+    (graph,) = fuser.report(lambda x: x.float().softmax(-1).cumsum(-1), x).graphs
+    (kernel,) = graph.explanation.kernels
+    assert "by 4 into [r_vecs, r_vector]" in kernel.schedule and kernel.local_bytes == 0
+
+
+@pytest.mark.parametrize("rows, positions", [(1000, 8), (100_000, 2)])
+def test_a_scatter_that_leaves_the_device_idle_takes_more_positions_at_once(rows, positions):
+    x, update = (torch.empty(count, 64, device="meta") for count in (rows, 100_000))
+    index = torch.empty(100_000, dtype=torch.long, device="meta")
+    (graph,) = fuser.report(lambda x, i, u: x.index_add(0, i, u), x, index, update).graphs
+    assert f"unroll_ranges {positions}" in graph.explanation.kernels[-1].schedule
