@@ -70,6 +70,8 @@ _CACHED_PLACES_PER_SM = 20_000
 # Sorting one of many indices takes less time than two atomics for each of this many elements.
 _MIN_SORTED_SLICE = 8
 _LONGEST = 2**62
+_KEYS = (DType.i16, 0), (DType.i16, -(2**15)), (DType.i32, 0), (DType.i64, 0)
+"""The dtypes in which rows are sorted, each with the key of the first row."""
 
 
 @dataclass(frozen=True)
@@ -248,13 +250,21 @@ class _Scatter:
     def _sorted(self, rows: Value, size: Expr) -> tuple[_Runs, Value]:
         """The runs, and for each of their indices its old position. Narrower keys sort faster."""
         holds, (length,) = self._facts.holds, rows.shape
-        dtypes = (DType.i16, DType.i32, DType.i64)
-        keys = rows.to(next(each for each in dtypes if holds(less(size, int(each.limits[1].real)))))
+        dtype, least = next(
+            (dtype, least)
+            for dtype, least in _KEYS
+            if holds(less(size + least, int(dtype.limits[1].real)))
+        )
+
+        def as_key(x: Value) -> Value:
+            return (x.to(DType.i32) + least if least else x).to(dtype)
+
+        keys = as_key(rows)
         keys, order = keys.along_rows(SortOp.get(keys.ssa, 0, descending=False))
-        wanted = self.body.iota(size + 1).to(keys.dtype)
+        wanted = as_key(self.body.iota(size + 1))
         longest = self._facts.bucket(length, powers_of_two(_LONGEST)) or _LONGEST
         edges = count_leading(keys, 0, wanted.shape, lambda key: key < wanted, longest)
-        return _Runs(keys, edges.stored()), order
+        return _Runs(keys.to(DType.i32) - least if least else keys, edges.stored()), order
 
     def _reduce_runs(self, total: Value, update: Value, runs: _Runs) -> Value:
         """At each level, a row of `update` stands for `span` of the indices."""

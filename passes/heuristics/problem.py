@@ -13,6 +13,7 @@ from xdsl.ir import Operation
 from fuser.dialects.common.expr import ZERO, Expr, at_most, maximum, product
 from fuser.dialects.common.integers import ceil_div
 from fuser.dialects.common.tensor import ALIGNMENT, tensor
+from fuser.dialects.fusion.ops import ElementwiseOp
 from fuser.dialects.sched.body import LoadOp, MaskedOp, ReduceOp, StoreOp
 from fuser.dialects.sched.device import DeviceSpec
 from fuser.dialects.sched.kernel import KernelOp
@@ -352,6 +353,15 @@ class Problem:
                 if op in other and bytes_of(other) <= bytes_of(best):
                     best = other
         return best
+
+    @cached_property
+    def scanned_values(self) -> Sequence[Operation]:
+        """The last value that a reduction and a scan both compute, such as a softmax's exponential.
+        Holding it is free, since the prefixes take over its registers."""
+        flow, held = self.flow, set(self.row_values)
+        scanned, reduced = (flow.needed_for(ops, held) for ops in (flow.scans, flow.reductions))
+        shared = (op for op in scanned if op in reduced and isinstance(op, ElementwiseOp))
+        return [op for op in shared if flow.axes(op) == flow.space and op not in held][-1:]
 
     @cached_property
     def late_loads(self) -> list[Operation]:

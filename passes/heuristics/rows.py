@@ -122,7 +122,9 @@ def _register_tiling(problem: Problem, row: Dimension) -> Tiling:
     # Left alone, the CUDA compiler spends registers on long rows until few blocks fit.
     resident = device.sm_registers // (row.threads * _THREAD_REGISTERS)
     prefix_bytes = row.unroll * row.width * sum(op.state_bytes for op in problem.flow.scans)
-    is_limited = row.threads >= _ROW_THREADS and prefix_bytes <= _HELD_BYTES
+    # Under that limit a scan's prefixes may spill, which only the largest blocks make up for.
+    least_threads = _MAX_ROW_THREADS if prefix_bytes else _ROW_THREADS
+    is_limited = row.threads >= least_threads and prefix_bytes <= _HELD_BYTES
     weight_bytes = row.unroll * row.width * bytes_of(problem.late_loads)
     return Tiling(
         Scheduler.INNER_PERSISTENT,

@@ -170,7 +170,8 @@ class Tiling:
             steps.append(OccupancyOp.of(blocks=self.occupancy))
         if self.keep:
             # Loads reach shared memory without passing through registers; other values would.
-            held = problem.row_loads if self.keep is Memory.SHARED else problem.row_values
+            in_registers = [*problem.row_values, *problem.scanned_values]
+            held = problem.row_loads if self.keep is Memory.SHARED else in_registers
             held = [*held, *problem.late_loads] if self.keeps_weights else held
             places = dict.fromkeys(held, self.keep)
             places |= dict.fromkeys(problem.weights if self.shares_weights else (), Memory.SHARED)

@@ -265,7 +265,8 @@ def test_large_kernels_load_vectors_and_do_not_spill(name):
     kernels = define(function, [x]).explain([x]).kernels
     assert [kernel.scheduler for kernel in kernels] == expected
     assert all(kernel.local_bytes == 0 for kernel in kernels)
-    assert all(kernel.accesses[0].widths == (16,) for kernel in kernels[:1])
+    loaded = 4 * x.element_size()  # the results are floats, of which a vector has four
+    assert all(kernel.accesses[0].widths == (loaded,) for kernel in kernels[:1])
 
 
 @pytest.mark.slow

@@ -48,6 +48,17 @@ def test_any_run_of_equal_indices_is_added_once():
     assert schedulers(fd, inputs).count("ranges") == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2**15 - 1, 2**16 - 2, 2**16 - 1])
+def test_rows_at_the_limits_of_the_sorted_keys(size):
+    rows = torch.tensor([0, 1, 2**15 - 2, size // 2 + 1, size - 1], device=DEVICE)
+    inputs = [whole(size, 1).abs() + 1, rows[indices(5, 400, 1)], whole(400, 1).clamp(0, 1) * 2 - 1]
+    fd = define(lambda ops, *each: ops.scatter_reduce(*each, 0, "prod"), inputs, TOY_DEVICE)
+    expected = inputs[0].scatter_reduce(0, *inputs[1:], "prod")
+    assert_same(fd.execute(inputs)[0], expected)
+    assert "ranges" in schedulers(fd, inputs)
+
+
 @pytest.mark.parametrize("kind", TORCH_KINDS)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.sweep

@@ -191,6 +191,7 @@ def test_a_scan_that_widens_stores_whole_sectors_and_does_not_spill(length):
     (graph,) = fuser.report(lambda x: x.float().softmax(-1).cumsum(-1), x).graphs
     (kernel,) = graph.explanation.kernels
     assert "by 4 into [r_vecs, r_vector]" in kernel.schedule and kernel.local_bytes == 0
+    assert kernel.schedule.count("in registers for row") == 2  # the row, and its exponentials
 
 
 @pytest.mark.parametrize("rows, positions", [(1000, 8), (100_000, 2)])
