@@ -35,13 +35,13 @@ def ranges(problem: Problem) -> Tiling:
     threads = previous_power_of_two(min(_THREADS, problem.device.block_threads))
     vector_bytes = vectorization.width * min(each.itemsize for each in problem.bulk_accesses)
     unroll = min(previous_power_of_two(_BYTES_PER_POSITION // vector_bytes), _MAX_UNROLL)
-    widest = threads * unroll
     vectors = problem.vectors(columns, vectorization)
-    span = problem.bucket(vectors, [1, 2, 3, *fine_ladder(widest)]) or widest
-    unroll = min(unroll, max(span * vector_bytes // _MIN_LOAD_BYTES, 1), span)
     work = vectors * problem.extent(rows)
     is_idle = not problem.at_least(work, _FEW_VECTORS_PER_SM * problem.device.sms)
     unroll = 1 if is_idle else unroll
+    widest = threads * unroll
+    span = problem.bucket(vectors, [1, 2, 3, *fine_ladder(widest)]) or widest
+    unroll = min(unroll, max(span * vector_bytes // _MIN_LOAD_BYTES, 1), span)
     inner = Dimension(columns, vectorization, threads=ceil_div(span, unroll), unroll=unroll)
     outer = Dimension(rows, threads=threads // inner.threads if rows else 1)
     lengths = (op.below.data for op in flow.ranges if isinstance(op, SubscriptOp))

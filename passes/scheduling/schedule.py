@@ -43,6 +43,7 @@ class SchedulePass(ModulePass):
                     raise PassFailedException(f"bad settings for @{name}: {error}") from None
             elif not kernel.is_scheduled:
                 schedule(kernel, facts)
+                kernel.verify_()  # A heuristic's slip must fail here, and not in a launch.
 
 
 def schedule(kernel: KernelOp, facts: Facts, edits: Settings | None = None) -> None:

@@ -194,9 +194,10 @@ def test_a_scan_that_widens_stores_whole_sectors_and_does_not_spill(length):
     assert kernel.schedule.count("in registers for row") == 2  # the row, and its exponentials
 
 
-@pytest.mark.parametrize("rows, positions", [(1000, 8), (100_000, 2)])
-def test_a_scatter_that_leaves_the_device_idle_takes_more_positions_at_once(rows, positions):
-    x, update = (torch.empty(count, 64, device="meta") for count in (rows, 100_000))
+@pytest.mark.parametrize("rows, width, positions", [(1000, 64, 8), (100, 768, 8), (100_000, 64, 2)])
+def test_a_scatter_into_few_rows_takes_more_positions_at_once(rows, width, positions):
+    x, update = (torch.empty(count, width, device="meta") for count in (rows, 100_000))
     index = torch.empty(100_000, dtype=torch.long, device="meta")
     (graph,) = fuser.report(lambda x, i, u: x.index_add(0, i, u), x, index, update).graphs
     assert f"unroll_ranges {positions}" in graph.explanation.kernels[-1].schedule
+    assert all(kernel.blocks * kernel.threads > 0 for kernel in graph.explanation.kernels)
