@@ -53,9 +53,10 @@ def separate_written_memory(func: FuncOp, facts: Facts) -> None:
     for position, value in enumerate(func.terminator.operands if updates else ()):
         if _viewed(value) in targets:  # the caller gets the old value
             _copy_operand(func.terminator, position, tensor(value).logical())
-    taken: set[SSAValue] = set()
+    taken, overwritten = set[SSAValue](), _possible_views(func, targets)
     for update in updates:
-        if update.value is not update.target and _needs_own_memory(update.value, taken):
+        new = update.value
+        if new is not update.target and (new in overwritten or _needs_own_memory(new, taken)):
             _copy_operand(update, 1, _dense(update.value))
         taken.add(update.value)
     bound_for = {value: update.target for update in updates for value in versions(update)}
@@ -84,6 +85,18 @@ def _needs_own_memory(value: SSAValue, taken: set[SSAValue]) -> bool:
     if not isinstance(value.owner, GraphOp):
         return False
     return bool(tensor(value).expanded) or value in taken or is_seen(value)
+
+
+def _possible_views(func: FuncOp, bases: set[SSAValue]) -> set[SSAValue]:
+    """`bases`, and what may lie in their memory, also by way of calls."""
+    found = set(bases)
+    for op in func.block.ops:
+        if isinstance(op, ViewOp | AliasOp) and op.operands[0] in found:
+            found.update(op.results)
+        elif isinstance(op, OpaqueOp) and op.shares is not None:
+            if any(op.args[position] in found for position in op.shares.data):
+                found.update(set(op.results) - set(op.ties.values()))
+    return found
 
 
 def _viewed(value: SSAValue) -> SSAValue:

@@ -149,6 +149,20 @@ def test_views_of_an_updated_input_with_gaps(has_reshape_in_place):
         torch.testing.assert_close((actual, ours), (expected, theirs), check_stride=True)
 
 
+@pytest.mark.parametrize("statements", ["x.add_(1); u.copy_(old)", "x.copy_(old)"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        "x.as_strided((4, 4), (1, 4))",
+        "x.as_strided((4, 4), (1, 4)).T.as_strided((4, 4), (1, 4)).T",
+        "torch.view_as_real(torch.view_as_complex(x.view(8, 2))).view(4, 4)",
+    ],
+)
+def test_a_clone_of_a_view_that_torch_makes_keeps_the_old_value(view, statements):
+    function, (x, u) = run(f"old = {view}.clone(); {statements}"), randn(2, 4, 4)
+    assert_same_effects(function, lambda: (x.clone(), u.clone(), None))
+
+
 def test_inputs_that_overlap_only_in_a_later_call():
     def function(x, y):
         x.mul_(2)
