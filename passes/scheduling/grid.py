@@ -8,6 +8,7 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
+from fuser.dialects.common.attributes import CountsAttr
 from fuser.dialects.common.batch import by_entry, entries_of
 from fuser.dialects.common.expr import ONE
 from fuser.dialects.common.locations import inherit
@@ -63,8 +64,15 @@ def add_launches(
                 passed.append(dict(zip(arguments[len(entry.constants) :], operands)))
             launches = [_launch(each, launch, arguments, passed) for each in (*before, own, *after)]
             Rewriter.replace_op(launch, [*allocs, *launches])
-    for argument in [argument for argument in arguments if argument in drops]:
+    _erase_arguments(kernel, drops)
+
+
+def _erase_arguments(kernel: KernelOp, drops: Sequence[SSAValue]) -> None:
+    settled = [argument for argument in kernel.settled_arguments if argument not in drops]
+    for argument in [argument for argument in kernel.block.args if argument in drops]:
         kernel.block.erase_arg(argument)
+    if kernel.settled:
+        kernel.settled = CountsAttr(tuple(map(kernel.block.args.index, settled)))
 
 
 def _launch(
