@@ -259,9 +259,11 @@ class Problem:
             return SCALAR
         inner = axes[-1]
         sizes = [access.itemsize for access in along]
-        # A scan has its results one after another, so the halves of a sector would be stored apart.
-        most_bytes = ALIGNMENT if self.flow.scans else _MAX_VECTOR_BYTES
-        width = min(ALIGNMENT // min(sizes), most_bytes // max(sizes))
+        width = min(ALIGNMENT // min(sizes), _MAX_VECTOR_BYTES // max(sizes))
+        # With two stores for each vector, a warp would write half of each sector at a time. The
+        # threads of a sort do that anyway.
+        if not self.flow.sorts:
+            width = min([width, *(ALIGNMENT // k.itemsize for k in along if k.is_store)])
         loads = (access.op for access in self.bulk_accesses if isinstance(access.op, LoadOp))
         if (most := widest_under_taps(loads, inner, self.axes[inner], self.facts)) and most < width:
             width, peel_from = most, None

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 from math import prod
 
 import pytest
@@ -201,3 +202,11 @@ def test_a_scatter_into_few_rows_takes_more_positions_at_once(rows, width, posit
     (graph,) = fuser.report(lambda x, i, u: x.index_add(0, i, u), x, index, update).graphs
     assert f"unroll_ranges {positions}" in graph.explanation.kernels[-1].schedule
     assert all(kernel.blocks * kernel.threads > 0 for kernel in graph.explanation.kernels)
+
+
+@pytest.mark.parametrize("function", [torch.neg, partial(torch.softmax, dim=-1)])
+def test_a_kernel_that_widens_stores_one_vector_at_a_time(function):
+    x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    (graph,) = fuser.report(lambda x: function(x.float()), x).graphs
+    (kernel,) = graph.explanation.kernels
+    assert [access.widths for access in kernel.accesses] == [(8,), (16,)]
