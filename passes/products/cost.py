@@ -49,6 +49,8 @@ class Rates:
     least_cluster_step: float = 0.143
     round_trip: float = 1.15
     """From the release of a stage until it is full again."""
+    uncached_round_trip: float = 1.4
+    """The same, if the tensors do not fit the L2 cache."""
     loaded_kib: float = 0.0067
     overhead_row: float = 0.00079
     """For each of the rows that `boxes.overhead` counts in."""
@@ -184,7 +186,9 @@ class Estimate:
         """The time of the multiprocessor that has the most tiles."""
         rates, shape = self._rates, self._shape
         least = rates.least_cluster_step if shape.cluster > 1 else rates.least_step
-        least = max(least, rates.round_trip / self._tiling.depth)
+        is_cached = self._problem.bytes * self.scale <= _CACHED
+        round_trip = rates.round_trip if is_cached else rates.uncached_round_trip
+        least = max(least, round_trip / self._tiling.depth)
         busy = self._tiles / round_up(self._tiles, self._problem.device.sms)
         products = 0.0
         for (steps, count, size, asked), loop in zip(self._loops, self._problem.loops):
