@@ -8,7 +8,7 @@ from support import DEVICE, randn
 from support.backend import compiled, fresh_dynamo  # noqa: F401
 from torch import nn
 from torch.testing import assert_close
-from transformers import LlamaConfig, LlamaModel
+from transformers import LlamaConfig, LlamaModel, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import fuser
 
@@ -114,3 +114,14 @@ def test_a_large_model_is_previewed_on_meta_tensors():
     assert [call.count for call in forward.left_to_aten if call.op == attention] == [2]
     assert min(forward.bytes_saved, backward.bytes_saved) > 10**9
     assert all(region.kernels for region in (*forward.regions, *backward.regions))
+
+
+def test_a_mixture_of_experts_leaves_only_products_and_attention_to_libraries():
+    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "moe_intermediate_size": 512}
+    config = Qwen3MoeConfig(num_hidden_layers=1, num_experts=32, use_cache=False, **sizes)
+    with torch.device("meta"):
+        model = Qwen3MoeForCausalLM(config).bfloat16()
+        tokens = torch.zeros(4, 1024, dtype=torch.long)
+    forward, backward = fuser.report(lambda: model(tokens, labels=tokens).loss).graphs
+    left = {call.op for call in (*forward.left_to_aten, *backward.left_to_aten)}
+    assert {op for op in left if "attention" not in op} == {"aten.mm", "aten.empty_like"}
