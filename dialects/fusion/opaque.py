@@ -47,6 +47,11 @@ class OpaqueOp(ClauseOp):
         positions = self.into.data if self.into else ()
         return dict(zip(positions, self.results[len(self.results) - len(positions) :]))
 
+    @property
+    def lent(self) -> tuple[int, ...]:
+        """The positions of the operands whose memory stays in use after the call."""
+        return self.shares.data if self.shares else ()
+
     def verify_(self) -> None:
         try:
             leaves = list(parse_arguments(self.arguments.data).leaves())

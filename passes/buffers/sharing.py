@@ -21,7 +21,7 @@ def is_lent(use: Use) -> bool:
     """Whether the memory stays in use after the op, through its results or elsewhere."""
     op = use.operation
     if isinstance(op, OpaqueOp):
-        return op.shares is not None and use.index in op.shares.data
+        return use.index in op.lent
     return isinstance(op, CollectiveOp)
 
 

@@ -91,8 +91,8 @@ def _possible_views(func: FuncOp, bases: set[SSAValue]) -> set[SSAValue]:
     """`bases`, and what may lie in their memory, also by way of calls."""
     found = set(bases)
     for op in func.block.ops:
-        if isinstance(op, OpaqueOp) and op.shares is not None:
-            if any(op.args[position] in found for position in op.shares.data):
+        if isinstance(op, OpaqueOp):
+            if any(op.args[position] in found for position in op.lent):
                 found.update(set(op.results) - set(op.ties.values()))
         elif isinstance(op, ViewOp | AliasOp) and op.operands[0] in found:
             found.update(op.results)
