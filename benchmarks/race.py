@@ -209,6 +209,13 @@ def race(names, peers, workers, patience, is_tiny):
     return table
 
 
+def use_caches(folder):
+    """For the processes that start from now on."""
+    os.environ["FUSER_CACHE_DIR"] = f"{folder}/fuser"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "3"
+
+
 def print_table(table):
     print(f"{'program':28}{'peer':18}", *(f"{heading:>9}" for _, heading, _ in COLUMNS))
     for name, rows in table.items():
@@ -244,10 +251,7 @@ def main():
         if {name, program.group} & set(args.which) and (program.tiny or not args.tiny)
     ]
     with tempfile.TemporaryDirectory() as empty:
-        caches = args.caches or empty
-        os.environ["FUSER_CACHE_DIR"] = f"{caches}/fuser"
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{caches}/inductor"
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "3"
+        use_caches(args.caches or empty)
         table = race(names, peers, args.workers, args.patience, args.tiny)
     print_table(table)
     if args.json:
