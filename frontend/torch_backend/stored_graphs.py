@@ -18,7 +18,7 @@ from torch import fx
 from fuser.frontend.torch_backend.graphs.nodes import hint, is_dense, value_of
 from fuser.frontend.torch_backend.runner import Boxed
 from fuser.frontend.torch_backend.version_checks import VersionCheck
-from fuser.runtime.common import torch_caches, torch_private
+from fuser.runtime.common import torch_caches, torch_graphs, torch_private
 from fuser.runtime.common.diagnostics import trace, traced
 from fuser.runtime.compile.identity import digest
 
@@ -42,7 +42,7 @@ class StoredGraph:
     def of(cls, module: fx.GraphModule, kind: str, checks: Sequence[VersionCheck]) -> Self | None:
         """None if the graph holds something that cannot be stored."""
         try:
-            pickled = torch_caches.pickle_graph(module, _METADATA)
+            pickled = torch_graphs.pickle_graph(module, _METADATA)
         except Exception as error:
             trace(f"the {kind} graph cannot be stored: {error!r}")
             return None
@@ -50,7 +50,7 @@ class StoredGraph:
 
     def restore(self) -> fx.GraphModule:
         with traced(f"reading the {self.kind} graph"):
-            module = torch_caches.unpickle_graph(self.pickled)
+            module = torch_graphs.unpickle_graph(self.pickled)
             if _digest_of_examples(module) != self.examples:
                 raise ValueError(f"torch did not restore the layouts of the {self.kind} graph")
         return module

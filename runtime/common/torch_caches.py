@@ -6,27 +6,25 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.utils._pytree import tree_leaves
-
-from fuser.runtime.common.torch_private import below_autograd, storage_key
+from torch import fx
+from torch._functorch import config
+from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor import codecache
+from torch._inductor import config as inductor_config
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 
 @contextmanager
 def caching_aot_autograd(module: fx.GraphModule, key: str | None) -> Iterator[None]:
     """In it, tracing `module` uses the cache with `key` added to torch's own, or else no cache.
     An entry holds what the compilers return, which must be of `output_code_class`."""
-    from torch._functorch import config
-    from torch._functorch._aot_autograd import autograd_cache
-
     cache = autograd_cache.AOTAutogradCache
     is_on, tag = key is not None, f"{torch.compiler.config.cache_key_tag}{key}"
     # With an id, Dynamo's `caching_precompile` would run the entry without our wrappers.
@@ -36,37 +34,38 @@ def caching_aot_autograd(module: fx.GraphModule, key: str | None) -> Iterator[No
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         # A constant on the GPU is pickled through a copy, which a fake mode would refuse.
         patch.object(cache, "save", unset_fake_temporarily()(cache.save)),
-        patch.object(
-            autograd_cache,
-            "autograd_cache_key",
-            _without_inductors_details()(autograd_cache.autograd_cache_key),
-        ),
+        patch.object(autograd_cache, "AOTAutogradCacheDetails", _Key),
+        # For a log that is off, torch 2.11 would hash each part of the key a second time.
+        patch.object(autograd_cache.AOTAutogradCachePickler, "debug_lines", lambda *_: []),
     ):
         yield
 
 
-@contextmanager
-def _without_inductors_details() -> Iterator[None]:
-    """For its key, torch would hash Triton's binaries and import Inductor's code generators. That
-    takes over a second in each process, and our entries depend on neither."""
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
-    from torch._inductor import codecache
+class _WhatTracingReads(codecache.FxGraphHashDetails):
+    """Stands in for Inductor's part of the key. That one hashes Triton's binaries and imports
+    Inductor's code generators, which takes over a second, and our entries depend on neither."""
 
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    with (
-        patch.object(codecache.CacheBase, "get_system", lambda: (card, torch.version.cuda)),
-        patch.object(codecache, "init_backend_registration", lambda: None),
-        patch.object(codecache, "custom_backend_passes", {}),
-        patch.object(codecache, "custom_backend_codegen_configs", {}),
-        patch.object(AOTAutogradCacheDetails, "get_triton_source_codes_from_gm", lambda *_: []),
-    ):
-        yield
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], *_: object) -> None:
+        self.gm, self.example_inputs = module, list(inputs)
+        self.cache_key_tag = torch.compiler.config.cache_key_tag
+        self.build = codecache.torch_key(), torch.version.cuda
+        # The partitioner and some decompositions read Inductor's settings.
+        self.inductor_config = inductor_config.save_config_portable(ignore_private_configs=False)
+        if torch.cuda.is_available():
+            self.card = torch.cuda.current_device(), torch.cuda.get_device_name()
+        if symbols := codecache.FxGraphCache._get_shape_env():
+            self.hints = sorted(map(str, symbols.var_to_hint_override.items()))
+
+
+class _Key(autograd_cache.AOTAutogradCacheDetails, _WhatTracingReads):
+    """torch hashes its attributes."""
+
+    def get_triton_source_codes_from_gm(self, gm: fx.GraphModule) -> list[str]:
+        return []  # A graph with Triton kernels gets no key.
 
 
 def uncacheable_call(module: fx.GraphModule) -> str | None:
     """Why torch would keep a graph out of its cache. It asks that of the outermost one only."""
-    from torch._functorch._aot_autograd import autograd_cache
-
     try:
         for node in module.graph.nodes:
             autograd_cache.check_node_safe(node)
@@ -83,57 +82,15 @@ def output_code_class() -> type:
 
 def cache_bypass(reason: str) -> Exception:
     """Raised while an entry is made, it means that none is stored."""
-    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-
-    return BypassAOTAutogradCache(reason)
+    return autograd_cache.BypassAOTAutogradCache(reason)
 
 
 def attention_priorities() -> list[int]:
     return list(torch._C._get_sdp_priority_order())
 
 
-def pickle_graph(module: fx.GraphModule, metadata: Collection[str]) -> bytes:
-    """With these keys of each node's `meta`, fake tensors and symbolic sizes included."""
-    from torch.fx._graph_pickler import GraphPickler, Options
-
-    options = Options(ops_filter=None, node_metadata_key_filter=metadata.__contains__)
-    with unset_fake_temporarily():
-        return GraphPickler.dumps((_whole_storages(module), module), options)
-
-
-def _whole_storages(module: fx.GraphModule) -> list[Tensor]:
-    """The pickler takes a storage to be as large as the first tensor that it meets in it."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    first: dict[int, FakeTensor] = {}
-    for x in tree_leaves([node.meta.get("val") for graph in graphs for node in graph.nodes]):
-        if isinstance(x, FakeTensor) and x.layout is torch.strided:
-            first.setdefault(storage_key(x), x)
-    lengths = ((x, x.untyped_storage().nbytes() // x.itemsize) for x in first.values())
-    with below_autograd():
-        parts = ((x, n) for x, n in lengths if not statically_known_true(x.numel() == n))
-        return [x.as_strided([length], [1], 0) for x, length in parts]
-
-
-def unpickle_graph(data: bytes) -> fx.GraphModule:
-    """Its fake tensors and symbols belong to no trace that is under way."""
-    from torch.fx._graph_pickler import GraphPickler
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    with unset_fake_temporarily():
-        loaded: Any = GraphPickler.loads(data, FakeTensorMode(shape_env=ShapeEnv()))
-    module: fx.GraphModule = loaded[1]
-    for body in module.modules():
-        if body is not module and isinstance(body, fx.GraphModule):
-            body.recompile()  # Ops call their bodies, which come back without code.
-    return module
-
-
 def is_precompiling() -> bool:
     """Whether `aot_compile` has called the backend."""
-    from torch._functorch import config
-
     return bool(config.bypass_autograd_cache_key)
 
 
@@ -193,7 +150,5 @@ def offer_artifact(key: str, source: Any, pack: Callable[[Any], bytes]) -> None:
 
 def loaded_artifacts(key: str) -> list[bytes]:
     """What `torch.compiler.load_cache_artifacts` has put on this machine under `key`."""
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-
-    folder = Path(AOTAutogradCache._get_tmp_dir_for_key(key))
+    folder = Path(autograd_cache.AOTAutogradCache._get_tmp_dir_for_key(key))
     return [path.read_bytes() for path in sorted(folder.glob("[!.]*"))]

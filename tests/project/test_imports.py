@@ -84,14 +84,17 @@ def test_no_two_folders_import_each_other():
     assert folder_cycles(PACKAGE) == []
 
 
-def test_two_modules_hold_all_use_of_torchs_private_api():
+MAY_USE_PRIVATE_API = "torch_private", "torch_caches", "torch_graphs"
+
+
+def test_few_modules_hold_all_use_of_torchs_private_api():
     for folder, _, names in os.walk(PACKAGE, followlinks=True):
         for path in (Path(folder, name) for name in names if name.endswith(".py")):
             attributes = (
                 n for n in ast.walk(ast.parse(path.read_text())) if type(n) is ast.Attribute
             )
             used = [*imported_by(path), *(ast.unparse(node).split(".") for node in attributes)]
-            for top, *rest in used if path.stem not in ("torch_private", "torch_caches") else ():
+            for top, *rest in () if path.stem in MAY_USE_PRIVATE_API else used:
                 is_private = any(re.fullmatch(r"_[A-Za-z]\w*", part) for part in rest)
                 # `torch.ops` is public, whatever the names of its ops.
                 assert top != "torch" or not is_private or rest[0] == "ops", f"{path}: {rest}"

@@ -18,13 +18,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from fuser.runtime.common import torch_caches as caches
+from fuser.runtime.common import torch_graphs as graphs
 from fuser.runtime.common import torch_private as private
 
 aten = torch.ops.aten
 needs_dynamo = pytest.mark.slow
 
 
-@pytest.mark.parametrize("alias", ["private", "caches"])
+@pytest.mark.parametrize("alias", ["private", "caches", "graphs"])
 def test_each_name_has_a_test(alias):
     module = ast.parse(inspect.getsource(source := globals()[alias]))
     names = {node.name for node in module.body if isinstance(node, ast.FunctionDef)}
@@ -263,6 +264,7 @@ def test_record_stream_is_watched():
     script = """
 import torch
 from fuser.runtime.common import torch_caches as caches
+from fuser.runtime.common import torch_graphs as graphs
 from fuser.runtime.common import torch_private as private
 watcher = private.watch_record_stream(lambda tensor, stream: print(len(tensor), stream.device))
 try:
@@ -488,12 +490,38 @@ def test_pickled_graphs_keep_their_example_values():
     traced = make_fx(function, tracing_mode="symbolic")(torch.ones(3, 4))
     x = traced.graph.find_nodes(op="placeholder")[0]
     x.meta["val"] = next(iter(x.users)).meta["val"]  # a part comes before its whole storage
-    module = caches.unpickle_graph(caches.pickle_graph(traced, ["val"]))
+    module = graphs.unpickle_graph(graphs.pickle_graph(traced, ["val"]))
     assert all(node.meta.keys() <= {"val"} for node in module.graph.nodes)
     part, first, sine, second = (node.meta["val"] for node in list(module.graph.nodes)[:-1])
     assert len({*map(private.storage_key, (part, first, second, sine))}) == 2
     assert second.storage_offset().node.hint == 4
     assert part.untyped_storage().nbytes().node.hint == 48
+
+
+@needs_dynamo
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.t()[1:, None].expand(-1, 5, -1),
+        lambda x: x.conj().imag,
+        lambda x: torch.view_as_real(x).view(torch.int16)[2],
+        lambda x: x[:0].clone(),
+        lambda x: x.real.nonzero().t()[1],
+    ],
+)
+def test_pickled_graphs_keep_each_layout(function, mode):
+    def described(module):
+        values = (node.meta.get("val") for node in module.graph.nodes)
+        return [
+            str((x, x.stride(), x.storage_offset(), x.untyped_storage().nbytes()))
+            + str((x.is_conj(), x.is_neg()))
+            for x in filter(torch.is_tensor, values)
+        ]
+
+    traced = make_fx(function, tracing_mode=mode)(torch.ones(3, 4, dtype=torch.complex64))
+    restored = graphs.unpickle_graph(graphs.pickle_graph(traced, ["val"]))
+    assert described(restored) == described(traced) != []
 
 
 @pytest.fixture
@@ -510,7 +538,7 @@ def negating(error=None):
         _time_taken_ns = 0
 
         def __call__(self, args):
-            return [-args[0]]
+            return [-args[-1]]  # Symbolic sizes come first.
 
         def __reduce__(self):
             return negating, (error,)
@@ -530,7 +558,7 @@ LOADS = []
 
 @needs_dynamo
 def test_caching_aot_autograd(torchs_cache, monkeypatch):
-    monkeypatch.setattr("torch._inductor.codecache.CacheBase.get_system", pytest.fail)
+    monkeypatch.setattr("torch._inductor.codecache.FxGraphHashDetails.__init__", pytest.fail)
     functions = []
 
     def is_hit(key, error=None):
@@ -550,6 +578,35 @@ def test_caching_aot_autograd(torchs_cache, monkeypatch):
     assert caches.load_aot_function(saved)(torch.ones(())) == [-1] and LOADS
     with pytest.raises(RuntimeError, match="cannot be saved"):
         caches.save_aot_function(functions[3])
+
+
+@needs_dynamo
+def test_the_key_holds_what_tracing_reads(torchs_cache, monkeypatch):
+    def backend(module, inputs):
+        with caches.caching_aot_autograd(module, "key"):
+            return private.trace_with_aot_autograd(
+                module, inputs, {}, fw_compiler=lambda *_: negating()
+            )
+
+    def is_hit(x, function=lambda x: -x):
+        LOADS.clear(), torch.compiler.reset()
+        torch.compile(function, backend=backend)(x)
+        return bool(LOADS)
+
+    def with_hint(hint):
+        torch._dynamo.mark_dynamic(x := torch.ones(4), 0, hint_override=hint)
+        return x
+
+    x = torch.ones(2, 2)
+    assert not is_hit(x) and is_hit(x) and not is_hit(x, lambda x: x + 1)
+    assert not any(map(is_hit, [x.t(), x.double(), torch.ones(3, 2)]))
+    assert [is_hit(with_hint(hint)) for hint in (8, 8, 16)] == [False, True, False]
+    with torch._inductor.config.patch(unbacked_symint_fallback=7):
+        assert not is_hit(x)
+    with torch._functorch.config.patch(activation_memory_budget=0.5):
+        assert not is_hit(x)
+    monkeypatch.setattr("torch._inductor.codecache.torch_key", lambda: b"another torch")
+    assert not is_hit(x)
 
 
 @needs_dynamo
