@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 
@@ -44,6 +45,7 @@ def located_at(location: LocationAttr) -> Iterator[None]:
         _given.reset(token)
 
 
+@lru_cache(maxsize=4096)  # A model's layers repeat their lines.
 def from_stack_trace(trace: str | None) -> LocationAttr:
     """The innermost frame of a printed traceback, such as an FX node's, that is not in torch."""
     frames = _TRACEBACK_FRAME.findall(trace or "")

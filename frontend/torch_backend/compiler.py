@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -90,8 +91,7 @@ class Compiler(AtenCompiler):
     ) -> Callable[..., Any]:
         """Gives AOTAutograd's function."""
         tracing_faults.keep_layouts_of_updates(self._module)
-        if self.home.type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH:
-            workers.start()
+        wants_workers = self.home.type == "cuda" and len(module.graph.nodes) >= _LARGE_GRAPH
         compile_traced = partial(self._compile_traced, is_stored=key is not None)
         with (
             garbage_collector_paused(),
@@ -101,6 +101,7 @@ class Compiler(AtenCompiler):
             torch_private.donating_nothing(),
             torch_caches.caching_aot_autograd(module, key),
             compiling_with(self.compile_whole),
+            _with_workers() if wants_workers else nullcontext(),
         ):
             return torch_private.trace_with_aot_autograd(
                 module,
@@ -154,6 +155,12 @@ class Compiler(AtenCompiler):
         if stored and torch_caches.is_precompiling():
             stored.restore()  # A file has no way to trace again, so it must fail here if at all.
         return CompiledGraph(self.compile_whole(module, kind, checks), stored)
+
+
+def _with_workers() -> AbstractContextManager[None]:
+    """A graph from AOTAutograd's cache mostly has its plans too, and starting them takes time."""
+    workers.start_on_demand()
+    return torch_caches.before_tracing(workers.start)
 
 
 def _examples_of(module: fx.GraphModule) -> list[torch.Tensor]:

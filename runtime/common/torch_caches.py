@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 from torch import fx
-from torch._functorch import config
+from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor import codecache
 from torch._inductor import config as inductor_config
@@ -38,6 +38,19 @@ def caching_aot_autograd(module: fx.GraphModule, key: str | None) -> Iterator[No
         # For a log that is off, torch 2.11 would hash each part of the key a second time.
         patch.object(autograd_cache.AOTAutogradCachePickler, "debug_lines", lambda *_: []),
     ):
+        yield
+
+
+@contextmanager
+def before_tracing(callback: Callable[[], None]) -> Iterator[None]:
+    """In it, AOTAutograd calls `callback` before it traces a graph that its cache did not give."""
+    begin = aot_autograd.create_aot_state
+
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return begin(*args, **kwargs)
+
+    with patch.object(aot_autograd, "create_aot_state", announced):
         yield
 
 

@@ -60,11 +60,13 @@ class _Pool:
 
     def __init__(self) -> None:
         self.started = self.ready = 0
+        self.starts_on_demand = False
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
         self._lock = threading.Lock()
 
     def start(self, count: int) -> None:
         with self._lock:
+            self.starts_on_demand = False
             while self.started < count:
                 self.started += 1
                 threading.Thread(target=self._look_after, name="fuser-worker", daemon=True).start()
@@ -125,6 +127,11 @@ def start() -> None:
     _pool.start(int(choice) if choice.isdecimal() else count)
 
 
+def start_on_demand() -> None:
+    """They start once there is a job for them, and take those that come later."""
+    _pool.starts_on_demand = True
+
+
 def are_ready() -> bool:
     return _pool.ready > 0
 
@@ -160,6 +167,8 @@ def segment(module: ModuleOp, options: Options) -> ModuleOp | None:
 def _submit(
     task: str, module: ModuleOp, options: Options, read: Callable[[Any], T]
 ) -> Future[T | None] | None:
+    if _pool.starts_on_demand:
+        start()
     if not are_ready():
         return None
     with working_on_ir():

@@ -48,6 +48,16 @@ def test_a_worker_runs_the_passes_and_its_death_loses_nothing(worker, monkeypatc
     assert local and not workers.are_ready()
 
 
+def test_workers_on_demand_start_with_the_first_job(monkeypatch):
+    monkeypatch.setenv("FUSER_WORKERS", "2")
+    monkeypatch.setattr(workers, "_pool", workers._Pool())
+    monkeypatch.setattr(workers._Pool, "_look_after", lambda pool: None)
+    workers.start_on_demand()
+    assert workers._pool.started == 0
+    assert_like_eager(lambda x: (x * 0.5625).softmax(1), [randn(3, 5)])
+    assert workers._pool.started == 2 and not workers._pool.starts_on_demand
+
+
 def test_kernels_from_a_worker_keep_their_lines(worker):
     def model(x):
         y = (x * 0.8125).exp()

@@ -4,6 +4,7 @@ import ast
 import inspect
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -578,6 +579,23 @@ def test_caching_aot_autograd(torchs_cache, monkeypatch):
     assert caches.load_aot_function(saved)(torch.ones(())) == [-1] and LOADS
     with pytest.raises(RuntimeError, match="cannot be saved"):
         caches.save_aot_function(functions[3])
+
+
+@needs_dynamo
+def test_before_tracing(torchs_cache):
+    def traces(key):
+        def backend(module, inputs):
+            with caches.caching_aot_autograd(module, key), caches.before_tracing(callback):
+                return private.trace_with_aot_autograd(
+                    module, inputs, {}, fw_compiler=lambda *_: negating()
+                )
+
+        callback = Mock()
+        torch.compiler.reset()
+        torch.compile(lambda x: -x, backend=backend)(torch.ones(()))
+        return callback.call_count
+
+    assert [traces(key) for key in ("a", "a", None)] == [1, 0, 1]
 
 
 @needs_dynamo
