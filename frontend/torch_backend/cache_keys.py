@@ -105,6 +105,10 @@ def _settings_of_torch() -> list[Any]:
         (cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
         torch_caches.attention_priorities(),
         cuda.matmul.fp32_precision,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
     ]
 
 

@@ -136,6 +136,23 @@ def test_what_tracing_depends_on_is_in_the_key(monkeypatch):
     assert not is_hit(memory[32:64])
     with sdpa_kernel(SDPBackend.MATH):
         assert not is_hit()
+    try:
+        for warn_only in (True, False):
+            torch.use_deterministic_algorithms(True, warn_only=warn_only)
+            assert not is_hit()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for owner, flag in [
+        (torch.utils.deterministic, "fill_uninitialized_memory"),
+        (torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+        (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    ]:
+        try:
+            setattr(owner, flag, False)
+            assert not is_hit()
+        finally:
+            setattr(owner, flag, True)
+    assert is_hit()
     monkeypatch.setattr(cache_keys, "release", lambda: "the next")
     assert not is_hit()
 
