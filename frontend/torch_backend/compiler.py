@@ -158,7 +158,7 @@ class Compiler(AtenCompiler):
 
 
 def _with_workers() -> AbstractContextManager[None]:
-    """A graph from AOTAutograd's cache mostly has its plans too, and starting them takes time."""
+    """A graph from AOTAutograd's cache mostly has its plans too, and then needs no workers."""
     workers.start_on_demand()
     return torch_caches.before_tracing(workers.start)
 

@@ -35,7 +35,7 @@ def caching_aot_autograd(module: fx.GraphModule, key: str | None) -> Iterator[No
         # A constant on the GPU is pickled through a copy, which a fake mode would refuse.
         patch.object(cache, "save", unset_fake_temporarily()(cache.save)),
         patch.object(autograd_cache, "AOTAutogradCacheDetails", _Key),
-        # For a log that is off, torch 2.11 would hash each part of the key a second time.
+        # torch 2.11 would hash each part of the key again for its log, even if that is off.
         patch.object(autograd_cache.AOTAutogradCachePickler, "debug_lines", lambda *_: []),
     ):
         yield

@@ -264,8 +264,6 @@ def test_record_stream_is_watched():
     """In a process of its own, since the op takes only one watcher."""
     script = """
 import torch
-from fuser.runtime.common import torch_caches as caches
-from fuser.runtime.common import torch_graphs as graphs
 from fuser.runtime.common import torch_private as private
 watcher = private.watch_record_stream(lambda tensor, stream: print(len(tensor), stream.device))
 try:
@@ -557,6 +555,12 @@ def negating(error=None):
 LOADS = []
 
 
+def trace_negating(module, inputs, key, error=None):
+    hooks = {"fw_compiler": lambda *_: negating(error=error)}
+    with caches.caching_aot_autograd(module, key):
+        return private.trace_with_aot_autograd(module, inputs, {}, **hooks)
+
+
 @needs_dynamo
 def test_caching_aot_autograd(torchs_cache, monkeypatch):
     monkeypatch.setattr("torch._inductor.codecache.FxGraphHashDetails.__init__", pytest.fail)
@@ -564,9 +568,7 @@ def test_caching_aot_autograd(torchs_cache, monkeypatch):
 
     def is_hit(key, error=None):
         def backend(module, inputs):
-            hooks = {"fw_compiler": lambda *_: negating(error=error)}
-            with caches.caching_aot_autograd(module, key):
-                functions.append(private.trace_with_aot_autograd(module, inputs, {}, **hooks))
+            functions.append(trace_negating(module, inputs, key, error))
             return functions[-1]
 
         LOADS.clear(), torch.compiler.reset()
@@ -585,10 +587,8 @@ def test_caching_aot_autograd(torchs_cache, monkeypatch):
 def test_before_tracing(torchs_cache):
     def traces(key):
         def backend(module, inputs):
-            with caches.caching_aot_autograd(module, key), caches.before_tracing(callback):
-                return private.trace_with_aot_autograd(
-                    module, inputs, {}, fw_compiler=lambda *_: negating()
-                )
+            with caches.before_tracing(callback):
+                return trace_negating(module, inputs, key)
 
         callback = Mock()
         torch.compiler.reset()
@@ -601,10 +601,7 @@ def test_before_tracing(torchs_cache):
 @needs_dynamo
 def test_the_key_holds_what_tracing_reads(torchs_cache, monkeypatch):
     def backend(module, inputs):
-        with caches.caching_aot_autograd(module, "key"):
-            return private.trace_with_aot_autograd(
-                module, inputs, {}, fw_compiler=lambda *_: negating()
-            )
+        return trace_negating(module, inputs, "key")
 
     def is_hit(x, function=lambda x: -x):
         LOADS.clear(), torch.compiler.reset()
